@@ -1,0 +1,66 @@
+"""Finds Eigen and doctest on the machine. Downloads nothing."""
+
+_PREFIX_VARIABLES = ["DDP_DEPS_PREFIX", "CONDA_PREFIX"]
+
+_HEADER_LIBRARY = """\
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "{target}",
+    hdrs = glob(["include/**"]),
+    includes = ["include"],
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _installed_headers_impl(ctx):
+    given = [ctx.os.environ.get(variable) for variable in _PREFIX_VARIABLES]
+    prefixes = [prefix for prefix in given if prefix] + ["/usr/local", "/usr"]
+    folder = ctx.attr.header.split("/")[0]
+    for prefix in prefixes:
+        root = prefix + "/" + ctx.attr.include_dir
+        if ctx.path(root + "/" + ctx.attr.header).exists:
+            ctx.symlink(root + "/" + folder, "include/" + folder)
+            ctx.file("BUILD", _HEADER_LIBRARY.format(target = ctx.attr.target))
+            return
+    fail("{} is not under any of {}. Install {} or set DDP_DEPS_PREFIX.".format(
+        ctx.attr.header,
+        prefixes,
+        ctx.attr.package,
+    ))
+
+_installed_headers = repository_rule(
+    implementation = _installed_headers_impl,
+    attrs = {
+        "header": attr.string(mandatory = True, doc = "A header that proves the library is there."),
+        "include_dir": attr.string(mandatory = True, doc = "The include path, below a prefix."),
+        "package": attr.string(mandatory = True, doc = "What to tell the user to install."),
+        "target": attr.string(mandatory = True, doc = "The name of the cc_library."),
+    },
+    environ = _PREFIX_VARIABLES,
+    local = True,
+    configure = True,
+)
+
+# buildifier: disable=unnamed-macro
+def ddp_dependencies():
+    """Declares each repository that the caller has not declared already."""
+    existing = native.existing_rules()
+    if "ddp_eigen" not in existing:
+        _installed_headers(
+            name = "ddp_eigen",
+            header = "Eigen/Core",
+            include_dir = "include/eigen3",
+            package = "libeigen3-dev",
+            target = "eigen",
+        )
+    if "ddp_doctest" not in existing:
+        _installed_headers(
+            name = "ddp_doctest",
+            header = "doctest/doctest.h",
+            include_dir = "include",
+            package = "doctest-dev",
+            target = "doctest",
+        )
+
+ddp_deps = module_extension(implementation = lambda _ctx: ddp_dependencies())

@@ -1,0 +1,32 @@
+/// The core and every host policy. It needs only the standard library and Linux.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include "ddp/count.hpp"
+#include "ddp/data/sampler.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/buffer.hpp"
+#include "ddp/model/for_each_parameter.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/policy/bucket/bucket_per_tensor.hpp"
+#include "ddp/policy/bucket/one_bucket.hpp"
+#include "ddp/policy/bucket/sized_buckets.hpp"
+#include "ddp/policy/clipping/clip_norm.hpp"
+#include "ddp/policy/clipping/no_clipping.hpp"
+#include "ddp/policy/communicator/host.hpp"
+#include "ddp/policy/communicator/shared_memory.hpp"
+#include "ddp/policy/communicator/tcp_ring.hpp"
+#include "ddp/policy/optimizer/adam.hpp"
+#include "ddp/policy/optimizer/sgd.hpp"
+#include "ddp/policy/precision/fp32.hpp"
+#include "ddp/policy/precision/fp64.hpp"
+#include "ddp/policy/schedule/constant_rate.hpp"
+#include "ddp/policy/schedule/cosine.hpp"
+#include "ddp/policy/schedule/schedule.hpp"
+#include "ddp/policy/schedule/warmup.hpp"
+#include "ddp/policy/sharding/replicated.hpp"
+#include "ddp/trainer.hpp"
+#include "ddp/world/launch.hpp"
+#include "ddp/world/launch_threads.hpp"
+#include "ddp/world/world.hpp"
+// IWYU pragma: end_exports

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/bucket/sized_buckets.hpp"
+#include "ddp/policy/clipping/concept.hpp"
+#include "ddp/policy/clipping/no_clipping.hpp"
+#include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/communicator/host.hpp"
+#include "ddp/policy/optimizer/adam.hpp"
+#include "ddp/policy/optimizer/concept.hpp"
+#include "ddp/policy/precision/concept.hpp"
+#include "ddp/policy/precision/fp32.hpp"
+#include "ddp/policy/role.hpp"
+#include "ddp/policy/schedule/concept.hpp"
+#include "ddp/policy/schedule/constant_rate.hpp"
+#include "ddp/policy/selection.hpp"
+#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/policy/sharding/replicated.hpp"
+
+namespace ddp::detail {
+
+/// For each role, the one of `Policies` that has it, or else the default.
+template <class... Policies>
+struct WithDefaults {
+  template <class Role, class Default>
+  using For = typename Select<Role, Policies..., Default>::type;
+
+  using Communicator = For<role::Communicator, Host>;
+  using BucketPolicy = For<role::BucketPolicy, SizedBuckets>;
+  using Optimizer = For<role::Optimizer, AdamW>;
+  using Precision = For<role::Precision, Fp32>;
+  using Sharding = For<role::Sharding, Replicated>;
+  using Clipping = For<role::Clipping, NoClipping>;
+  using Schedule = For<role::Schedule, ConstantRate>;
+
+  using All =
+      TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping, Schedule>;
+};
+
+}  // namespace ddp::detail

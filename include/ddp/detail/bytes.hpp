@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <span>
+#include <type_traits>
+
+namespace ddp::detail {
+
+template <class T>
+concept Plain = std::is_trivially_copyable_v<T>;
+
+template <Plain T>
+std::span<const std::byte> bytes_of(const T& object) {
+  return std::as_bytes(std::span{std::addressof(object), 1});
+}
+
+template <Plain T>
+std::span<std::byte> writable_bytes_of(T& object) {
+  return std::as_writable_bytes(std::span{std::addressof(object), 1});
+}
+
+/// Copies all of `from`, which may be empty, to `to`.
+inline void copy_bytes(std::span<const std::byte> from, void* to) {
+  if (!from.empty()) std::memcpy(to, from.data(), from.size());
+}
+
+/// The `index`th `T` in `bytes`, which need not be aligned.
+template <Plain T>
+T read_as(std::span<const std::byte> bytes, std::size_t index = 0) {
+  T object{};
+  copy_bytes(bytes.subspan(index * sizeof(T), sizeof(T)), std::addressof(object));
+  return object;
+}
+
+}  // namespace ddp::detail

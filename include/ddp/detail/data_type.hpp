@@ -1,0 +1,53 @@
+#pragma once
+
+#include <climits>
+#include <concepts>
+#include <cstdint>
+#include <string>
+#include <type_traits>
+
+#include "ddp/detail/text.hpp"
+
+namespace ddp::detail {
+
+template <class T>
+concept Arithmetic = std::is_arithmetic_v<T>;
+
+/// An element type as a value, for tables and messages that are not templates.
+struct DataType {
+  enum class Kind : std::uint8_t { opaque, signed_integer, unsigned_integer, floating_point };
+
+  Kind kind = Kind::opaque;
+  std::uint8_t bytes = 1;
+
+  friend bool operator==(const DataType&, const DataType&) = default;
+};
+
+/// Anything that is not a number counts as bytes.
+template <class T>
+constexpr DataType data_type_of() {
+  using enum DataType::Kind;
+  if constexpr (std::floating_point<T>) {
+    return {floating_point, sizeof(T)};
+  } else if constexpr (std::integral<T>) {
+    return {std::is_signed_v<T> ? signed_integer : unsigned_integer, sizeof(T)};
+  } else {
+    return {};
+  }
+}
+
+inline void append(std::string& text, DataType type) {
+  const int bits = type.bytes * CHAR_BIT;
+  switch (type.kind) {
+    case DataType::Kind::signed_integer:
+      return append(text, concat("int", bits));
+    case DataType::Kind::unsigned_integer:
+      return append(text, concat("uint", bits));
+    case DataType::Kind::floating_point:
+      return append(text, concat("float", bits));
+    case DataType::Kind::opaque:
+      return append(text, "byte");
+  }
+}
+
+}  // namespace ddp::detail

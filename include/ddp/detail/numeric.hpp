@@ -1,0 +1,37 @@
+#pragma once
+
+#include <bit>
+#include <concepts>
+#include <cstdint>
+
+namespace ddp::detail {
+
+inline constexpr std::uint64_t double_exponent_bits = 0x7ff0'0000'0000'0000;
+
+/// The bits of `x`, hidden from the optimiser: under `-ffast-math` it assumes that every number
+/// is finite, and would fold `std::isfinite` or a visible test of the exponent to `true`.
+inline std::uint64_t opaque_bits(double x) {
+  auto bits = std::bit_cast<std::uint64_t>(x);
+  asm("" : "+r"(bits));
+  return bits;
+}
+
+inline bool is_finite(double x) {
+  return (opaque_bits(x) & double_exponent_bits) != double_exponent_bits;
+}
+
+inline bool is_nan(double x) { return opaque_bits(x) << 1U > double_exponent_bits << 1U; }
+
+inline bool is_non_negative(double x) { return is_finite(x) && x >= 0; }
+
+template <std::integral T>
+constexpr T divide_up(T count, T divisor) {
+  return (count + divisor - 1) / divisor;
+}
+
+template <std::integral T>
+constexpr T round_up(T count, T multiple) {
+  return divide_up(count, multiple) * multiple;
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <array>
+#include <charconv>
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+namespace ddp::detail {
+
+inline void append(std::string& text, std::string_view part) { text += part; }
+
+/// Appends the shortest digits that read back as `number`, whatever the locale.
+template <class Number>
+  requires std::integral<Number> || std::floating_point<Number>
+void append(std::string& text, Number number) {
+  std::array<char, 32> digits{};
+  text.append(digits.data(),
+              std::to_chars(digits.data(), digits.data() + digits.size(), number).ptr);
+}
+
+/// Serves `Count`, which converts to this type only.
+inline void append(std::string& text, std::int64_t number) { append<std::int64_t>(text, number); }
+
+/// A reference to a string, a number, or any other type that overloads `append`. Erasing the type
+/// keeps the library's many messages from each compiling a formatter of their own.
+class TextPart {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  TextPart(const char* literal)
+      : object_{literal}, append_{[](std::string& text, const void* object) {
+          text += static_cast<const char*>(object);
+        }} {}
+
+  template <class T>
+    requires(!std::is_array_v<T>)
+  TextPart(const T& part)
+      : object_{&part}, append_{[](std::string& text, const void* object) {
+          append(text, *static_cast<const T*>(object));
+        }} {}
+  // NOLINTEND(google-explicit-constructor)
+
+  void append_to(std::string& text) const { append_(text, object_); }
+
+ private:
+  const void* object_;
+  void (*append_)(std::string&, const void*);
+};
+
+[[gnu::noinline]] inline std::string join(std::initializer_list<TextPart> parts) {
+  std::string text;
+  for (const TextPart& part : parts) part.append_to(text);
+  return text;
+}
+
+template <class... Parts>
+[[gnu::always_inline]] inline std::string concat(const Parts&... parts) {
+  return join({parts...});
+}
+
+}  // namespace ddp::detail

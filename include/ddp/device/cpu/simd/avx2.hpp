@@ -1,0 +1,50 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+
+namespace ddp::detail {
+
+#if defined(__x86_64__)
+
+/// 256-bit vectors. See `Portable` for the members.
+struct Avx2 {
+  static constexpr std::size_t vector_bytes = 32;
+
+  template <class Vector>
+  [[gnu::target("avx2")]] static void pin(Vector& vector) {
+    asm("" : "+x"(vector));
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx2")]] static void divide(Vector& a, const Vector& b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vdivps %1, %0, %0" : "+x"(a) : "x"(b));
+    } else {
+      asm("vdivpd %1, %0, %0" : "+x"(a) : "x"(b));
+    }
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx2")]] static void square_root(Vector& a) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vsqrtps %0, %0" : "+x"(a));
+    } else {
+      asm("vsqrtpd %0, %0" : "+x"(a));
+    }
+  }
+
+  template <class Mask, class Vector>
+  [[gnu::target("avx2")]] static void less(Mask& mask, const Vector& a, const Vector& b) {
+    mask = a < b;
+  }
+
+  template <class Kernel>
+  [[gnu::target("avx2"), gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
+    kernel.template run<Avx2>();
+  }
+};
+
+#endif
+
+}  // namespace ddp::detail

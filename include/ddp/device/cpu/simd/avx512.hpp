@@ -1,0 +1,50 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+
+namespace ddp::detail {
+
+#if defined(__x86_64__)
+
+/// 512-bit vectors. See `Portable` for the members.
+struct Avx512 {
+  static constexpr std::size_t vector_bytes = 64;
+
+  template <class Vector>
+  [[gnu::target("avx512f")]] static void pin(Vector& vector) {
+    asm("" : "+v"(vector));
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx512f")]] static void divide(Vector& a, const Vector& b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vdivps %1, %0, %0" : "+v"(a) : "v"(b));
+    } else {
+      asm("vdivpd %1, %0, %0" : "+v"(a) : "v"(b));
+    }
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx512f")]] static void square_root(Vector& a) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vsqrtps %0, %0" : "+v"(a));
+    } else {
+      asm("vsqrtpd %0, %0" : "+v"(a));
+    }
+  }
+
+  template <class Mask, class Vector>
+  [[gnu::target("avx512f")]] static void less(Mask& mask, const Vector& a, const Vector& b) {
+    mask = a < b;
+  }
+
+  template <class Kernel>
+  [[gnu::target("avx512f"), gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
+    kernel.template run<Avx512>();
+  }
+};
+
+#endif
+
+}  // namespace ddp::detail

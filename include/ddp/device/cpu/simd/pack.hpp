@@ -1,0 +1,138 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "ddp/detail/data_type.hpp"
+#include "ddp/device/annotations.hpp"
+
+namespace ddp::detail {
+
+template <class T, std::size_t Lanes>
+struct VectorOf {
+  using Type [[gnu::vector_size(Lanes * sizeof(T))]] = T;
+};
+
+/// One register of `T`s: the number type that rules and kernels compute with on the CPU. Each
+/// operation is rounded once, as IEEE 754 says, under any compiler flags.
+///
+/// Vectors cross function boundaries only by reference, since how they travel by value depends on
+/// the instruction set of the function.
+template <class T, class Isa>
+class alignas(Isa::vector_bytes) Pack {
+ public:
+  static constexpr std::size_t lanes = Isa::vector_bytes / sizeof(T);
+
+ private:
+  using Vector = typename VectorOf<T, lanes>::Type;
+  using Lane = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+  using Bits = typename VectorOf<Lane, lanes>::Type;
+
+ public:
+  /// The result of a comparison, for `select`.
+  struct alignas(Isa::vector_bytes) Mask {
+    Bits bits{};
+
+    Mask() = default;
+    DDP_INLINE Mask(const Mask& other) : bits{other.bits} {}  // NOLINT(*-use-equals-default)
+    Mask& operator=(const Mask&) = default;
+    ~Mask() = default;
+  };
+
+  Pack() = default;
+  /// Not defaulted: a type with a copy constructor of its own is passed by address.
+  DDP_INLINE Pack(const Pack& other) : vector_{other.vector_} {}  // NOLINT(*-use-equals-default)
+  Pack& operator=(const Pack&) = default;
+  ~Pack() = default;
+
+  /// The same number in every lane. Implicit, so that a rule can write `2 * x`.
+  template <Arithmetic Scalar>
+  DDP_INLINE Pack(Scalar number) {  // NOLINT(google-explicit-constructor)
+    set_bits(Bits{} | __builtin_bit_cast(Lane, static_cast<T>(number)));
+  }
+
+  /// Reads `count` elements, and sets the other lanes to zero.
+  DDP_INLINE static Pack load(const T* from, std::size_t count = lanes) {
+    Pack pack;
+    std::memcpy(&pack.vector_, from, count * sizeof(T));
+    return pack;
+  }
+
+  /// Reads `lanes` elements of a type that `T` holds exactly.
+  template <class Narrow>
+  DDP_INLINE static Pack widen(const Narrow* from) {
+    typename VectorOf<Narrow, lanes>::Type narrow;
+    std::memcpy(&narrow, from, sizeof narrow);
+    Pack pack;
+    pack.vector_ = __builtin_convertvector(narrow, Vector);
+    return pack.pinned();
+  }
+
+  DDP_INLINE void store(T* to, std::size_t count = lanes) const {
+    const Vector vector = vector_;
+    std::memcpy(to, &vector, count * sizeof(T));
+  }
+
+  DDP_INLINE Pack& operator+=(const Pack& other) {
+    vector_ += other.vector_;
+    return pinned();
+  }
+  DDP_INLINE Pack& operator-=(const Pack& other) {
+    vector_ -= other.vector_;
+    return pinned();
+  }
+  DDP_INLINE Pack& operator*=(const Pack& other) {
+    vector_ *= other.vector_;
+    return pinned();
+  }
+  DDP_INLINE Pack& operator/=(const Pack& other) {
+    Isa::template divide<T>(vector_, other.vector_);
+    return *this;
+  }
+
+  DDP_INLINE friend Pack operator+(Pack a, const Pack& b) { return a += b; }
+  DDP_INLINE friend Pack operator-(Pack a, const Pack& b) { return a -= b; }
+  DDP_INLINE friend Pack operator*(Pack a, const Pack& b) { return a *= b; }
+  DDP_INLINE friend Pack operator/(Pack a, const Pack& b) { return a /= b; }
+  DDP_INLINE friend Pack operator-(Pack a) { return a.set_bits(Bits(a.vector_) ^ sign_bit); }
+  DDP_INLINE friend Pack abs(Pack a) { return a.set_bits(Bits(a.vector_) & ~sign_bit); }
+
+  DDP_INLINE friend Pack sqrt(Pack a) {
+    Isa::template square_root<T>(a.vector_);
+    return a;
+  }
+
+  DDP_INLINE friend Mask operator<(const Pack& a, const Pack& b) {
+    Mask mask;
+    Isa::less(mask.bits, a.vector_, b.vector_);
+    return mask;
+  }
+  DDP_INLINE friend Mask operator>(const Pack& a, const Pack& b) { return b < a; }
+
+  /// `a` where the condition holds, and `b` elsewhere.
+  DDP_INLINE friend Pack select(const Mask& condition, Pack a, const Pack& b) {
+    return a.set_bits((condition.bits & Bits(a.vector_)) | (~condition.bits & Bits(b.vector_)));
+  }
+  DDP_INLINE friend Pack min(const Pack& a, const Pack& b) { return select(b < a, b, a); }
+  DDP_INLINE friend Pack max(const Pack& a, const Pack& b) { return select(a < b, b, a); }
+
+ private:
+  static constexpr Lane sign_bit = std::numeric_limits<Lane>::min();
+
+  DDP_INLINE Pack& pinned() {
+    Isa::pin(vector_);
+    return *this;
+  }
+
+  DDP_INLINE Pack& set_bits(const Bits& bits) {
+    vector_ = Vector(bits);
+    return pinned();
+  }
+
+  Vector vector_{};
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+
+#include "ddp/device/annotations.hpp"
+
+namespace ddp::detail {
+
+/// The 16-byte vectors that x86-64 and AArch64 always have. This file also defines what an
+/// instruction set provides: the few operations that cannot be written once for all of them.
+struct Portable {
+  static constexpr std::size_t vector_bytes = 16;
+
+  /// Hides a value from the optimiser. A pinned result cannot be fused, reassociated or folded
+  /// into the next operation, whatever the compiler's flags.
+  template <class Value>
+  DDP_INLINE static void pin(Value& value) {
+#if defined(__x86_64__)
+    asm("" : "+x"(value));
+#else
+    asm("" : "+w"(value));
+#endif
+  }
+
+  // Division and square root go through `double`, where no flag swaps in an approximation. For
+  // these two, rounding twice gives the correctly rounded `float`.
+
+  template <class T, class Vector>
+  DDP_INLINE static void divide(Vector& a, const Vector& b) {
+    for (std::size_t lane = 0; lane < vector_bytes / sizeof(T); ++lane) {
+      a[lane] = static_cast<T>(opaque(opaque(a[lane]) / opaque(b[lane])));
+    }
+  }
+
+  template <class T, class Vector>
+  DDP_INLINE static void square_root(Vector& a) {
+    for (std::size_t lane = 0; lane < vector_bytes / sizeof(T); ++lane) {
+      a[lane] = static_cast<T>(opaque(std::sqrt(opaque(a[lane]))));
+    }
+  }
+
+  /// Sets every bit of the lanes where a < b.
+  template <class Mask, class Vector>
+  DDP_INLINE static void less(Mask& mask, const Vector& a, const Vector& b) {
+    mask = a < b;
+  }
+
+  template <class Kernel>
+  [[gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
+    kernel.template run<Portable>();
+  }
+
+ private:
+  /// Volatile, so that a divisor is not seen to repeat and replaced by its reciprocal.
+  DDP_INLINE static double opaque(double value) {
+#if defined(__x86_64__)
+    asm volatile("" : "+x"(value));
+#else
+    asm volatile("" : "+w"(value));
+#endif
+    return value;
+  }
+};
+
+}  // namespace ddp::detail

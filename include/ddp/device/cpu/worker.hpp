@@ -1,0 +1,88 @@
+#pragma once
+
+#include <condition_variable>
+#include <cstddef>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/thread.hpp"
+
+namespace ddp::detail {
+
+/// A thread that runs tasks in the order in which they were submitted.
+class Worker {
+ public:
+  using Task = FunctionRef<void(std::size_t)>;
+
+  Worker() : thread_{start_helper_thread("ddp-reduce", [this] { run(); })} {}
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  ~Worker() {
+    {
+      const std::lock_guard lock{mutex_};
+      stopping_ = true;
+    }
+    submitted_.notify_one();
+    thread_.join();
+  }
+
+  /// `task(argument)` will run. What `task` refers to must live until `drain` returns.
+  void submit(Task task, std::size_t argument) {
+    {
+      const std::lock_guard lock{mutex_};
+      queue_.emplace_back(task, argument);
+    }
+    submitted_.notify_one();
+  }
+
+  /// Waits for all tasks, and returns the first exception. Tasks after that one were dropped.
+  std::exception_ptr drain() {
+    std::unique_lock lock{mutex_};
+    drained_.wait(lock, [&] { return done_ == queue_.size(); });
+    queue_.clear();  // It keeps its capacity, so later steps allocate nothing.
+    done_ = 0;
+    return std::exchange(failure_, nullptr);
+  }
+
+ private:
+  void run() {
+    std::unique_lock lock{mutex_};
+    while (true) {
+      submitted_.wait(lock, [&] { return stopping_ || done_ < queue_.size(); });
+      if (stopping_) return;
+      if (!failure_) {
+        const auto [task, argument] = queue_[done_];
+        lock.unlock();
+        std::exception_ptr failure = attempt(task, argument);
+        lock.lock();
+        failure_ = std::move(failure);
+      }
+      if (++done_ == queue_.size()) drained_.notify_one();
+    }
+  }
+
+  static std::exception_ptr attempt(Task task, std::size_t argument) {
+    try {
+      task(argument);
+      return nullptr;
+    } catch (...) {
+      return std::current_exception();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable submitted_;
+  std::condition_variable drained_;
+  std::vector<std::pair<Task, std::size_t>> queue_;
+  std::size_t done_ = 0;
+  std::exception_ptr failure_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ddp::detail

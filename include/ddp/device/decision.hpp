@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cmath>
+
+#include "ddp/detail/numeric.hpp"
+
+namespace ddp::detail {
+
+/// What the host knows of a step before the gradient's norm is known.
+struct DecisionInputs {
+  double count = 0;
+  double max_norm = 0;
+};
+
+/// Whether and how to apply a reduced gradient. Equal inputs give every rank the same one.
+struct Decision {
+  double grad_norm = 0;
+  /// Turns the summed gradient into the clipped mean.
+  double grad_factor = 0;
+  bool update = false;
+};
+
+inline Decision decide(double sum_of_squares, const DecisionInputs& inputs) {
+  constexpr double clip_epsilon = 1e-6;  // PyTorch's.
+  if (inputs.count == 0) return {};
+  const double norm = std::sqrt(sum_of_squares) / inputs.count;
+  if (!is_finite(sum_of_squares)) return {.grad_norm = norm};
+  const double padded_norm = norm + clip_epsilon;
+  const double clip = padded_norm > inputs.max_norm ? inputs.max_norm / padded_norm : 1;
+  return {.grad_norm = norm, .grad_factor = clip / inputs.count, .update = true};
+}
+
+}  // namespace ddp::detail

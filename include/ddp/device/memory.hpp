@@ -1,0 +1,71 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstddef>
+#include <cstring>
+#include <memory>
+#include <new>
+#include <span>
+#include <utility>
+
+#include "ddp/detail/posix/mapping.hpp"
+
+namespace ddp {
+
+/// Shared ownership of a block of memory, on the host or on a device.
+class Memory {
+ public:
+  /// Every block that a device or a communicator allocates starts at a multiple of this.
+  static constexpr std::size_t alignment = 64;
+
+  Memory() = default;
+  Memory(std::shared_ptr<std::byte> start, std::size_t bytes)
+      : start_{std::move(start)}, bytes_{bytes} {}
+
+  Memory(const Memory&) = default;
+  Memory& operator=(const Memory&) = default;
+  Memory(Memory&& other) noexcept
+      : start_{std::move(other.start_)}, bytes_{std::exchange(other.bytes_, 0)} {}
+  Memory& operator=(Memory&& other) noexcept {
+    start_ = std::move(other.start_);
+    bytes_ = std::exchange(other.bytes_, 0);
+    return *this;
+  }
+  ~Memory() = default;
+
+  template <class T>
+  [[nodiscard]] std::span<T> as() const {
+    return {reinterpret_cast<T*>(start_.get()), bytes_ / sizeof(T)};
+  }
+
+  /// `part`, which lies within this block, as a block that keeps the whole alive.
+  template <class T>
+  [[nodiscard]] Memory share(std::span<T> part) const {
+    return {{start_, std::as_writable_bytes(part).data()}, part.size_bytes()};
+  }
+
+ private:
+  std::shared_ptr<std::byte> start_;
+  std::size_t bytes_ = 0;
+};
+
+namespace detail {
+
+/// Zeroed memory of this process. A large block gets huge pages, and only once it is written.
+inline Memory allocate_on_host(std::size_t bytes) {
+  constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
+  if (bytes == 0) return {};
+  if (bytes >= huge_page_bytes) {
+    std::shared_ptr<std::byte> start = map_memory(bytes, MAP_PRIVATE | MAP_ANONYMOUS);
+    ::madvise(start.get(), bytes, MADV_HUGEPAGE);
+    return {std::move(start), bytes};
+  }
+  static constexpr std::align_val_t alignment{Memory::alignment};
+  auto* start = static_cast<std::byte*>(::operator new(bytes, alignment));
+  std::memset(start, 0, bytes);
+  return {{start, [](std::byte* block) { ::operator delete(block, alignment); }}, bytes};
+}
+
+}  // namespace detail
+}  // namespace ddp

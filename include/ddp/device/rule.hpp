@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "ddp/device/arena_view.hpp"
+#include "ddp/device/decision.hpp"
+
+namespace ddp {
+
+/// What an optimizer's rule reads and writes, for one element of one parameter.
+///
+/// `Number` stands for a `float` or a `double`, but may hold several elements at once, so a rule
+/// cannot branch on it. It has + - * /, < and >, `sqrt`, `abs`, `min`, `max` and
+/// `select(condition, a, b)`, and mixes with plain constants.
+template <class N, std::size_t States, std::size_t Coefficients>
+struct Element {
+  using Number = N;
+
+  // NOLINTBEGIN(*-avoid-c-arrays): these work in structured bindings on every device.
+  Number value;
+  /// The clipped mean gradient.
+  Number grad;
+  /// In the order of the optimizer's `state_names`. Zero before the first update.
+  Number state[States > 0 ? States : 1];
+  /// What the optimizer's `coefficients` returned for this step and this parameter.
+  const Number (&coefficients)[Coefficients];
+  // NOLINTEND(*-avoid-c-arrays)
+};
+
+namespace detail {
+
+/// The part of an optimizer that a kernel needs.
+template <class O, std::size_t States, std::size_t Coefficients>
+struct Rule {
+  using Optimizer = O;
+  static constexpr std::size_t states = States;
+  static constexpr std::size_t coefficients = Coefficients;
+
+  template <class Number>
+  using ElementOf = Element<Number, States, Coefficients>;
+};
+
+/// The arguments of the fused update.
+template <class T>
+struct UpdateJob {
+  ArenaView<T> arena;
+  /// The optimizer's state arrays, on the device, each `state_pitch` elements after the last.
+  T* state = nullptr;
+  std::int64_t state_pitch = 0;
+  /// The coefficients of each group in turn, on the host.
+  std::span<const double> coefficients;
+  DecisionInputs decision;
+};
+
+}  // namespace detail
+}  // namespace ddp

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <initializer_list>
+#include <stdexcept>
+
+#include "ddp/detail/text.hpp"
+
+namespace ddp {
+
+/// Every failure of the library. The message names the rank, the parameter or the file.
+class Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+namespace detail {
+
+[[noreturn, gnu::cold, gnu::noinline]] inline void throw_joined(
+    std::initializer_list<TextPart> parts) {
+  throw Error{join(parts)};
+}
+
+template <class... Parts>
+[[noreturn, gnu::always_inline]] inline void throw_error(const Parts&... parts) {
+  throw_joined({parts...});
+}
+
+}  // namespace detail
+}  // namespace ddp

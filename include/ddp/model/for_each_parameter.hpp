@@ -1,0 +1,48 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+
+#include "ddp/detail/text.hpp"
+#include "ddp/model/buffer.hpp"
+#include "ddp/model/name.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/model/shape.hpp"
+#include "ddp/model/tensor.hpp"
+#include "ddp/model/visitor.hpp"
+
+namespace ddp {
+
+/// One trained tensor of a model. `name` is valid only during the call that receives it.
+template <class T>
+struct ParameterView {
+  std::string_view name;
+  Shape shape;
+  Order order = Order::row_major;
+  std::span<T> value;
+  std::span<T> grad;
+  ParameterOptions options;
+};
+
+/// Calls `function(ParameterView<T>)` for each trained tensor, in the order in which the model
+/// names them. A tied tensor comes once, under its first name. Buffers are left out.
+template <class M, class Function>
+void for_each_parameter(M& model, Function function) {
+  std::unordered_set<const void*> seen;
+  const auto sink = [&]<class Visited>(const detail::Name& name, const Visited& visited) {
+    if constexpr (!detail::is_buffer<Visited>) {
+      const detail::Tensor tensor = detail::erase(name, visited);
+      if (!tensor.value.empty() && !seen.insert(tensor.value.data()).second) return;
+      const std::string spelled = detail::concat(name);
+      ParameterView<typename decltype(visited.value)::Element> view{
+          spelled,       tensor.shape, tensor.order, visited.value.elements(), visited.grad.elements(),
+          tensor.options};
+      function(view);
+    }
+  };
+  detail::Visitor{sink}.walk(model);
+}
+
+}  // namespace ddp

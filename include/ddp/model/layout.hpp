@@ -1,0 +1,157 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/numeric.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/name.hpp"
+#include "ddp/model/shape.hpp"
+#include "ddp/model/tensor.hpp"
+
+namespace ddp::detail {
+
+/// A distinct tensor of a model.
+struct Descriptor : Tensor {
+  std::string name;  // Its first.
+  bool is_tied = false;
+};
+
+inline bool same_place(std::span<const std::byte> a, std::span<const std::byte> b) {
+  return a.size() == b.size() && (a.empty() || a.data() == b.data());
+}
+
+/// A model flattened into a table of its distinct tensors, in the order of their first visits.
+class Layout {
+ public:
+  /// Throws, naming the tensor, if the model breaks a rule of the visitor.
+  explicit Layout(ModelRef model) : model_{model} {
+    std::unordered_set<std::string> names;
+    std::unordered_map<const std::byte*, std::size_t> by_address;
+    model.walk([&](const Name& parts, const Tensor& tensor) {
+      std::string name = concat(parts);
+      if (!names.insert(name).second) throw_error("the name '", name, "' is visited twice");
+      // An empty tensor has no address of its own, and so is never tied.
+      const std::size_t index =
+          tensor.value.empty()
+              ? tensors_.size()
+              : by_address.try_emplace(tensor.value.data(), tensors_.size()).first->second;
+      visits_.push_back(index);
+      if (index == tensors_.size()) {
+        add(std::move(name), tensor);
+      } else {
+        tie(tensors_[index], name, tensor);
+      }
+    });
+    require_no_overlap();
+  }
+
+  [[nodiscard]] std::span<const Descriptor> tensors() const { return tensors_; }
+
+  /// Moves a `Parameter` to new memory, which holds its values already.
+  void rehome(std::size_t index, ParameterMemory memory) {
+    Descriptor& tensor = tensors_[index];
+    tensor.value = memory.value.as<std::byte>();
+    tensor.grad = memory.grad.as<std::byte>();
+    *tensor.movable = std::move(memory);
+  }
+
+  /// Throws, naming the tensor, if the model's parameters are no longer where the table says.
+  /// Touches none of them, and allocates nothing.
+  void require_unmoved() const {
+    std::size_t visit = 0;
+    model_.walk([&](const Name& name, const Tensor& now) {
+      if (visit == visits_.size()) {
+        throw_error("'", name, "' was added to the model after its trainer was built");
+      }
+      const Descriptor& known = tensors_[visits_[visit++]];
+      if (!known.is_trained && !now.is_trained) return;  // A step does not touch buffers.
+      if (!same_place(now.value, known.value)) throw_moved("the value", name);
+      if (!same_place(now.grad, known.grad)) throw_moved("the gradient", name);
+    });
+    if (visit < visits_.size()) {
+      throw_error("'", tensors_[visits_[visit]].name,
+                  "' was removed from the model after its trainer was built");
+    }
+  }
+
+  /// One line for each visit, with all that must be alike on every rank.
+  [[nodiscard]] std::string describe() const {
+    std::string text;
+    for (const std::size_t index : visits_) {
+      const Descriptor& tensor = tensors_[index];
+      text += concat(tensor.is_trained ? "parameter '" : "buffer '", tensor.name, "' of ",
+                     tensor.type, " ", tensor.shape);
+      if (tensor.order == Order::column_major) text += ", column-major";
+      if (tensor.is_tied) text += ", tied";
+      if (!tensor.options.weight_decay) text += ", without weight decay";
+      if (tensor.options.lr_scale != 1) text += concat(", lr_scale ", tensor.options.lr_scale);
+      text += '\n';
+    }
+    return text;
+  }
+
+ private:
+  void add(std::string name, const Tensor& tensor) {
+    if (!is_non_negative(tensor.options.lr_scale)) {
+      throw_error("the lr_scale of '", name, "' must be at least 0, not ", tensor.options.lr_scale);
+    }
+    tensors_.push_back({tensor, std::move(name)});
+  }
+
+  static void tie(Descriptor& first, const std::string& name, const Tensor& again) {
+    const auto refuse = [&](const char* reason) {
+      throw_error("'", first.name, "' and '", name, "' ", reason);
+    };
+    if (!same_place(first.value, again.value)) refuse("overlap in part");
+    if (first.is_trained != again.is_trained) refuse("share storage, but one is a buffer");
+    if (!same_place(first.grad, again.grad)) refuse("share a value, so they must share a gradient");
+    if (first.options != again.options) refuse("are tied, so they must have the same options");
+    first.is_tied = true;
+    if (first.movable == nullptr) first.movable = again.movable;
+  }
+
+  void require_no_overlap() const {
+    struct Region {
+      std::span<const std::byte> bytes;
+      const char* part;
+      const std::string* name;
+    };
+    std::vector<Region> regions;
+    for (const Descriptor& tensor : tensors_) {
+      if (!tensor.value.empty()) regions.push_back({tensor.value, "", &tensor.name});
+      if (!tensor.grad.empty()) regions.push_back({tensor.grad, "the gradient of ", &tensor.name});
+    }
+    const std::less<> before;
+    std::sort(regions.begin(), regions.end(), [&](const Region& a, const Region& b) {
+      return before(a.bytes.data(), b.bytes.data());
+    });
+    for (std::size_t i = 1; i < regions.size(); ++i) {
+      const Region& low = regions[i - 1];
+      const Region& high = regions[i];
+      if (before(high.bytes.data(), low.bytes.data() + low.bytes.size())) {
+        throw_error(low.part, "'", *low.name, "' and ", high.part, "'", *high.name, "' overlap");
+      }
+    }
+  }
+
+  [[noreturn]] static void throw_moved(const char* part, const Name& name) {
+    throw_error(part, " of '", name,
+                "' has moved or changed size since the trainer was built; write into it in place "
+                "(with Eigen, `dw += f()` and not `dw = f()`)");
+  }
+
+  ModelRef model_;
+  std::vector<Descriptor> tensors_;
+  std::vector<std::size_t> visits_;  // The tensor that each visit names.
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+
+#include "ddp/count.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+
+namespace ddp {
+
+/// Which index of a tensor runs fastest in memory: the last, or the first (Eigen's default).
+enum class Order : std::uint8_t { row_major, column_major };
+
+/// The extents of a tensor: `Shape{rows, columns}`. With none, it is a single number.
+class Shape {
+ public:
+  static constexpr std::size_t max_dimensions = 8;
+  static constexpr std::int64_t max_size = std::int64_t{1} << 48U;
+
+  Shape() = default;
+
+  Shape(std::initializer_list<Count> extents) {
+    if (extents.size() > max_dimensions) {
+      detail::throw_error("a shape has at most ", max_dimensions, " dimensions, not ",
+                          extents.size());
+    }
+    for (const std::int64_t extent : extents) {
+      if (extent < 0) detail::throw_error("a shape cannot have the negative extent ", extent);
+      if (__builtin_mul_overflow(size_, extent, &size_) || size_ > max_size) {
+        detail::throw_error("a shape has at most ", max_size, " elements");
+      }
+      extents_[dimensions_++] = extent;
+    }
+  }
+
+  [[nodiscard]] std::span<const std::int64_t> extents() const {
+    return {extents_.data(), dimensions_};
+  }
+  [[nodiscard]] std::int64_t operator[](std::size_t dimension) const {
+    return extents()[dimension];
+  }
+  /// The number of elements.
+  [[nodiscard]] std::int64_t size() const { return size_; }
+
+  friend bool operator==(const Shape&, const Shape&) = default;
+
+  friend void append(std::string& text, const Shape& shape) {
+    text += '[';
+    for (std::size_t i = 0; i < shape.dimensions_; ++i) {
+      text += detail::concat(i == 0 ? "" : ", ", shape[i]);
+    }
+    text += ']';
+  }
+
+ private:
+  std::array<std::int64_t, max_dimensions> extents_{};
+  std::size_t dimensions_ = 0;
+  std::int64_t size_ = 1;
+};
+
+}  // namespace ddp

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "ddp/detail/data_type.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/buffer.hpp"
+#include "ddp/model/name.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/model/shape.hpp"
+#include "ddp/model/storage.hpp"
+#include "ddp/model/visitor.hpp"
+
+namespace ddp::detail {
+
+/// One visit of a tensor, without its static type.
+struct Tensor {
+  DataType type{};
+  Shape shape{};
+  Order order = Order::row_major;
+  std::span<std::byte> value{};
+  std::span<std::byte> grad{};  // Empty for a buffer.
+  bool is_trained = false;
+  ParameterOptions options{};
+  ParameterMemory* movable = nullptr;  // Set for a `Parameter`.
+};
+
+template <class T>
+void require_dense(const Name& name, const Storage<T>& storage) {
+  if (!storage.is_dense) {
+    throw_error("'", name, "' is strided; the elements of a tensor must be adjacent in memory");
+  }
+}
+
+/// Whether element i of one is element i of the other. A flat array fits any shape.
+template <class T>
+bool elements_correspond(const Storage<T>& a, const Storage<T>& b) {
+  const auto is_flat = [](const Shape& shape) {
+    std::size_t long_extents = 0;
+    for (const std::int64_t extent : shape.extents()) long_extents += extent > 1 ? 1U : 0U;
+    return long_extents <= 1;
+  };
+  return is_flat(a.shape) || is_flat(b.shape) || (a.shape == b.shape && a.order == b.order);
+}
+
+template <class T>
+Tensor erase(const Name& name, const Buffer<T>& buffer) {
+  const Storage<T>& storage = buffer.storage;
+  require_dense(name, storage);
+  return {data_type_of<T>(), storage.shape, storage.order,
+          std::as_writable_bytes(storage.elements())};
+}
+
+template <class T>
+Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
+  const auto& [value, grad, options, movable] = parameter;
+  Tensor tensor = erase(name, Buffer<T>{value});
+  require_dense(name, grad);
+  if (value.shape.size() != grad.shape.size()) {
+    throw_error("'", name, "' has ", value.shape.size(), " elements, but its gradient has ",
+                grad.shape.size());
+  }
+  if (!elements_correspond(value, grad)) {
+    throw_error("'", name, "' and its gradient differ in shape (", value.shape, " and ", grad.shape,
+                ") or in storage order");
+  }
+  tensor.grad = std::as_writable_bytes(grad.elements());
+  tensor.is_trained = true;
+  tensor.options = options;
+  tensor.movable = movable;
+  return tensor;
+}
+
+/// A model without its static type. From here on, nothing is instantiated for each model.
+class ModelRef {
+ public:
+  using Sink = FunctionRef<void(const Name&, const Tensor&)>;
+
+  template <class M>
+    requires(!std::same_as<M, ModelRef>)
+  explicit ModelRef(M& model) : model_{std::addressof(model)}, walk_{&walk_as<M>} {}
+
+  /// Calls `sink` for each visit, in order. Allocates nothing.
+  void walk(Sink sink) const { walk_(model_, sink); }
+
+ private:
+  template <class M>
+  static void walk_as(const void* model, Sink sink) {
+    const auto typed = [&](const Name& name, const auto& visited) {
+      sink(name, erase(name, visited));
+    };
+    // `M` carries whatever constness the model had.
+    Visitor{typed}.walk(*static_cast<M*>(const_cast<void*>(model)));  // NOLINT(*-const-cast)
+  }
+
+  const void* model_;
+  void (*walk_)(const void*, Sink);
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,175 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <ranges>
+#include <string_view>
+#include <type_traits>
+
+#include "ddp/detail/meta.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/buffer.hpp"
+#include "ddp/model/name.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/model/storage.hpp"
+
+namespace ddp {
+namespace detail {
+
+/// One `visit` of a trained tensor, whichever form the model used.
+template <class T>
+struct VisitedParameter {
+  Storage<T> value;
+  Storage<T> grad;
+  ParameterOptions options;
+  ParameterMemory* movable = nullptr;  // Set for a `Parameter`.
+};
+
+template <class Sink>
+class Visitor;
+
+/// A sink receives each tensor of a model, as a `VisitedParameter` or a `Buffer`, with its name.
+struct IgnoreTensors {
+  void operator()(const Name& /*name*/, const auto& /*tensor*/) const {}
+};
+
+template <class T>
+concept HasMemberVisitor =
+    requires(T& model, Visitor<IgnoreTensors>& visit) { model.visit_parameters(visit); };
+
+template <class T>
+concept HasFreeVisitor =
+    requires(T& model, Visitor<IgnoreTensors>& visit) { visit_parameters(model, visit); };
+
+}  // namespace detail
+
+/// A type that names its tensors: through a member `visit_parameters(visit)`, or a free function
+/// `visit_parameters(model, visit)` that argument-dependent lookup finds.
+template <class T>
+concept Model = detail::HasMemberVisitor<T> || detail::HasFreeVisitor<T>;
+
+namespace detail {
+
+template <class T>
+concept Nullable = requires(T& pointer) {
+  *pointer;
+  static_cast<bool>(pointer);
+};
+
+// NOLINTBEGIN(misc-no-recursion): models nest.
+// NOLINTBEGIN(cppcoreguidelines-missing-std-forward): arguments are named, never consumed.
+
+/// The `visit` that a model is given. It reduces every form of call to the two that a sink takes.
+template <class Sink>
+class Visitor {
+ public:
+  static constexpr int max_depth = 256;
+
+  explicit Visitor(const Sink& sink) : sink_{&sink} {}
+
+  /// Visits the tensors of a whole model.
+  template <class M>
+  void walk(M& model) {
+    if constexpr (HasMemberVisitor<M>) {
+      model.visit_parameters(*this);
+    } else if constexpr (HasFreeVisitor<M>) {
+      visit_parameters(model, *this);
+    } else {
+      static_assert(never<M>,
+                    "ddp: this model has no visitor. Give it a member such as `void "
+                    "visit_parameters(auto&& visit) { visit(\"w\", w, dw); }`, or write a free "
+                    "function visit_parameters(model, visit). The model cannot be const.");
+    }
+  }
+
+  /// Storage that the model owns.
+  template <class Value, class Grad>
+    requires(!std::same_as<std::remove_cvref_t<Grad>, ParameterOptions>)
+  void operator()(std::string_view name, Value&& value, Grad&& grad,
+                  const ParameterOptions& options = {}) const {
+    if constexpr (!Describable<Value> || !Describable<Grad>) {
+      static_assert(never<Value, Grad>,
+                    "ddp: visit(name, value, grad) needs contiguous numbers, as in a std::vector, "
+                    "std::array or std::span. For Eigen objects, include <ddp/eigen.hpp>.");
+    } else if constexpr (!LastingStorage<Value> || !LastingStorage<Grad>) {
+      static_assert(never<Value, Grad>,
+                    "ddp: visit(name, value, grad) cannot take const or temporary storage. Pass "
+                    "the model's own members, or views of them.");
+    } else if constexpr (!std::same_as<StoredElement<Value>, StoredElement<Grad>>) {
+      static_assert(never<Value, Grad>,
+                    "ddp: visit(name, value, grad) needs a value and a gradient of one type.");
+    } else {
+      (*sink_)(Name{prefix_, name}, VisitedParameter<StoredElement<Value>>{
+                                        storage_of(value), storage_of(grad), options});
+    }
+  }
+
+  template <class Child>
+  void operator()(std::string_view name, Child&& parameter, const ParameterOptions& options) const {
+    if constexpr (is_parameter<std::remove_reference_t<Child>>) {
+      visit_parameter(Name{prefix_, name}, parameter, options);
+    } else {
+      static_assert(never<Child>,
+                    "ddp: options go with visit(name, parameter, options) or visit(name, value, "
+                    "grad, options). Give them where a sub-model names its own tensors.");
+    }
+  }
+
+  /// A `Parameter`, a buffer, a sub-model, a pointer to one, or a range of any of these.
+  template <class Child>
+  void operator()(std::string_view name, Child&& child) const {
+    visit_child(Name{prefix_, name}, child);
+  }
+
+ private:
+  template <class Child>
+  void visit_child(const Name& name, Child& child) const {
+    if constexpr (is_parameter<Child>) {
+      visit_parameter(name, child, {});
+    } else if constexpr (is_buffer<std::remove_const_t<Child>>) {
+      (*sink_)(name, child);
+    } else if constexpr (Model<Child>) {
+      below(name).walk(child);
+    } else if constexpr (std::ranges::range<Child> && !Describable<Child>) {
+      std::int64_t index = 0;
+      for (auto&& element : child) visit_child(Name{.parent = &name, .index = index++}, element);
+    } else if constexpr (Nullable<Child> && !Describable<Child>) {
+      if (child) visit_child(name, *child);
+    } else {
+      static_assert(never<Child>,
+                    "ddp: visit(name, x) needs a ddp::Parameter, a ddp::buffer(...), a model with "
+                    "a visitor, or a range of them. For plain storage, write visit(name, value, "
+                    "grad).");
+    }
+  }
+
+  template <class T>
+  void visit_parameter(const Name& name, Parameter<T>& parameter,
+                       const ParameterOptions& options) const {
+    (*sink_)(name, VisitedParameter<T>{{parameter.value().data(), parameter.shape()},
+                                       {parameter.grad().data(), parameter.shape()},
+                                       options,
+                                       &ParameterAccess::memory(parameter)});
+  }
+
+  [[nodiscard]] Visitor below(const Name& name) const {
+    if (depth_ == max_depth) {
+      throw_error("sub-models nest more than ", max_depth, " deep at '", name.text,
+                  "'; does the model contain itself?");
+    }
+    Visitor child = *this;
+    child.prefix_ = &name;
+    ++child.depth_;
+    return child;
+  }
+
+  const Sink* sink_;
+  const Name* prefix_ = nullptr;
+  int depth_ = 0;
+};
+
+// NOLINTEND(cppcoreguidelines-missing-std-forward)
+// NOLINTEND(misc-no-recursion)
+
+}  // namespace detail
+}  // namespace ddp

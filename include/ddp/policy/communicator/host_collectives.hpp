@@ -1,0 +1,122 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <ranges>
+#include <span>
+
+#include "ddp/count.hpp"
+#include "ddp/detail/data_type.hpp"
+#include "ddp/device/cpu/cpu.hpp"
+#include "ddp/device/cpu/sum.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/error.hpp"
+#include "ddp/policy/communicator/shard.hpp"
+#include "ddp/policy/communicator/transport/operation.hpp"
+#include "ddp/policy/role.hpp"
+#include "ddp/world/call.hpp"
+#include "ddp/world/payload.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// A vector, an array, a span or the like, whose elements can be written.
+template <class R>
+concept WritableArray = PlainArray<R> && std::ranges::borrowed_range<R> &&
+                        std::ranges::output_range<R, std::ranges::range_value_t<R>>;
+
+template <class T>
+concept Summable = Arithmetic<T> && (sizeof(T) == 4 || sizeof(T) == 8);
+
+template <class R>
+concept SummableArray = WritableArray<R> && Summable<std::ranges::range_value_t<R>>;
+
+/// The collectives of every host communicator, over a `Transport` that moves bytes.
+///
+/// Building one is collective, and so is each call. The calls work in place, on arrays of one
+/// size on all ranks, and return when this rank's result is complete. One thread at a time.
+template <class Transport>
+class HostCollectives {
+ public:
+  using Role = role::Communicator;
+  using Device = Cpu;
+
+  // NOLINTBEGIN(cppcoreguidelines-missing-std-forward): arrays are written, never consumed.
+
+  /// Replaces `data` by its sum over all ranks.
+  template <SummableArray Array>
+  void all_reduce(Array&& data) {
+    Operation operation = describe("all_reduce", data);
+    operation.sum = &sum_arrays<std::ranges::range_value_t<Array>>;
+    operation.gathers = true;
+    run(operation);
+  }
+
+  /// Sums only this rank's shard (see `shard_of`), and returns it. The rest becomes unspecified.
+  template <SummableArray Array>
+  auto reduce_scatter(Array&& data) {
+    Operation operation = describe("reduce_scatter", data);
+    operation.sum = &sum_arrays<std::ranges::range_value_t<Array>>;
+    run(operation);
+    return shard_of(std::span{data}, supervisor_->rank(), supervisor_->size());
+  }
+
+  /// Copies each rank's shard of `data` to the same place on all ranks.
+  template <WritableArray Array>
+  void all_gather(Array&& data) {
+    Operation operation = describe("all_gather", data);
+    operation.gathers = true;
+    run(operation);
+  }
+
+  template <WritableArray Array>
+  void broadcast(Array&& data, Count root = 0) {
+    Operation operation = describe("broadcast", data);
+    operation.call.root = checked_root(root, supervisor_->size());
+    run(operation);
+  }
+
+  // NOLINTEND(cppcoreguidelines-missing-std-forward)
+
+  /// Zeroed memory on which the collectives are fastest.
+  [[nodiscard]] Memory allocate(Count bytes) {
+    if (bytes < 0) throw_error("cannot allocate ", bytes, " bytes");
+    if (supervisor_->size() == 1) return Cpu::allocate(static_cast<std::size_t>(bytes));
+    return transport_.allocate(static_cast<std::size_t>(bytes));
+  }
+
+ protected:
+  HostCollectives(World& world, CallName name)
+      : supervisor_{&supervisor_of(world)},
+        object_{supervisor_->next_object()},
+        transport_{connect(world, name)} {}
+
+  [[nodiscard]] const Transport& transport() const { return transport_; }
+
+ private:
+  static Transport connect(World& world, CallName name) {
+    star_of(world).barrier({.name = name});
+    return supervisor_of(world).guard([&] { return Transport{world}; });
+  }
+
+  template <class Array>
+  [[nodiscard]] Operation describe(CallName name, Array& data) const {
+    using Element = std::ranges::range_value_t<Array>;
+    const auto bytes = std::as_writable_bytes(std::span<Element>{data});
+    Call call = call_on<Element>(name, bytes.size());
+    call.object = object_;
+    return {.call = call, .data = bytes, .element_bytes = sizeof(Element)};
+  }
+
+  void run(const Operation& operation) {
+    supervisor_->enter(operation.call);
+    if (supervisor_->size() > 1) transport_.run(operation);
+  }
+
+  Supervisor* supervisor_;
+  std::int32_t object_;
+  Transport transport_;
+};
+
+}  // namespace ddp::detail

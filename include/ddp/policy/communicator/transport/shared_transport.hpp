@@ -1,0 +1,193 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ddp/detail/bytes.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/policy/communicator/transport/mailboxes.hpp"
+#include "ddp/policy/communicator/transport/operation.hpp"
+#include "ddp/policy/communicator/transport/shared_block.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// Collectives through memory that the ranks of one machine share. Sums run in rank order.
+///
+/// An operation takes one of three routes. A small one travels whole in the first round. A large
+/// one that lies in `allocate`d memory is done in place. Any other goes through the mailboxes,
+/// piece by piece.
+class SharedTransport {
+ public:
+  explicit SharedTransport(World& world)
+      : world_{&world},
+        rank_{world.rank()},
+        ranks_{world.size()},
+        mailboxes_{world},
+        copies_(static_cast<std::size_t>(ranks_)) {}
+
+  Memory allocate(std::size_t bytes) {
+    const SharedBlock block = share_memory(*world_, bytes);
+    std::erase_if(allocations_, [](const Allocation& old) { return old.owner.expired(); });
+    allocations_.push_back({next_id_++, block.start, block.part(rank_), block.stride});
+    return {{block.start, block.part(rank_)}, bytes};
+  }
+
+  void run(const Operation& operation) {
+    const bool is_small = operation.data.size() * copies_.size() <= small_bytes;
+    const Allocation* block = is_small ? nullptr : allocation_holding(operation.data);
+    const SharedLocation location =
+        block != nullptr ? SharedLocation{block->id, block->offset_of(operation.data)}
+                         : SharedLocation{};
+    Mailboxes::Box& opening = mailboxes_.outbox();
+    opening.call = operation.call;
+    opening.location = location;
+    if (is_small) copy_bytes(operation.data, opening.payload.data());
+    mailboxes_.exchange();
+
+    bool is_shared = block != nullptr;
+    for (int rank = 0; rank < ranks_; ++rank) {
+      const Mailboxes::Box& peer = mailboxes_.inbox(rank);
+      supervisor_of(*world_).expect_same(operation.call, rank, peer.call);
+      is_shared = is_shared && peer.location == location;
+    }
+
+    if (is_small) {
+      run_on_payloads(operation);
+    } else if (is_shared) {
+      run_in_place(operation, static_cast<std::ptrdiff_t>(block->stride));
+    } else if (operation.is_broadcast()) {
+      broadcast_in_pieces(operation);
+    } else {
+      run_in_pieces(operation);
+    }
+  }
+
+ private:
+  /// Up to this many bytes over all ranks, reading everything beats a second round.
+  static constexpr std::size_t small_bytes = std::size_t{16} << 10U;
+
+  struct Allocation {
+    std::uint64_t id;
+    std::weak_ptr<std::byte> owner;
+    std::byte* part;
+    std::size_t stride;
+
+    [[nodiscard]] std::size_t offset_of(std::span<const std::byte> data) const {
+      return reinterpret_cast<std::uintptr_t>(data.data()) - reinterpret_cast<std::uintptr_t>(part);
+    }
+  };
+
+  [[nodiscard]] const Allocation* allocation_holding(std::span<const std::byte> data) const {
+    for (const Allocation& block : allocations_) {
+      const std::size_t offset = block.offset_of(data);
+      if (offset < block.stride && data.size() <= block.stride - offset && !block.owner.expired()) {
+        return &block;
+      }
+    }
+    return nullptr;
+  }
+
+  std::byte*& copy_of(int rank) { return copies_[static_cast<std::size_t>(rank)]; }
+
+  /// Points `copies_` at `where(rank)` for each rank.
+  void aim(const auto& where) {
+    for (int rank = 0; rank < ranks_; ++rank) copy_of(rank) = where(rank);
+  }
+
+  /// Sums `bytes` bytes of all `copies_` into each of `destinations`.
+  void sum_copies(const Operation& operation, std::size_t bytes,
+                  std::span<std::byte* const> destinations) {
+    operation.sum({copies_, destinations, bytes / operation.element_bytes});
+  }
+
+  /// A broadcast or an all-gather, when `copies_` point at each rank's whole array.
+  void read_copies(const Operation& operation) {
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (rank == rank_ || (operation.is_broadcast() && rank != operation.call.root)) continue;
+      const auto part = operation.is_broadcast() ? operation.data : operation.shard(rank, ranks_);
+      copy_bytes({copy_of(rank) + operation.offset_of(part), part.size()}, part.data());
+    }
+  }
+
+  void run_on_payloads(const Operation& operation) {
+    aim([&](int rank) { return mailboxes_.inbox(rank).payload.data(); });
+    if (!operation.reduces()) return read_copies(operation);
+    std::byte* const result = operation.data.data();
+    sum_copies(operation, operation.data.size(), {&result, 1});
+  }
+
+  /// Each rank sums its shard straight from the others' arrays, and writes it straight back.
+  void run_in_place(const Operation& operation, std::ptrdiff_t stride) {
+    const auto part = operation.reduces() ? operation.shard(rank_, ranks_) : operation.data;
+    aim([&](int rank) { return part.data() + (rank - rank_) * stride; });
+    if (operation.reduces()) {
+      sum_copies(operation, part.size(), operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
+    } else {
+      read_copies(operation);
+    }
+    mailboxes_.exchange();  // No rank may go on while another still uses its array.
+  }
+
+  /// A mailbox has a cell for each shard, and each pass moves one cell's worth of every shard.
+  void run_in_pieces(const Operation& operation) {
+    const std::size_t cell =
+        Mailboxes::payload_bytes / copies_.size() / Memory::alignment * Memory::alignment;
+    const auto cell_in = [&](Mailboxes::Box& box, int shard) {
+      return box.payload.data() + cell * static_cast<std::size_t>(shard);
+    };
+    for (std::size_t done = 0; done < operation.shard(0, ranks_).size(); done += cell) {
+      const auto piece = [&](int shard) {
+        return window(operation.shard(shard, ranks_), done, cell);
+      };
+      const std::span<std::byte> own = piece(rank_);
+      if (operation.reduces()) {
+        for_each_peer([&](int peer) { copy_bytes(piece(peer), cell_in(mailboxes_.outbox(), peer)); });
+        mailboxes_.exchange();
+        aim([&](int rank) {
+          return rank == rank_ ? own.data() : cell_in(mailboxes_.inbox(rank), rank_);
+        });
+        sum_copies(operation, own.size(), {&copy_of(rank_), 1});
+      }
+      if (operation.gathers) {
+        copy_bytes(own, cell_in(mailboxes_.outbox(), rank_));
+        mailboxes_.exchange();
+        for_each_peer([&](int peer) {
+          copy_bytes({cell_in(mailboxes_.inbox(peer), peer), piece(peer).size()}, piece(peer).data());
+        });
+      }
+    }
+  }
+
+  void broadcast_in_pieces(const Operation& operation) {
+    const int root = operation.call.root;
+    for (std::size_t done = 0; done < operation.data.size(); done += Mailboxes::payload_bytes) {
+      const auto piece = window(operation.data, done, Mailboxes::payload_bytes);
+      if (rank_ == root) copy_bytes(piece, mailboxes_.outbox().payload.data());
+      mailboxes_.exchange();
+      if (rank_ != root) {
+        copy_bytes({mailboxes_.inbox(root).payload.data(), piece.size()}, piece.data());
+      }
+    }
+  }
+
+  void for_each_peer(const auto& action) const {
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (rank != rank_) action(rank);
+    }
+  }
+
+  World* world_;
+  int rank_;
+  int ranks_;
+  Mailboxes mailboxes_;
+  std::vector<Allocation> allocations_;
+  std::uint64_t next_id_ = 0;
+  std::vector<std::byte*> copies_;  // For each rank, where its copy of the data in hand is.
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "ddp/policy/role.hpp"
+
+namespace ddp {
+
+/// For models of `float`: values, gradients and optimizer state all have 32 bits.
+struct Fp32 {
+  using Role = role::Precision;
+  using Scalar = float;
+};
+
+}  // namespace ddp

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <concepts>
+
+/// A policy says what it is for with a member such as `using Role = ddp::role::Optimizer;`.
+namespace ddp::role {
+
+struct Communicator {};
+struct BucketPolicy {};
+struct Optimizer {};
+struct Precision {};
+struct Sharding {};
+struct Clipping {};
+struct Schedule {};
+
+}  // namespace ddp::role
+
+namespace ddp::detail {
+
+template <class Policy, class Role>
+concept HasRole = std::same_as<typename Policy::Role, Role>;
+
+/// What a role asks of a policy. Each role's `concept.hpp` specialises it with two members:
+/// `is_met<Policy>`, and `explain<Policy>()`, which fails to compile with what the policy lacks.
+template <class Role>
+struct Requirements;
+
+}  // namespace ddp::detail

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <concepts>
+#include <tuple>
+#include <type_traits>
+#include <utility>
+
+#include "ddp/detail/meta.hpp"
+#include "ddp/policy/role.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+template <class Policy>
+concept HasKnownRole = requires { Requirements<typename Policy::Role>::template is_met<Policy>; };
+
+template <class Policy, class Role>
+concept Fills = HasRole<Policy, Role> && Requirements<Role>::template is_met<Policy>;
+
+/// The first of `Policies` that fills `Role`. One that is unfit is passed over, so that the rest
+/// of the trainer still compiles and `check_policies` gives the only error.
+template <class Role, class... Policies>
+struct Select;
+
+template <class Role, class First, class... Rest>
+struct Select<Role, First, Rest...>
+    : std::conditional_t<Fills<First, Role>, std::type_identity<First>, Select<Role, Rest...>> {};
+
+template <class Policy, class... Others>
+void check_policy() {
+  if constexpr (!HasKnownRole<Policy>) {
+    static_assert(never<Policy>,
+                  "ddp: this type is not a policy. Pass a shipped one such as ddp::AdamW, or give "
+                  "yours a role: `using Role = ddp::role::Optimizer;`.");
+  } else if constexpr ((HasRole<Others, typename Policy::Role> || ...)) {
+    static_assert(never<Policy>, "ddp: two policies have the same role. Remove one of them.");
+  } else if constexpr (!Fills<Policy, typename Policy::Role>) {
+    Requirements<typename Policy::Role>::template explain<Policy>();
+  }
+}
+
+inline void check_policies(TypeList<> /*none*/) {}
+
+template <class First, class... Rest>
+void check_policies(TypeList<First, Rest...> /*policies*/) {
+  check_policy<First, Rest...>();
+  check_policies(TypeList<Rest...>{});
+}
+
+/// Checks the values given to a trainer, which may be for its defaults or for the `Listed` policies.
+template <class... Given, class... Chosen, class... Listed>
+void check_values(TypeList<Chosen...> /*chosen*/, TypeList<Listed...> /*listed*/) {
+  if constexpr (!std::same_as<TypeList<Given...>, TypeList<Listed...>> &&
+                ((count_of<Given, Given...> > 1) || ...)) {
+    static_assert(never<Given...>, "ddp: the trainer was given two values for one policy.");
+  } else if constexpr (!(OneOf<Given, Chosen..., Listed...> && ...)) {
+    static_assert(never<Given...>,
+                  "ddp: the trainer was given a value for a policy that its type does not list. "
+                  "Add that policy to Trainer<Model, ...>, or let the type be deduced.");
+  }
+}
+
+/// The given value of type `Policy`; or else one built from the world, or by default.
+template <class Policy, class... Given>
+Policy take_policy(World& world, Given&... given) {
+  if constexpr (count_of<Policy, Given...> == 1) {
+    return std::move(std::get<Policy&>(std::tie(given...)));
+  } else if constexpr (std::constructible_from<Policy, World&>) {
+    return Policy(world);
+  } else if constexpr (std::default_initializable<Policy>) {
+    return Policy{};
+  } else {
+    static_assert(never<Policy>,
+                  "ddp: this policy has no default. Pass a value of it to the trainer.");
+    __builtin_unreachable();
+  }
+}
+
+}  // namespace ddp::detail

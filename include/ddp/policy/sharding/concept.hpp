@@ -1,0 +1,26 @@
+#pragma once
+
+#include <concepts>
+
+#include "ddp/detail/meta.hpp"
+#include "ddp/policy/role.hpp"
+#include "ddp/policy/sharding/replicated.hpp"
+
+namespace ddp {
+
+/// Says which rank holds what. The set is closed, since each is a way to run the step itself.
+template <class P>
+concept Sharding = std::same_as<P, Replicated>;
+
+template <>
+struct detail::Requirements<role::Sharding> {
+  template <class P>
+  static constexpr bool is_met = Sharding<P>;
+
+  template <class P>
+  static void explain() {
+    static_assert(never<P>, "ddp: the sharding must be a shipped one: ddp::Replicated.");
+  }
+};
+
+}  // namespace ddp

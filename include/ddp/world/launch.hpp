@@ -1,0 +1,175 @@
+#pragma once
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "ddp/count.hpp"
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/child_process.hpp"
+#include "ddp/detail/posix/mapping.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/world/heartbeat.hpp"
+#include "ddp/world/link.hpp"
+#include "ddp/world/options.hpp"
+#include "ddp/world/rank_function.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp {
+namespace detail {
+
+/// What a rank leaves for the launcher, in memory that they share. All zero if it left nothing.
+struct RankRecord {
+  bool completed;
+  int status;
+  /// The job's first failure, if this rank was told of one, even if it then returned 0.
+  std::array<char, max_failure_bytes + 1> failure;
+
+  void set_failure(std::string_view reason) { reason.copy(failure.data(), max_failure_bytes); }
+};
+
+inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, RankRecord& record) {
+  Supervisor& supervisor = supervisor_of(world);
+  try {
+    record.status = body(world);
+    if (record.status != 0) supervisor.report(describe_exit_status(world.rank(), record.status));
+  } catch (...) {
+    record.status = EXIT_FAILURE;
+    supervisor.report(describe_current_exception(world.rank()));
+  }
+  if (supervisor.has_seen_failure()) record.set_failure(supervisor.verdict().reason());
+}
+
+/// The ranks of a job as processes of this machine. Those still running end with this object.
+class LocalJob {
+ public:
+  LocalJob(const LaunchOptions& options, FunctionRef<int(World&)> body)
+      : grace_{options.grace},
+        records_{map_memory(static_cast<std::size_t>(options.ranks) * sizeof(RankRecord),
+                            MAP_SHARED | MAP_ANONYMOUS)} {
+    std::vector<Membership> members = connect_locally(static_cast<int>(options.ranks));
+    ranks_.reserve(members.size());
+    for (std::size_t rank = 0; rank < members.size(); ++rank) {
+      ranks_.emplace_back([&] {
+        Membership own = std::move(members[rank]);
+        members.clear();  // A link closes with its rank only if no other process holds it.
+        try {
+          World world{std::move(own), options};
+          run_rank_as_process(world, body, record(rank));
+        } catch (...) {
+          record(rank).status = EXIT_FAILURE;
+          record(rank).set_failure(describe_current_exception(static_cast<int>(rank)));
+        }
+        record(rank).completed = true;
+        return record(rank).status;
+      });
+    }
+  }
+
+  /// Waits until all ranks have ended, or the grace after a failure has. Prints the failure once.
+  int finish() {
+    for (Seconds nap = shortest_nap; reap_ended_ranks(); nap = std::min(2 * nap, longest_nap)) {
+      if (since_failure_ && since_failure_->elapsed() > grace_) {
+        blame(Evidence::hearsay, EXIT_FAILURE, job_failure_);
+        break;
+      }
+      std::this_thread::sleep_for(nap);
+    }
+    if (status_ != 0) std::cerr << concat("ddp: ", cause_, "\n");
+    return status_;
+  }
+
+ private:
+  static constexpr Seconds shortest_nap = std::chrono::microseconds{500};
+  static constexpr Seconds longest_nap = std::chrono::milliseconds{20};
+  static constexpr int signal_status_base = 128;  // As shells report a signal.
+
+  /// The survivors know only that a rank died. The launcher knows how, so its account wins.
+  enum class Evidence : unsigned char { none, hearsay, own_status, sudden_end };
+
+  RankRecord& record(std::size_t rank) {
+    return reinterpret_cast<RankRecord*>(records_.get())[rank];
+  }
+
+  /// Returns whether any rank is still running.
+  bool reap_ended_ranks() {
+    for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
+      if (const auto ending = ranks_[rank].reap()) examine(rank, *ending);
+    }
+    return std::any_of(ranks_.begin(), ranks_.end(),
+                       [](const ChildProcess& rank) { return rank.is_running(); });
+  }
+
+  void examine(std::size_t rank, ChildProcess::Ending ending) {
+    const RankRecord& left = record(rank);
+    const int number = static_cast<int>(rank);
+    if (ending.signal != 0) {
+      blame(Evidence::sudden_end, signal_status_base + ending.signal,
+            concat("rank ", rank, " was killed by signal ", ending.signal, " (",
+                   ::strsignal(ending.signal), ")"));  // NOLINT(concurrency-mt-unsafe)
+    } else if (!left.completed) {
+      blame(Evidence::sudden_end, ending.status != 0 ? ending.status : EXIT_FAILURE,
+            concat("rank ", rank, " exited with status ", ending.status,
+                   " before its function returned"));
+    } else if (left.failure.front() != '\0') {
+      job_failure_ = left.failure.data();
+      const bool is_cause = job_failure_ == describe_exit_status(number, left.status);
+      blame(is_cause ? Evidence::own_status : Evidence::hearsay, left.status, job_failure_);
+    }
+  }
+
+  /// Starts the grace period. A status of 0, from a rank that caught the error, blames nobody.
+  void blame(Evidence evidence, int status, std::string cause) {
+    if (!since_failure_) since_failure_.emplace();
+    if (status == 0 || evidence <= evidence_) return;
+    evidence_ = evidence;
+    status_ = status;
+    cause_ = std::move(cause);
+  }
+
+  Seconds grace_;
+  std::shared_ptr<std::byte> records_;
+  std::vector<ChildProcess> ranks_;
+  std::optional<Stopwatch> since_failure_;
+  std::string job_failure_;
+  Evidence evidence_ = Evidence::none;
+  int status_ = 0;
+  std::string cause_;
+};
+
+}  // namespace detail
+
+/// Forks `options.ranks` processes and runs `function(world)` in each. Call it before starting
+/// threads. No rank outlives this call or the calling process.
+///
+/// Returns an exit status for `main`: 0 if every rank succeeded. Otherwise it prints the first
+/// failure to standard error. It throws only if the job cannot start.
+template <RankFunction Function>
+int launch(const LaunchOptions& options, Function function) {
+  detail::validate(options);
+  const auto body = [&](World& world) { return detail::exit_status_of(function, world); };
+  return detail::LocalJob{options, body}.finish();
+}
+
+template <detail::Integer Ranks, RankFunction Function>
+int launch(Ranks ranks, Function function) {
+  return launch({.ranks = ranks}, std::move(function));
+}
+
+}  // namespace ddp

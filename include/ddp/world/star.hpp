@@ -1,0 +1,100 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/call.hpp"
+#include "ddp/world/link.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/transfer.hpp"
+
+namespace ddp::detail {
+
+using Bytes = std::vector<std::byte>;
+
+/// The world's own collective, for small and exact data on the host: every rank sends its part to
+/// the hub, which folds the parts in rank order and sends the result back. Once its buffers have
+/// grown to a message's size, it allocates nothing.
+class Star {
+ public:
+  static constexpr std::size_t max_message_bytes = std::size_t{1} << 30U;
+
+  /// Runs on the hub only. `result` starts as the hub's own part.
+  using Fold = FunctionRef<void(Bytes& result, int rank, std::span<const std::byte> part)>;
+
+  Star(Supervisor& supervisor, std::vector<Link> links)
+      : supervisor_{&supervisor}, links_{std::move(links)} {}
+
+  /// The result is valid until the next call.
+  std::span<const std::byte> combine(const Call& call, std::span<const std::byte> part, Fold fold) {
+    supervisor_->enter(call);
+    if (in_use_.test_and_set()) {
+      supervisor_->fail(concat("rank ", supervisor_->rank(), " called ", call,
+                               " while another of its threads was in a call of the same world"));
+    }
+    supervisor_->guard([&] {
+      if (supervisor_->rank() == 0) {
+        result_.assign(part.begin(), part.end());
+        for (const Link& link : links_) fold(result_, link.peer, receive(link, call, message_));
+        for (const Link& link : links_) send(link, call, result_);
+      } else {
+        send(links_.front(), call, part);
+        receive(links_.front(), call, result_);
+      }
+    });
+    in_use_.clear();
+    return result_;
+  }
+
+  /// Returns when every rank has made this call.
+  void barrier(const Call& call) {
+    combine(call, {}, [](Bytes& /*result*/, int /*rank*/, std::span<const std::byte> /*part*/) {});
+  }
+
+ private:
+  struct Header {
+    Call call;
+    std::uint64_t bytes = 0;
+  };
+
+  static void check_size(const Header& header) {
+    if (header.bytes <= max_message_bytes) return;
+    throw_error(header.call, " would carry ", header.bytes, " bytes, and the world's limit is ",
+                max_message_bytes, "; use a communicator for large arrays");
+  }
+
+  void send(const Link& link, const Call& call, std::span<const std::byte> payload) {
+    const Header header{call, payload.size()};
+    check_size(header);
+    message_.resize(sizeof header + payload.size());
+    copy_bytes(bytes_of(header), message_.data());
+    copy_bytes(payload, message_.data() + sizeof header);
+    send_all(*supervisor_, link, message_);
+  }
+
+  const Bytes& receive(const Link& link, const Call& call, Bytes& payload) {
+    Header header;
+    receive_all(*supervisor_, link, writable_bytes_of(header));
+    supervisor_->expect_same(call, link.peer, header.call);
+    check_size(header);
+    payload.resize(header.bytes);
+    receive_all(*supervisor_, link, payload);
+    return payload;
+  }
+
+  Supervisor* supervisor_;
+  std::vector<Link> links_;
+  Bytes message_;
+  Bytes result_;
+  std::atomic_flag in_use_;
+};
+
+}  // namespace ddp::detail

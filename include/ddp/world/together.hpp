@@ -1,0 +1,70 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/call.hpp"
+#include "ddp/world/payload.hpp"
+#include "ddp/world/star.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// Collective. If any rank has a complaint, every rank throws the lowest such rank's. The ranks
+/// stay in step, so the world remains usable.
+inline void throw_if_any_complains(World& world, const Call& call, std::string_view complaint) {
+  const auto keep_first = [](Bytes& first, int /*rank*/, std::span<const std::byte> next) {
+    if (first.empty()) first.assign(next.begin(), next.end());
+  };
+  const auto first = star_of(world).combine(call, std::as_bytes(std::span{complaint}), keep_first);
+  if (!first.empty()) throw Error{decode<std::string>(first)};
+}
+
+/// Collective. Returns `make()`, unless that throws on some rank: then every rank throws.
+template <std::invocable Make>
+auto make_together(World& world, const Call& call, Make make) {
+  std::optional<std::invoke_result_t<Make>> result;
+  std::string complaint;
+  try {
+    result.emplace(make());
+  } catch (...) {
+    complaint = describe_current_exception(world.rank());
+  }
+  throw_if_any_complains(world, call, complaint);
+  return std::move(result).value();
+}
+
+/// Removes the first line from `text`, and returns it.
+inline std::string_view take_line(std::string_view& text) {
+  if (text.empty()) return "nothing more";
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(text.size(), line.size() + 1));
+  return line;
+}
+
+/// Collective. Every rank throws, with the first line that differs, unless all give the same text.
+inline void require_same_text(World& world, const Call& call, const std::string& text) {
+  const std::string reference = world.broadcast(text);
+  std::string complaint;
+  std::string_view theirs = reference;
+  std::string_view ours = text;
+  while (complaint.empty() && !(theirs.empty() && ours.empty())) {
+    const std::string_view expected = take_line(theirs);
+    if (const std::string_view found = take_line(ours); found != expected) {
+      complaint = concat("the ranks differ: rank 0 has ", expected, ", but rank ", world.rank(),
+                         " has ", found);
+    }
+  }
+  throw_if_any_complains(world, call, complaint);
+}
+
+}  // namespace ddp::detail

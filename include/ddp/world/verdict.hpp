@@ -1,0 +1,49 @@
+#pragma once
+
+#include <poll.h>
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/posix/poll.hpp"
+
+namespace ddp::detail {
+
+/// Why a job failed. It is settled once and then never changes. Any thread may use it.
+class Verdict {
+ public:
+  /// Does nothing if the verdict is settled already.
+  void settle(std::string_view reason) {
+    const std::lock_guard lock{mutex_};
+    if (is_settled()) return;
+    reason_ = reason;
+    settled_.store(true, std::memory_order_release);
+    event_.set();
+  }
+
+  [[nodiscard]] bool is_settled() const { return settled_.load(std::memory_order_acquire); }
+
+  /// Requires `is_settled()`.
+  [[nodiscard]] const std::string& reason() const { return reason_; }
+
+  /// The condition that wakes a sleeper when the verdict is settled.
+  [[nodiscard]] pollfd settled() const { return event_.is_set(); }
+
+  void wait(Seconds limit) const {
+    pollfd condition = settled();
+    for (const Stopwatch watch; !is_settled() && watch.elapsed() < limit;) {
+      sleep_until_any({&condition, 1}, limit - watch.elapsed());
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::atomic<bool> settled_ = false;
+  std::string reason_;
+  Event event_;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <poll.h>
+#include <sched.h>
+
+#include <array>
+#include <chrono>
+#include <optional>
+
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/posix/poll.hpp"
+#include "ddp/world/supervisor.hpp"
+
+namespace ddp::detail {
+
+/// One wait for a peer. It spins first, since a peer that is running answers in microseconds, and
+/// then lets its caller sleep, since the peer may need this core. It never lasts for ever.
+class Wait {
+ public:
+  /// The longest that a caller may sleep between two calls of `should_sleep`.
+  static constexpr std::chrono::milliseconds nap{20};
+
+  /// `spins` is the number of attempts that are cheap enough to make without yielding the core.
+  explicit Wait(Supervisor& supervisor, int spins = 0) : supervisor_{&supervisor}, spins_{spins} {}
+
+  /// Call after each attempt that found nothing. Throws if the wait is in vain.
+  [[nodiscard]] bool should_sleep() {
+    if (spins_ > 0) {
+      --spins_;
+      relax();
+      return false;
+    }
+    const Seconds waited = (watch_ ? *watch_ : watch_.emplace()).elapsed();
+    if (waited < yielding_time) {
+      ::sched_yield();
+      return false;
+    }
+    supervisor_->check_wait(waited);
+    return true;
+  }
+
+  /// `should_sleep`, and the sleep, for a caller that waits on one or two sockets.
+  void for_sockets(pollfd first, pollfd second = no_socket) {
+    if (!should_sleep()) return;
+    std::array conditions{first, second, supervisor_->verdict().settled()};
+    sleep_until_any(conditions, nap);
+  }
+
+  static constexpr pollfd no_socket{-1, 0, 0};
+
+ private:
+  static constexpr std::chrono::microseconds yielding_time{200};
+
+  static void relax() {
+#if defined(__x86_64__)
+    asm volatile("pause");
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+
+  Supervisor* supervisor_;
+  int spins_;
+  std::optional<Stopwatch> watch_;
+};
+
+}  // namespace ddp::detail
