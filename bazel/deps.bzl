@@ -5,11 +5,19 @@ _PREFIX_VARIABLES = ["DDP_DEPS_PREFIX", "CONDA_PREFIX"]
 _HEADER_LIBRARY = """\
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
+package(default_visibility = ["//visibility:public"])
+
+exports_files(["include/{header}"])
+
+filegroup(
+    name = "files",
+    srcs = glob(["include/**"]),
+)
+
 cc_library(
     name = "{target}",
-    hdrs = glob(["include/**"]),
+    hdrs = [":files"],
     includes = ["include"],
-    visibility = ["//visibility:public"],
 )
 """
 
@@ -21,7 +29,8 @@ def _installed_headers_impl(ctx):
         root = prefix + "/" + ctx.attr.include_dir
         if ctx.path(root + "/" + ctx.attr.header).exists:
             ctx.symlink(root + "/" + folder, "include/" + folder)
-            ctx.file("BUILD", _HEADER_LIBRARY.format(target = ctx.attr.target))
+            build = _HEADER_LIBRARY.format(header = ctx.attr.header, target = ctx.attr.target)
+            ctx.file("BUILD", build)
             return
     fail("{} is not under any of {}. Install {} or set DDP_DEPS_PREFIX.".format(
         ctx.attr.header,

@@ -1,0 +1,24 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
+
+# Each example checks its own result, so each is a test. `bazel run` runs one and shows its output.
+[
+    cc_test(
+        name = name,
+        size = "small",
+        srcs = [name + ".cpp"],
+        deps = deps,
+    )
+    for name, deps in {
+        "collectives": ["//:ddp"],
+        "linear": ["//:eigen"],
+        "model_forms": ["//:ddp"],
+        "own_policies": ["//:ddp"],
+        "plain_vectors": ["//:ddp"],
+    }.items()
+]
+
+filegroup(
+    name = "sources",
+    srcs = glob(["*.cpp"]) + ["//examples/gpt:sources"],
+    visibility = ["//tests:__subpackages__"],
+)

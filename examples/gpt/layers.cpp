@@ -1,0 +1,183 @@
+#include "examples/gpt/layers.hpp"
+
+#include <cmath>
+#include <span>
+
+#include <Eigen/Core>
+
+#include "examples/gpt/batch.hpp"
+#include "examples/gpt/matrix.hpp"
+
+namespace gpt {
+namespace {
+
+using Eigen::Index;
+
+constexpr float layer_norm_epsilon = 1e-5F;
+constexpr float gelu_scale = 0.7978845608F;  // sqrt(2 / pi)
+constexpr float gelu_cubic = 0.044715F;
+
+/// The part of a matrix of activations that one sequence and one head use.
+struct Head {
+  Index first_row;
+  Index first_column;
+  Index length;
+  Index width;
+
+  /// `section` picks the queries (0), the keys (1) or the values (2) of a matrix that has all three.
+  [[nodiscard]] auto of(auto& activations, Index section = 0) const {
+    return activations.block(first_row, section * (activations.cols() / 3) + first_column, length,
+                             width);
+  }
+};
+
+/// Calls `action(head, number)` for each head of each sequence in `y`.
+void for_each_head(const Matrix& y, Index length, Index heads, const auto& action) {
+  const Index width = y.cols() / heads;
+  for (Index i = 0; i < y.rows() / length * heads; ++i) {
+    action(Head{i / heads * length, i % heads * width, length, width}, i);
+  }
+}
+
+/// Row t becomes the softmax of `scale` times its first t + 1 entries, followed by zeros.
+void causal_softmax(Eigen::Ref<Matrix> scores, float scale) {
+  const Index length = scores.rows();
+  for (Index t = 0; t < length; ++t) {
+    auto visible = scores.row(t).head(t + 1).array();
+    visible = (visible - visible.maxCoeff()) * scale;
+    scores.row(t).tail(length - t - 1).setZero();
+  }
+  scores = scores.array().exp();  // In one sweep, since short rows would not fill the vectors.
+  for (Index t = 0; t < length; ++t) {
+    scores.row(t).tail(length - t - 1).setZero();
+    scores.row(t) *= 1 / scores.row(t).sum();
+  }
+}
+
+}  // namespace
+
+const Matrix& Linear::forward(const Matrix& x) {
+  x_ = &x;
+  y_.resize(x.rows(), bias_.size());
+  for (auto y : y_.rowwise()) y = row(bias_);
+  y_.noalias() += x * matrix(weight_);
+  return y_;
+}
+
+void Linear::backward(const Matrix& dy, Matrix& dx) {
+  matrix_grad(weight_).noalias() += x_->transpose() * dy;
+  for (const auto dy_row : dy.rowwise()) row_grad(bias_) += dy_row;
+  dx.noalias() = dy * matrix(weight_).transpose();
+}
+
+LayerNorm::LayerNorm(Index width) : weight_{{width}}, bias_{{width}} { row(weight_).setOnes(); }
+
+const Matrix& LayerNorm::forward(const Matrix& x) {
+  normalised_.resizeLike(x);
+  y_.resizeLike(x);
+  inverse_deviation_.resize(x.rows());
+  for (Index t = 0; t < x.rows(); ++t) {
+    auto n = normalised_.row(t).array();
+    n = x.row(t).array() - x.row(t).mean();
+    inverse_deviation_[t] = 1 / std::sqrt(n.square().mean() + layer_norm_epsilon);
+    n *= inverse_deviation_[t];
+    y_.row(t) = n * row(weight_).array() + row(bias_).array();
+  }
+  return y_;
+}
+
+void LayerNorm::backward(const Matrix& dy, Matrix& dx) {
+  for (Index t = 0; t < dy.rows(); ++t) {
+    const auto n = normalised_.row(t).array();
+    row_grad(weight_).array() += dy.row(t).array() * n;
+    row_grad(bias_) += dy.row(t);
+    // Normalising ignores a shift and a scale of its input, so dx has no part along either.
+    const auto dn = dy.row(t).array() * row(weight_).array();
+    dx.row(t).array() += (dn - dn.mean() - n * (dn * n).mean()) * inverse_deviation_[t];
+  }
+}
+
+const Matrix& Gelu::forward(const Matrix& x) {
+  x_ = &x;
+  y_ = 0.5F * x.array() * (1 + (gelu_scale * (x.array() + gelu_cubic * x.array().cube())).tanh());
+  return y_;
+}
+
+void Gelu::backward(Matrix& gradient) const {
+  Eigen::Array<float, 1, Eigen::Dynamic> tanh;
+  for (Index t = 0; t < gradient.rows(); ++t) {
+    const auto x = x_->row(t).array();
+    tanh = (gelu_scale * (x + gelu_cubic * x.cube())).tanh();
+    const auto inner_slope = gelu_scale * (1 + 3 * gelu_cubic * x.square());
+    gradient.row(t).array() *= 0.5F * (1 + tanh + x * (1 - tanh.square()) * inner_slope);
+  }
+}
+
+const Matrix& CausalAttention::forward(const Matrix& qkv, Index length) {
+  qkv_ = &qkv;
+  y_.resize(qkv.rows(), qkv.cols() / 3);
+  weights_.resize(qkv.rows() * heads_, length);
+  for_each_head(y_, length, heads_, [&](const Head& head, Index number) {
+    auto weights = weights_.middleRows(number * length, length);
+    weights.noalias() = head.of(qkv, 0) * head.of(qkv, 1).transpose();
+    causal_softmax(weights, 1 / std::sqrt(static_cast<float>(head.width)));
+    head.of(y_).noalias() = weights * head.of(qkv, 2);
+  });
+  return y_;
+}
+
+void CausalAttention::backward(const Matrix& dy, Matrix& dqkv) {
+  const Matrix& qkv = *qkv_;
+  const Index length = weights_.cols();
+  dqkv.resizeLike(qkv);
+  for_each_head(y_, length, heads_, [&](const Head& head, Index number) {
+    const auto weights = weights_.middleRows(number * length, length);
+    head.of(dqkv, 2).noalias() = weights.transpose() * head.of(dy);
+
+    // Through the softmax: dscore = weight * (dweight - the weighted mean of the row's dweights).
+    const float scale = 1 / std::sqrt(static_cast<float>(head.width));
+    dscores_.noalias() = head.of(dy) * head.of(qkv, 2).transpose();
+    for (Index t = 0; t < length; ++t) {
+      const float mean = dscores_.row(t).dot(weights.row(t));
+      dscores_.row(t) = scale * weights.row(t).array() * (dscores_.row(t).array() - mean);
+    }
+
+    head.of(dqkv, 0).noalias() = dscores_ * head.of(qkv, 1);
+    head.of(dqkv, 1).noalias() = dscores_.transpose() * head.of(qkv, 0);
+  });
+}
+
+void Embedding::add_entries(std::span<const Token> ids, Matrix& y) {
+  for (Index t = 0; const Token id : ids) y.row(t++) += matrix(weight_).row(id);
+}
+
+void Embedding::add_entries_backward(std::span<const Token> ids, const Matrix& dy) {
+  for (Index t = 0; const Token id : ids) matrix_grad(weight_).row(id) += dy.row(t++);
+}
+
+void Embedding::score(const Matrix& x, Matrix& logits) {
+  x_ = &x;
+  logits.noalias() = x * matrix(weight_).transpose();
+}
+
+void Embedding::score_backward(const Matrix& dlogits, Matrix& dx) {
+  matrix_grad(weight_).noalias() += dlogits.transpose() * *x_;
+  dx.noalias() = dlogits * matrix(weight_);
+}
+
+double cross_entropy(Matrix& logits, std::span<const Token> targets, float scale) {
+  double loss = 0;
+  for (Index t = 0; const Token target : targets) {
+    auto scores = logits.row(t++).array();
+    scores -= scores.maxCoeff();
+    const float target_score = scores[target];
+    scores = scores.exp();
+    const float total = scores.sum();
+    loss += std::log(total) - target_score;
+    scores *= scale / total;  // The gradient is softmax(logits) - one_hot(target).
+    scores[target] -= scale;
+  }
+  return loss;
+}
+
+}  // namespace gpt

@@ -1,0 +1,117 @@
+/// The layers of a transformer, each with its derivative.
+///
+/// `forward` keeps what `backward` needs, and its input must stay unchanged until then. `backward`
+/// takes dy, the loss's gradient at the layer's output. It adds to the gradients of the layer's
+/// weights, and gives dx, the gradient at the layer's input.
+#pragma once
+
+#include <span>
+
+#include <Eigen/Core>
+
+#include <ddp/model/parameter.hpp>
+
+#include "examples/gpt/batch.hpp"
+#include "examples/gpt/matrix.hpp"
+
+namespace gpt {
+
+inline constexpr ddp::ParameterOptions no_decay{.weight_decay = false};
+
+/// y = x W + b
+class Linear {
+ public:
+  Linear(Eigen::Index inputs, Eigen::Index outputs) : weight_{{inputs, outputs}}, bias_{{outputs}} {}
+
+  void visit_parameters(auto&& visit) {
+    visit("weight", weight_);
+    visit("bias", bias_, no_decay);
+  }
+
+  const Matrix& forward(const Matrix& x);
+  void backward(const Matrix& dy, Matrix& dx);
+
+ private:
+  Weights weight_;
+  Weights bias_;
+  const Matrix* x_ = nullptr;
+  Matrix y_;
+};
+
+/// Gives each row mean 0 and variance 1, then a learnt scale and shift.
+class LayerNorm {
+ public:
+  explicit LayerNorm(Eigen::Index width);
+
+  void visit_parameters(auto&& visit) {
+    visit("weight", weight_, no_decay);
+    visit("bias", bias_, no_decay);
+  }
+
+  const Matrix& forward(const Matrix& x);
+  /// Adds to `dx`, since the residual stream brings a gradient of its own.
+  void backward(const Matrix& dy, Matrix& dx);
+
+ private:
+  Weights weight_;
+  Weights bias_;
+  Matrix normalised_;
+  Eigen::VectorXf inverse_deviation_;
+  Matrix y_;
+};
+
+/// GPT-2's activation: y = x/2 (1 + tanh(sqrt(2/pi) (x + 0.044715 x^3))).
+class Gelu {
+ public:
+  const Matrix& forward(const Matrix& x);
+  /// Turns dy into dx in place.
+  void backward(Matrix& gradient) const;
+
+ private:
+  const Matrix* x_ = nullptr;
+  Matrix y_;
+};
+
+/// Each token averages the values of itself and of the tokens before it, weighted by how well its
+/// query matches their keys. The input's columns are the queries, the keys and the values, each
+/// cut into `heads` parts that attend independently.
+class CausalAttention {
+ public:
+  explicit CausalAttention(Eigen::Index heads) : heads_{heads} {}
+
+  const Matrix& forward(const Matrix& qkv, Eigen::Index length);
+  void backward(const Matrix& dy, Matrix& dqkv);
+
+ private:
+  Eigen::Index heads_;
+  const Matrix* qkv_ = nullptr;
+  Matrix weights_;  // A square for each sequence and head, one below the other.
+  Matrix dscores_;
+  Matrix y_;
+};
+
+/// Looks tokens up in a table, and scores outputs against the same table.
+class Embedding {
+ public:
+  Embedding(Eigen::Index entries, Eigen::Index width) : weight_{{entries, width}} {}
+
+  void visit_parameters(auto&& visit) { visit("weight", weight_); }
+
+  /// Adds the entry of each of `ids` to its row of `y`.
+  void add_entries(std::span<const Token> ids, Matrix& y);
+  void add_entries_backward(std::span<const Token> ids, const Matrix& dy);
+
+  /// logits = x W^T
+  void score(const Matrix& x, Matrix& logits);
+  void score_backward(const Matrix& dlogits, Matrix& dx);
+
+ private:
+  Weights weight_;
+  const Matrix* x_ = nullptr;
+};
+
+/// Returns the sum of -log softmax(logits)[target] over the rows, and replaces the logits by
+/// `scale` times the gradient of that sum.
+double cross_entropy(Matrix& logits, std::span<const Token> targets, float scale);
+
+}  // namespace gpt

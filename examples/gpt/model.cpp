@@ -1,0 +1,112 @@
+#include "examples/gpt/model.hpp"
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <random>
+#include <span>
+
+#include <Eigen/Core>
+
+#include <ddp/model/for_each_parameter.hpp>
+#include <ddp/step/backward.hpp>
+#include <ddp/step/loss.hpp>
+
+#include "examples/gpt/batch.hpp"
+#include "examples/gpt/layers.hpp"
+#include "examples/gpt/matrix.hpp"
+#include "examples/gpt/sizes.hpp"
+
+namespace gpt {
+
+Block::Block(const Sizes& sizes)
+    : attention_norm_{sizes.width},
+      to_qkv_{sizes.width, 3 * sizes.width},
+      attention_{sizes.heads},
+      from_attention_{sizes.width, sizes.width},
+      mlp_norm_{sizes.width},
+      expand_{sizes.width, 4 * sizes.width},
+      contract_{4 * sizes.width, sizes.width} {}
+
+void Block::forward(Matrix& x, Eigen::Index length) {
+  const Matrix& qkv = to_qkv_.forward(attention_norm_.forward(x));
+  x += from_attention_.forward(attention_.forward(qkv, length));
+
+  const Matrix& hidden = gelu_.forward(expand_.forward(mlp_norm_.forward(x)));
+  x += contract_.forward(hidden);
+}
+
+void Block::backward(Matrix& dx, Scratch& d, ddp::Backward& pass) {
+  contract_.backward(dx, d.wide);
+  gelu_.backward(d.wide);
+  expand_.backward(d.wide, d.narrow);
+  mlp_norm_.backward(d.narrow, dx);
+  pass.ready(contract_, expand_, mlp_norm_);
+
+  from_attention_.backward(dx, d.narrow);
+  attention_.backward(d.narrow, d.qkv);
+  to_qkv_.backward(d.qkv, d.narrow);
+  attention_norm_.backward(d.narrow, dx);
+  pass.ready(from_attention_, to_qkv_, attention_norm_);
+}
+
+Gpt::Gpt(const Sizes& sizes, std::uint64_t seed)
+    : sizes_{sizes},
+      tokens_{sizes.vocabulary, sizes.width},
+      positions_{sizes.context, sizes.width},
+      blocks_(static_cast<std::size_t>(sizes.layers), Block{sizes}),
+      final_norm_{sizes.width} {
+  std::mt19937_64 random{seed};
+  std::normal_distribution<float> normal{0, 0.02F};
+  // Each block adds to the residual stream twice. Shrinking those terms keeps its variance level.
+  const float residual_scale = 1 / std::sqrt(2 * static_cast<float>(sizes.layers));
+  ddp::for_each_parameter(*this, [&](const ddp::ParameterView<float>& parameter) {
+    if (parameter.shape.extents().size() < 2) return;
+    const float scale = parameter.name.ends_with("c_proj.weight") ? residual_scale : 1;
+    for (float& weight : parameter.value) weight = scale * normal(random);
+  });
+}
+
+const Matrix& Gpt::logits(std::span<const Token> inputs, Eigen::Index length) {
+  position_ids_.resize(inputs.size());
+  for (Eigen::Index t = 0; Token& id : position_ids_) id = static_cast<Token>(t++ % length);
+
+  x_.setZero(std::ssize(inputs), sizes_.width);
+  tokens_.add_entries(inputs, x_);
+  positions_.add_entries(position_ids_, x_);
+  for (Block& block : blocks_) block.forward(x_, length);
+  tokens_.score(final_norm_.forward(x_), logits_);
+  return logits_;
+}
+
+ddp::Loss Gpt::loss(const Batch& batch) { return loss(batch, 1); }
+
+/// Leaves the gradient of the loss in `logits_`.
+ddp::Loss Gpt::loss(const Batch& batch, float gradient_scale) {
+  if (batch.inputs.empty()) return {};
+  logits(batch.inputs, batch.length);
+  return {.sum = cross_entropy(logits_, batch.targets, gradient_scale),
+          .count = batch.targets.size()};
+}
+
+ddp::Loss Gpt::backward(const Batch& batch, ddp::Backward& pass) {
+  if (batch.inputs.empty()) return {};
+  const ddp::Loss result = loss(batch, pass.loss_scale());
+
+  tokens_.score_backward(logits_, scratch_.narrow);
+  dx_.setZero(x_.rows(), x_.cols());
+  final_norm_.backward(scratch_.narrow, dx_);
+  pass.ready(final_norm_);
+
+  for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
+    block->backward(dx_, scratch_, pass);
+  }
+
+  // The token table is used at both ends of the model, so it is ready only now.
+  positions_.add_entries_backward(position_ids_, dx_);
+  tokens_.add_entries_backward(batch.inputs, dx_);
+  pass.ready(positions_, tokens_);
+  return result;
+}
+
+}  // namespace gpt

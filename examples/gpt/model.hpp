@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <Eigen/Core>
+
+#include <ddp/step/backward.hpp>
+#include <ddp/step/loss.hpp>
+
+#include "examples/gpt/batch.hpp"
+#include "examples/gpt/layers.hpp"
+#include "examples/gpt/matrix.hpp"
+#include "examples/gpt/sizes.hpp"
+
+namespace gpt {
+
+/// Gradients on their way between layers. All blocks use the same, which keeps them in cache.
+struct Scratch {
+  Matrix narrow;
+  Matrix qkv;
+  Matrix wide;
+};
+
+/// x += attention(norm(x)); x += mlp(norm(x))
+class Block {
+ public:
+  explicit Block(const Sizes& sizes);
+
+  void visit_parameters(auto&& visit) {
+    visit("ln_1", attention_norm_);
+    visit("attn.c_attn", to_qkv_);
+    visit("attn.c_proj", from_attention_);
+    visit("ln_2", mlp_norm_);
+    visit("mlp.c_fc", expand_);
+    visit("mlp.c_proj", contract_);
+  }
+
+  void forward(Matrix& x, Eigen::Index length);
+  /// Turns the gradient at the block's output into that at its input.
+  void backward(Matrix& dx, Scratch& d, ddp::Backward& pass);
+
+ private:
+  LayerNorm attention_norm_;
+  Linear to_qkv_;
+  CausalAttention attention_;
+  Linear from_attention_;
+  LayerNorm mlp_norm_;
+  Linear expand_;
+  Gelu gelu_;
+  Linear contract_;
+};
+
+/// GPT-2's architecture, with its names for the parameters, and without dropout.
+class Gpt {
+ public:
+  /// Draws the weights as GPT-2 does.
+  Gpt(const Sizes& sizes, std::uint64_t seed);
+
+  void visit_parameters(auto&& visit) {
+    visit("wte", tokens_);
+    visit("wpe", positions_);
+    visit("h", blocks_);
+    visit("ln_f", final_norm_);
+  }
+
+  [[nodiscard]] const Sizes& sizes() const { return sizes_; }
+
+  /// The score of every possible next token, with a row for each of `inputs`.
+  const Matrix& logits(std::span<const Token> inputs, Eigen::Index length);
+
+  ddp::Loss loss(const Batch& batch);
+
+  /// `loss`, and its gradient, which is announced layer by layer.
+  ddp::Loss backward(const Batch& batch, ddp::Backward& pass);
+
+ private:
+  ddp::Loss loss(const Batch& batch, float gradient_scale);
+
+  Sizes sizes_;
+  Embedding tokens_;  // Also the output layer.
+  Embedding positions_;
+  std::vector<Block> blocks_;
+  LayerNorm final_norm_;
+
+  std::vector<Token> position_ids_;
+  Matrix x_;  // The residual stream.
+  Matrix dx_;
+  Matrix logits_;
+  Scratch scratch_;
+};
+
+}  // namespace gpt

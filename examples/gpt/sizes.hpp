@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+
+namespace gpt {
+
+/// The defaults are those of nanoGPT's recipe for a CPU.
+struct Sizes {
+  std::int64_t vocabulary = 0;
+  /// The most tokens that the model sees at once.
+  std::int64_t context = 64;
+  std::int64_t layers = 4;
+  std::int64_t heads = 4;
+  /// A multiple of `heads`.
+  std::int64_t width = 128;
+
+  [[nodiscard]] std::int64_t parameters() const {
+    return (vocabulary + context + 2) * width + layers * (12 * width + 13) * width;
+  }
+
+  /// Roughly, over all ranks: four floats for a parameter on each, and the activations of a batch.
+  [[nodiscard]] double training_bytes(std::int64_t ranks, std::int64_t batch) const {
+    const std::int64_t token_floats = layers * (18 * width + heads * context) + 13 * width + vocabulary;
+    return 16 * static_cast<double>(ranks * parameters()) +
+           4 * static_cast<double>(batch * context) * static_cast<double>(token_floats);
+  }
+};
+
+}  // namespace gpt

@@ -1,0 +1,113 @@
+// A right program, with mistakes that errors_test.sh switches on one at a time.
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <list>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+struct Child {
+  ddp::Parameter<float> w{{1}};
+  void visit_parameters(auto&& visit) { visit("w", w); }
+};
+
+struct Model {
+  std::vector<float> w, dw;
+  std::vector<double> wide;
+  std::list<float> scattered;
+  Child child;
+
+#if !defined(NO_VISITOR)  // this model has no visitor
+  void visit_parameters(auto&& visit) {
+    visit("w", w, dw);
+    visit("child", child);
+#if defined(NO_GRADIENT)  // write visit(name, value, grad)
+    visit("x", w);
+#elif defined(NOT_CONTIGUOUS)     // needs contiguous numbers
+    visit("x", scattered, scattered);
+#elif defined(TEMPORARY)          // const or temporary storage
+    visit("x", std::vector<float>{}, dw);
+#elif defined(TWO_TYPES)          // a value and a gradient of one type
+    visit("x", w, wide);
+#elif defined(OPTIONS_ON_CHILD)   // options go with
+    visit("x", child, ddp::ParameterOptions{});
+#endif
+  }
+#endif
+};
+
+struct Optimizer {
+#if !defined(NO_ROLE)  // give yours a role
+  using Role = ddp::role::Optimizer;
+#endif
+#if !defined(NO_RATE)  // an optimizer needs a member `double lr`
+  double lr = 1;
+#endif
+#if !defined(NO_STATE_NAMES)  // state_names
+  static constexpr std::array<std::string_view, 0> state_names{};
+#endif
+#if !defined(NO_COEFFICIENTS)  // an optimizer needs `std::array<double, N> coefficients
+  static std::array<double, 1> coefficients(const ddp::UpdateContext& c) { return {c.lr}; }
+#endif
+#if !defined(NO_UPDATE)  // static void update(auto& element)
+  DDP_RULE static void update(auto& element) { element.value -= element.grad; }
+#endif
+};
+
+struct Communicator {
+  using Role = ddp::role::Communicator;
+#if !defined(NO_DEVICE)  // a communicator needs `using Device
+  using Device = ddp::Cpu;
+#endif
+#if !defined(NO_ALL_REDUCE)  // all_reduce(std::span<T>)
+  static void all_reduce(std::span<float> /*data*/) {}
+#endif
+#if !defined(NO_BROADCAST)  // broadcast(std::span<std::byte>, int root)
+  static void broadcast(std::span<std::byte> /*data*/, int /*root*/) {}
+#endif
+};
+
+template <class R>
+struct Empty {
+  using Role = R;
+};
+
+void train(Model& model, ddp::World& world) {
+#if defined(UNKNOWN)  // this type is not a policy
+  ddp::Trainer trainer{model, world, 0.01};
+#elif defined(UNKNOWN_SPELLED)    // this type is not a policy
+  ddp::Trainer<Model, ddp::Sampler> trainer{model, world};
+#elif defined(REPEATED_ROLE)      // two policies have the same role
+  ddp::Trainer trainer{model, world, ddp::Sgd{}, ddp::ClipNorm{}, ddp::AdamW{}};
+#elif defined(REPEATED_POLICY)    // two policies have the same role
+  ddp::Trainer trainer{model, world, ddp::Sgd{}, ddp::Sgd{}};
+#elif defined(REPEATED_VALUE)     // two values for one policy
+  ddp::Trainer<Model, ddp::Sgd> trainer{model, world, ddp::Sgd{}, ddp::Sgd{}};
+#elif defined(UNLISTED_VALUE)     // Add that policy to Trainer
+  ddp::Trainer<Model, ddp::Sgd> trainer{model, world, ddp::ClipNorm{}};
+#elif defined(NO_VALUE)           // this policy has no default
+  ddp::Trainer<Model, ddp::Schedule> trainer{model, world};
+#elif defined(BAD_BUCKETS)        // a bucket policy needs
+  ddp::Trainer trainer{model, world, Empty<ddp::role::BucketPolicy>{}};
+#elif defined(BAD_SCHEDULE)       // a schedule needs
+  ddp::Trainer trainer{model, world, Empty<ddp::role::Schedule>{}};
+#elif defined(BAD_CLIPPING)       // a clipping policy needs
+  ddp::Trainer trainer{model, world, Empty<ddp::role::Clipping>{}};
+#elif defined(BAD_PRECISION)      // a precision needs
+  ddp::Trainer trainer{model, world, Empty<ddp::role::Precision>{}};
+#elif defined(BAD_SHARDING)       // the sharding must be
+  ddp::Trainer trainer{model, world, Empty<ddp::role::Sharding>{}};
+#else
+  ddp::Trainer trainer{model, world, Optimizer{}, Communicator{}, ddp::Replicated{}};
+#endif
+  trainer.step([&](ddp::Backward& pass) {
+    pass.ready(model.dw);
+#if defined(READY_NONSENSE)  // ready(...) takes gradients
+    pass.ready(model.scattered);
+#endif
+    return ddp::Loss{.sum = 1.0F, .count = model.w.size()};
+  });
+}

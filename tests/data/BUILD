@@ -1,0 +1,3 @@
+load("//tests:defs.bzl", "ddp_test")
+
+ddp_test(name = "sampler_test")

@@ -1,0 +1,101 @@
+#include "ddp/data/sampler.hpp"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <numeric>
+#include <vector>
+
+#include <doctest/doctest.h>
+
+#include "ddp/data/permutation.hpp"
+#include "tests/support/checks.hpp"
+#include "tests/support/ranks.hpp"
+
+namespace {
+
+using Ids = std::vector<std::int64_t>;
+
+/// The first `count` global batches, each put together from the ranks' parts.
+std::vector<Ids> global_batches(int ranks, const ddp::SamplerOptions& options, int count) {
+  std::vector<Ids> batches;
+  test::on_threads(ranks, [&](ddp::World& world) {
+    ddp::Sampler sampler{world, options};
+    for (int i = 0; i < count; ++i) {
+      const std::vector<Ids> parts = world.all_gather(sampler.next());
+      CHECK(parts.front().size() - parts.back().size() <= 1);
+      if (world.rank() != 0) continue;
+      Ids& batch = batches.emplace_back();
+      for (const Ids& part : parts) batch.insert(batch.end(), part.begin(), part.end());
+    }
+  });
+  return batches;
+}
+
+TEST_CASE("global batches do not depend on the number of ranks") {
+  const ddp::SamplerOptions options{.samples = std::size_t{23}, .global_batch = 5U, .seed = 9};
+  const std::vector<Ids> alone = global_batches(1, options, 12);
+  for (const int ranks : {2, 3, 8}) CHECK(global_batches(ranks, options, 12) == alone);
+}
+
+TEST_CASE("without shuffling the order is plain, and an epoch's last batch is short") {
+  CHECK(global_batches(4, {.samples = 7, .global_batch = 3, .shuffle = false}, 4) ==
+        std::vector<Ids>{{0, 1, 2}, {3, 4, 5}, {6}, {0, 1, 2}});
+}
+
+TEST_CASE("each epoch is complete and has an order of its own, with no further call") {
+  const std::vector<Ids> epochs = global_batches(3, {.samples = 100, .global_batch = 100}, 3);
+  Ids all(100);
+  std::iota(all.begin(), all.end(), 0);
+  for (std::size_t i = 0; i < 3; ++i) {
+    CHECK(std::ranges::is_permutation(epochs[i], all));
+    CHECK(epochs[i] != all);
+    CHECK(epochs[i] != epochs[(i + 1) % 3]);
+  }
+  const std::vector<Ids> reseeded =
+      global_batches(1, {.samples = 100, .global_batch = 100, .seed = 1}, 1);
+  for (const Ids& epoch : epochs) CHECK(epoch != reseeded.front());
+}
+
+TEST_CASE("a data set that is smaller than a batch, or than the world, works") {
+  CHECK(global_batches(8, {.samples = 1, .global_batch = 32}, 2) == std::vector<Ids>{{0}, {0}});
+}
+
+TEST_CASE("a huge data set needs no memory, and is drawn from end to end") {
+  const Ids batch = global_batches(2, {.samples = 10'000'000'000, .global_batch = 100}, 1).front();
+  CHECK(std::ranges::max(batch) > 9'000'000'000);
+  CHECK(std::ranges::max(batch) < 10'000'000'000);
+  CHECK(std::ranges::min(batch) < 1'000'000'000);
+}
+
+TEST_CASE("the permutation is a bijection at every size") {
+  for (std::uint64_t size = 1; size < 300; ++size) {
+    const ddp::detail::Permutation order{size, size};
+    std::vector<bool> seen(size);
+    for (std::uint64_t i = 0; i < size; ++i) seen.at(order(i)) = true;
+    CHECK(std::ranges::count(seen, false) == 0);
+  }
+}
+
+TEST_CASE("the orders of a small set are equally likely") {
+  std::map<std::uint64_t, double> counts;
+  for (std::uint64_t key = 0; key < 12'000; ++key) {
+    const ddp::detail::Permutation order{4, key};
+    ++counts[order(0) * 16 + order(1) * 4 + order(2)];
+  }
+  REQUIRE(counts.size() == 24);
+  double chi_squared = 0;
+  for (const auto& [order, count] : counts) chi_squared += (count - 500) * (count - 500) / 500;
+  CHECK(chi_squared < 49.7);  // The 99.9th percentile with 23 degrees of freedom.
+}
+
+TEST_CASE("sizes below 1 are refused by name") {
+  test::check_all_throw(
+      1, [](ddp::World& world) { ddp::Sampler{world, {.global_batch = 1}}; }, {"'samples'", "not 0"});
+  test::check_all_throw(
+      1, [](ddp::World& world) { ddp::Sampler{world, {.samples = 1, .global_batch = -2}}; },
+      {"'global_batch'", "not -2"});
+}
+
+}  // namespace

@@ -1,0 +1,20 @@
+load("//tests:defs.bzl", "ddp_test")
+
+# One source under the flags that users build with. Each must give the same bits.
+[
+    ddp_test(
+        name = "simd_%s_test" % name,
+        srcs = ["simd_test.cpp"],
+        copts = flags,
+        linkopts = flags,
+        tags = [] if name == "plain" else ["unsanitized"],
+    )
+    for name, flags in {
+        "debug": ["-O0"],
+        "plain": ["-O2"],
+        "reckless": [
+            "-Ofast",
+            "-march=native",
+        ],
+    }.items()
+]

@@ -1,0 +1,26 @@
+load("//bazel:flags.bzl", "NATIVE")
+load("//tests:defs.bzl", "ddp_test")
+
+ddp_test(
+    name = "gpt_model_test",
+    size = "medium",
+    copts = NATIVE,
+    data = ["//tests/reference:gpt.txt"],
+    deps = ["//examples/gpt:model"],
+)
+
+ddp_test(
+    name = "gpt_text_test",
+    deps = [
+        "//examples/gpt:command_line",
+        "//examples/gpt:text",
+    ],
+)
+
+sh_test(
+    name = "gpt_train_test",
+    size = "medium",
+    srcs = ["gpt_train_test.sh"],
+    args = ["$(rootpath //examples/gpt:train)"],
+    data = ["//examples/gpt:train"],
+)

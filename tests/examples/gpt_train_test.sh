@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# Uses the GPT example as a person would.
+set -euo pipefail
+
+program=$PWD/$1
+cd "$TEST_TMPDIR"
+tiny=(--layers 1 --heads 2 --width 16 --context 16 --sample 60)
+
+fail() {
+  printf 'FAILED: %s\n' "$@" >&2
+  exit 1
+}
+
+validation_loss() { sed -n 's/^validation loss //p'; }
+
+# refuses TEXT FLAGS...: the program must fail with one line, which holds TEXT.
+refuses() {
+  local expected=$1 message
+  shift
+  if message=$("$program" "$@" 2>&1); then fail "accepted: $*"; fi
+  [[ $message == *"$expected"* && $message != *$'\n'* ]] || fail "$*" "$message"
+}
+
+# It learns a text, from where the user stands, whatever the file is called or holds.
+mkdir "my texts"
+for _ in {1..200}; do printf 'the quick brown 狐 jumps\r\n'; done >"my texts/fox ü.txt"
+output=$(BUILD_WORKING_DIRECTORY="$PWD/my texts" "$program" "${tiny[@]}" --data "fox ü.txt" \
+  --ranks 2 --steps 300 --lr 0.02)
+[[ $output == *"step 300/300"*"tokens/s"*"validation loss 0.0"*"quick brown 狐"* ]] || fail "$output"
+[[ $output != *$'\r'* && $output != *$'\e'* ]] || fail "control codes outside a terminal"
+
+# By default it reads the project's own text. The seed matters, and the number of ranks does not.
+one=$("$program" "${tiny[@]}" --steps=5 --ranks=1 | validation_loss)
+three=$("$program" "${tiny[@]}" --steps=5 --ranks=3 | validation_loss)
+reseeded=$("$program" "${tiny[@]}" --steps=5 --ranks=1 --seed=1 | validation_loss)
+awk "BEGIN { exit !($one > 3 && ($one - $three) ^ 2 < 4e-8) }" || fail "1 rank: $one, 3 ranks: $three"
+[[ $one != "$reseeded" ]] || fail "the seed changes nothing"
+
+# 100 tokens are fewer than the 8 ranks' batches would like, and a pipe has no size.
+"$program" "${tiny[@]}" --data <(head -c 100 "my texts/fox ü.txt") --ranks 8 --batch 32 --steps 6 |
+  grep '^validation loss' >/dev/null || fail "a small text"
+
+"$program" --help | grep -- '--data FILE' >/dev/null || fail "--help"
+
+: >empty.txt
+echo "too short" >short.txt
+truncate --size 2G huge.txt
+refuses "'absent.txt': No such file" --data absent.txt
+refuses "'empty.txt': it is empty" --data empty.txt
+refuses "it has 10 bytes, and a context of 64 needs at least 73" --data short.txt
+refuses "Is a directory" --data "my texts"
+refuses "over the limit" --data huge.txt
+refuses "unknown flag '--stepz'" --stepz 5
+refuses "--steps needs a value" --steps
+refuses "--steps needs a whole number from 1" --steps 1.5
+refuses "--ranks needs a whole number from 1 to 256, not '0'" --ranks 0
+refuses "--lr needs a number" --lr nan
+refuses "multiple of --heads" --width 10 --heads 4
+refuses "GB of memory" --width 65536 --layers 1024

@@ -1,0 +1,93 @@
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include <doctest/doctest.h>
+
+#include "ddp/policy/clipping/clip_norm.hpp"
+#include "ddp/policy/optimizer/adam.hpp"
+#include "ddp/policy/optimizer/sgd.hpp"
+#include "ddp/policy/precision/fp32.hpp"
+#include "ddp/policy/precision/fp64.hpp"
+#include "ddp/trainer.hpp"
+#include "tests/support/checks.hpp"
+#include "tests/support/noise.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/reference.hpp"
+#include "tests/support/tensors.hpp"
+
+namespace {
+
+/// The run of `optimizer_rows` in tests/reference/generate.py, with each gradient on two ranks.
+template <class Precision>
+void check_run(const std::string& name, const auto& optimizer, double max_norm) {
+  using T = typename Precision::Scalar;
+  test::on_threads(2, [&](ddp::World& world) {
+    CAPTURE(name);
+    test::Tensors<T> model{{19, 3, 5}};
+    model.options(1).weight_decay = false;
+    model.options(2).lr_scale = 0.25;
+    const auto noise_for = [&](std::int64_t stream, std::size_t i) {
+      return test::noise<T>(stream + static_cast<std::int64_t>(i), model.value(i).size());
+    };
+    ddp::Trainer trainer{model, world, test::Communicator{world}, optimizer, Precision{},
+                         ddp::ClipNorm{max_norm}};
+    for (std::size_t i = 0; i < 3; ++i) test::write(model.value(i), noise_for(0, i));
+    trainer.values_changed();
+
+    std::vector<double> norms;
+    while (trainer.steps() < 8) {
+      const ddp::StepReport report = trainer.step([&](ddp::Backward& /*pass*/) {
+        for (std::size_t i = 0; i < 3; ++i) {
+          test::add(model.grad(i), noise_for(10 * (trainer.steps() + 1), i));
+        }
+        return ddp::Loss{.count = 1};
+      });
+      norms.push_back(report.grad_norm);
+    }
+    CHECK(test::distance(norms, test::reference("optimizers.txt", name + ".norms")) < 1e-14);
+    CHECK(test::distance(model.values(), test::reference("optimizers.txt", name + ".values")) <
+          8 * std::numeric_limits<T>::epsilon());
+  });
+}
+
+TEST_CASE_TEMPLATE("optimizers follow PyTorch's, with options, groups and clipping", Precision,
+                   ddp::Fp32, ddp::Fp64) {
+  const auto check = [](const std::string& name, const auto& optimizer) {
+    check_run<Precision>(name + ".unclipped", optimizer, std::numeric_limits<double>::infinity());
+    check_run<Precision>(name + ".clipped", optimizer, 3);
+  };
+  check("adamw", ddp::AdamW{});
+  check("adamw_options",
+        ddp::AdamW{.lr = 0.1, .beta1 = 0.8, .beta2 = 0.9, .eps = 0.01, .weight_decay = 0.2});
+  check("adam", ddp::Adam{});
+  check("adam_options",
+        ddp::Adam{.lr = 0.1, .beta1 = 0.3, .beta2 = 0.9, .eps = 0.01, .weight_decay = 0.2});
+  check("sgd", ddp::Sgd{});
+  check("sgd_momentum", ddp::Sgd{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.2});
+  check("sgd_nesterov", ddp::Sgd{.lr = 0.1, .momentum = 0.9, .nesterov = true, .weight_decay = 0.2});
+}
+
+TEST_CASE("hyperparameters out of range are refused by name when the trainer is built") {
+  test::on_threads(2, [](ddp::World& world) {
+    const auto error_for = [&](const auto& optimizer, double max_norm = 1) {
+      test::Tensors model{{1}};
+      return test::error_of([&] {
+        ddp::Trainer{model,     world,       test::Communicator{world},
+                     optimizer, ddp::Fp32{}, ddp::ClipNorm{max_norm}};
+      });
+    };
+    test::check_mentions(error_for(ddp::AdamW{.lr = -1}), {"lr", "not -1"});
+    test::check_mentions(error_for(ddp::AdamW{.lr = std::numeric_limits<double>::quiet_NaN()}), {"lr"});
+    test::check_mentions(error_for(ddp::AdamW{.beta1 = 1}), {"beta1", "below 1"});
+    test::check_mentions(error_for(ddp::Adam{.beta2 = -0.5}), {"beta2"});
+    test::check_mentions(error_for(ddp::Adam{.eps = -1}), {"eps"});
+    test::check_mentions(error_for(ddp::Sgd{.weight_decay = -1}), {"weight_decay"});
+    test::check_mentions(error_for(ddp::Sgd{.nesterov = true}), {"nesterov needs a momentum"});
+    test::check_mentions(error_for(ddp::Sgd{}, 0), {"clipping norm"});
+  });
+}
+
+}  // namespace

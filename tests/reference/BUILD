@@ -1,0 +1,4 @@
+exports_files(
+    glob(["*.txt"]),
+    visibility = ["//tests:__subpackages__"],
+)

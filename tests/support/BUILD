@@ -1,0 +1,19 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "support",
+    testonly = True,
+    srcs = [
+        "checks.cpp",
+        "main.cpp",
+        "ranks.cpp",
+        "reference.cpp",
+    ],
+    hdrs = glob(["*.hpp"]),
+    copts = ["-O1"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//:ddp",
+        "@ddp_doctest//:doctest",
+    ],
+)

@@ -1,0 +1,21 @@
+load("//tests:defs.bzl", "ddp_test")
+
+ddp_test(name = "step_test")
+
+ddp_test(name = "misuse_test")
+
+ddp_test(name = "overlap_test")
+
+ddp_test(name = "replica_test")
+
+ddp_test(
+    name = "allocation_test",
+    tags = ["unsanitized"],
+)
+
+# It needs 18 GB of memory.
+ddp_test(
+    name = "huge_test",
+    size = "large",
+    tags = ["manual"],
+)

@@ -1,0 +1,71 @@
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <cstdlib>
+
+#include <doctest/doctest.h>
+
+#include "ddp/policy/clipping/clip_norm.hpp"
+#include "ddp/policy/communicator/tcp_ring.hpp"
+#include "ddp/policy/schedule/cosine.hpp"
+#include "ddp/trainer.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/tensors.hpp"
+
+namespace {
+
+std::atomic<long> allocations = 0;  // NOLINT(cppcoreguidelines-avoid-non-const-global-variables)
+
+}  // namespace
+
+// Every form of `new`, on every thread, ends in glibc's allocator by one of these two doors.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+extern "C" void* __libc_malloc(std::size_t bytes);
+extern "C" void* __libc_memalign(std::size_t alignment, std::size_t bytes);
+
+extern "C" void* malloc(std::size_t bytes) noexcept {
+  ++allocations;
+  return __libc_malloc(bytes);
+}
+
+extern "C" void* aligned_alloc(std::size_t alignment, std::size_t bytes) noexcept {
+  ++allocations;
+  return __libc_memalign(alignment, bytes);
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+
+namespace {
+
+TEST_CASE_TEMPLATE("a step allocates nothing once warm, on any thread", Communicator, ddp::Host,
+                   ddp::TcpRing) {
+  test::on_threads(3, [](ddp::World& world) {
+    const long at_start = allocations;
+    test::Tensors model{{50'000, 50'000, 7, 7}};
+    model.options(2).weight_decay = false;
+    ddp::Trainer trainer{model,
+                         world,
+                         Communicator{world},
+                         ddp::SizedBuckets{.bytes = 20},
+                         ddp::ClipNorm{1},
+                         ddp::Cosine{.total_steps = 1000}};
+    const auto closure = [&](ddp::Backward& pass) {
+      for (std::size_t i = model.count(); i-- > 0;) std::ranges::fill(model.grad(i), 1);
+      pass.ready(model);
+      return ddp::Loss{.sum = 1, .count = 1};
+    };
+    trainer.step(closure);
+    world.barrier();
+
+    const long when_warm = allocations;
+    while (trainer.steps() < 300) {  // Long enough for heartbeats too.
+      trainer.accumulate(closure);
+      trainer.step(closure);
+    }
+    const long at_end = allocations;
+    world.barrier();
+    CHECK(when_warm > at_start);  // The counter works.
+    CHECK(at_end == when_warm);
+  });
+}
+
+}  // namespace
