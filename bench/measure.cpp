@@ -1,0 +1,108 @@
+// ddp's side of bench/compare: `measure WORK ELEMENTS` prints the seconds that WORK takes on two
+// ranks. Each trial starts at a barrier and lasts until the slower rank is done.
+#include <sched.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+#include "bench/timing.hpp"
+
+namespace {
+
+/// Binds this rank, and the threads that it starts later, to a core of its own.
+void take_a_core(int rank) {
+  cpu_set_t cores{};
+  ::sched_getaffinity(0, sizeof cores, &cores);
+  int seen = 0;
+  for (std::size_t core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &cores) && seen++ != rank) CPU_CLR(core, &cores);
+  }
+  if (::sched_setaffinity(0, sizeof cores, &cores) != 0) throw std::runtime_error{"too few cores"};
+}
+
+double time_all_reduce(ddp::World& world, auto& communicator, std::span<float> data) {
+  return bench::median_of_trials([&] {
+    std::ranges::fill(data, 1.0F);
+    world.barrier();
+    const double seconds = bench::seconds_of([&] { communicator.all_reduce(data); });
+    if (data.front() != 2 || data.back() != 2) throw std::runtime_error{"a wrong sum"};
+    return world.max(seconds);
+  });
+}
+
+template <class Communicator>
+double all_reduce_in_arena(ddp::World& world, std::size_t elements) {
+  Communicator communicator{world};
+  const ddp::Memory arena = communicator.allocate(elements * sizeof(float));
+  return time_all_reduce(world, communicator, arena.as<float>());
+}
+
+double all_reduce_in_vector(ddp::World& world, std::size_t elements) {
+  ddp::Host communicator{world};
+  std::vector<float> data(elements);
+  return time_all_reduce(world, communicator, data);
+}
+
+/// Leaves each rank its own gradient, in the usual arena, so that a step is only the update.
+struct NoReduction : ddp::Host {
+  using Host::Host;
+  static void reduce_bucket(const ddp::GradientBucket<float>& /*bucket*/) {}
+};
+
+struct Tensors {
+  std::vector<ddp::Parameter<float>> tensors;
+  void visit_parameters(auto&& visit) { visit("tensors", tensors); }
+};
+
+/// Zero, reduce, clip and AdamW: all of a step but the closure, which only writes the gradients.
+template <class Communicator>
+double step(ddp::World& world, std::size_t elements) {
+  constexpr std::size_t count = 16;
+  Tensors model{{count, ddp::Parameter<float>{{elements / count}}}};
+  ddp::Trainer<Tensors, Communicator, ddp::ClipNorm> trainer{model, world};
+  return bench::median_of_trials([&] {
+    double in_closure = 0;
+    ddp::StepReport report;
+    world.barrier();
+    const double seconds = bench::seconds_of([&] {
+      report = trainer.step([&](ddp::Backward& /*pass*/) {
+        in_closure = bench::seconds_of([&] {
+          for (auto& tensor : model.tensors) std::ranges::fill(tensor.grad(), 0.5F);
+        });
+        return ddp::Loss{.count = 1};
+      });
+    });
+    if (!report.updated || report.grad_norm <= 1) throw std::runtime_error{"no clipped update"};
+    return world.max(seconds - in_closure);
+  });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::map<std::string, std::function<double(ddp::World&, std::size_t)>> works{
+      {"all_reduce", all_reduce_in_arena<ddp::Host>},
+      {"all_reduce_vector", all_reduce_in_vector},
+      {"all_reduce_tcp", all_reduce_in_arena<ddp::TcpRing>},
+      {"update", step<NoReduction>},
+      {"step", step<ddp::Host>}};
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  if (arguments.size() != 2 || !works.contains(arguments[0])) {
+    std::cerr << "usage: measure WORK ELEMENTS; bench/compare runs it\n";
+    return 2;
+  }
+  return ddp::launch(2, [&](ddp::World& world) {
+    take_a_core(world.rank());
+    const double seconds = works.at(arguments[0])(world, std::stoul(arguments[1]));
+    if (world.rank() == 0) std::cout << seconds << '\n';
+  });
+}

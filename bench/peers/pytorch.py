@@ -1,0 +1,116 @@
+"""PyTorch's side of bench/compare, on two ranks with Gloo.
+
+`WORK ELEMENTS` prints the seconds that WORK takes. `gpt FILE STEPS` trains as the example does.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.spawn import start_processes
+
+from examples.gpt import reference
+
+RANKS = 2
+
+
+def median_seconds(prepare: Callable[[], object], work: Callable[[], object]) -> float:
+    """The same trials as in bench/timing.hpp."""
+    results = []
+    for _ in range(3 + 21):
+        prepare()
+        dist.barrier()
+        start = time.perf_counter()
+        work()
+        seconds = torch.tensor(time.perf_counter() - start)
+        dist.all_reduce(seconds, dist.ReduceOp.MAX)
+        results.append(seconds.item())
+    return statistics.median(results[3:])
+
+
+def all_reduce(elements: int) -> float:
+    data = torch.empty(elements)
+    return median_seconds(lambda: data.fill_(1), lambda: dist.all_reduce(data))
+
+
+def step(elements: int, *, reduce: bool) -> float:
+    """The gradients are views of one array, as DDP's bucket views are."""
+    flat = torch.zeros(elements)
+    tensors = [torch.zeros(elements // 16) for _ in range(16)]
+    for tensor, view in zip(tensors, flat.chunk(16), strict=True):
+        tensor.grad = view
+    optimizer = torch.optim.AdamW(tensors, fused=True)
+
+    def work() -> None:
+        if reduce:
+            dist.all_reduce(flat)  # DDP also divides, which is left out here in PyTorch's favour.
+        torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+
+    return median_seconds(lambda: flat.fill_(0.5), work)
+
+
+def validation_loss(model: reference.Gpt, held_out: Tensor) -> float:
+    total = 0.0
+    with torch.no_grad():
+        for inputs, targets in zip(held_out[:-1].split(64), held_out[1:].split(64), strict=True):
+            total += model(inputs[None], targets[None]).item() * len(inputs)
+    return total / (len(held_out) - 1)
+
+
+def gpt(file: Path, steps: int) -> str:
+    text = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)
+    alphabet, tokens = text.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+    split = len(tokens) * 9 // 10
+    windows = tokens[:split].unfold(0, 65, 1)
+
+    torch.manual_seed(dist.get_rank())
+    model = reference.Gpt(len(alphabet))
+    replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = reference.optimizer(model, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: reference.rate_factor(done, steps)
+    )
+    start = time.perf_counter()
+    for _ in range(steps):
+        batch = windows[torch.randint(len(windows), (12 // RANKS,))]
+        optimizer.zero_grad()
+        replica(batch[:, :-1], batch[:, 1:]).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        schedule.step()
+    rate = steps * 12 * 64 / (time.perf_counter() - start)
+    return f"{rate:.0f} tokens/s\nvalidation loss {validation_loss(model, tokens[split:]):.4f}"
+
+
+def run_rank(rank: int, meeting: str, work: str, *arguments: str) -> None:
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=RANKS)
+    result: float | str
+    if work == "gpt":
+        result = gpt(Path(arguments[0]), int(arguments[1]))
+    elif work == "all_reduce":
+        result = all_reduce(int(arguments[0]))
+    else:
+        result = step(int(arguments[0]), reduce=work == "step")
+    if rank == 0:
+        print(result)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        start_processes(  # type: ignore[no-untyped-call]
+            run_rank, (f"file://{folder}/meeting", *sys.argv[1:]), RANKS, start_method="fork"
+        )

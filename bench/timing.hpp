@@ -1,0 +1,28 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <vector>
+
+namespace bench {
+
+/// The time that `work()` takes.
+double seconds_of(const auto& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
+}
+
+/// The median result of `trial()`, after a few trials to warm up. bench/peers/pytorch.py does alike.
+double median_of_trials(const auto& trial) {
+  constexpr int warm_up = 3;
+  constexpr std::size_t trials = 21;
+  for (int i = 0; i < warm_up; ++i) trial();
+  std::vector<double> results(trials);
+  std::ranges::generate(results, trial);
+  std::ranges::sort(results);
+  return results[trials / 2];
+}
+
+}  // namespace bench

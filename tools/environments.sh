@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# Installs tools into a cache folder, once and without root. Source it from the project's root.
+# Each function prints the folder that it installed into.
+
+# cached_environment KIND KEY INSTALLER...: runs `INSTALLER... FOLDER` unless that was done for KEY.
+cached_environment() {
+  local kind=$1 checksum folder
+  checksum=$(cksum <<<"$2")
+  folder=${DDP_CACHE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/ddp}/$kind-${checksum%% *}
+  shift 2
+  if [[ ! -e $folder/.complete ]]; then
+    mkdir -p "${folder%/*}" || return
+    (
+      flock 9
+      [[ -e $folder/.complete ]] && exit
+      echo "Installing into $folder, once." >&2
+      rm -rf "$folder" && "$@" "$folder" >&2 && touch "$folder/.complete"
+    ) 9>"$folder.lock" || return
+  fi
+  echo "$folder"
+}
+
+install_from_conda_forge() {
+  local tool
+  for tool in micromamba mamba conda; do
+    command -v "$tool" >/dev/null || continue
+    "$tool" create --yes --quiet --prefix "${*: -1}" --override-channels -c conda-forge "${@:1:$#-1}"
+    return
+  done
+  echo "Cannot install ${*:1:$#-1}: install micromamba (one file, no root) and run this again."
+  return 1
+}
+
+install_python_packages() {
+  python3 -m venv "$1" && "$1/bin/pip" install --quiet --requirement tools/requirements.txt
+}
+
+# conda_environment PACKAGE...
+conda_environment() { cached_environment tools "$*" install_from_conda_forge "$@"; }
+
+python_environment() {
+  cached_environment python "$(<tools/requirements.txt)" install_python_packages
+}
