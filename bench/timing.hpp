@@ -14,7 +14,8 @@ double seconds_of(const auto& work) {
   return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
 }
 
-/// The median result of `trial()`, after a few trials to warm up. bench/peers/pytorch.py does alike.
+/// The median result of `trial()`, after a few trials to warm up. bench/peers/pytorch.py does
+/// alike.
 double median_of_trials(const auto& trial) {
   constexpr int warm_up = 3;
   constexpr std::size_t trials = 21;

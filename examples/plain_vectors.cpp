@@ -10,7 +10,9 @@ struct Parabola {
   std::vector<double> c = {0, 0, 0}, dc = c;
   void visit_parameters(auto&& visit) { visit("c", c, dc); }
 
-  [[nodiscard]] double error(double x, double y) const { return c[0] + c[1] * x + c[2] * x * x - y; }
+  [[nodiscard]] double error(double x, double y) const {
+    return c[0] + c[1] * x + c[2] * x * x - y;
+  }
 
   ddp::Loss backward(double x, double y) {
     const double e = error(x, y);

@@ -38,6 +38,11 @@ install_python_packages() {
 # conda_environment PACKAGE...
 conda_environment() { cached_environment tools "$*" install_from_conda_forge "$@"; }
 
+# Bazel, Eigen and doctest.
+build_environment() { conda_environment "bazel=$(<.bazelversion)" eigen=3.4.0 doctest=2.4.12; }
+
+mpi_environment() { conda_environment openmpi=5.0.11; }
+
 python_environment() {
   cached_environment python "$(<tools/requirements.txt)" install_python_packages
 }

@@ -60,8 +60,9 @@ def step(elements: int, *, reduce: bool) -> float:
 
 def validation_loss(model: reference.Gpt, held_out: Tensor) -> float:
     total = 0.0
+    windows = torch.split(held_out[:-1], 64), torch.split(held_out[1:], 64)
     with torch.no_grad():
-        for inputs, targets in zip(held_out[:-1].split(64), held_out[1:].split(64), strict=True):
+        for inputs, targets in zip(*windows, strict=True):
             total += model(inputs[None], targets[None]).item() * len(inputs)
     return total / (len(held_out) - 1)
 

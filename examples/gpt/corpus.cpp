@@ -30,7 +30,8 @@ struct Close {
 
 /// Reads to the end, and not to a size, so that a pipe serves as well as a file.
 std::vector<unsigned char> read_bytes(const std::filesystem::path& file) {
-  const std::string too_long = "it is over the limit of " + std::to_string(Corpus::max_bytes) + " bytes";
+  const std::string too_long =
+      "it is over the limit of " + std::to_string(Corpus::max_bytes) + " bytes";
   std::error_code no_size;
   const auto size = static_cast<std::int64_t>(std::filesystem::file_size(file, no_size));
   if (!no_size && size > Corpus::max_bytes) refuse(file, too_long);

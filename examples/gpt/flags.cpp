@@ -43,13 +43,15 @@ auto table_for(Flags& flags) {
       {"--data", "FILE", "a text file of up to 1 GiB", &flags.data},
       {"--ranks", "N", "processes to train on", Integer{&flags.ranks, 1, 256}},
       {"--steps", "N", "updates to make", Integer{&flags.steps, 1, 1'000'000'000}},
-      {"--seed", "N", "decides the weights, the batches and the sample", Integer{&flags.seed, 0, any}},
+      {"--seed", "N", "decides the weights, the batches and the sample",
+       Integer{&flags.seed, 0, any}},
       {"--batch", "N", "sequences in a step, over all ranks", Integer{&flags.batch, 1, 1'000'000}},
       {"--lr", "X", "the peak learning rate", Number<double>{&flags.lr, 0, 10}},
       {"--context", "N", "tokens in a sequence", Integer{&flags.sizes.context, 1, 65'536}},
       {"--layers", "N", "transformer blocks", Integer{&flags.sizes.layers, 1, 1024}},
       {"--heads", "N", "attention heads in a block", Integer{&flags.sizes.heads, 1, 1024}},
-      {"--width", "N", "numbers for a token; a multiple of the heads", Integer{&flags.sizes.width, 1, 65'536}},
+      {"--width", "N", "numbers for a token; a multiple of the heads",
+       Integer{&flags.sizes.width, 1, 65'536}},
       {"--sample", "N", "bytes of text to write at the end", Integer{&flags.sample, 0, 1'000'000}},
   });
 }
@@ -104,7 +106,8 @@ Flags parse_flags(std::span<const std::string_view> arguments) {
       throw UsageError{"unknown flag " + quoted_on_one_line(name) + "; see --help"};
     }
     const bool is_joined = name.size() < argument.size();
-    if (!is_joined && ++i == arguments.size()) throw UsageError{std::string{name} + " needs a value"};
+    if (!is_joined && ++i == arguments.size())
+      throw UsageError{std::string{name} + " needs a value"};
     const std::string_view text = is_joined ? argument.substr(name.size() + 1) : arguments[i];
     std::visit([&](const auto& target) { assign(name, target, text); }, flag->target);
   }

@@ -24,7 +24,8 @@ struct Head {
   Index length;
   Index width;
 
-  /// `section` picks the queries (0), the keys (1) or the values (2) of a matrix that has all three.
+  /// `section` picks the queries (0), the keys (1) or the values (2) of a matrix that has all
+  /// three.
   [[nodiscard]] auto of(auto& activations, Index section = 0) const {
     return activations.block(first_row, section * (activations.cols() / 3) + first_column, length,
                              width);

@@ -21,7 +21,8 @@ inline constexpr ddp::ParameterOptions no_decay{.weight_decay = false};
 /// y = x W + b
 class Linear {
  public:
-  Linear(Eigen::Index inputs, Eigen::Index outputs) : weight_{{inputs, outputs}}, bias_{{outputs}} {}
+  Linear(Eigen::Index inputs, Eigen::Index outputs)
+      : weight_{{inputs, outputs}}, bias_{{outputs}} {}
 
   void visit_parameters(auto&& visit) {
     visit("weight", weight_);

@@ -69,7 +69,7 @@ Gpt::Gpt(const Sizes& sizes, std::uint64_t seed)
 
 const Matrix& Gpt::logits(std::span<const Token> inputs, Eigen::Index length) {
   position_ids_.resize(inputs.size());
-  for (Eigen::Index t = 0; Token& id : position_ids_) id = static_cast<Token>(t++ % length);
+  for (Eigen::Index t = 0; Token & id : position_ids_) id = static_cast<Token>(t++ % length);
 
   x_.setZero(std::ssize(inputs), sizes_.width);
   tokens_.add_entries(inputs, x_);

@@ -13,7 +13,8 @@ namespace {
 std::size_t printable_length(std::string_view bytes) {
   const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(bytes[i]); };
   const auto length = static_cast<std::size_t>(std::countl_one(byte(0)));
-  if (length == 0) return (byte(0) >= ' ' && byte(0) != 0x7f) || byte(0) == '\n' || byte(0) == '\t' ? 1 : 0;
+  if (length == 0)
+    return (byte(0) >= ' ' && byte(0) != 0x7f) || byte(0) == '\n' || byte(0) == '\t' ? 1 : 0;
   if (length == 1 || length > 4 || length > bytes.size()) return 0;
 
   unsigned code = byte(0) & (0x7fU >> length);

@@ -20,7 +20,8 @@ struct Sizes {
 
   /// Roughly, over all ranks: four floats for a parameter on each, and the activations of a batch.
   [[nodiscard]] double training_bytes(std::int64_t ranks, std::int64_t batch) const {
-    const std::int64_t token_floats = layers * (18 * width + heads * context) + 13 * width + vocabulary;
+    const std::int64_t token_floats =
+        layers * (18 * width + heads * context) + 13 * width + vocabulary;
     return 16 * static_cast<double>(ranks * parameters()) +
            4 * static_cast<double>(batch * context) * static_cast<double>(token_floats);
   }

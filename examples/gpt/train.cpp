@@ -31,7 +31,8 @@ void train(Gpt& model, const Corpus& corpus, const Flags& flags, ddp::World& wor
   ddp::Trainer trainer{model, world, recipe::optimizer(flags.lr), recipe::clipping,
                        recipe::schedule(flags.steps)};
   ddp::Sampler sampler{
-      world, {.samples = corpus.training_samples(), .global_batch = flags.batch, .seed = flags.seed}};
+      world,
+      {.samples = corpus.training_samples(), .global_batch = flags.batch, .seed = flags.seed}};
   Progress progress{flags.steps, std::cout, ::isatty(STDOUT_FILENO) == 1};
 
   while (trainer.steps() < flags.steps) {

@@ -156,8 +156,9 @@ class Trainer {
       propose(placement);
       return detail::Blueprint{std::move(layout), std::move(placement)};
     });
-    detail::require_same_text(*world_, building,
-                              detail::describe_policies(typename Chosen::All{}) + blueprint.describe());
+    detail::require_same_text(
+        *world_, building,
+        detail::describe_policies(typename Chosen::All{}) + blueprint.describe());
     plan_.agree(*world_, building, Loss{});
     return blueprint;
   }

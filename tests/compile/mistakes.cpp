@@ -26,13 +26,13 @@ struct Model {
     visit("child", child);
 #if defined(NO_GRADIENT)  // write visit(name, value, grad)
     visit("x", w);
-#elif defined(NOT_CONTIGUOUS)     // needs contiguous numbers
+#elif defined(NOT_CONTIGUOUS)    // needs contiguous numbers
     visit("x", scattered, scattered);
-#elif defined(TEMPORARY)          // const or temporary storage
+#elif defined(TEMPORARY)         // const or temporary storage
     visit("x", std::vector<float>{}, dw);
-#elif defined(TWO_TYPES)          // a value and a gradient of one type
+#elif defined(TWO_TYPES)         // a value and a gradient of one type
     visit("x", w, wide);
-#elif defined(OPTIONS_ON_CHILD)   // options go with
+#elif defined(OPTIONS_ON_CHILD)  // options go with
     visit("x", child, ddp::ParameterOptions{});
 #endif
   }
@@ -78,27 +78,27 @@ struct Empty {
 void train(Model& model, ddp::World& world) {
 #if defined(UNKNOWN)  // this type is not a policy
   ddp::Trainer trainer{model, world, 0.01};
-#elif defined(UNKNOWN_SPELLED)    // this type is not a policy
+#elif defined(UNKNOWN_SPELLED)  // this type is not a policy
   ddp::Trainer<Model, ddp::Sampler> trainer{model, world};
-#elif defined(REPEATED_ROLE)      // two policies have the same role
+#elif defined(REPEATED_ROLE)    // two policies have the same role
   ddp::Trainer trainer{model, world, ddp::Sgd{}, ddp::ClipNorm{}, ddp::AdamW{}};
-#elif defined(REPEATED_POLICY)    // two policies have the same role
+#elif defined(REPEATED_POLICY)  // two policies have the same role
   ddp::Trainer trainer{model, world, ddp::Sgd{}, ddp::Sgd{}};
-#elif defined(REPEATED_VALUE)     // two values for one policy
+#elif defined(REPEATED_VALUE)   // two values for one policy
   ddp::Trainer<Model, ddp::Sgd> trainer{model, world, ddp::Sgd{}, ddp::Sgd{}};
-#elif defined(UNLISTED_VALUE)     // Add that policy to Trainer
+#elif defined(UNLISTED_VALUE)   // Add that policy to Trainer
   ddp::Trainer<Model, ddp::Sgd> trainer{model, world, ddp::ClipNorm{}};
-#elif defined(NO_VALUE)           // this policy has no default
+#elif defined(NO_VALUE)         // this policy has no default
   ddp::Trainer<Model, ddp::Schedule> trainer{model, world};
-#elif defined(BAD_BUCKETS)        // a bucket policy needs
+#elif defined(BAD_BUCKETS)      // a bucket policy needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::BucketPolicy>{}};
-#elif defined(BAD_SCHEDULE)       // a schedule needs
+#elif defined(BAD_SCHEDULE)     // a schedule needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Schedule>{}};
-#elif defined(BAD_CLIPPING)       // a clipping policy needs
+#elif defined(BAD_CLIPPING)     // a clipping policy needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Clipping>{}};
-#elif defined(BAD_PRECISION)      // a precision needs
+#elif defined(BAD_PRECISION)    // a precision needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Precision>{}};
-#elif defined(BAD_SHARDING)       // the sharding must be
+#elif defined(BAD_SHARDING)     // the sharding must be
   ddp::Trainer trainer{model, world, Empty<ddp::role::Sharding>{}};
 #else
   ddp::Trainer trainer{model, world, Optimizer{}, Communicator{}, ddp::Replicated{}};

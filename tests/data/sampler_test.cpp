@@ -10,6 +10,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/data/permutation.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
 
@@ -91,8 +92,8 @@ TEST_CASE("the orders of a small set are equally likely") {
 }
 
 TEST_CASE("sizes below 1 are refused by name") {
-  test::check_all_throw(
-      1, [](ddp::World& world) { ddp::Sampler{world, {.global_batch = 1}}; }, {"'samples'", "not 0"});
+  test::check_all_throw(1, [](ddp::World& world) { ddp::Sampler{world, {.global_batch = 1}}; },
+                        {"'samples'", "not 0"});
   test::check_all_throw(
       1, [](ddp::World& world) { ddp::Sampler{world, {.samples = 1, .global_batch = -2}}; },
       {"'global_batch'", "not -2"});

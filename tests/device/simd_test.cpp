@@ -12,6 +12,7 @@
 #include "ddp/device/cpu/cpu.hpp"
 #include "ddp/device/cpu/sum.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
 
@@ -117,10 +118,12 @@ void check_rule(const Optimizer& optimizer) {
       for (std::size_t i = 0; i < size; ++i) {
         typename Rule::template ElementOf<Exact<T>> element{
             expected_values[i], Exact<T>{gradients[i]} * cpu.finish().grad_factor, {}, exact};
-        for (std::size_t k = 0; k < Rule::states; ++k) element.state[k] = expected_state[k * padded + i];
+        for (std::size_t k = 0; k < Rule::states; ++k)
+          element.state[k] = expected_state[k * padded + i];
         Optimizer::update(element);
         expected_values[i] = element.value.number;
-        for (std::size_t k = 0; k < Rule::states; ++k) expected_state[k * padded + i] = element.state[k].number;
+        for (std::size_t k = 0; k < Rule::states; ++k)
+          expected_state[k * padded + i] = element.state[k].number;
       }
     }
     CHECK(test::same_bits(values, expected_values));
@@ -164,7 +167,8 @@ TEST_CASE("arrays are summed from first to last, up to the last element and no f
     arrays[1].assign(21, 1);
     arrays[2].assign(21, -0x1p24F);
     std::array<std::byte*, 3> starts{};
-    for (std::size_t i = 0; i < 3; ++i) starts.at(i) = std::as_writable_bytes(std::span{arrays.at(i)}).data();
+    for (std::size_t i = 0; i < 3; ++i)
+      starts.at(i) = std::as_writable_bytes(std::span{arrays.at(i)}).data();
     sum_arrays<float>({starts, std::span{starts}.last(2), 20});
     std::vector<float> expected(20, 0);
     expected.push_back(1);

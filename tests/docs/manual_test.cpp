@@ -37,7 +37,8 @@ std::vector<fs::path> pages() {
 }
 
 /// What stands between each `open` and the `close` after it.
-std::vector<std::string> between(const std::string& text, const std::string& open, const std::string& close) {
+std::vector<std::string> between(const std::string& text, const std::string& open,
+                                 const std::string& close) {
   std::vector<std::string> found;
   for (std::size_t at = text.find(open); at != std::string::npos; at = text.find(open, at)) {
     at += open.size();

@@ -8,6 +8,7 @@
 
 #include "ddp/model/for_each_parameter.hpp"
 #include "ddp/trainer.hpp"
+
 #include "examples/gpt/model.hpp"
 #include "examples/gpt/recipe.hpp"
 #include "tests/support/checks.hpp"
@@ -22,16 +23,19 @@ using Parameter = ddp::ParameterView<float>;
 void fill_with_noise(gpt::Gpt& model, float spread) {
   std::int64_t stream = 0;
   ddp::for_each_parameter(model, [&](const Parameter& parameter) {
-    const bool is_gain = parameter.name.find("ln_") != std::string::npos && parameter.name.ends_with("weight");
+    const bool is_gain =
+        parameter.name.find("ln_") != std::string::npos && parameter.name.ends_with("weight");
     const std::vector<float> noise = test::noise(stream++, parameter.value.size());
-    for (std::size_t i = 0; i < noise.size(); ++i) parameter.value[i] = (is_gain ? 1.0F : 0.0F) + spread * noise[i];
+    for (std::size_t i = 0; i < noise.size(); ++i)
+      parameter.value[i] = (is_gain ? 1.0F : 0.0F) + spread * noise[i];
   });
 }
 
 /// Sequences `first` to `last` - 1 of the step's batch.
 gpt::Batch noisy_batch(std::int64_t step, int first, int last, int length, int vocabulary) {
   std::vector<gpt::Token> tokens;
-  for (const float x : test::noise(1000 + step, static_cast<std::size_t>(last) * static_cast<std::size_t>(length + 1))) {
+  for (const float x : test::noise(
+           1000 + step, static_cast<std::size_t>(last) * static_cast<std::size_t>(length + 1))) {
     tokens.push_back(static_cast<gpt::Token>((x + 1) * static_cast<float>(vocabulary) / 4));
   }
   gpt::Batch batch{.length = length};

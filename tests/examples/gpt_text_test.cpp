@@ -42,7 +42,8 @@ TEST_CASE("all 256 bytes can be tokens") {
   for (int byte = 255; byte >= 0; --byte) text += static_cast<char>(byte);
   const gpt::Corpus corpus = corpus_of(text, 200);
   CHECK(corpus.vocabulary() == 256);
-  CHECK(corpus.decode(corpus.training_batch(std::vector<std::int64_t>{0}).inputs) == text.substr(0, 200));
+  CHECK(corpus.decode(corpus.training_batch(std::vector<std::int64_t>{0}).inputs) ==
+        text.substr(0, 200));
 }
 
 TEST_CASE("the length that the error asks for is the shortest that works") {
@@ -53,8 +54,8 @@ TEST_CASE("the length that the error asks for is the shortest that works") {
 TEST_CASE("a sample cannot garble a terminal") {
   CHECK(gpt::printable("naïve\t日本語 🙂\r\n") == "naïve\t日本語 🙂\n");
   CHECK(gpt::printable("\x1b[2J") == "\ufffd[2J");
-  CHECK(gpt::printable("\xe6\x97") == "\ufffd\ufffd");           // Cut short.
-  CHECK(gpt::printable("\xc2\x9b") == "\ufffd\ufffd");           // A control.
+  CHECK(gpt::printable("\xe6\x97") == "\ufffd\ufffd");            // Cut short.
+  CHECK(gpt::printable("\xc2\x9b") == "\ufffd\ufffd");            // A control.
   CHECK(gpt::printable("\xed\xa0\x80") == "\ufffd\ufffd\ufffd");  // A surrogate.
   CHECK(gpt::quoted_on_one_line("a\nb") == "'a\\nb'");
 }
@@ -65,7 +66,8 @@ TEST_CASE("progress rewrites one line on a terminal, and prints plain lines else
     gpt::Progress progress{2, out, is_terminal};
     progress.show(1, {.loss = 4, .count = 10});
     progress.show(2, {.loss = 3.5, .count = 10});
-    test::check_mentions(out.str(), {"step 1/2  loss 4.0000", "step 2/2  loss 3.5000", "tokens/s", "0:00 left"});
+    test::check_mentions(
+        out.str(), {"step 1/2  loss 4.0000", "step 2/2  loss 3.5000", "tokens/s", "0:00 left"});
     CHECK(std::ranges::count(out.str(), '\n') == (is_terminal ? 1 : 2));
     CHECK(std::ranges::count(out.str(), '\r') == (is_terminal ? 2 : 0));
   }

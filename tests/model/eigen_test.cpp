@@ -8,6 +8,7 @@
 
 #include "ddp/policy/optimizer/sgd.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/inline_model.hpp"
 #include "tests/support/ranks.hpp"
@@ -74,19 +75,18 @@ Eigen::VectorXf ones() { return Eigen::VectorXf::Ones(4); }
 TEST_CASE("assigning a temporary moves Eigen's storage, and the trainer says so by name") {
   enum class When : char { before_ready, without_ready, between_steps };
   for (const When when : {When::before_ready, When::without_ready, When::between_steps}) {
-    test::check_all_throw(
-        2,
-        [&](ddp::World& world) {
-          Linear model;
-          ddp::Trainer trainer{model, world, ddp::Sgd{}};
-          if (when == When::between_steps) model.dw = ones();
-          trainer.step([&](ddp::Backward& pass) {
-            if (when != When::between_steps) model.dw = ones();
-            if (when == When::before_ready) pass.ready(model.dw);
-            return ddp::Loss{.count = model.dw.size()};
-          });
-        },
-        {"the gradient of 'w' has moved"});
+    test::check_all_throw(2,
+                          [&](ddp::World& world) {
+                            Linear model;
+                            ddp::Trainer trainer{model, world, ddp::Sgd{}};
+                            if (when == When::between_steps) model.dw = ones();
+                            trainer.step([&](ddp::Backward& pass) {
+                              if (when != When::between_steps) model.dw = ones();
+                              if (when == When::before_ready) pass.ready(model.dw);
+                              return ddp::Loss{.count = model.dw.size()};
+                            });
+                          },
+                          {"the gradient of 'w' has moved"});
   }
 }
 

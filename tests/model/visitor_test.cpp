@@ -15,6 +15,7 @@
 #include "ddp/model/for_each_parameter.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/parameter.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/inline_model.hpp"
 

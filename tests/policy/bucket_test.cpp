@@ -8,6 +8,7 @@
 #include "ddp/policy/bucket/one_bucket.hpp"
 #include "ddp/policy/bucket/sized_buckets.hpp"
 #include "ddp/step/placement.hpp"
+
 #include "tests/support/checks.hpp"
 
 namespace {
@@ -31,7 +32,8 @@ TEST_CASE("sized buckets close at their size, and the first one sooner") {
   constexpr std::int64_t mib = 1 << 20;
   CHECK(plan(ddp::SizedBuckets{}, {mib / 2, mib / 2, 24 * mib, mib, 90 * mib, 4}) ==
         BucketPlan{{0, 1}, {2, 3}, {4}, {5}});
-  CHECK(plan(ddp::SizedBuckets{.bytes = 8}, {4, 4, 4, 0, 4, 4}) == BucketPlan{{0, 1}, {2, 3, 4}, {5}});
+  CHECK(plan(ddp::SizedBuckets{.bytes = 8}, {4, 4, 4, 0, 4, 4}) ==
+        BucketPlan{{0, 1}, {2, 3, 4}, {5}});
   test::check_mentions(test::error_of([] { plan(ddp::SizedBuckets{.bytes = 0}, {4}); }),
                        {"bytes is 0"});
 }

@@ -15,6 +15,7 @@
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/communicator/shared_memory.hpp"
 #include "ddp/policy/communicator/tcp_ring.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
@@ -166,13 +167,12 @@ TEST_CASE_TEMPLATE("unlike calls fail on every rank, and name both", Communicato
 }
 
 TEST_CASE("ranks that build different communicators are told") {
-  check_all_throw(
-      2,
-      [](ddp::World& world) {
-        if (world.rank() == 0) static_cast<void>(ddp::TcpRing{world});
-        static_cast<void>(ddp::SharedMemory{world});
-      },
-      {"rank 0 called TcpRing, but rank 1 called SharedMemory"});
+  check_all_throw(2,
+                  [](ddp::World& world) {
+                    if (world.rank() == 0) static_cast<void>(ddp::TcpRing{world});
+                    static_cast<void>(ddp::SharedMemory{world});
+                  },
+                  {"rank 0 called TcpRing, but rank 1 called SharedMemory"});
 }
 
 TEST_CASE("more shared memory than the machine has is refused, and the job goes on") {

@@ -12,6 +12,7 @@
 #include "ddp/policy/precision/fp32.hpp"
 #include "ddp/policy/precision/fp64.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
@@ -32,8 +33,8 @@ void check_run(const std::string& name, const auto& optimizer, double max_norm) 
     const auto noise_for = [&](std::int64_t stream, std::size_t i) {
       return test::noise<T>(stream + static_cast<std::int64_t>(i), model.value(i).size());
     };
-    ddp::Trainer trainer{model, world, test::Communicator{world}, optimizer, Precision{},
-                         ddp::ClipNorm{max_norm}};
+    ddp::Trainer trainer{model,     world,       test::Communicator{world},
+                         optimizer, Precision{}, ddp::ClipNorm{max_norm}};
     for (std::size_t i = 0; i < 3; ++i) test::write(model.value(i), noise_for(0, i));
     trainer.values_changed();
 
@@ -67,7 +68,8 @@ TEST_CASE_TEMPLATE("optimizers follow PyTorch's, with options, groups and clippi
         ddp::Adam{.lr = 0.1, .beta1 = 0.3, .beta2 = 0.9, .eps = 0.01, .weight_decay = 0.2});
   check("sgd", ddp::Sgd{});
   check("sgd_momentum", ddp::Sgd{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.2});
-  check("sgd_nesterov", ddp::Sgd{.lr = 0.1, .momentum = 0.9, .nesterov = true, .weight_decay = 0.2});
+  check("sgd_nesterov",
+        ddp::Sgd{.lr = 0.1, .momentum = 0.9, .nesterov = true, .weight_decay = 0.2});
 }
 
 TEST_CASE("hyperparameters out of range are refused by name when the trainer is built") {
@@ -80,7 +82,8 @@ TEST_CASE("hyperparameters out of range are refused by name when the trainer is 
       });
     };
     test::check_mentions(error_for(ddp::AdamW{.lr = -1}), {"lr", "not -1"});
-    test::check_mentions(error_for(ddp::AdamW{.lr = std::numeric_limits<double>::quiet_NaN()}), {"lr"});
+    test::check_mentions(error_for(ddp::AdamW{.lr = std::numeric_limits<double>::quiet_NaN()}),
+                         {"lr"});
     test::check_mentions(error_for(ddp::AdamW{.beta1 = 1}), {"beta1", "below 1"});
     test::check_mentions(error_for(ddp::Adam{.beta2 = -0.5}), {"beta2"});
     test::check_mentions(error_for(ddp::Adam{.eps = -1}), {"eps"});

@@ -7,6 +7,7 @@
 
 #include "ddp/policy/schedule/cosine.hpp"
 #include "ddp/policy/schedule/warmup.hpp"
+
 #include "tests/support/checks.hpp"
 
 namespace {

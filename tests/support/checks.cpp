@@ -28,7 +28,8 @@ std::string error_of(const std::function<void()>& action) {
 
 void check_mentions(const std::string& message, std::initializer_list<std::string_view> parts) {
   for (const std::string_view part : parts) {
-    CHECK_MESSAGE(message.find(part) != std::string::npos, "\"", message, "\" lacks \"", part, "\"");
+    CHECK_MESSAGE(message.find(part) != std::string::npos, "\"", message, "\" lacks \"", part,
+                  "\"");
   }
 }
 

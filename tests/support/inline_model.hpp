@@ -4,6 +4,7 @@
 
 #include "ddp/model/layout.hpp"
 #include "ddp/model/tensor.hpp"
+
 #include "tests/support/checks.hpp"
 
 namespace test {

@@ -14,6 +14,7 @@
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/world/launch.hpp"
 #include "ddp/world/launch_threads.hpp"
+
 #include "tests/support/checks.hpp"
 
 namespace test {

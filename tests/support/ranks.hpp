@@ -24,6 +24,7 @@ struct JobResult {
 };
 
 /// doctest does not hear of checks in another process, so `body` must throw or print instead.
-JobResult on_processes(const ddp::LaunchOptions& options, const std::function<int(ddp::World&)>& body);
+JobResult on_processes(const ddp::LaunchOptions& options,
+                       const std::function<int(ddp::World&)>& body);
 
 }  // namespace test

@@ -7,6 +7,7 @@
 #include "ddp/model/parameter.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/loss.hpp"
+
 #include "tests/support/platform.hpp"
 
 namespace test {

@@ -9,6 +9,7 @@
 #include "ddp/policy/communicator/tcp_ring.hpp"
 #include "ddp/policy/schedule/cosine.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensors.hpp"
 
@@ -19,7 +20,8 @@ std::atomic<long> allocations = 0;  // NOLINT(cppcoreguidelines-avoid-non-const-
 }  // namespace
 
 // Every form of `new`, on every thread, ends in glibc's allocator by one of these two doors.
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming,
+// readability-inconsistent-declaration-parameter-name)
 extern "C" void* __libc_malloc(std::size_t bytes);
 extern "C" void* __libc_memalign(std::size_t alignment, std::size_t bytes);
 
@@ -32,7 +34,8 @@ extern "C" void* aligned_alloc(std::size_t alignment, std::size_t bytes) noexcep
   ++allocations;
   return __libc_memalign(alignment, bytes);
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming,
+// readability-inconsistent-declaration-parameter-name)
 
 namespace {
 

@@ -5,6 +5,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/trainer.hpp"
+
 #include "tests/support/ranks.hpp"
 
 namespace {
@@ -14,8 +15,12 @@ struct Descent {
   using Role = ddp::role::Optimizer;
   double lr = 1;
   static constexpr std::array<std::string_view, 0> state_names{};
-  static std::array<double, 1> coefficients(const ddp::UpdateContext& context) { return {context.lr}; }
-  DDP_RULE static void update(auto& element) { element.value -= element.coefficients[0] * element.grad; }
+  static std::array<double, 1> coefficients(const ddp::UpdateContext& context) {
+    return {context.lr};
+  }
+  DDP_RULE static void update(auto& element) {
+    element.value -= element.coefficients[0] * element.grad;
+  }
 };
 
 struct Huge {

@@ -14,6 +14,7 @@
 #include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensors.hpp"
@@ -63,13 +64,12 @@ TEST_CASE("a model of the wrong type, or with nothing to train, is refused") {
 }
 
 TEST_CASE("settings that differ between ranks are an error from the start") {
-  check_all_throw(
-      2,
-      [](ddp::World& world) {
-        Model model{{1}};
-        Trainer{model, world, ddp::ClipNorm{1.0 + world.rank()}};
-      },
-      {"the clipping norm is 1 on rank 0, but 2 on rank 1"});
+  check_all_throw(2,
+                  [](ddp::World& world) {
+                    Model model{{1}};
+                    Trainer{model, world, ddp::ClipNorm{1.0 + world.rank()}};
+                  },
+                  {"the clipping norm is 1 on rank 0, but 2 on rank 1"});
 }
 
 /// Three ranks step, but rank 1 does `oddity` instead. All must throw, and keep their values.
@@ -88,7 +88,8 @@ void check_oddity(const std::function<void(Trainer&, Model&, ddp::World&)>& oddi
 }
 
 /// The same, for an oddity within rank 1's closure.
-void check_closure(const std::function<void(Trainer&, Model&, ddp::Backward&)>& oddity, Parts parts) {
+void check_closure(const std::function<void(Trainer&, Model&, ddp::Backward&)>& oddity,
+                   Parts parts) {
   check_oddity(
       [&](Trainer& trainer, Model& model, ddp::World& /*world*/) {
         trainer.step([&](ddp::Backward& pass) {
@@ -180,15 +181,15 @@ struct Growing {
 
 TEST_CASE("a model that gains or loses a tensor is refused by name") {
   for (const std::size_t size : {1U, 3U}) {
-    check_all_throw(
-        1,
-        [&](ddp::World& world) {
-          Growing model{{2, ddp::Parameter<float>{{1}}}};
-          ddp::Trainer<Growing, test::Communicator, ddp::ClipNorm> trainer{model, world};
-          model.layers.resize(size);
-          trainer.step();
-        },
-        {size == 1 ? "'layers.1' was removed" : "'layers.2' was added"});
+    check_all_throw(1,
+                    [&](ddp::World& world) {
+                      Growing model{{2, ddp::Parameter<float>{{1}}}};
+                      ddp::Trainer<Growing, test::Communicator, ddp::ClipNorm> trainer{model,
+                                                                                       world};
+                      model.layers.resize(size);
+                      trainer.step();
+                    },
+                    {size == 1 ? "'layers.1' was removed" : "'layers.2' was added"});
   }
 }
 
@@ -201,11 +202,9 @@ TEST_CASE("calls out of turn, and counts that make no sense, are refused") {
       },
       {"between steps"});
   for (const double count : {-1.0, std::nan("")}) {
-    check_oddity(
-        [&](Trainer& trainer, Model& model, auto&) {
-          trainer.accumulate(model.adding({1, 1, 1, 1}, {.count = count}));
-        },
-        {"rank 1", "count must be finite and at least 0"});
+    check_oddity([&](Trainer& trainer, Model& model,
+                     auto&) { trainer.accumulate(model.adding({1, 1, 1, 1}, {.count = count})); },
+                 {"rank 1", "count must be finite and at least 0"});
   }
 }
 

@@ -16,6 +16,7 @@
 #include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/communicator/tcp_ring.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
@@ -67,7 +68,8 @@ TEST_CASE("buckets go in one order however each rank announces, and only in a st
   test::on_threads(3, [](ddp::World& world) {
     Model model{{1, 2, 3, 4}};
     std::vector<std::size_t> order;
-    Trainer trainer{model, world, Watched{world, [&](std::size_t i) { order.push_back(i); }}, one_each};
+    Trainer trainer{model, world, Watched{world, [&](std::size_t i) { order.push_back(i); }},
+                    one_each};
     const std::vector<std::vector<std::size_t>> announced{{0, 1, 2, 3}, {3, 0, 2}, {}};
     const auto closure = [&](ddp::Backward& pass) {
       for (const std::size_t i : announced.at(static_cast<std::size_t>(world.rank()))) {
@@ -132,21 +134,21 @@ TEST_CASE("a closure may announce from several threads, and use the world meanwh
 }
 
 TEST_CASE("a communicator that throws fails every rank, even one whose closure is still busy") {
-  test::check_all_throw(
-      2,
-      [](ddp::World& world) {
-        Model model{{1, 1}};
-        const auto fail = [&](std::size_t) {
-          if (world.rank() == 1) throw std::runtime_error{"link down"};
-        };
-        Trainer trainer{model, world, Watched{world, fail}, one_each};
-        trainer.step([&](ddp::Backward& pass) {
-          pass.ready(model.grad(1));
-          for (; world.rank() == 1; std::this_thread::sleep_for(1ms)) world.throw_if_failed();
-          return ddp::Loss{};
-        });
-      },
-      {"rank 1 failed: link down"});
+  test::check_all_throw(2,
+                        [](ddp::World& world) {
+                          Model model{{1, 1}};
+                          const auto fail = [&](std::size_t) {
+                            if (world.rank() == 1) throw std::runtime_error{"link down"};
+                          };
+                          Trainer trainer{model, world, Watched{world, fail}, one_each};
+                          trainer.step([&](ddp::Backward& pass) {
+                            pass.ready(model.grad(1));
+                            for (; world.rank() == 1; std::this_thread::sleep_for(1ms))
+                              world.throw_if_failed();
+                            return ddp::Loss{};
+                          });
+                        },
+                        {"rank 1 failed: link down"});
 }
 
 }  // namespace

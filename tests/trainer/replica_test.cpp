@@ -12,6 +12,7 @@
 #include "ddp/policy/communicator/tcp_ring.hpp"
 #include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"

@@ -1,4 +1,5 @@
-// What a step computes. Under `Sgd{.lr = 1}` a value that starts at 0 ends as minus the mean gradient.
+// What a step computes. Under `Sgd{.lr = 1}` a value that starts at 0 ends as minus the mean
+// gradient.
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -13,6 +14,7 @@
 #include "ddp/policy/optimizer/sgd.hpp"
 #include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensors.hpp"
@@ -36,7 +38,8 @@ TEST_CASE("the mean is over tokens, not over micro-batches or ranks") {
       Model model{{1, 1}};
       SgdTrainer<Model> trainer{model, world, unit_sgd};
       if (world.rank() == 0) trainer.accumulate(model.adding({4, 4}, {.sum = 8, .count = 1}));
-      if (world.rank() == 1 % ranks) trainer.accumulate(model.adding({0, 0}, {.sum = 2, .count = 3}));
+      if (world.rank() == 1 % ranks)
+        trainer.accumulate(model.adding({0, 0}, {.sum = 2, .count = 3}));
       const ddp::StepReport report = trainer.step();
       CHECK(model.values() == Floats{-1, -1});
       CHECK(report.loss == 2.5);
@@ -144,7 +147,8 @@ TEST_CASE("clipping sees the whole mean gradient") {
     Model model{{1, 1}};
     FullTrainer trainer{model, world, ddp::ClipNorm{1}, unit_sgd,
                         ddp::Schedule{[](std::int64_t) { return 1.0; }}};
-    CHECK(trainer.step(model.adding(world.rank() == 0 ? Floats{6, 0} : Floats{0, 8})).grad_norm == 5);
+    CHECK(trainer.step(model.adding(world.rank() == 0 ? Floats{6, 0} : Floats{0, 8})).grad_norm ==
+          5);
     CHECK(test::distance(model.values(), {-0.6, -0.8}) < 1e-6);
   });
 }
@@ -155,7 +159,8 @@ TEST_CASE("a non-finite gradient on one rank makes every rank skip, and leaves n
     SgdTrainer<Model> trainer{model, world, ddp::Sgd{.lr = 1, .momentum = 0.5}};
     trainer.step(model.adding({1, 1}));
     for (const Floats& bad : {Floats{infinity, 1}, Floats{1, std::nanf("")}}) {
-      const ddp::StepReport report = trainer.step(model.adding(world.rank() == 2 ? bad : Floats{1, 1}));
+      const ddp::StepReport report =
+          trainer.step(model.adding(world.rank() == 2 ? bad : Floats{1, 1}));
       CHECK(!report.updated);
       CHECK(!std::isfinite(report.grad_norm));
       CHECK(trainer.steps() == 1);
@@ -196,7 +201,9 @@ TEST_CASE("a rank that runs out of batches steps on with none") {
     SgdTrainer<Model> trainer{model, world, unit_sgd};
     const int batches = 5 + world.rank();
     const Floats gradient{world.rank() == 0 ? 1.0F : 3.0F};
-    for (int i = 0; (i < batches ? trainer.step(model.adding(gradient)) : trainer.step()).count > 0;) ++i;
+    for (int i = 0;
+         (i < batches ? trainer.step(model.adding(gradient)) : trainer.step()).count > 0;)
+      ++i;
     CHECK(trainer.steps() == 6);
     CHECK(model.values() == Floats{-(5 * 2 + 3)});
   });

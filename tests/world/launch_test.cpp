@@ -23,6 +23,7 @@
 #include "ddp/policy/communicator/shared_memory.hpp"
 #include "ddp/policy/communicator/tcp_ring.hpp"
 #include "ddp/trainer.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensors.hpp"

@@ -16,6 +16,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/world/launch_threads.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
 
@@ -85,23 +86,20 @@ TEST_CASE("no rank leaves a barrier before all have come") {
 
 TEST_CASE("different calls give every rank an error that names both") {
   for (const int odd : {0, 2}) {
-    check_all_throw(
-        3,
-        [&](ddp::World& world) {
-          if (world.rank() == odd) return world.barrier();
-          static_cast<void>(world.sum(1.0));
-        },
-        {"rank " + std::to_string(odd) + " called barrier", "called sum(1 x float64)"});
+    check_all_throw(3,
+                    [&](ddp::World& world) {
+                      if (world.rank() == odd) return world.barrier();
+                      static_cast<void>(world.sum(1.0));
+                    },
+                    {"rank " + std::to_string(odd) + " called barrier", "called sum(1 x float64)"});
   }
-  check_all_throw(
-      2,
-      [](ddp::World& world) {
-        static_cast<void>(world.sum(std::vector<float>(world.rank() == 0 ? 3 : 4)));
-      },
-      {"rank 0 called sum(3 x float32), but rank 1 called sum(4 x float32)"});
-  check_all_throw(
-      2, [](ddp::World& world) { static_cast<void>(world.broadcast(1, world.rank())); },
-      {"from rank 0", "from rank 1"});
+  check_all_throw(2,
+                  [](ddp::World& world) {
+                    static_cast<void>(world.sum(std::vector<float>(world.rank() == 0 ? 3 : 4)));
+                  },
+                  {"rank 0 called sum(3 x float32), but rank 1 called sum(4 x float32)"});
+  check_all_throw(2, [](ddp::World& world) { static_cast<void>(world.broadcast(1, world.rank())); },
+                  {"from rank 0", "from rank 1"});
 }
 
 TEST_CASE("a rank that finishes while others still call is named") {
@@ -137,14 +135,16 @@ TEST_CASE("an exception reaches every rank, for good, and the launcher rethrows 
 TEST_CASE("a long message is cut for the peers, not lost") {
   const auto job = [](ddp::World& world) {
     if (world.rank() == 1) throw std::runtime_error{std::string(100'000, 'x')};
-    check_mentions(error_of([&] { world.barrier(); }), {"rank 1 failed: " + std::string(4000, 'x')});
+    check_mentions(error_of([&] { world.barrier(); }),
+                   {"rank 1 failed: " + std::string(4000, 'x')});
   };
   CHECK_THROWS_AS(ddp::launch_threads(3, job), std::runtime_error);
 }
 
 TEST_CASE("a status other than 0 is a failure") {
-  CHECK(error_of([] { ddp::launch_threads(2, [](ddp::World& world) { return 3 * world.rank(); }); }) ==
-        "rank 1 ended with status 3");
+  CHECK(error_of([] {
+          ddp::launch_threads(2, [](ddp::World& world) { return 3 * world.rank(); });
+        }) == "rank 1 ended with status 3");
 }
 
 TEST_CASE("slow is not dead: a busy rank may outlast the timeout") {
@@ -172,8 +172,8 @@ TEST_CASE("bad arguments are refused") {
   check_mentions(error_of([&] { ddp::launch_threads(0, nothing); }), {"0 ranks", "1 to 256"});
   check_mentions(error_of([&] { ddp::launch_threads(std::size_t{257}, nothing); }), {"257 ranks"});
   check_mentions(error_of([&] { ddp::launch_threads({.timeout = 0s}, nothing); }), {"'timeout'"});
-  check_all_throw(
-      2, [](ddp::World& world) { static_cast<void>(world.broadcast(1, 2)); }, {"from rank 2"});
+  check_all_throw(2, [](ddp::World& world) { static_cast<void>(world.broadcast(1, 2)); },
+                  {"from rank 2"});
 }
 
 TEST_CASE("an endless timeout is allowed") {

@@ -36,9 +36,12 @@ void for_each_parameter(M& model, Function function) {
       const detail::Tensor tensor = detail::erase(name, visited);
       if (!tensor.value.empty() && !seen.insert(tensor.value.data()).second) return;
       const std::string spelled = detail::concat(name);
-      ParameterView<typename decltype(visited.value)::Element> view{
-          spelled,       tensor.shape, tensor.order, visited.value.elements(), visited.grad.elements(),
-          tensor.options};
+      ParameterView<typename decltype(visited.value)::Element> view{spelled,
+                                                                    tensor.shape,
+                                                                    tensor.order,
+                                                                    visited.value.elements(),
+                                                                    visited.grad.elements(),
+                                                                    tensor.options};
       function(view);
     }
   };

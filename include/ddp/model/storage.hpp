@@ -51,7 +51,8 @@ struct StorageTraits {
 };
 
 template <class S>
-concept Describable = requires(S& object) { StorageTraits<std::remove_cvref_t<S>>::describe(object); };
+concept Describable =
+    requires(S& object) { StorageTraits<std::remove_cvref_t<S>>::describe(object); };
 
 template <Describable S>
 auto storage_of(S& object) {

@@ -47,7 +47,8 @@ void check_policies(TypeList<First, Rest...> /*policies*/) {
   check_policies(TypeList<Rest...>{});
 }
 
-/// Checks the values given to a trainer, which may be for its defaults or for the `Listed` policies.
+/// Checks the values given to a trainer, which may be for its defaults or for the `Listed`
+/// policies.
 template <class... Given, class... Chosen, class... Listed>
 void check_values(TypeList<Chosen...> /*chosen*/, TypeList<Listed...> /*listed*/) {
   if constexpr (!std::same_as<TypeList<Given...>, TypeList<Listed...>> &&

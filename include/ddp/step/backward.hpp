@@ -22,7 +22,8 @@ class Backward {
  public:
   using Listener = detail::FunctionRef<void(std::span<const std::byte> gradient)>;
 
-  /// A pass that no trainer listens to, for running a backward pass alone, as a gradient check does.
+  /// A pass that no trainer listens to, for running a backward pass alone, as a gradient check
+  /// does.
   Backward() = default;
 
   /// Trainers make these.
@@ -49,7 +50,9 @@ class Backward {
       listener_(std::as_bytes(gradient.grad()));
     } else if constexpr (Model<G>) {
       detail::ModelRef{gradient}.walk(
-          [&](const detail::Name& /*name*/, const detail::Tensor& tensor) { listener_(tensor.grad); });
+          [&](const detail::Name& /*name*/, const detail::Tensor& tensor) {
+            listener_(tensor.grad);
+          });
     } else if constexpr (detail::Describable<G>) {
       listener_(std::as_bytes(detail::storage_of(gradient).elements()));
     } else {

@@ -31,8 +31,9 @@ std::string describe_policies(TypeList<Policies...> /*policies*/) {
 inline void require_type(std::span<const Descriptor> tensors, DataType expected) {
   for (const Descriptor& tensor : tensors) {
     if (tensor.is_trained && tensor.type != expected) {
-      throw_error("'", tensor.name, "' holds ", tensor.type, ", but the trainer's precision is for ",
-                  expected, "; use ddp::Fp32 for a model of float, and ddp::Fp64 for double");
+      throw_error("'", tensor.name, "' holds ", tensor.type,
+                  ", but the trainer's precision is for ", expected,
+                  "; use ddp::Fp32 for a model of float, and ddp::Fp64 for double");
     }
   }
 }

@@ -30,7 +30,8 @@ class Replica {
   Replica(World& world, C& communicator, Layout& layout, const Placement& placement)
       : supervisor_{&supervisor_of(world)},
         communicator_{&communicator},
-        arena_{device_, layout, placement, allocate_for(communicator, device_, bytes(placement.size()))},
+        arena_{device_, layout, placement,
+               allocate_for(communicator, device_, bytes(placement.size()))},
         state_pitch_{placement.size() + state_gap},
         state_{device_.allocate(bytes(state_pitch_) * Rule::states)} {
     for (const Descriptor& tensor : layout.tensors()) {

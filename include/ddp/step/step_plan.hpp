@@ -46,7 +46,8 @@ class StepPlan {
     for (const ParameterOptions& group : groups) {
       const UpdateContext context{steps + 1, lr() * group.lr_scale, group.weight_decay};
       for (const double coefficient : optimizer.coefficients(context)) {
-        if (!is_finite(coefficient)) throw_error("the optimizer gave the coefficient ", coefficient);
+        if (!is_finite(coefficient))
+          throw_error("the optimizer gave the coefficient ", coefficient);
         numbers_.push_back(coefficient);
       }
     }
@@ -75,7 +76,8 @@ class StepPlan {
  private:
   enum Index : std::uint8_t { loss_sum, loss_count, rate, norm_limit, first_coefficient };
 
-  static void fold(Bytes& total, int rank, std::span<const std::byte> part, Supervisor& supervisor) {
+  static void fold(Bytes& total, int rank, std::span<const std::byte> part,
+                   Supervisor& supervisor) {
     for (std::size_t i = 0; i < total.size() / sizeof(double); ++i) {
       const auto ours = read_as<double>(total, i);
       const auto theirs = read_as<double>(part, i);

@@ -93,7 +93,8 @@ class HeartbeatLink {
 
   void take_frame() {
     latest_ = read_as<Heartbeat>(frame_);
-    if (const auto text = std::span{frame_}.first(received_).subspan(sizeof latest_); !text.empty()) {
+    if (const auto text = std::span{frame_}.first(received_).subspan(sizeof latest_);
+        !text.empty()) {
       failure_.resize(text.size());
       copy_bytes(text, failure_.data());
     }

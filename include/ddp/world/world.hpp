@@ -57,9 +57,7 @@ class World {
   [[nodiscard]] int local_size() const { return size(); }
 
   /// Returns when every rank has called it.
-  void barrier() {
-    star_.barrier({.name = "barrier"});
-  }
+  void barrier() { star_.barrier({.name = "barrier"}); }
 
   /// The element-wise sum, added in rank order.
   template <detail::NumericPayload T>

@@ -57,7 +57,7 @@ class MemoryFile {
   /// Maps the whole file. A process maps each file once: ranks that are threads then use the same
   /// addresses, which is what lets ThreadSanitizer see their accesses as related.
   [[nodiscard]] std::shared_ptr<std::byte> map() const {
-    struct stat status {};
+    struct stat status{};
     if (::fstat(file_.number(), &status) != 0) throw_system_error("examine shared memory");
 
     static std::mutex mutex;

@@ -74,8 +74,7 @@ inline FileDescriptor connect_to(SocketAddress address) {
 }
 
 /// The next waiting connection, or none. One that is not from `expected` is dropped.
-inline FileDescriptor accept_from(const FileDescriptor& listener,
-                                                 const SocketAddress& expected) {
+inline FileDescriptor accept_from(const FileDescriptor& listener, const SocketAddress& expected) {
   SocketAddress caller;
   socklen_t length = SocketAddress::size;
   const int result = ::accept4(listener.number(), caller.get(), &length, SOCK_CLOEXEC);

@@ -33,8 +33,10 @@ struct UpdateKernel {
 
     /// Only the values can end within a vector: the arena's arrays are padded.
     DDP_INLINE void update(std::size_t at, std::size_t values) const {
-      typename Rule::template ElementOf<Number> element{
-          Number::load(value + at, values), Number::load(grad + at) * grad_factor, {}, coefficients};
+      typename Rule::template ElementOf<Number> element{Number::load(value + at, values),
+                                                        Number::load(grad + at) * grad_factor,
+                                                        {},
+                                                        coefficients};
 #pragma GCC unroll 8
       for (std::size_t k = 0; k != Rule::states; ++k) {
         element.state[k] = Number::load(state + k * state_pitch + at);

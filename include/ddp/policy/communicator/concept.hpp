@@ -72,8 +72,9 @@ struct Requirements<role::Communicator> {
     if constexpr (!HasDevice<P>) {
       static_assert(never<P>, "ddp: a communicator needs `using Device = ddp::Cpu;`.");
     } else if constexpr (!HasAllReduce<P>) {
-      static_assert(never<P>,
-                    "ddp: a communicator needs `template <class T> void all_reduce(std::span<T>)`.");
+      static_assert(
+          never<P>,
+          "ddp: a communicator needs `template <class T> void all_reduce(std::span<T>)`.");
     } else {
       static_assert(never<P>,
                     "ddp: a communicator needs `void broadcast(std::span<std::byte>, int root)`.");

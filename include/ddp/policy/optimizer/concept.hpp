@@ -48,7 +48,8 @@ concept HasStateNames = requires {
 
 template <class P>
 concept HasCoefficients =
-    std::same_as<CoefficientsOf<P>, std::array<double, std::tuple_size<CoefficientsOf<P>>::value>> &&
+    std::same_as<CoefficientsOf<P>,
+                 std::array<double, std::tuple_size<CoefficientsOf<P>>::value>> &&
     (std::tuple_size_v<CoefficientsOf<P>> > 0);
 
 template <class P>

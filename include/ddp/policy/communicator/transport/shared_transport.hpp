@@ -126,7 +126,8 @@ class SharedTransport {
     const auto part = operation.reduces() ? operation.shard(rank_, ranks_) : operation.data;
     aim([&](int rank) { return part.data() + (rank - rank_) * stride; });
     if (operation.reduces()) {
-      sum_copies(operation, part.size(), operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
+      sum_copies(operation, part.size(),
+                 operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
     } else {
       read_copies(operation);
     }
@@ -146,7 +147,8 @@ class SharedTransport {
       };
       const std::span<std::byte> own = piece(rank_);
       if (operation.reduces()) {
-        for_each_peer([&](int peer) { copy_bytes(piece(peer), cell_in(mailboxes_.outbox(), peer)); });
+        for_each_peer(
+            [&](int peer) { copy_bytes(piece(peer), cell_in(mailboxes_.outbox(), peer)); });
         mailboxes_.exchange();
         aim([&](int rank) {
           return rank == rank_ ? own.data() : cell_in(mailboxes_.inbox(rank), rank_);
@@ -157,7 +159,8 @@ class SharedTransport {
         copy_bytes(own, cell_in(mailboxes_.outbox(), rank_));
         mailboxes_.exchange();
         for_each_peer([&](int peer) {
-          copy_bytes({cell_in(mailboxes_.inbox(peer), peer), piece(peer).size()}, piece(peer).data());
+          copy_bytes({cell_in(mailboxes_.inbox(peer), peer), piece(peer).size()},
+                     piece(peer).data());
         });
       }
     }
