@@ -77,6 +77,7 @@ double step(ddp::World& world, std::size_t elements) {
       report = trainer.step([&](ddp::Backward& /*pass*/) {
         in_closure = bench::seconds_of([&] {
           for (auto& tensor : model.tensors) std::ranges::fill(tensor.grad(), 0.5F);
+          world.barrier();  // As for the peer, whose clock starts when both have their gradients.
         });
         return ddp::Loss{.count = 1};
       });

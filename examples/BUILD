@@ -6,6 +6,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         name = name,
         size = "small",
         srcs = [name + ".cpp"],
+        copts = ["-Og"],  # They are tiny, and compile three times as fast so.
         deps = deps,
     )
     for name, deps in {

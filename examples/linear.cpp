@@ -1,8 +1,6 @@
 // Fits y = x1 + ... + x8 on four processes, with a model written in Eigen.
 #include <iostream>
 
-#include <Eigen/Core>
-
 #include <ddp/ddp.hpp>
 #include <ddp/eigen.hpp>
 

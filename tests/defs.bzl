@@ -8,7 +8,7 @@ def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs)
     Args:
       name: The target.
       srcs: The sources.
-      copts: Further flags. Tests build with -O1, which compiles in two thirds of the time of -O2.
+      copts: Further flags. Tests build with -Og, which compiles faster than any other level.
       deps: What it needs beside the library and the test support.
       size: As for `cc_test`.
       **kwargs: Passed to `cc_test`.
@@ -16,9 +16,8 @@ def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs)
     cc_test(
         name = name,
         srcs = srcs or [name + ".cpp"],
-        copts = ["-O1"] + copts,
+        copts = ["-Og"] + copts,
         size = size,
-        linkstatic = True,
         deps = deps + ["//:ddp", "//tests/support"],
         **kwargs
     )

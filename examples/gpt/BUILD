@@ -14,6 +14,7 @@ cc_library(
         "corpus.hpp",
         "printable.hpp",
     ],
+    linkstatic = True,
 )
 
 cc_library(
@@ -27,6 +28,7 @@ cc_library(
         "progress.hpp",
         "sizes.hpp",
     ],
+    linkstatic = True,
     deps = [
         ":text",
         "//:ddp",
@@ -50,6 +52,7 @@ cc_library(
         "sizes.hpp",
     ],
     copts = NATIVE,
+    linkstatic = True,
     deps = [
         ":text",
         "//:ddp",

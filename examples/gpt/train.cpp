@@ -45,15 +45,14 @@ void train(Gpt& model, const Corpus& corpus, const Flags& flags, ddp::World& wor
 
 /// The ranks share the windows, and add sums and counts, so no token is padded or counted twice.
 double validation_loss(Gpt& model, const Corpus& corpus, ddp::World& world) {
-  double sum = 0;
-  double count = 0;
+  ddp::Loss own;
   for (std::int64_t i = world.rank(); i < corpus.held_out_windows(); i += world.size()) {
     const ddp::Loss loss = model.loss(corpus.held_out_window(i));
-    sum += loss.sum;
-    count += loss.count;
+    own.sum += loss.sum;
+    own.count += loss.count;
   }
-  const double total = world.sum(sum);
-  return total / world.sum(count);
+  const double total = world.sum(own.sum);
+  return total / world.sum(own.count);
 }
 
 void run_rank(const Corpus& corpus, const Flags& flags, ddp::World& world) {

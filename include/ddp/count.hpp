@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 namespace ddp {
 namespace detail {
@@ -31,10 +32,14 @@ class Quantity {
   constexpr operator Stored() const { return value_; }
   // NOLINTEND(google-explicit-constructor)
 
-  constexpr Quantity& operator+=(Quantity other) {
-    value_ += other.value_;
-    return *this;
-  }
+  constexpr Quantity& operator+=(Quantity other) { return *this = value_ + other.value_; }
+  constexpr Quantity& operator-=(Quantity other) { return *this = value_ - other.value_; }
+  constexpr Quantity& operator*=(Quantity other) { return *this = value_ * other.value_; }
+  constexpr Quantity& operator/=(Quantity other) { return *this = value_ / other.value_; }
+  constexpr Quantity& operator++() { return *this += 1; }
+  constexpr Quantity& operator--() { return *this -= 1; }
+  constexpr Quantity operator++(int) { return std::exchange(*this, value_ + 1); }
+  constexpr Quantity operator--(int) { return std::exchange(*this, value_ - 1); }
 
  private:
   Stored value_{};

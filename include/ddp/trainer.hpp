@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <type_traits>
 #include <utility>
 
 #include "ddp/defaults.hpp"
@@ -48,19 +49,23 @@ class Trainer {
   /// Collective. Takes values for any of the policies, and builds the others. Checks that the
   /// ranks are alike, then gives them all rank 0's values and buffers.
   template <class... Given>
-  Trainer(M& model, World& world, Given... given)
+  Trainer(M& model, World& world, Given&&... given)  // NOLINT(*-missing-std-forward)
       : world_{&world},
         object_{supervisor().next_object()},
-        optimizer_{detail::take_policy<Optimizer>(world, given...)},
-        clipping_{detail::take_policy<typename Chosen::Clipping>(world, given...)},
-        schedule_{detail::take_policy<typename Chosen::Schedule>(world, given...)},
-        blueprint_{survey(detail::ModelRef{model},
-                          detail::take_policy<typename Chosen::BucketPolicy>(world, given...))},
-        communicator_{detail::take_policy<Communicator>(world, given...)},
-        replica_{world, communicator_, blueprint_.layout, blueprint_.placement},
+        optimizer_{detail::take_policy<Optimizer, Given...>(world, given...)},
+        clipping_{detail::take_policy<typename Chosen::Clipping, Given...>(world, given...)},
+        schedule_{detail::take_policy<typename Chosen::Schedule, Given...>(world, given...)},
+        blueprint_{
+            survey(detail::ModelRef{model},
+                   detail::take_policy<typename Chosen::BucketPolicy, Given...>(world, given...))},
+        communicator_{detail::take_policy<Communicator, Given...>(world, given...)},
+        replica_{supervisor().guard([&] {
+          return Replica{world, communicator_, blueprint_.layout, blueprint_.placement};
+        })},
         readiness_{blueprint_.layout, blueprint_.placement} {
     detail::check_policies(detail::TypeList<Policies...>{});
-    detail::check_values<Given...>(typename Chosen::All{}, detail::TypeList<Policies...>{});
+    detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
+                                                        detail::TypeList<Policies...>{});
   }
 
   /// Runs a micro-batch, and keeps its gradient for the next `step`. It does not communicate, so
@@ -106,7 +111,7 @@ class Trainer {
       }
       blueprint_.layout.require_unmoved();
       detail::star_of(*world_).barrier(call("values_changed"));
-      replica_.broadcast_values();
+      replica_.broadcast_values(blueprint_.layout);
     });
   }
 
@@ -121,6 +126,8 @@ class Trainer {
   [[nodiscard]] Communicator& communicator() { return communicator_; }
 
  private:
+  using Replica = detail::Replica<Communicator, detail::RuleOf<Optimizer>, Scalar>;
+
   enum class Buckets : bool { hold, send };
   static constexpr float loss_scale = 1;
 
@@ -196,12 +203,12 @@ class Trainer {
   detail::StepPlan plan_;
   detail::Blueprint blueprint_;
   Communicator communicator_;
-  detail::Replica<Communicator, detail::RuleOf<Optimizer>, Scalar> replica_;
+  Replica replica_;
   detail::Readiness readiness_;
   bool is_busy_ = false;
 };
 
 template <class M, class... Policies>
-Trainer(M&, World&, Policies...) -> Trainer<M, Policies...>;
+Trainer(M&, World&, Policies&&...) -> Trainer<M, std::remove_cvref_t<Policies>...>;
 
 }  // namespace ddp

@@ -1,7 +1,6 @@
 // A right program, with mistakes that errors_test.sh switches on one at a time.
 #include <array>
 #include <cstddef>
-#include <cstdint>
 #include <list>
 #include <span>
 #include <string_view>
@@ -65,6 +64,9 @@ struct Communicator {
 #if !defined(NO_ALL_REDUCE)  // all_reduce(std::span<T>)
   static void all_reduce(std::span<float> /*data*/) {}
 #endif
+#if defined(BAD_REDUCE_BUCKET)  // reduce_bucket must take
+  static void reduce_bucket(std::span<float> /*data*/) {}
+#endif
 #if !defined(NO_BROADCAST)  // broadcast(std::span<std::byte>, int root)
   static void broadcast(std::span<std::byte> /*data*/, int /*root*/) {}
 #endif
@@ -90,6 +92,11 @@ void train(Model& model, ddp::World& world) {
   ddp::Trainer<Model, ddp::Sgd> trainer{model, world, ddp::ClipNorm{}};
 #elif defined(NO_VALUE)         // this policy has no default
   ddp::Trainer<Model, ddp::Schedule> trainer{model, world};
+#elif defined(FLOAT_ONLY)       // does not take the type of the gradients
+  ddp::Trainer trainer{model, world, Communicator{}, ddp::Fp64{}};
+#elif defined(COPIED_HOST)      // use std::move
+  ddp::Host host{world};
+  ddp::Trainer trainer{model, world, host};
 #elif defined(BAD_BUCKETS)      // a bucket policy needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::BucketPolicy>{}};
 #elif defined(BAD_SCHEDULE)     // a schedule needs

@@ -10,6 +10,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/data/permutation.hpp"
+#include "ddp/step/loss.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
@@ -89,6 +90,20 @@ TEST_CASE("the orders of a small set are equally likely") {
   double chi_squared = 0;
   for (const auto& [order, count] : counts) chi_squared += (count - 500) * (count - 500) / 500;
   CHECK(chi_squared < 49.7);  // The 99.9th percentile with 23 degrees of freedom.
+}
+
+TEST_CASE("an evaluation counts each sample once, though some ranks have none") {
+  for (const int ranks : {2, 8}) {
+    test::on_threads(ranks, [](ddp::World& world) {
+      ddp::Loss right;
+      for (const std::int64_t id : ddp::Sampler{world, {.samples = 5, .global_batch = 8}}.next()) {
+        right.sum += id == 0 ? 1 : 0;
+        ++right.count;
+      }
+      CHECK(world.sum(right.sum) == 1);
+      CHECK(world.sum(right.count) == 5);
+    });
+  }
 }
 
 TEST_CASE("sizes below 1 are refused by name") {

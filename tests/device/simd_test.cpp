@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -100,24 +101,26 @@ void check_rule(const Optimizer& optimizer) {
     std::vector<T> state(Rule::states * padded);
     std::vector<T> expected_values = values;
     std::vector<T> expected_state = state;
-    const Segment<T> segment{.value = values.data(), .size = size};
     for (std::int64_t step = 1; step <= 5; ++step) {
       std::vector<T> gradients = gradients_for<T>(step, size);
       gradients.resize(padded);
       const auto coefficients = optimizer.coefficients({.step = step, .lr = 0.01});
-      cpu.measure(std::span<const T>{gradients});
-      cpu.update<Rule>(UpdateJob<T>{{{&segment, 1}, gradients.data()},
-                                    state.data(),
-                                    padded,
-                                    coefficients,
-                                    {.count = 3, .max_norm = 2}});
+      const Segment segment{values.data(), gradients.data(), size};
+      const Segments segments{&segment, 1, 0, padded};
+      double sum = 0;
+      ddp::Cpu::measure<T>(segments, &sum);
+      cpu.decide(&sum, {.count = 3, .max_norm = 2});
+      cpu.update<Rule>(UpdateJob<T>{segments, state.data(), padded, coefficients});
 
       const IeeeMode mode;
+      const Exact<double> clip = 2 / (sqrt(Exact<double>{sum}) / 3 + 1e-6);
+      const double factor = (clip / 3).number;
+      REQUIRE(cpu.finish().grad_factor == factor);
       Exact<T> exact[Rule::coefficients];  // NOLINT(*-avoid-c-arrays)
       for (std::size_t k = 0; k < Rule::coefficients; ++k) exact[k] = coefficients.at(k);
       for (std::size_t i = 0; i < size; ++i) {
         typename Rule::template ElementOf<Exact<T>> element{
-            expected_values[i], Exact<T>{gradients[i]} * cpu.finish().grad_factor, {}, exact};
+            expected_values[i], Exact<T>{gradients[i]} * factor, {}, exact};
         for (std::size_t k = 0; k < Rule::states; ++k)
           element.state[k] = expected_state[k * padded + i];
         Optimizer::update(element);
@@ -137,27 +140,58 @@ TEST_CASE_TEMPLATE("the fused update has IEEE 754's bits on every path", T, floa
   check_rule<T>(EveryOperation{});
 }
 
-TEST_CASE_TEMPLATE("the sum of squares adds in one order on every path", T, float, double) {
-  std::vector<T> elements = test::noise<T>(1, 4000);
-  for (T& x : elements) x = (Exact<T>{1} / (Exact<T>{x} + 1.01)).number;
-  std::array<Exact<double>, 16> partial{};
-  for (std::size_t i = 0; i < elements.size(); ++i) {
-    partial.at(i % 16) += Exact<double>{elements[i]} * elements[i];
+template <class T>
+double squares_of(const std::vector<T>& elements) {
+  const Segment segment{.source = elements.data(), .size = std::ssize(elements)};
+  return sum_of_squares<T>({&segment, 1, 0, round_up(segment.size, granule)});
+}
+
+/// Term i goes to column i mod `width`, and then the columns are folded in halves.
+Exact<double> sum_by_columns(std::span<const Exact<double>> terms, std::size_t width) {
+  std::vector<Exact<double>> columns(width);
+  for (std::size_t i = 0; i < terms.size(); ++i) columns[i % width] += terms[i];
+  for (std::size_t half = width / 2; half > 0; half /= 2) {
+    for (std::size_t i = 0; i < half; ++i) columns[i] += columns[half + i];
   }
-  Exact<double> total;
-  for (const Exact<double> part : partial) total += part;
-  on_each_path([&] { CHECK(sum_of_squares<T>(elements) == total.number); });
+  return columns.front();
+}
+
+TEST_CASE_TEMPLATE("the sum of squares adds in one order on every path", T, float, double) {
+  std::vector<T> elements = test::noise<T>(1, 70 * 8192 + 21);
+  std::vector<Exact<double>> squares;
+  for (T& x : elements) {
+    x = (Exact<T>{1} / (Exact<T>{x} + 1.01)).number;
+    squares.push_back(Exact<double>{x} * x);
+  }
+  std::vector<Exact<double>> tiles;
+  for (std::span rest{squares}; !rest.empty();) {
+    const std::span tile = rest.first(std::min<std::size_t>(rest.size(), 8192));
+    tiles.push_back(sum_by_columns(tile, 512 / sizeof(T)));
+    rest = rest.subspan(tile.size());
+  }
+  on_each_path([&] { CHECK(squares_of(elements) == sum_by_columns(tiles, 64).number); });
 }
 
 TEST_CASE("only a non-finite element stops an update") {
   on_each_path([] {
     std::vector<float> elements(32, std::numeric_limits<float>::max());
-    CHECK(decide(sum_of_squares<float>(elements), {.count = 1, .max_norm = 1}).update);
+    CHECK(decide(squares_of(elements), {.count = 1, .max_norm = 1}).update);
     for (const std::uint32_t bits : {0x7f80'0000U, 0xff80'0000U, 0x7fc0'0000U}) {
       elements[21] = std::bit_cast<float>(bits);
-      CHECK(!decide(sum_of_squares<float>(elements), {.count = 1, .max_norm = 1}).update);
+      CHECK(!decide(squares_of(elements), {.count = 1, .max_norm = 1}).update);
     }
   });
+}
+
+TEST_CASE("zeroing, also past the cache, clears a run at any address and nothing beside it") {
+  for (const std::int64_t size : {3, 9'000'001}) {
+    std::vector<float> floats(static_cast<std::size_t>(size) + 7, 1);
+    const std::array<Segment, 2> rows{
+        {{.target = &floats[1], .size = 2}, {.target = &floats[5], .size = size}}};
+    ddp::Cpu::zero<float>({rows.data(), 2, 0, granule + size});
+    CHECK(std::ranges::count(floats, 0) == size + 2);
+    CHECK(floats[0] + floats[3] + floats[4] + floats.end()[-2] + floats.back() == 5);
+  }
 }
 
 TEST_CASE("arrays are summed from first to last, up to the last element and no further") {

@@ -10,7 +10,8 @@ cc_library(
         "reference.cpp",
     ],
     hdrs = glob(["*.hpp"]),
-    copts = ["-O1"],
+    copts = ["-Og"],
+    linkstatic = True,
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//:ddp",

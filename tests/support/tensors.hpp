@@ -39,6 +39,8 @@ class Tensors {
     return tensors_[i].is_own ? tensors_[i].own_grad.span() : tensors_[i].parameter.grad();
   }
 
+  void move_own_gradient(std::size_t i) { tensors_[i].own_grad = Array<T>{grad(i).size()}; }
+
   /// All values, one tensor after the other.
   std::vector<T> values() {
     std::vector<T> all;

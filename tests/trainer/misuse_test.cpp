@@ -4,6 +4,7 @@
 #include <exception>
 #include <functional>
 #include <initializer_list>
+#include <new>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -70,6 +71,24 @@ TEST_CASE("settings that differ between ranks are an error from the start") {
                     Trainer{model, world, ddp::ClipNorm{1.0 + world.rank()}};
                   },
                   {"the clipping norm is 1 on rank 0, but 2 on rank 1"});
+}
+
+struct OutOfMemory : test::Communicator {
+  explicit OutOfMemory(ddp::World& world) : test::Communicator{world}, rank{world.rank()} {}
+  [[nodiscard]] ddp::Memory allocate(std::size_t /*bytes*/) const {
+    if (rank == 1) throw std::bad_alloc{};
+    return {};
+  }
+  int rank;
+};
+
+TEST_CASE("one rank that cannot allocate its arena is named on all") {
+  check_all_throw(2,
+                  [](ddp::World& world) {
+                    Model model{{0}};
+                    ddp::Trainer<Model, OutOfMemory>{model, world};
+                  },
+                  {"rank 1 failed: std::bad_alloc"});
 }
 
 /// Three ranks step, but rank 1 does `oddity` instead. All must throw, and keep their values.
@@ -171,7 +190,9 @@ TEST_CASE("ready refuses what is not a whole gradient of the model, once") {
 
 TEST_CASE("storage that moved is named before it is touched") {
   check_oddity([](auto&, Model& model, auto&) { model = Model{{2, 2}}; },
-               {"rank 1", "the value of '0.w' has moved"});
+               {"rank 1", "'0.w' has been replaced"});
+  check_oddity([](auto&, Model& model, auto&) { model.move_own_gradient(1); },
+               {"rank 1", "the gradient of '1.w' has moved"});
 }
 
 struct Growing {

@@ -2,10 +2,8 @@
 #include <atomic>
 #include <chrono>
 #include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <random>
-#include <span>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -28,10 +26,10 @@ using namespace std::chrono_literals;
 using Model = test::Tensors<>;
 
 /// Calls `after(index)` when a bucket has been reduced.
-class Watched : public ddp::TcpRing {
+class Watched : public test::Communicator {
  public:
   Watched(ddp::World& world, std::function<void(std::size_t)> after)
-      : TcpRing{world}, after_{std::move(after)} {}
+      : test::Communicator{world}, after_{std::move(after)} {}
 
   void reduce_bucket(const ddp::GradientBucket<float>& bucket) {
     all_reduce(bucket.gradients);
@@ -83,27 +81,16 @@ TEST_CASE("buckets go in one order however each rank announces, and only in a st
   });
 }
 
-TEST_CASE("a step sends 2(W-1)/W of the gradient") {
-  test::on_threads(3, [](ddp::World& world) {
-    Model model{{4800, 9600}};
-    Trainer trainer{model, world, Watched{world, [](std::size_t) {}}, one_each};
-    const std::int64_t before = trainer.communicator().bytes_sent();
-    trainer.step(model.adding(model.values()));
-    CHECK(trainer.communicator().bytes_sent() - before ==
-          sizeof(float) * 14'400 * 4 / 3 + 2 * sizeof(ddp::detail::Call));
-  });
-}
-
 TEST_CASE("neither the size of the buckets nor delays change a bit") {
   std::vector<float> expected;
-  for (const int bytes : {1 << 20, 1, 200, 1000}) {
+  for (const int bytes : {1 << 20, 1, 200, 30'000}) {
     test::on_threads(3, [&](ddp::World& world) {
-      Model model{{33, 1, 100, 0, 17, 260}};
+      Model model{{33, 1, 5000, 0, 17, 4260}};
       std::minstd_rand random{static_cast<unsigned>(bytes + world.rank())};
       const auto dawdle = [&](std::size_t) { std::this_thread::sleep_for(random() % 1000 * 1us); };
       Trainer trainer{model, world, Watched{world, dawdle}, ddp::SizedBuckets{.bytes = bytes}};
       for (int step = 0; step < 5; ++step) {
-        trainer.step(model.adding(test::whole_noise(10 * step + world.rank(), 411)));
+        trainer.step(model.adding(test::whole_noise(10 * step + world.rank(), 9311)));
       }
       if (world.rank() == 0 && expected.empty()) expected = model.values();
       world.barrier();

@@ -22,6 +22,9 @@ namespace {
 
 constexpr std::size_t features = 6003;
 
+template <class Communicator>
+using Trainer = ddp::Trainer<test::Tensors<>, Communicator, ddp::ClipNorm, ddp::Schedule>;
+
 struct Run {
   std::vector<double> values;
   std::vector<double> losses;
@@ -30,11 +33,11 @@ struct Run {
 
 /// Least squares on seeded data. An epoch is batches of 10, 10 and 3, so some ranks go without.
 template <class Communicator>
-Run fit(ddp::World& world, double rate_factor = 1) {
+Run fit(ddp::World& world, double rate_factor = 1, int bucket_bytes = 2000) {
   test::Tensors model{{5000, 3, 1000}};
-  ddp::Trainer<decltype(model), Communicator, ddp::ClipNorm, ddp::Schedule> trainer{
-      model, world, ddp::AdamW{.lr = 1e-4, .eps = 1e-3}, ddp::SizedBuckets{.bytes = 2000},
-      ddp::Schedule{[=](std::int64_t) { return rate_factor; }}};
+  Trainer<Communicator> trainer{model, world, ddp::AdamW{.lr = 1e-4, .eps = 1e-3},
+                                ddp::SizedBuckets{.bytes = bucket_bytes},
+                                ddp::Schedule{[=](std::int64_t) { return rate_factor; }}};
   ddp::Sampler sampler{world, {.samples = 23, .global_batch = 10}};
   Run run;
   while (trainer.steps() < 12) {
@@ -84,6 +87,26 @@ TEST_CASE_TEMPLATE("replicas agree when each process takes another SIMD path", C
     return fit<Communicator>(world).replicas_agree ? 0 : 1;
   });
   CHECK_MESSAGE(status == 0, errors);
+}
+
+TEST_CASE("over shared memory, even inexact sums do not depend on the size of the buckets") {
+  test::on_threads(3, [](ddp::World& world) {
+    const Run small = fit<ddp::SharedMemory>(world, 1, 1);
+    const Run large = fit<ddp::SharedMemory>(world, 1, 1 << 20);
+    CHECK(test::same_bits(small.values, large.values));
+  });
+}
+
+TEST_CASE("over the ring, a step sends 2(W-1)/W of the gradient") {
+  test::on_threads(3, [](ddp::World& world) {
+    test::Tensors model{{4800, 9600}};
+    Trainer<ddp::TcpRing> trainer{model, world, ddp::SizedBuckets{.bytes = 1},
+                                  ddp::Schedule{[](std::int64_t) { return 1.0; }}};
+    const std::int64_t before = trainer.communicator().bytes_sent();
+    trainer.step(model.adding(model.values()));
+    CHECK(trainer.communicator().bytes_sent() - before ==
+          sizeof(float) * 14'400 * 4 / 3 + 2 * sizeof(ddp::detail::Call));
+  });
 }
 
 TEST_CASE("replicas agree when their maths libraries differ in the last bits") {

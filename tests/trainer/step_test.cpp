@@ -61,6 +61,25 @@ TEST_CASE("a count may be a fraction") {
   });
 }
 
+TEST_CASE("a count so small that the mean overflows is a non-finite step") {
+  on_threads(2, [](ddp::World& world) {
+    Model model{{1}};
+    SgdTrainer<Model> trainer{model, world, unit_sgd};
+    CHECK(!trainer.step(model.adding({1e-37F}, {.count = 1e-40})).updated);
+    CHECK(std::isinf(trainer.step(model.adding({1e30F}, {.count = 1e-10})).grad_norm));
+    CHECK(model.values() == Floats{0});
+  });
+}
+
+TEST_CASE("an infinite value, such as a mask's, stays what it is") {
+  on_threads(1, [](ddp::World& world) {
+    Model model{{1, 1}};
+    test::write(model.value(1), {-infinity});
+    SgdTrainer<Model>{model, world, unit_sgd}.step(model.adding({1, 0}));
+    CHECK(model.values() == Floats{-1, -infinity});
+  });
+}
+
 TEST_CASE("with a count of 0 everywhere there is no update and no NaN, however often") {
   on_threads(2, [](ddp::World& world) {
     Model model{{1, 1}};

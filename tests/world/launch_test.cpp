@@ -103,6 +103,21 @@ TEST_CASE_TEMPLATE("a rank that is killed in a step is named by the others at on
   }
 }
 
+TEST_CASE("a rank that stops after its last call is not waited for either") {
+  const auto [status, errors] =
+      on_processes({.ranks = 2, .timeout = 1s, .grace = 100ms}, [&](ddp::World& world) {
+        world.barrier();
+        if (world.rank() == 1) ::kill(::getpid(), SIGSTOP);
+        return 0;
+      });
+  CHECK(status == 1);
+  check_mentions(errors, {"rank 1 has been stopped for 1 s"});
+}
+
+TEST_CASE("a status that the system would cut to 0 still fails the job") {
+  CHECK(on_processes({}, [](ddp::World&) { return 256; }).status == 1);
+}
+
 TEST_CASE("a frozen rank is named after the timeout, and killed") {
   for (const int victim : {1, 0}) {
     const auto [status, errors] =
@@ -138,13 +153,16 @@ class BackgroundJob {
     if (launcher_ == 0) {
       ::setpgid(0, 0);
       static_cast<void>(::signal(SIGINT, SIG_DFL));
-      ::_exit(on_processes({.ranks = ranks, .timeout = timeout}, [&](ddp::World& world) {
-                ddp::SharedMemory shared{world};
-                const ddp::Memory memory = shared.allocate(1 << 20);
-                board_->ids.at(static_cast<std::size_t>(world.rank())) = ::getpid();
-                while (!world.max(board_->stop.load())) shared.all_reduce(memory.as<float>());
-                return 0;
-              }).status);
+      ::_exit(on_processes({.ranks = ranks, .timeout = timeout, .busy_timeout = timeout},
+                           [&](ddp::World& world) {
+                             ddp::SharedMemory shared{world};
+                             const ddp::Memory memory = shared.allocate(1 << 20);
+                             board_->ids.at(static_cast<std::size_t>(world.rank())) = ::getpid();
+                             while (!world.max(board_->stop.load()))
+                               shared.all_reduce(memory.as<float>());
+                             return 0;
+                           })
+                  .status);
     }
     for (const auto& id : board_->ids) {
       while (id == 0) std::this_thread::sleep_for(1ms);

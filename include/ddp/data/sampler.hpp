@@ -29,12 +29,8 @@ struct SamplerOptions {
 class Sampler {
  public:
   Sampler(const World& world, const SamplerOptions& options) : world_{&world}, options_{options} {
-    if (options.samples < 1) {
-      throw_not_positive("samples", options.samples);
-    }
-    if (options.global_batch < 1) {
-      throw_not_positive("global_batch", options.global_batch);
-    }
+    if (options.samples < 1) throw_not_positive("samples", options.samples);
+    if (options.global_batch < 1) throw_not_positive("global_batch", options.global_batch);
   }
 
   /// This rank's part of the next global batch. The parts, in rank order, make up the batch. They

@@ -16,6 +16,21 @@ inline std::uint64_t opaque_bits(double x) {
   return bits;
 }
 
+/// `x`, of which the optimiser then knows nothing: not even that it is the same as another.
+inline double opaque(double x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+x"(x));
+#else
+  asm volatile("" : "+w"(x));
+#endif
+  return x;
+}
+
+/// Correctly rounded under any flags. `-ffast-math` would multiply by a reciprocal.
+inline double quotient(double a, double b) { return opaque(opaque(a) / opaque(b)); }
+
+inline double infinity() { return opaque(std::bit_cast<double>(double_exponent_bits)); }
+
 inline bool is_finite(double x) {
   return (opaque_bits(x) & double_exponent_bits) != double_exponent_bits;
 }

@@ -6,3 +6,6 @@
 
 /// Marks an optimizer's `update`, and any helper that it calls.
 #define DDP_RULE DDP_INLINE
+
+/// Unrolls a loop of a short, fixed length, so that the arrays that it indexes stay in registers.
+#define DDP_UNROLL _Pragma("GCC unroll 16")

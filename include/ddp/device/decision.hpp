@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <limits>
 
 #include "ddp/detail/numeric.hpp"
 
@@ -10,6 +11,8 @@ namespace ddp::detail {
 struct DecisionInputs {
   double count = 0;
   double max_norm = 0;
+  /// The largest number of the type in which the update computes.
+  double largest = std::numeric_limits<float>::max();
 };
 
 /// Whether and how to apply a reduced gradient. Equal inputs give every rank the same one.
@@ -23,11 +26,14 @@ struct Decision {
 inline Decision decide(double sum_of_squares, const DecisionInputs& inputs) {
   constexpr double clip_epsilon = 1e-6;  // PyTorch's.
   if (inputs.count == 0) return {};
-  const double norm = std::sqrt(sum_of_squares) / inputs.count;
-  if (!is_finite(sum_of_squares)) return {.grad_norm = norm};
+  const double norm = quotient(std::sqrt(sum_of_squares), inputs.count);
+  if (!is_finite(norm)) return {.grad_norm = norm};
   const double padded_norm = norm + clip_epsilon;
-  const double clip = padded_norm > inputs.max_norm ? inputs.max_norm / padded_norm : 1;
-  return {.grad_norm = norm, .grad_factor = clip / inputs.count, .update = true};
+  const double clip = padded_norm > inputs.max_norm ? quotient(inputs.max_norm, padded_norm) : 1;
+  const double factor = quotient(clip, inputs.count);
+  // A tiny count can make the mean of finite gradients overflow.
+  if (factor > inputs.largest || norm * clip > inputs.largest) return {.grad_norm = infinity()};
+  return {.grad_norm = norm, .grad_factor = factor, .update = true};
 }
 
 }  // namespace ddp::detail

@@ -4,8 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "ddp/device/arena_view.hpp"
-#include "ddp/device/decision.hpp"
+#include "ddp/device/segment.hpp"
 
 namespace ddp {
 
@@ -45,13 +44,13 @@ struct Rule {
 /// The arguments of the fused update.
 template <class T>
 struct UpdateJob {
-  ArenaView<T> arena;
+  /// The targets are the values, and the sources their reduced gradients, in an arena.
+  Segments segments;
   /// The optimizer's state arrays, on the device, each `state_pitch` elements after the last.
   T* state = nullptr;
   std::int64_t state_pitch = 0;
   /// The coefficients of each group in turn, on the host.
   std::span<const double> coefficients;
-  DecisionInputs decision;
 };
 
 }  // namespace detail

@@ -74,6 +74,7 @@ class Layout {
       }
       const Descriptor& known = tensors_[visits_[visit++]];
       if (!known.is_trained && !now.is_trained) return;  // A step does not touch buffers.
+      if (now.movable != nullptr && !same_place(now.value, known.value)) throw_replaced(name);
       if (!same_place(now.value, known.value)) throw_moved("the value", name);
       if (!same_place(now.grad, known.grad)) throw_moved("the gradient", name);
     });
@@ -141,6 +142,10 @@ class Layout {
         throw_error(low.part, "'", *low.name, "' and ", high.part, "'", *high.name, "' overlap");
       }
     }
+  }
+
+  [[noreturn]] static void throw_replaced(const Name& name) {
+    throw_error("the parameter '", name, "' has been replaced, or taken by a newer trainer");
   }
 
   [[noreturn]] static void throw_moved(const char* part, const Name& name) {

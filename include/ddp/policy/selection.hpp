@@ -61,11 +61,21 @@ void check_values(TypeList<Chosen...> /*chosen*/, TypeList<Listed...> /*listed*/
   }
 }
 
-/// The given value of type `Policy`; or else one built from the world, or by default.
+/// The given value of type `Policy`; or else one built from the world, or by default. `Given` is
+/// as it was deduced for forwarding references: a temporary is moved, and a named value copied.
 template <class Policy, class... Given>
 Policy take_policy(World& world, Given&... given) {
   if constexpr (count_of<Policy, Given...> == 1) {
     return std::move(std::get<Policy&>(std::tie(given...)));
+  } else if constexpr (count_of<Policy, std::remove_cvref_t<Given>...> == 1) {
+    if constexpr (std::copy_constructible<Policy>) {
+      return std::get<const Policy&>(std::tie(std::as_const(given)...));
+    } else {
+      static_assert(never<Policy>,
+                    "ddp: a trainer owns its policies, and this one cannot be copied. Pass a "
+                    "temporary, or use std::move.");
+      __builtin_unreachable();
+    }
   } else if constexpr (std::constructible_from<Policy, World&>) {
     return Policy(world);
   } else if constexpr (std::default_initializable<Policy>) {

@@ -10,7 +10,7 @@
 
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/device/arena_view.hpp"
+#include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/parameter.hpp"

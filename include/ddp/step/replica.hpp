@@ -2,13 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/device/arena_view.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
+#include "ddp/device/segment.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/step/arena.hpp"
@@ -33,11 +34,14 @@ class Replica {
         arena_{device_, layout, placement,
                allocate_for(communicator, device_, bytes(placement.size()))},
         state_pitch_{placement.size() + state_gap},
-        state_{device_.allocate(bytes(state_pitch_) * Rule::states)} {
-    for (const Descriptor& tensor : layout.tensors()) {
-      if (!tensor.is_trained) broadcast(tensor.value);
-    }
-    broadcast_values();
+        state_{device_.allocate(bytes(state_pitch_) * Rule::states)},
+        sum_of_squares_{device_.allocate(sizeof(double))} {
+    broadcast([&](const auto& send) {
+      for (const Descriptor& tensor : layout.tensors()) {
+        if (!tensor.is_trained) send(tensor.value);
+      }
+    });
+    broadcast_values(layout);
   }
 
   Replica(const Replica&) = delete;
@@ -45,21 +49,20 @@ class Replica {
   ~Replica() = default;
 
   /// Collective.
-  void broadcast_values() {
-    const bool is_root = supervisor_->rank() == 0;
-    if (supervisor_->size() == 1) return;
-    if (is_root) arena_.stage_values(device_);
-    broadcast(std::as_writable_bytes(arena_.gradients()));
-    if (!is_root) arena_.unstage_values(device_);
-    zero_gradients();
-    device_.finish();
+  void broadcast_values(const Layout& layout) {
+    broadcast([&](const auto& send) {
+      send(arena_.parameter_values());
+      for (const Descriptor& tensor : layout.tensors()) {
+        if (tensor.is_trained && tensor.movable == nullptr) send(tensor.value);
+      }
+    });
   }
 
-  void zero_gradients() { device_.zero(arena_.view()); }
+  void zero_gradients() { device_.template zero<T>(arena_.zeroing()); }
 
   /// Starts to reduce a bucket whose gradients are final, and returns at once.
   void send(std::size_t bucket) {
-    device_.pack(arena_.view(bucket));
+    device_.template assign<T>(arena_.packing(bucket));
     device_.communicate(reduce_, bucket);
   }
 
@@ -70,12 +73,13 @@ class Replica {
 
   /// One pass for the norm of the reduced gradient, and one for all the rest.
   Decision update(const StepPlan& plan) {
-    device_.measure(std::span<const T>{arena_.gradients()});
-    device_.template update<Rule>(UpdateJob<T>{.arena = arena_.view(),
+    double* sum = sum_of_squares_.as<double>().data();
+    device_.template measure<T>(arena_.updating(), sum);
+    device_.decide(sum, {plan.total().count, plan.max_norm(), std::numeric_limits<T>::max()});
+    device_.template update<Rule>(UpdateJob<T>{.segments = arena_.updating(),
                                                .state = state_.as<T>().data(),
                                                .state_pitch = state_pitch_,
-                                               .coefficients = plan.coefficients(),
-                                               .decision = {plan.total().count, plan.max_norm()}});
+                                               .coefficients = plan.coefficients()});
     return device_.finish();
   }
 
@@ -87,12 +91,14 @@ class Replica {
     return static_cast<std::size_t>(elements) * sizeof(T);
   }
 
-  void broadcast(std::span<std::byte> data) {
+  /// Gives all ranks rank 0's copy of each array that `list` passes to its argument.
+  void broadcast(const auto& list) {
     const auto task = [&](std::size_t /*unused*/) {
-      in_lane([&] { communicator_->broadcast(data, 0); });
+      in_lane([&] { list([&](std::span<std::byte> data) { communicator_->broadcast(data, 0); }); });
     };
     device_.communicate(task, 0);
     device_.await_communication();
+    device_.finish();
   }
 
   /// A failure in the communication lane must reach the peers without waiting for the closure.
@@ -116,6 +122,7 @@ class Replica {
   Arena<T> arena_;
   std::int64_t state_pitch_;
   Memory state_;
+  Memory sum_of_squares_;
   Reduce reduce_{this};
 };
 

@@ -11,7 +11,6 @@
 #include <iostream>
 #include <memory>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -38,7 +37,7 @@ namespace detail {
 struct RankRecord {
   bool completed;
   int status;
-  /// The job's first failure, if this rank was told of one, even if it then returned 0.
+  /// The job's first failure, if this rank knew of one, even if it then returned 0.
   std::array<char, max_failure_bytes + 1> failure;
 
   void set_failure(std::string_view reason) { reason.copy(failure.data(), max_failure_bytes); }
@@ -53,14 +52,14 @@ inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, Ran
     record.status = EXIT_FAILURE;
     supervisor.report(describe_current_exception(world.rank()));
   }
-  if (supervisor.has_seen_failure()) record.set_failure(supervisor.verdict().reason());
+  if (supervisor.verdict().is_settled()) record.set_failure(supervisor.verdict().reason());
 }
 
 /// The ranks of a job as processes of this machine. Those still running end with this object.
 class LocalJob {
  public:
   LocalJob(const LaunchOptions& options, FunctionRef<int(World&)> body)
-      : grace_{options.grace},
+      : options_{options},
         records_{map_memory(static_cast<std::size_t>(options.ranks) * sizeof(RankRecord),
                             MAP_SHARED | MAP_ANONYMOUS)} {
     std::vector<Membership> members = connect_locally(static_cast<int>(options.ranks));
@@ -85,14 +84,16 @@ class LocalJob {
   /// Waits until all ranks have ended, or the grace after a failure has. Prints the failure once.
   int finish() {
     for (Seconds nap = shortest_nap; reap_ended_ranks(); nap = std::min(2 * nap, longest_nap)) {
-      if (since_failure_ && since_failure_->elapsed() > grace_) {
+      if (since_failure_ && since_failure_->elapsed() > options_.grace) {
         blame(Evidence::hearsay, EXIT_FAILURE, job_failure_);
         break;
       }
+      watch_for_stopped_rank();
       std::this_thread::sleep_for(nap);
     }
     if (status_ != 0) std::cerr << concat("ddp: ", cause_, "\n");
-    return status_;
+    // The system keeps only the low byte of a status.
+    return status_ != 0 && static_cast<unsigned char>(status_) == 0 ? EXIT_FAILURE : status_;
   }
 
  private:
@@ -112,8 +113,25 @@ class LocalJob {
     for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
       if (const auto ending = ranks_[rank].reap()) examine(rank, *ending);
     }
-    return std::any_of(ranks_.begin(), ranks_.end(),
-                       [](const ChildProcess& rank) { return rank.is_running(); });
+    return running_ranks() > 0;
+  }
+
+  [[nodiscard]] std::ptrdiff_t running_ranks() const {
+    return std::count_if(ranks_.begin(), ranks_.end(),
+                         [](const ChildProcess& rank) { return rank.is_running(); });
+  }
+
+  /// Heartbeats find a stopped rank only while its peers are still there.
+  void watch_for_stopped_rank() {
+    const Seconds lap = since_looking_.lap(10 * longest_nap);
+    const auto stopped = std::find_if(ranks_.begin(), ranks_.end(),
+                                      [](const ChildProcess& rank) { return rank.is_stopped(); });
+    const bool one_has_ended = running_ranks() < std::ssize(ranks_);
+    stopped_for_ = one_has_ended && stopped != ranks_.end() ? stopped_for_ + lap : Seconds{};
+    if (stopped_for_ <= options_.timeout || since_failure_) return;
+    job_failure_ = concat("rank ", stopped - ranks_.begin(), " has been stopped for ",
+                          options_.timeout.count(), " s");
+    since_failure_.emplace();
   }
 
   void examine(std::size_t rank, ChildProcess::Ending ending) {
@@ -143,9 +161,11 @@ class LocalJob {
     cause_ = std::move(cause);
   }
 
-  Seconds grace_;
+  LaunchOptions options_;
   std::shared_ptr<std::byte> records_;
   std::vector<ChildProcess> ranks_;
+  Stopwatch since_looking_;
+  Seconds stopped_for_{};
   std::optional<Stopwatch> since_failure_;
   std::string job_failure_;
   Evidence evidence_ = Evidence::none;

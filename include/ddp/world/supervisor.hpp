@@ -23,10 +23,18 @@
 
 namespace ddp::detail {
 
+/// An error that every rank throws at the same place. It names its cause already.
+class CommonError : public Error {
+ public:
+  using Error::Error;
+};
+
 /// "rank 2 failed: <message>", for the exception that is being handled.
 inline std::string describe_current_exception(int rank) {
   try {
     throw;
+  } catch (const CommonError& error) {
+    return error.what();
   } catch (const std::exception& error) {
     return concat("rank ", rank, " failed: ", error.what());
   } catch (...) {
@@ -81,7 +89,6 @@ class Supervisor {
   /// Fails the job, and returns its first failure, which may be another.
   const std::string& report(std::string_view reason) {
     watchdog_.complain(reason);
-    failure_seen_ = true;
     return verdict_.reason();
   }
 
@@ -90,9 +97,6 @@ class Supervisor {
   void throw_if_failed() {
     if (verdict_.is_settled()) fail(verdict_.reason());
   }
-
-  /// Whether this rank's program has been told of a failure.
-  [[nodiscard]] bool has_seen_failure() const { return failure_seen_; }
 
   /// For a data link that has closed. The peer may only be leaving because of a third rank, so
   /// the watchdog gets time to find the cause.
@@ -121,7 +125,6 @@ class Supervisor {
   int size_;
   LaunchOptions options_;
   std::atomic<std::int32_t> objects_ = 0;
-  std::atomic<bool> failure_seen_ = false;
   CallLog log_;
   Verdict verdict_;
   Watchdog watchdog_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <concepts>
+#include <cstddef>
 #include <optional>
 #include <span>
 #include <string>
@@ -10,7 +11,6 @@
 #include <utility>
 
 #include "ddp/detail/text.hpp"
-#include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/star.hpp"
@@ -26,7 +26,7 @@ inline void throw_if_any_complains(World& world, const Call& call, std::string_v
     if (first.empty()) first.assign(next.begin(), next.end());
   };
   const auto first = star_of(world).combine(call, std::as_bytes(std::span{complaint}), keep_first);
-  if (!first.empty()) throw Error{decode<std::string>(first)};
+  if (!first.empty()) throw CommonError{decode<std::string>(first)};
 }
 
 /// Collective. Returns `make()`, unless that throws on some rank: then every rank throws.

@@ -30,12 +30,12 @@ class Wait {
       relax();
       return false;
     }
-    const Seconds waited = (watch_ ? *watch_ : watch_.emplace()).elapsed();
-    if (waited < yielding_time) {
+    waited_ += (watch_ ? *watch_ : watch_.emplace()).lap(10 * nap);
+    if (waited_ < yielding_time) {
       ::sched_yield();
       return false;
     }
-    supervisor_->check_wait(waited);
+    supervisor_->check_wait(waited_);
     return true;
   }
 
@@ -62,6 +62,7 @@ class Wait {
   Supervisor* supervisor_;
   int spins_;
   std::optional<Stopwatch> watch_;
+  Seconds waited_{};
 };
 
 }  // namespace ddp::detail

@@ -120,8 +120,7 @@ class Watchdog {
     conditions_.back() = wake_.is_set();
     sleep_until_any(conditions_, limit);
     wake_.clear();
-    // Time in which this process did not run either (Ctrl-Z, a suspended machine) is no silence.
-    const Seconds waited = std::min(std::exchange(since_listening_, {}).elapsed(), 2 * period_);
+    const Seconds waited = since_listening_.lap(2 * period_);
     for (HeartbeatLink& link : links_) link.receive(waited);
   }
 

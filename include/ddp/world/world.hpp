@@ -4,14 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "ddp/count.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/link.hpp"
@@ -73,6 +71,16 @@ class World {
       if (detail::is_nan(static_cast<double>(a))) return a;
       return detail::is_nan(static_cast<double>(b)) || a < b ? b : a;
     });
+  }
+
+  template <class Stored>
+  [[nodiscard]] Stored sum(detail::Quantity<Stored> count) {
+    return sum(Stored{count});
+  }
+
+  template <class Stored>
+  [[nodiscard]] Stored max(detail::Quantity<Stored> count) {
+    return max(Stored{count});
   }
 
   /// The root's `x`. A vector or a string may have any length on the other ranks.

@@ -55,11 +55,18 @@ class ChildProcess {
 
   [[nodiscard]] bool is_running() const { return id_ > 0; }
 
+  /// As of the last `reap`.
+  [[nodiscard]] bool is_stopped() const { return is_stopped_; }
+
   /// How the child ended, the first time that it is found to have. Never blocks. A program that
   /// ignores SIGCHLD gets no details from the system, and sees status 0.
   std::optional<Ending> reap() {
     int details = 0;
-    if (!is_running() || ::waitpid(id_, &details, WNOHANG) == 0) return std::nullopt;
+    if (!is_running() || ::waitpid(id_, &details, WNOHANG | WUNTRACED | WCONTINUED) == 0) {
+      return std::nullopt;
+    }
+    is_stopped_ = WIFSTOPPED(details);
+    if (is_stopped_ || WIFCONTINUED(details)) return std::nullopt;
     id_ = 0;
     if (WIFSIGNALED(details)) return Ending{.signal = WTERMSIG(details)};
     return Ending{.status = WEXITSTATUS(details)};
@@ -73,6 +80,7 @@ class ChildProcess {
   }
 
   pid_t id_ = 0;
+  bool is_stopped_ = false;
 };
 
 }  // namespace ddp::detail

@@ -1,21 +1,22 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <exception>
 #include <memory>
 #include <span>
 
 #include "ddp/detail/bytes.hpp"
-#include "ddp/device/arena_view.hpp"
 #include "ddp/device/cpu/norm.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/ieee_mode.hpp"
 #include "ddp/device/cpu/update.hpp"
 #include "ddp/device/cpu/worker.hpp"
+#include "ddp/device/cpu/zero.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
+#include "ddp/device/segment.hpp"
 
 namespace ddp {
 
@@ -39,34 +40,30 @@ class Cpu {
   void abandon_communication() { worker_->drain(); }
 
   template <class T>
-  static void zero(const detail::ArenaView<T>& arena) {
-    for (const detail::Segment<T>& segment : arena.segments) {
-      if (segment.model_grad != nullptr) {
-        std::fill_n(segment.model_grad, segment.size, T{});
-      } else {
-        std::fill_n(arena.gradients + segment.offset, segment.padded_size(), T{});
-      }
+  static void zero(const detail::Segments& segments) {
+    detail::zero_targets(segments, sizeof(T));
+  }
+
+  template <class T>
+  static void assign(const detail::Segments& segments) {
+    for (const detail::Segment& segment : segments) {
+      std::memcpy(segment.target, segment.source,
+                  static_cast<std::size_t>(segment.size) * sizeof(T));
     }
   }
 
   template <class T>
-  static void pack(const detail::ArenaView<T>& arena) {
-    for (const detail::Segment<T>& segment : arena.segments) {
-      if (segment.model_grad == nullptr) continue;
-      T* padding = std::copy_n(segment.model_grad, segment.size, arena.gradients + segment.offset);
-      std::fill_n(padding, segment.padded_size() - segment.size, T{});
-    }
+  static void measure(const detail::Segments& segments, double* sum) {
+    *sum = detail::sum_of_squares<T>(segments);
   }
 
-  template <class T>
-  void measure(std::span<const T> gradients) {
-    sum_of_squares_ = detail::sum_of_squares(gradients);
+  void decide(const double* sum_of_squares, const detail::DecisionInputs& inputs) {
+    const detail::IeeeMode mode;
+    decision_ = detail::decide(*sum_of_squares, inputs);
   }
 
   template <class Rule, class T>
   void update(const detail::UpdateJob<T>& job) {
-    const detail::IeeeMode mode;
-    decision_ = detail::decide(sum_of_squares_, job.decision);
     detail::UpdateKernel<Rule, T> kernel{job, decision_.grad_factor};
     if (decision_.update) detail::run_simd(kernel);
   }
@@ -75,7 +72,6 @@ class Cpu {
 
  private:
   std::unique_ptr<detail::Worker> worker_ = std::make_unique<detail::Worker>();
-  double sum_of_squares_ = 0;
   detail::Decision decision_;
 };
 

@@ -1,48 +1,78 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
-#include <span>
+#include <cstdint>
 
 #include "ddp/device/annotations.hpp"
-#include "ddp/device/arena_view.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
+#include "ddp/device/norm_order.hpp"
+#include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
 
-/// Element i goes to partial sum i mod `granule`, whatever the width of the registers that hold
-/// those sums. So the order of the additions, and the result, is the same on every path.
+/// Follows `norm_order.hpp`, whatever the width of the registers.
 template <class T>
 struct SumOfSquaresKernel {
-  std::span<const T> elements;
+  Segments segments;
   double result = 0;
 
   template <class Isa>
   DDP_INLINE void run() {
     using Number = Pack<double, Isa>;
-    constexpr auto width = static_cast<std::size_t>(granule);
-    std::array<Number, width / Number::lanes> sums{};
-    for (std::size_t i = 0; i < elements.size(); i += width) {
-#pragma GCC unroll 8
-      for (std::size_t k = 0; k < sums.size(); ++k) {
-        const Number x = Number::widen(elements.data() + i + k * Number::lanes);
-        sums[k] += x * x;
+    alignas(Number) std::array<double, norm_columns<T>> columns{};
+    alignas(Number) std::array<double, norm_columns<double>> tiles{};
+    for (const Segment& segment : segments) {
+      const T* elements = static_cast<const T*>(segment.source);
+      const std::int64_t size = segment.size;
+      for (std::int64_t i = 0, at = segment.offset; i < size; i += granule) {
+        double* sums = &columns[static_cast<std::size_t>(at) % columns.size()];
+        if (i + granule <= size) {
+          add_squares<Number>(elements + i, sums);
+        } else {
+          std::array<T, granule> padded{};
+          std::copy(elements + i, elements + size, padded.begin());
+          add_squares<Number>(padded.data(), sums);
+        }
+        at += granule;
+        if (at % norm_tile == 0 || at == segments.stop) {
+          double& sum = tiles[static_cast<std::size_t>((at - 1) / norm_tile) % tiles.size()];
+          sum = opaque(sum + fold<Number>(columns));
+          columns = {};
+        }
       }
     }
-    std::array<double, width> partial{};
-#pragma GCC unroll 8
-    for (std::size_t k = 0; k < sums.size(); ++k) sums[k].store(&partial[k * Number::lanes]);
-    Number total;
-    for (const double part : partial) total += part;
-    total.store(&result, 1);
+    result = fold<Number>(tiles);
+  }
+
+ private:
+  template <class Number>
+  DDP_INLINE static void add_squares(const T* elements, double* sums) {
+    DDP_UNROLL
+    for (std::size_t k = 0; k < granule; k += Number::lanes) {
+      const Number x = Number::widen(elements + k);
+      (Number::load(sums + k) + x * x).store(sums + k);
+    }
+  }
+
+  /// Once a half is narrower than a register, the lanes beyond it hold sums that nothing reads.
+  template <class Number, std::size_t Size>
+  DDP_INLINE static double fold(std::array<double, Size>& sums) {
+    for (std::size_t half = Size / 2; half > 0; half /= 2) {
+      for (std::size_t k = 0; k < half; k += Number::lanes) {
+        (Number::load(&sums[k]) + Number::load(&sums[half + k])).store(&sums[k]);
+      }
+    }
+    return sums.front();
   }
 };
 
-/// Requires a whole number of granules. The result is not finite if an element is not.
+/// The result is not finite if an element is not.
 template <class T>
-double sum_of_squares(std::span<const T> elements) {
-  SumOfSquaresKernel<T> kernel{elements};
+double sum_of_squares(const Segments& segments) {
+  SumOfSquaresKernel<T> kernel{segments};
   run_simd(kernel);
   return kernel.result;
 }

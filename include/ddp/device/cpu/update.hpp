@@ -3,9 +3,9 @@
 #include <cstddef>
 
 #include "ddp/device/annotations.hpp"
-#include "ddp/device/arena_view.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/rule.hpp"
+#include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
 
@@ -17,7 +17,7 @@ struct UpdateKernel {
 
   template <class Isa>
   DDP_INLINE void run() const {
-    for (const Segment<T>& segment : job.arena.segments) update<Pack<T, Isa>>(segment);
+    for (const Segment& segment : job.segments) update<Pack<T, Isa>>(segment);
   }
 
  private:
@@ -37,13 +37,13 @@ struct UpdateKernel {
                                                         Number::load(grad + at) * grad_factor,
                                                         {},
                                                         coefficients};
-#pragma GCC unroll 8
+      DDP_UNROLL
       for (std::size_t k = 0; k != Rule::states; ++k) {
         element.state[k] = Number::load(state + k * state_pitch + at);
       }
       Rule::Optimizer::update(element);
       element.value.store(value + at, values);
-#pragma GCC unroll 8
+      DDP_UNROLL
       for (std::size_t k = 0; k != Rule::states; ++k) {
         element.state[k].store(state + k * state_pitch + at);
       }
@@ -51,15 +51,15 @@ struct UpdateKernel {
   };
 
   template <class Number>
-  DDP_INLINE void update(const Segment<T>& segment) const {
-    Loop<Number> loop{segment.value,
-                      job.arena.gradients + segment.offset,
+  DDP_INLINE void update(const Segment& segment) const {
+    Loop<Number> loop{static_cast<T*>(segment.target),
+                      static_cast<const T*>(segment.source),
                       Rule::states > 0 ? job.state + segment.offset : nullptr,
                       static_cast<std::size_t>(job.state_pitch),
                       grad_factor,
                       {}};
     const std::size_t first = static_cast<std::size_t>(segment.group) * Rule::coefficients;
-#pragma GCC unroll 16
+    DDP_UNROLL
     for (std::size_t k = 0; k != Rule::coefficients; ++k) {
       loop.coefficients[k] = job.coefficients[first + k];
     }

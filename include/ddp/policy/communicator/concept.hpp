@@ -54,11 +54,19 @@ Memory allocate_for(C& communicator, typename C::Device& device, std::size_t byt
 }
 
 template <Communicator C, class T>
-void reduce_bucket(C& communicator, const GradientBucket<T>& bucket) {
+void reduce_bucket(C& communicator, GradientBucket<T> bucket) {
   if constexpr (requires { communicator.reduce_bucket(bucket); }) {
     communicator.reduce_bucket(bucket);
-  } else {
+  } else if constexpr (requires { &C::reduce_bucket; }) {
+    static_assert(never<C>,
+                  "ddp: this communicator's reduce_bucket must take a `const "
+                  "ddp::GradientBucket<T>&`, where T is the type of the gradients.");
+  } else if constexpr (requires { communicator.all_reduce(bucket.gradients); }) {
     communicator.all_reduce(bucket.gradients);
+  } else {
+    static_assert(never<C>,
+                  "ddp: this communicator's all_reduce does not take the type of the gradients. "
+                  "Make it `template <class T> void all_reduce(std::span<T>)`.");
   }
 }
 

@@ -59,7 +59,7 @@ class HostCollectives {
     Operation operation = describe("reduce_scatter", data);
     operation.sum = &sum_arrays<std::ranges::range_value_t<Array>>;
     run(operation);
-    return shard_of(std::span{data}, supervisor_->rank(), supervisor_->size());
+    return shard_of(data, supervisor_->rank(), supervisor_->size());
   }
 
   /// Copies each rank's shard of `data` to the same place on all ranks.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <ranges>
 #include <span>
 
 #include "ddp/detail/numeric.hpp"
@@ -10,11 +11,13 @@ namespace ddp {
 
 /// The part of `data` that belongs to `rank` in a reduce-scatter or an all-gather. Shards hold
 /// ceil(size / ranks) elements each until the data runs out, so the last may be short or empty.
-template <class T, std::size_t Extent>
-constexpr std::span<T> shard_of(std::span<T, Extent> data, int rank, int ranks) {
-  const std::size_t full = detail::divide_up(data.size(), static_cast<std::size_t>(ranks));
-  const std::size_t first = std::min(full * static_cast<std::size_t>(rank), data.size());
-  return std::span<T>{data}.subspan(first, std::min(full, data.size() - first));
+template <std::ranges::contiguous_range Array>
+  requires std::ranges::borrowed_range<Array>
+constexpr auto shard_of(Array&& data, int rank, int ranks) {  // NOLINT(*-missing-std-forward)
+  const std::span all{std::ranges::data(data), std::ranges::size(data)};
+  const std::size_t full = detail::divide_up(all.size(), static_cast<std::size_t>(ranks));
+  const std::size_t first = std::min(full * static_cast<std::size_t>(rank), all.size());
+  return all.subspan(first, std::min(full, all.size() - first));
 }
 
 }  // namespace ddp

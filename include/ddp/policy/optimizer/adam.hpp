@@ -57,7 +57,7 @@ struct Adam {
   }
 
   DDP_RULE static void update(auto& element) {
-    element.grad += element.coefficients[0] * element.value;
+    element.grad = detail::decayed_grad(element, element.coefficients[0]);
     detail::AdamCore::update(element);
   }
 };

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "ddp/detail/numeric.hpp"
+#include "ddp/device/annotations.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {
@@ -15,6 +16,11 @@ inline void require_fraction(std::string_view name, double value) {
   if (!is_non_negative(value) || value >= 1) {
     throw_error(name, " must be at least 0 and below 1, not ", value);
   }
+}
+
+/// The gradient plus `decay` times the value. Without decay, an infinite value adds no NaN.
+DDP_RULE auto decayed_grad(const auto& element, const auto& decay) {
+  return select(decay > 0, element.grad + decay * element.value, element.grad);
 }
 
 }  // namespace ddp::detail

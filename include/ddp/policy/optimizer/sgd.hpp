@@ -35,7 +35,7 @@ struct Sgd {
   DDP_RULE static void update(auto& element) {
     const auto& [rate, keep, decay, of_grad, of_velocity] = element.coefficients;
     auto& [velocity] = element.state;
-    const auto grad = element.grad + decay * element.value;
+    const auto grad = detail::decayed_grad(element, decay);
     velocity = keep * velocity + grad;
     element.value -= rate * (of_grad * grad + of_velocity * velocity);
   }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstddef>
 
+#include "ddp/detail/numeric.hpp"
 #include "ddp/device/annotations.hpp"
 
 namespace ddp::detail {
@@ -29,7 +30,7 @@ struct Portable {
   template <class T, class Vector>
   DDP_INLINE static void divide(Vector& a, const Vector& b) {
     for (std::size_t lane = 0; lane < vector_bytes / sizeof(T); ++lane) {
-      a[lane] = static_cast<T>(opaque(opaque(a[lane]) / opaque(b[lane])));
+      a[lane] = static_cast<T>(quotient(a[lane], b[lane]));
     }
   }
 
@@ -49,17 +50,6 @@ struct Portable {
   template <class Kernel>
   [[gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
     kernel.template run<Portable>();
-  }
-
- private:
-  /// Volatile, so that a divisor is not seen to repeat and replaced by its reciprocal.
-  DDP_INLINE static double opaque(double value) {
-#if defined(__x86_64__)
-    asm volatile("" : "+x"(value));
-#else
-    asm volatile("" : "+w"(value));
-#endif
-    return value;
   }
 };
 

@@ -46,6 +46,13 @@ class Mailboxes {
   explicit Mailboxes(World& world)
       : supervisor_{&supervisor_of(world)}, block_{share_memory(world, 2 * sizeof(Box))} {}
 
+  /// A copy would count rounds of its own in the same boxes.
+  Mailboxes(const Mailboxes&) = delete;
+  Mailboxes& operator=(const Mailboxes&) = delete;
+  Mailboxes(Mailboxes&&) = default;
+  Mailboxes& operator=(Mailboxes&&) = default;
+  ~Mailboxes() = default;
+
   [[nodiscard]] Box& outbox() const { return box(supervisor_->rank(), round_ + 1); }
   [[nodiscard]] Box& inbox(int rank) const { return box(rank, round_); }
 

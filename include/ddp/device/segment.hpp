@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+
+namespace ddp::detail {
+
+/// Each tensor's place in an arena starts at, and is padded to, a multiple of this many elements.
+/// So kernels move whole aligned vectors there.
+inline constexpr std::int64_t granule = 16;
+
+/// A run of elements that a kernel reads from `source` and writes to `target`: a tensor, mostly.
+struct Segment {
+  void* target = nullptr;
+  const void* source = nullptr;
+  std::int64_t size = 0;
+  /// Which set of the optimizer's coefficients applies.
+  std::int64_t group = 0;
+  /// Where it would start if the segments of its table were padded and laid end to end. Kernels
+  /// divide their work by this index, and the optimizer's state is laid out by it.
+  std::int64_t offset = 0;
+};
+
+/// Consecutive rows of a table in the device's memory. None is empty.
+struct Segments {
+  const Segment* rows = nullptr;
+  std::int64_t count = 0;
+  /// The range of offsets that they cover.
+  std::int64_t start = 0;
+  std::int64_t stop = 0;
+
+  [[nodiscard]] const Segment* begin() const { return rows; }
+  [[nodiscard]] const Segment* end() const { return rows + count; }
+};
+
+}  // namespace ddp::detail
