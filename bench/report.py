@@ -57,17 +57,20 @@ def comparisons() -> dict[str, dict[str, Command]]:
     }
 
 
-def print_rows(work: str, seconds: dict[str, float]) -> None:
-    ours = seconds.pop("ddp")
-    for peer, theirs in seconds.items():
-        times = f"{ours * 1e3:.2f} ms | {peer} | {theirs * 1e3:.2f} ms"
-        print(f"| {work} | {times} | {theirs / ours:.2f} |", flush=True)
+def print_rows(work: str, runs: list[dict[str, float]]) -> None:
+    """A ratio is taken within each run, since the machine's speed drifts between runs."""
+    times = {name: statistics.median(run[name] for run in runs) * 1e3 for name in runs[0]}
+    ours = times.pop("ddp")
+    for peer, theirs in times.items():
+        ratios = [run[peer] / run["ddp"] for run in runs]
+        spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(runs) > 1 else ""
+        ratio = f"{statistics.median(ratios):.2f}{spread}"
+        print(f"| {work} | {ours:.2f} ms | {peer} | {theirs:.2f} ms | {ratio} |", flush=True)
 
 
 def compare(work: str, commands: dict[str, Command], repeats: int) -> None:
-    """Interleaves the contenders, so that a noisy spell of the machine hits them all."""
     runs = [{name: float(output_of(c)) for name, c in commands.items()} for _ in range(repeats)]
-    print_rows(work, {name: statistics.median(run[name] for run in runs) for name in commands})
+    print_rows(work, runs)
 
 
 def compare_gpt(text: Path, steps: int) -> None:
@@ -77,7 +80,7 @@ def compare_gpt(text: Path, steps: int) -> None:
         "PyTorch DDP": output_of([*PYTORCH, "gpt", str(text), str(steps)]),
     }
     rates = {name: float(re.findall(r"(\d+) tokens/s", out)[-1]) for name, out in outputs.items()}
-    print_rows("A step of the small GPT", {name: 12 * 64 / rate for name, rate in rates.items()})
+    print_rows("A step of the small GPT", [{name: 12 * 64 / rate for name, rate in rates.items()}])
     losses = (f"{name} {out.split()[-1]}" for name, out in outputs.items())
     print(f"\nValidation loss after {steps} steps: {', '.join(losses)}")
 
@@ -92,7 +95,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", type=Path, help="a text for the GPT [the project's own]")
     parser.add_argument("--steps", type=positive, default=2000, help="of the GPT [2000]")
-    parser.add_argument("--repeats", type=positive, default=3, help="of the other rows [3]")
+    parser.add_argument("--repeats", type=positive, default=7, help="of the other rows [7]")
     parser.add_argument("--only", default="", help="only the rows whose names hold this text")
     flags = parser.parse_args()
     text = Path("bazel-bin/examples/gpt/project_text.txt")

@@ -25,5 +25,5 @@ int main(int argc, char** argv) {
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   if (rank == 0) std::cout << median << '\n';
-  MPI_Finalize();
+  return MPI_Finalize();
 }

@@ -63,8 +63,9 @@ void assign(std::string_view name, std::filesystem::path* path, std::string_view
 
 template <class T>
 void assign(std::string_view name, const Number<T>& number, std::string_view text) {
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, *number.value);
+  const char* start = text.data();
+  const char* end = start + text.size();
+  const auto [stop, error] = std::from_chars(start, end, *number.value);
   if (error == std::errc{} && stop == end && *number.value >= number.lowest &&
       *number.value <= number.highest) {
     return;

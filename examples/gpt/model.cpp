@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <random>
+#include <ranges>
 #include <span>
 
 #include <Eigen/Core>
@@ -98,9 +99,7 @@ ddp::Loss Gpt::backward(const Batch& batch, ddp::Backward& pass) {
   final_norm_.backward(scratch_.narrow, dx_);
   pass.ready(final_norm_);
 
-  for (auto block = blocks_.rbegin(); block != blocks_.rend(); ++block) {
-    block->backward(dx_, scratch_, pass);
-  }
+  for (Block& block : blocks_ | std::views::reverse) block.backward(dx_, scratch_, pass);
 
   // The token table is used at both ends of the model, so it is ready only now.
   positions_.add_entries_backward(position_ids_, dx_);

@@ -63,7 +63,8 @@ void run_rank(const Corpus& corpus, const Flags& flags, ddp::World& world) {
   const double loss = validation_loss(model, corpus, world);
   if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
   if (world.rank() != 0) return;
-  std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << std::endl;
+  std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n'
+            << std::flush;
   if (flags.sample == 0) return;
   const auto sample = generate(model, corpus.held_out_window(0).inputs, flags.sample, seed);
   std::cout << '\n' << printable(corpus.decode(sample)) << '\n';

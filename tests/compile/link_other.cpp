@@ -1,5 +1,7 @@
 #include "tests/compile/link_other.hpp"
 
+namespace test {
+
 ddp::Loss backward(Point& point, ddp::Backward& pass) {
   point.dx[1] += 1;
   pass.ready(point.dx);
@@ -9,3 +11,5 @@ ddp::Loss backward(Point& point, ddp::Backward& pass) {
 void step_elsewhere(ddp::Trainer<Point, ddp::Sgd>& trainer, Point& point) {
   trainer.step([&](ddp::Backward& pass) { return backward(point, pass); });
 }
+
+}  // namespace test

@@ -5,6 +5,8 @@
 #include "ddp/ddp.hpp"
 #include "ddp/eigen.hpp"
 
+namespace test {
+
 struct Point {
   Eigen::Vector2f x{0, 0}, dx{0, 0};
   void visit_parameters(auto&& visit) { visit("x", x, dx); }
@@ -14,3 +16,5 @@ struct Point {
 ddp::Loss backward(Point& point, ddp::Backward& pass);
 
 void step_elsewhere(ddp::Trainer<Point, ddp::Sgd>& trainer, Point& point);
+
+}  // namespace test

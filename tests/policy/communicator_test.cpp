@@ -134,9 +134,9 @@ TEST_CASE("in a ring each rank sends 2(W-1)/W of the data") {
       std::vector<float> data(bytes / sizeof(float));
       const std::int64_t headers = ranks > 1 ? header : 0;
       ring.all_reduce(data);
-      CHECK(ring.bytes_sent() == 2 * (ranks - 1) * bytes / ranks + headers);
+      CHECK(ring.bytes_sent() == bytes * 2 * (ranks - 1) / ranks + headers);
       ring.reduce_scatter(data);
-      CHECK(ring.bytes_sent() == 3 * (ranks - 1) * bytes / ranks + 2 * headers);
+      CHECK(ring.bytes_sent() == bytes * 3 * (ranks - 1) / ranks + 2 * headers);
     });
   }
 }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ddp/model/parameter.hpp"
@@ -52,7 +53,7 @@ class Tensors {
 
   /// A closure that adds `gradient`, laid out as `values()`, and announces each tensor in turn.
   auto adding(std::vector<T> gradient, ddp::Loss loss = {.count = 1}) {
-    return [this, gradient, loss](ddp::Backward& pass) {
+    return [this, gradient = std::move(gradient), loss](ddp::Backward& pass) {
       auto end = gradient.end();
       for (std::size_t i = count(); i-- > 0;) {
         const auto start = end - std::ssize(grad(i));
@@ -66,7 +67,7 @@ class Tensors {
 
  private:
   struct Tensor {
-    bool is_own;
+    bool is_own = false;
     ddp::Parameter<T> parameter;
     Array<T> own_value;
     Array<T> own_grad;

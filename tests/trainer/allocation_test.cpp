@@ -20,8 +20,7 @@ std::atomic<long> allocations = 0;  // NOLINT(cppcoreguidelines-avoid-non-const-
 }  // namespace
 
 // Every form of `new`, on every thread, ends in glibc's allocator by one of these two doors.
-// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming,
-// readability-inconsistent-declaration-parameter-name)
+// NOLINTBEGIN(*-reserved-identifier, *-identifier-naming, *-declaration-parameter-name)
 extern "C" void* __libc_malloc(std::size_t bytes);
 extern "C" void* __libc_memalign(std::size_t alignment, std::size_t bytes);
 
@@ -34,8 +33,7 @@ extern "C" void* aligned_alloc(std::size_t alignment, std::size_t bytes) noexcep
   ++allocations;
   return __libc_memalign(alignment, bytes);
 }
-// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming,
-// readability-inconsistent-declaration-parameter-name)
+// NOLINTEND(*-reserved-identifier, *-identifier-naming, *-declaration-parameter-name)
 
 namespace {
 

@@ -98,8 +98,9 @@ TEST_CASE_TEMPLATE("a rank that is killed in a step is named by the others at on
     });
     const std::string rank = "rank " + std::to_string(victim);
     CHECK(status == 128 + SIGKILL);
-    CHECK(errors == "survivor: " + rank + " died\nsurvivor: " + rank + " died\nddp: " + rank +
-                        " was killed by signal 9 (Killed)\n");
+    const std::string survivor = "survivor: " + rank + " died\n";
+    CHECK(errors == ddp::detail::concat(survivor, survivor, "ddp: ", rank,
+                                        " was killed by signal 9 (Killed)\n"));
   }
 }
 

@@ -24,7 +24,7 @@ struct Element {
   /// In the order of the optimizer's `state_names`. Zero before the first update.
   Number state[States > 0 ? States : 1];
   /// What the optimizer's `coefficients` returned for this step and this parameter.
-  const Number (&coefficients)[Coefficients];
+  const Number (&coefficients)[Coefficients];  // NOLINT(*-ref-data-members)
   // NOLINTEND(*-avoid-c-arrays)
 };
 

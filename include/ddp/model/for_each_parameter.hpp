@@ -36,6 +36,7 @@ void for_each_parameter(M& model, Function function) {
       const detail::Tensor tensor = detail::erase(name, visited);
       if (!tensor.value.empty() && !seen.insert(tensor.value.data()).second) return;
       const std::string spelled = detail::concat(name);
+      // NOLINTNEXTLINE(misc-const-correctness): the function may take it as `auto&`.
       ParameterView<typename decltype(visited.value)::Element> view{spelled,
                                                                     tensor.shape,
                                                                     tensor.order,

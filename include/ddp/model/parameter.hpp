@@ -82,7 +82,7 @@ class Parameter {
  private:
   friend detail::ParameterAccess;
 
-  static Shape empty_shape() noexcept { return {0}; }
+  static Shape empty_shape() noexcept { return {0}; }  // NOLINT(bugprone-exception-escape)
 
   static Memory allocate(const Shape& shape) {
     return detail::allocate_on_host(static_cast<std::size_t>(shape.size()) * sizeof(T));

@@ -64,7 +64,7 @@ class HeartbeatLink {
     while (is_open()) {
       const Moved moved = receive_some(link_.socket, missing_part());
       if (!moved) link_.socket = {};
-      if (moved.value_or(0) == 0) return;
+      if (!moved || *moved == 0) return;
       received_ += *moved;
       if (missing_part().empty()) take_frame();
     }

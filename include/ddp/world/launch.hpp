@@ -164,7 +164,7 @@ class LocalJob {
   LaunchOptions options_;
   std::shared_ptr<std::byte> records_;
   std::vector<ChildProcess> ranks_;
-  Stopwatch since_looking_;
+  LapTimer since_looking_;
   Seconds stopped_for_{};
   std::optional<Stopwatch> since_failure_;
   std::string job_failure_;

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <chrono>
-#include <optional>
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/posix/poll.hpp"
@@ -30,7 +29,7 @@ class Wait {
       relax();
       return false;
     }
-    waited_ += (watch_ ? *watch_ : watch_.emplace()).lap(10 * nap);
+    waited_ += timer_.lap(10 * nap);
     if (waited_ < yielding_time) {
       ::sched_yield();
       return false;
@@ -61,7 +60,7 @@ class Wait {
 
   Supervisor* supervisor_;
   int spins_;
-  std::optional<Stopwatch> watch_;
+  LapTimer timer_;
   Seconds waited_{};
 };
 

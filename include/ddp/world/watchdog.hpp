@@ -170,7 +170,7 @@ class Watchdog {
   // Only the thread uses these.
   std::vector<HeartbeatLink> links_;
   std::vector<pollfd> conditions_;
-  Stopwatch since_listening_;
+  LapTimer since_listening_;
   bool complaint_sent_ = false;
 
   mutable std::mutex mutex_;

@@ -31,7 +31,7 @@ class ChildProcess {
   explicit ChildProcess(FunctionRef<int()> body) {
     flush_output();  // Or the child would print the parent's buffers again.
     const pid_t parent = ::getpid();
-    id_ = ::fork();
+    id_ = ::fork();  // NOLINT(cppcoreguidelines-prefer-member-initializer)
     if (id_ < 0) throw_system_error("start a process");
     if (id_ > 0) return;
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);

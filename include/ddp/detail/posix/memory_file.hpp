@@ -49,7 +49,8 @@ class MemoryFile {
 
   /// Takes the pages now, so that a shortage is an error here and not a SIGBUS later.
   void reserve(std::size_t offset, std::size_t bytes) const {
-    while (::fallocate(file_.number(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes))) {
+    while (::fallocate(file_.number(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) !=
+           0) {
       if (errno != EINTR) throw_system_error("reserve shared memory");
     }
   }

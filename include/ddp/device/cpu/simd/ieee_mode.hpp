@@ -25,7 +25,7 @@ class IeeeMode {
   static constexpr Register status_flags = 0x3f;
 
   static Register read() {
-    Register value = 0;
+    Register value = 0;  // NOLINT(misc-const-correctness)
     asm volatile("stmxcsr %0" : "=m"(value));
     return value;
   }
