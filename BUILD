@@ -2,12 +2,18 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 package(default_visibility = ["//visibility:public"])
 
+CUDA_HEADERS = [
+    "include/ddp/device/cuda/**",
+    "include/ddp/nccl.hpp",
+    "include/ddp/policy/communicator/nccl/**",
+]
+
 # The core and every host policy. It needs only the standard library and Linux.
 cc_library(
     name = "ddp",
     hdrs = glob(
         ["include/ddp/**/*.hpp"],
-        exclude = ["include/ddp/eigen.hpp"],
+        exclude = ["include/ddp/eigen.hpp"] + CUDA_HEADERS,
     ),
     linkopts = ["-pthread"],
     # Not `includes`, which would make these system headers and hide their warnings.
@@ -24,9 +30,30 @@ cc_library(
     ],
 )
 
+# For a `cuda_library` of //bazel:cuda.bzl.
+cc_library(
+    name = "nccl",
+    deps = [
+        ":nccl_headers",
+        "@ddp_cuda//:libraries",
+    ],
+)
+
+# Without the libraries, for which the tests have a stand-in.
+cc_library(
+    name = "nccl_headers",
+    hdrs = glob(CUDA_HEADERS),
+    strip_include_prefix = "include",
+    visibility = ["//:__subpackages__"],
+    deps = [
+        ":ddp",
+        "@ddp_cuda//:headers",
+    ],
+)
+
 filegroup(
     name = "headers",
-    srcs = glob(["include/ddp/**/*.hpp"]),
+    srcs = glob(["include/ddp/**"]),
     visibility = ["//:__subpackages__"],
 )
 

@@ -1,4 +1,6 @@
-"""Finds Eigen and doctest on the machine. Downloads nothing."""
+"""Finds Eigen, doctest and CUDA on the machine. Downloads nothing."""
+
+load(":find_cuda.bzl", "find_cuda")
 
 _PREFIX_VARIABLES = ["DDP_DEPS_PREFIX", "CONDA_PREFIX"]
 
@@ -71,5 +73,7 @@ def ddp_dependencies():
             package = "doctest-dev",
             target = "doctest",
         )
+    if "ddp_cuda" not in existing:
+        find_cuda(name = "ddp_cuda")
 
 ddp_deps = module_extension(implementation = lambda _ctx: ddp_dependencies())

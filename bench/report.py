@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=positive, default=7, help="of the other rows [7]")
     parser.add_argument("--only", default="", help="only the rows whose names hold this text")
     flags = parser.parse_args()
-    text = Path("bazel-bin/examples/gpt/project_text.txt")
+    text = Path("bazel-bin/examples/common/project_text.txt")
     if flags.data:
         text = Path(os.environ["DDP_WORKING_DIRECTORY"]) / flags.data
     if not text.is_file():

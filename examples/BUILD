@@ -20,6 +20,9 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
 
 filegroup(
     name = "sources",
-    srcs = glob(["*.cpp"]) + ["//examples/gpt:sources"],
+    srcs = glob(["*.cpp"]) + [
+        "//examples/cuda:sources",
+        "//examples/gpt:sources",
+    ],
     visibility = ["//tests:__subpackages__"],
 )

@@ -4,35 +4,14 @@ load("//bazel:flags.bzl", "NATIVE")
 package(default_visibility = ["//tests:__subpackages__"])
 
 cc_library(
-    name = "text",
-    srcs = [
-        "corpus.cpp",
-        "printable.cpp",
-    ],
-    hdrs = [
-        "batch.hpp",
-        "corpus.hpp",
-        "printable.hpp",
-    ],
-    linkstatic = True,
-)
-
-cc_library(
-    name = "command_line",
-    srcs = [
-        "flags.cpp",
-        "progress.cpp",
-    ],
+    name = "flags",
+    srcs = ["flags.cpp"],
     hdrs = [
         "flags.hpp",
-        "progress.hpp",
         "sizes.hpp",
     ],
     linkstatic = True,
-    deps = [
-        ":text",
-        "//:ddp",
-    ],
+    deps = ["//examples/common"],
 )
 
 # Eigen's types depend on the instruction set, so every file that sees the model needs NATIVE too.
@@ -54,32 +33,22 @@ cc_library(
     copts = NATIVE,
     linkstatic = True,
     deps = [
-        ":text",
         "//:ddp",
+        "//examples/common",
         "@ddp_eigen//:eigen",
     ],
-)
-
-genrule(
-    name = "project_text",
-    srcs = [
-        "//:manual",
-        "//:headers",
-    ],
-    outs = ["project_text.txt"],
-    cmd = "cat $(SRCS) > $@",
 )
 
 cc_binary(
     name = "train",
     srcs = ["train.cpp"],
     copts = NATIVE,
-    data = [":project_text"],
+    data = ["//examples/common:project_text"],
     deps = [
-        ":command_line",
+        ":flags",
         ":model",
-        ":text",
         "//:ddp",
+        "//examples/common",
     ],
 )
 

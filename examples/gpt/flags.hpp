@@ -2,11 +2,9 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <span>
-#include <stdexcept>
-#include <string>
-#include <string_view>
+#include <optional>
 
+#include "examples/common/command_line.hpp"
 #include "examples/gpt/sizes.hpp"
 
 namespace gpt {
@@ -15,7 +13,6 @@ namespace gpt {
 std::int64_t default_ranks();
 
 struct Flags {
-  bool help = false;
   /// Empty for the project's own text.
   std::filesystem::path data{};
   std::int64_t ranks = default_ranks();
@@ -27,15 +24,7 @@ struct Flags {
   Sizes sizes{};
 };
 
-/// A command line that makes no sense.
-class UsageError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
-
-/// Takes `--name value` and `--name=value`. Throws a `UsageError` of one line.
-Flags parse_flags(std::span<const std::string_view> arguments);
-
-std::string help_text();
+/// Empty if the user only asked for help. Throws a `UsageError` of one line.
+std::optional<Flags> parse_flags(common::Arguments arguments);
 
 }  // namespace gpt

@@ -3,13 +3,13 @@
 #include <cstdint>
 #include <vector>
 
-#include "examples/gpt/batch.hpp"
+#include "examples/common/batch.hpp"
 #include "examples/gpt/model.hpp"
 
 namespace gpt {
 
 /// The `count` tokens that the model writes after `prompt`, which is not empty.
-std::vector<Token> generate(Gpt& model, std::vector<Token> prompt, std::int64_t count,
-                            std::uint64_t seed);
+std::vector<common::Token> generate(Gpt& model, std::vector<common::Token> prompt,
+                                    std::int64_t count, std::uint64_t seed);
 
 }  // namespace gpt

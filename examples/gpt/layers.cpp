@@ -5,7 +5,7 @@
 
 #include <Eigen/Core>
 
-#include "examples/gpt/batch.hpp"
+#include "examples/common/batch.hpp"
 #include "examples/gpt/matrix.hpp"
 
 namespace gpt {
@@ -148,12 +148,12 @@ void CausalAttention::backward(const Matrix& dy, Matrix& dqkv) {
   });
 }
 
-void Embedding::add_entries(std::span<const Token> ids, Matrix& y) {
-  for (Index t = 0; const Token id : ids) y.row(t++) += matrix(weight_).row(id);
+void Embedding::add_entries(std::span<const common::Token> ids, Matrix& y) {
+  for (Index t = 0; const common::Token id : ids) y.row(t++) += matrix(weight_).row(id);
 }
 
-void Embedding::add_entries_backward(std::span<const Token> ids, const Matrix& dy) {
-  for (Index t = 0; const Token id : ids) matrix_grad(weight_).row(id) += dy.row(t++);
+void Embedding::add_entries_backward(std::span<const common::Token> ids, const Matrix& dy) {
+  for (Index t = 0; const common::Token id : ids) matrix_grad(weight_).row(id) += dy.row(t++);
 }
 
 void Embedding::score(const Matrix& x, Matrix& logits) {
@@ -166,9 +166,9 @@ void Embedding::score_backward(const Matrix& dlogits, Matrix& dx) {
   dx.noalias() = dlogits * matrix(weight_);
 }
 
-double cross_entropy(Matrix& logits, std::span<const Token> targets, float scale) {
+double cross_entropy(Matrix& logits, std::span<const common::Token> targets, float scale) {
   double loss = 0;
-  for (Index t = 0; const Token target : targets) {
+  for (Index t = 0; const common::Token target : targets) {
     auto scores = logits.row(t++).array();
     scores -= scores.maxCoeff();
     const float target_score = scores[target];

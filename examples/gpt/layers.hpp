@@ -11,7 +11,7 @@
 
 #include <ddp/model/parameter.hpp>
 
-#include "examples/gpt/batch.hpp"
+#include "examples/common/batch.hpp"
 #include "examples/gpt/matrix.hpp"
 
 namespace gpt {
@@ -99,8 +99,8 @@ class Embedding {
   void visit_parameters(auto&& visit) { visit("weight", weight_); }
 
   /// Adds the entry of each of `ids` to its row of `y`.
-  void add_entries(std::span<const Token> ids, Matrix& y);
-  void add_entries_backward(std::span<const Token> ids, const Matrix& dy);
+  void add_entries(std::span<const common::Token> ids, Matrix& y);
+  void add_entries_backward(std::span<const common::Token> ids, const Matrix& dy);
 
   /// logits = x W^T
   void score(const Matrix& x, Matrix& logits);
@@ -113,6 +113,6 @@ class Embedding {
 
 /// Returns the sum of -log softmax(logits)[target] over the rows, and replaces the logits by
 /// `scale` times the gradient of that sum.
-double cross_entropy(Matrix& logits, std::span<const Token> targets, float scale);
+double cross_entropy(Matrix& logits, std::span<const common::Token> targets, float scale);
 
 }  // namespace gpt

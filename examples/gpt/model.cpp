@@ -13,7 +13,7 @@
 #include <ddp/step/backward.hpp>
 #include <ddp/step/loss.hpp>
 
-#include "examples/gpt/batch.hpp"
+#include "examples/common/batch.hpp"
 #include "examples/gpt/layers.hpp"
 #include "examples/gpt/matrix.hpp"
 #include "examples/gpt/sizes.hpp"
@@ -68,9 +68,10 @@ Gpt::Gpt(const Sizes& sizes, std::uint64_t seed)
   });
 }
 
-const Matrix& Gpt::logits(std::span<const Token> inputs, Eigen::Index length) {
+const Matrix& Gpt::logits(std::span<const common::Token> inputs, Eigen::Index length) {
   position_ids_.resize(inputs.size());
-  for (Eigen::Index t = 0; Token & id : position_ids_) id = static_cast<Token>(t++ % length);
+  for (Eigen::Index t = 0; common::Token & id : position_ids_)
+    id = static_cast<common::Token>(t++ % length);
 
   x_.setZero(std::ssize(inputs), sizes_.width);
   tokens_.add_entries(inputs, x_);
@@ -80,17 +81,17 @@ const Matrix& Gpt::logits(std::span<const Token> inputs, Eigen::Index length) {
   return logits_;
 }
 
-ddp::Loss Gpt::loss(const Batch& batch) { return loss(batch, 1); }
+ddp::Loss Gpt::loss(const common::Batch& batch) { return loss(batch, 1); }
 
 /// Leaves the gradient of the loss in `logits_`.
-ddp::Loss Gpt::loss(const Batch& batch, float gradient_scale) {
+ddp::Loss Gpt::loss(const common::Batch& batch, float gradient_scale) {
   if (batch.inputs.empty()) return {};
   logits(batch.inputs, batch.length);
   return {.sum = cross_entropy(logits_, batch.targets, gradient_scale),
           .count = batch.targets.size()};
 }
 
-ddp::Loss Gpt::backward(const Batch& batch, ddp::Backward& pass) {
+ddp::Loss Gpt::backward(const common::Batch& batch, ddp::Backward& pass) {
   if (batch.inputs.empty()) return {};
   const ddp::Loss result = loss(batch, pass.loss_scale());
 

@@ -9,7 +9,7 @@
 #include <ddp/step/backward.hpp>
 #include <ddp/step/loss.hpp>
 
-#include "examples/gpt/batch.hpp"
+#include "examples/common/batch.hpp"
 #include "examples/gpt/layers.hpp"
 #include "examples/gpt/matrix.hpp"
 #include "examples/gpt/sizes.hpp"
@@ -68,15 +68,15 @@ class Gpt {
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
   /// The score of every possible next token, with a row for each of `inputs`.
-  const Matrix& logits(std::span<const Token> inputs, Eigen::Index length);
+  const Matrix& logits(std::span<const common::Token> inputs, Eigen::Index length);
 
-  ddp::Loss loss(const Batch& batch);
+  ddp::Loss loss(const common::Batch& batch);
 
   /// `loss`, and its gradient, which is announced layer by layer.
-  ddp::Loss backward(const Batch& batch, ddp::Backward& pass);
+  ddp::Loss backward(const common::Batch& batch, ddp::Backward& pass);
 
  private:
-  ddp::Loss loss(const Batch& batch, float gradient_scale);
+  ddp::Loss loss(const common::Batch& batch, float gradient_scale);
 
   Sizes sizes_;
   Embedding tokens_;  // Also the output layer.
@@ -84,7 +84,7 @@ class Gpt {
   std::vector<Block> blocks_;
   LayerNorm final_norm_;
 
-  std::vector<Token> position_ids_;
+  std::vector<common::Token> position_ids_;
   Matrix x_;  // The residual stream.
   Matrix dx_;
   Matrix logits_;

@@ -4,39 +4,37 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
-#include <exception>
-#include <filesystem>
 #include <iomanip>
 #include <iostream>
+#include <optional>
 #include <stdexcept>
 #include <string>
-#include <string_view>
-#include <vector>
 
 #include <ddp/ddp.hpp>
 
-#include "examples/gpt/batch.hpp"
-#include "examples/gpt/corpus.hpp"
+#include "examples/common/batch.hpp"
+#include "examples/common/command_line.hpp"
+#include "examples/common/corpus.hpp"
+#include "examples/common/printable.hpp"
+#include "examples/common/progress.hpp"
 #include "examples/gpt/flags.hpp"
 #include "examples/gpt/generate.hpp"
 #include "examples/gpt/model.hpp"
-#include "examples/gpt/printable.hpp"
-#include "examples/gpt/progress.hpp"
 #include "examples/gpt/recipe.hpp"
 
 namespace gpt {
 namespace {
 
-void train(Gpt& model, const Corpus& corpus, const Flags& flags, ddp::World& world) {
+void train(Gpt& model, const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
   ddp::Trainer trainer{model, world, recipe::optimizer(flags.lr), recipe::clipping,
                        recipe::schedule(flags.steps)};
   ddp::Sampler sampler{
       world,
       {.samples = corpus.training_samples(), .global_batch = flags.batch, .seed = flags.seed}};
-  Progress progress{flags.steps, std::cout, ::isatty(STDOUT_FILENO) == 1};
+  common::Progress progress{flags.steps, std::cout, ::isatty(STDOUT_FILENO) == 1};
 
   while (trainer.steps() < flags.steps) {
-    const Batch batch = corpus.training_batch(sampler.next());
+    const common::Batch batch = corpus.training_batch(sampler.next());
     const ddp::StepReport report =
         trainer.step([&](ddp::Backward& pass) { return model.backward(batch, pass); });
     if (report.updated && world.rank() == 0) progress.show(trainer.steps(), report);
@@ -44,7 +42,7 @@ void train(Gpt& model, const Corpus& corpus, const Flags& flags, ddp::World& wor
 }
 
 /// The ranks share the windows, and add sums and counts, so no token is padded or counted twice.
-double validation_loss(Gpt& model, const Corpus& corpus, ddp::World& world) {
+double validation_loss(Gpt& model, const common::Corpus& corpus, ddp::World& world) {
   ddp::Loss own;
   for (std::int64_t i = world.rank(); i < corpus.held_out_windows(); i += world.size()) {
     const ddp::Loss loss = model.loss(corpus.held_out_window(i));
@@ -55,7 +53,7 @@ double validation_loss(Gpt& model, const Corpus& corpus, ddp::World& world) {
   return total / world.sum(own.count);
 }
 
-void run_rank(const Corpus& corpus, const Flags& flags, ddp::World& world) {
+void run_rank(const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
   const auto seed = static_cast<std::uint64_t>(flags.seed);
   Gpt model{flags.sizes, seed};
   train(model, corpus, flags, world);
@@ -67,17 +65,7 @@ void run_rank(const Corpus& corpus, const Flags& flags, ddp::World& world) {
             << std::flush;
   if (flags.sample == 0) return;
   const auto sample = generate(model, corpus.held_out_window(0).inputs, flags.sample, seed);
-  std::cout << '\n' << printable(corpus.decode(sample)) << '\n';
-}
-
-/// `bazel run` starts a program in its own folder, and says where the user stood. The build puts
-/// the project's text beside the program.
-std::filesystem::path data_file(const Flags& flags) {
-  if (flags.data.empty()) {
-    return std::filesystem::read_symlink("/proc/self/exe").replace_filename("project_text.txt");
-  }
-  const char* origin = std::getenv("BUILD_WORKING_DIRECTORY");  // NOLINT(concurrency-mt-unsafe)
-  return origin != nullptr ? origin / flags.data : flags.data;
+  std::cout << '\n' << common::printable(corpus.decode(sample)) << '\n';
 }
 
 /// Refuses sizes that would end in the kernel killing a rank.
@@ -86,17 +74,16 @@ void require_memory(const Flags& flags) {
       static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
   const double needed = flags.sizes.training_bytes(flags.ranks, flags.batch);
   if (needed <= machine) return;
-  throw UsageError{"these sizes need about " + std::to_string(std::llround(needed / 1e9)) +
-                   " GB of memory, and this machine has " +
-                   std::to_string(std::llround(machine / 1e9)) + " GB"};
+  throw common::UsageError{"these sizes need about " + std::to_string(std::llround(needed / 1e9)) +
+                           " GB of memory, and this machine has " +
+                           std::to_string(std::llround(machine / 1e9)) + " GB"};
 }
 
-int run(Flags flags) {
-  if (flags.help) {
-    std::cout << help_text();
-    return EXIT_SUCCESS;
-  }
-  const Corpus corpus{data_file(flags), flags.sizes.context};
+int run(common::Arguments arguments) {
+  const std::optional<Flags> parsed = parse_flags(arguments);
+  if (!parsed) return EXIT_SUCCESS;
+  Flags flags = *parsed;
+  const common::Corpus corpus{common::locate(flags.data), flags.sizes.context};
   flags.sizes.vocabulary = corpus.vocabulary();
   require_memory(flags);
   std::cout << "training " << flags.sizes.parameters() << " parameters on " << corpus.size()
@@ -108,14 +95,4 @@ int run(Flags flags) {
 }  // namespace
 }  // namespace gpt
 
-int main(int argc, char** argv) {
-  try {
-    return gpt::run(gpt::parse_flags(std::vector<std::string_view>(argv + 1, argv + argc)));
-  } catch (const gpt::UsageError& error) {
-    std::cerr << "train: " << error.what() << '\n';
-    return 2;
-  } catch (const std::exception& error) {
-    std::cerr << "train: " << error.what() << '\n';
-    return EXIT_FAILURE;
-  }
-}
+int main(int argc, char** argv) { return common::run_program(argc, argv, gpt::run); }

@@ -16,6 +16,8 @@
 #include "ddp/policy/selection.hpp"
 #include "ddp/policy/sharding/concept.hpp"
 #include "ddp/policy/sharding/replicated.hpp"
+#include "ddp/policy/stream/concept.hpp"
+#include "ddp/policy/stream/stream.hpp"
 
 namespace ddp::detail {
 
@@ -33,8 +35,8 @@ struct WithDefaults {
   using Clipping = For<role::Clipping, NoClipping>;
   using Schedule = For<role::Schedule, ConstantRate>;
 
-  using All =
-      TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping, Schedule>;
+  using All = TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping,
+                       Schedule, Stream>;
 };
 
 }  // namespace ddp::detail

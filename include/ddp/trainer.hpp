@@ -16,6 +16,7 @@
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
+#include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/blueprint.hpp"
 #include "ddp/step/loss.hpp"
@@ -60,12 +61,18 @@ class Trainer {
                    detail::take_policy<typename Chosen::BucketPolicy, Given...>(world, given...))},
         communicator_{detail::take_policy<Communicator, Given...>(world, given...)},
         replica_{supervisor().guard([&] {
-          return Replica{world, communicator_, blueprint_.layout, blueprint_.placement};
+          return Replica{world, communicator_,
+                         detail::take_policy<Stream, Given...>(world, given...), blueprint_.layout,
+                         blueprint_.placement};
         })},
         readiness_{blueprint_.layout, blueprint_.placement} {
     detail::check_policies(detail::TypeList<Policies...>{});
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
                                                         detail::TypeList<Policies...>{});
+    guarded([&] {
+      replica_.broadcast_buffers(blueprint_.layout);
+      replica_.broadcast_values(blueprint_.layout);
+    });
   }
 
   /// Runs a micro-batch, and keeps its gradient for the next `step`. It does not communicate, so

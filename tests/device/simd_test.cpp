@@ -16,6 +16,7 @@
 
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
+#include "tests/support/rules.hpp"
 
 namespace {
 
@@ -64,21 +65,6 @@ struct Exact {
   void operator+=(Exact other) { *this = *this + other; }
   void operator-=(Exact other) { *this = *this - other; }
   void operator*=(Exact other) { *this = *this * other; }
-};
-
-/// Uses what the shipped rules do not.
-struct EveryOperation {
-  [[nodiscard]] static std::array<double, 2> coefficients(const ddp::UpdateContext& /*context*/) {
-    return {0.3, 7};
-  }
-  static constexpr std::array state_names{"peak"};
-
-  DDP_RULE static void update(auto& element) {
-    const auto& [limit, divisor] = element.coefficients;
-    auto& [peak] = element.state;
-    peak = max(peak * 0.9, abs(element.grad));
-    element.value -= select(element.grad > 0, min(peak, limit), -peak) / divisor;
-  }
 };
 
 /// Every seventh is so small that its square is subnormal.
@@ -137,7 +123,7 @@ void check_rule(const Optimizer& optimizer) {
 
 TEST_CASE_TEMPLATE("the fused update has IEEE 754's bits on every path", T, float, double) {
   check_rule<T>(ddp::AdamW{});
-  check_rule<T>(EveryOperation{});
+  check_rule<T>(test::EveryOperation{});
 }
 
 template <class T>

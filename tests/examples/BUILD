@@ -11,10 +11,7 @@ ddp_test(
 
 ddp_test(
     name = "gpt_text_test",
-    deps = [
-        "//examples/gpt:command_line",
-        "//examples/gpt:text",
-    ],
+    deps = ["//examples/common"],
 )
 
 sh_test(

@@ -32,13 +32,13 @@ void fill_with_noise(gpt::Gpt& model, float spread) {
 }
 
 /// Sequences `first` to `last` - 1 of the step's batch.
-gpt::Batch noisy_batch(std::int64_t step, int first, int last, int length, int vocabulary) {
-  std::vector<gpt::Token> tokens;
+common::Batch noisy_batch(std::int64_t step, int first, int last, int length, int vocabulary) {
+  std::vector<common::Token> tokens;
   for (const float x : test::noise(
            1000 + step, static_cast<std::size_t>(last) * static_cast<std::size_t>(length + 1))) {
-    tokens.push_back(static_cast<gpt::Token>((x + 1) * static_cast<float>(vocabulary) / 4));
+    tokens.push_back(static_cast<common::Token>((x + 1) * static_cast<float>(vocabulary) / 4));
   }
-  gpt::Batch batch{.length = length};
+  common::Batch batch{.length = length};
   for (std::ptrdiff_t i = first; i < last; ++i) {
     const auto start = tokens.begin() + i * (length + 1);
     batch.inputs.insert(batch.inputs.end(), start, start + length);
@@ -79,7 +79,8 @@ TEST_CASE("the recipe's first ten losses and norms match PyTorch's, on unequal r
     std::vector<double> losses;
     std::vector<double> norms;
     while (trainer.steps() < 10) {
-      const gpt::Batch batch = noisy_batch(trainer.steps(), shares[rank], shares[rank + 1], 64, 65);
+      const common::Batch batch =
+          noisy_batch(trainer.steps(), shares[rank], shares[rank + 1], 64, 65);
       const ddp::StepReport report =
           trainer.step([&](ddp::Backward& pass) { return model.backward(batch, pass); });
       losses.push_back(report.loss);

@@ -10,14 +10,14 @@
 
 #include <doctest/doctest.h>
 
-#include "examples/gpt/corpus.hpp"
-#include "examples/gpt/printable.hpp"
-#include "examples/gpt/progress.hpp"
+#include "examples/common/corpus.hpp"
+#include "examples/common/printable.hpp"
+#include "examples/common/progress.hpp"
 #include "tests/support/checks.hpp"
 
 namespace {
 
-gpt::Corpus corpus_of(const std::string& text, std::int64_t context) {
+common::Corpus corpus_of(const std::string& text, std::int64_t context) {
   const char* folder = std::getenv("TEST_TMPDIR");  // NOLINT(concurrency-mt-unsafe)
   const auto file = std::filesystem::path{folder != nullptr ? folder : "."} / "text";
   std::ofstream{file, std::ios::binary} << text;
@@ -25,8 +25,8 @@ gpt::Corpus corpus_of(const std::string& text, std::int64_t context) {
 }
 
 TEST_CASE("training stays out of the last tenth, and validation predicts all of it once") {
-  const gpt::Corpus corpus = corpus_of(std::string(86, '.') + "wxyz0123456789", 4);
-  const gpt::Batch last = corpus.training_batch(std::vector{corpus.training_samples() - 1});
+  const common::Corpus corpus = corpus_of(std::string(86, '.') + "wxyz0123456789", 4);
+  const common::Batch last = corpus.training_batch(std::vector{corpus.training_samples() - 1});
   CHECK(corpus.decode(last.inputs) == ".wxy");
   CHECK(corpus.decode(last.targets) == "wxyz");
 
@@ -40,7 +40,7 @@ TEST_CASE("training stays out of the last tenth, and validation predicts all of 
 TEST_CASE("all 256 bytes can be tokens") {
   std::string text;
   for (int byte = 255; byte >= 0; --byte) text += static_cast<char>(byte);
-  const gpt::Corpus corpus = corpus_of(text, 200);
+  const common::Corpus corpus = corpus_of(text, 200);
   CHECK(corpus.vocabulary() == 256);
   CHECK(corpus.decode(corpus.training_batch(std::vector<std::int64_t>{0}).inputs) ==
         text.substr(0, 200));
@@ -52,18 +52,18 @@ TEST_CASE("the length that the error asks for is the shortest that works") {
 }
 
 TEST_CASE("a sample cannot garble a terminal") {
-  CHECK(gpt::printable("naïve\t日本語 🙂\r\n") == "naïve\t日本語 🙂\n");
-  CHECK(gpt::printable("\x1b[2J") == "\ufffd[2J");
-  CHECK(gpt::printable("\xe6\x97") == "\ufffd\ufffd");            // Cut short.
-  CHECK(gpt::printable("\xc2\x9b") == "\ufffd\ufffd");            // A control.
-  CHECK(gpt::printable("\xed\xa0\x80") == "\ufffd\ufffd\ufffd");  // A surrogate.
-  CHECK(gpt::quoted_on_one_line("a\nb") == "'a\\nb'");
+  CHECK(common::printable("naïve\t日本語 🙂\r\n") == "naïve\t日本語 🙂\n");
+  CHECK(common::printable("\x1b[2J") == "\ufffd[2J");
+  CHECK(common::printable("\xe6\x97") == "\ufffd\ufffd");            // Cut short.
+  CHECK(common::printable("\xc2\x9b") == "\ufffd\ufffd");            // A control.
+  CHECK(common::printable("\xed\xa0\x80") == "\ufffd\ufffd\ufffd");  // A surrogate.
+  CHECK(common::quoted_on_one_line("a\nb") == "'a\\nb'");
 }
 
 TEST_CASE("progress rewrites one line on a terminal, and prints plain lines elsewhere") {
   for (const bool is_terminal : {true, false}) {
     std::ostringstream out;
-    gpt::Progress progress{2, out, is_terminal};
+    common::Progress progress{2, out, is_terminal};
     progress.show(1, {.loss = 4, .count = 10});
     progress.show(2, {.loss = 3.5, .count = 10});
     test::check_mentions(

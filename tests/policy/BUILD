@@ -10,3 +10,5 @@ ddp_test(
 )
 
 ddp_test(name = "schedule_test")
+
+exports_files(["optimizer_test.cpp"])

@@ -1,45 +1,8 @@
 /// All that the trainer's tests know of the device that they run on.
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
-#include <span>
-#include <vector>
-
-#include "ddp/policy/communicator/host.hpp"
-
-namespace test {
-
-using Communicator = ddp::Host;
-
-/// Storage that a model owns.
-template <class T>
-class Array {
- public:
-  explicit Array(std::size_t size) : elements_(size) {}
-
-  /// What a visitor names.
-  std::span<T> view() { return elements_; }
-  std::span<T> span() { return elements_; }
-
- private:
-  std::vector<T> elements_;
-};
-
-template <class T>
-std::vector<T> read(std::span<T> from) {
-  return {from.begin(), from.end()};
-}
-
-template <class T>
-void write(std::span<T> to, const std::vector<T>& values) {
-  std::ranges::copy(values, to.begin());
-}
-
-/// What a backward pass does to a gradient.
-template <class T>
-void add(std::span<T> to, const std::vector<T>& values) {
-  for (std::size_t i = 0; i < to.size(); ++i) to[i] += values.at(i);
-}
-
-}  // namespace test
+#if defined(DDP_TEST_ON_CUDA)
+#include "tests/cuda/platform.hpp"
+#else
+#include "tests/support/host_platform.hpp"
+#endif

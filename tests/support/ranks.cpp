@@ -19,7 +19,17 @@
 
 namespace test {
 
-void on_threads(int ranks, const Rank& body) { ddp::launch_threads(ranks, body); }
+Rank& rank_set_up() {
+  static Rank set_up = [](ddp::World& /*world*/) {};
+  return set_up;
+}
+
+void on_threads(int ranks, const Rank& body) {
+  ddp::launch_threads(ranks, [&](ddp::World& world) {
+    rank_set_up()(world);
+    body(world);
+  });
+}
 
 void check_all_throw(int ranks, const Rank& body, std::initializer_list<std::string_view> parts) {
   on_threads(ranks,

@@ -13,6 +13,9 @@ namespace test {
 
 using Rank = std::function<void(ddp::World&)>;
 
+/// What `on_threads` does first on each rank. A platform may set it before `main`.
+Rank& rank_set_up();
+
 void on_threads(int ranks, const Rank& body);
 
 /// Checks that `body` throws a `ddp::Error` with all of `parts` on every rank.

@@ -19,3 +19,14 @@ ddp_test(
     size = "large",
     tags = ["manual"],
 )
+
+# These know their device only through tests/support/platform.hpp.
+filegroup(
+    name = "on_any_device",
+    srcs = [
+        "misuse_test.cpp",
+        "overlap_test.cpp",
+        "step_test.cpp",
+    ],
+    visibility = ["//tests/cuda:__pkg__"],
+)

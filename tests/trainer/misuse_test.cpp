@@ -4,6 +4,7 @@
 #include <exception>
 #include <functional>
 #include <initializer_list>
+#include <latch>
 #include <new>
 #include <stdexcept>
 #include <string>
@@ -86,16 +87,18 @@ TEST_CASE("one rank that cannot allocate its arena is named on all") {
   check_all_throw(2,
                   [](ddp::World& world) {
                     Model model{{0}};
-                    ddp::Trainer<Model, OutOfMemory>{model, world};
+                    ddp::Trainer<Model, OutOfMemory>{model, world}.step();
                   },
                   {"rank 1 failed: std::bad_alloc"});
 }
 
 /// Three ranks step, but rank 1 does `oddity` instead. All must throw, and keep their values.
 void check_oddity(const std::function<void(Trainer&, Model&, ddp::World&)>& oddity, Parts parts) {
+  std::latch built{3};  // Or the failure could reach a slow rank in its constructor.
   test::on_threads(3, [&](ddp::World& world) {
     Model model{{2, 2}};
     Trainer trainer{model, world, ddp::SizedBuckets{.bytes = 1}};
+    built.arrive_and_wait();
     const std::string error = error_of([&] {
       if (world.rank() == 1) oddity(trainer, model, world);
       trainer.step(model.adding({1, 1, 1, 1}));
@@ -168,9 +171,9 @@ TEST_CASE("when all closures throw, all ranks name the same one") {
   std::vector<std::string> errors(4);
   test::on_threads(4, [&](ddp::World& world) {
     Model model{{1}};
-    Trainer trainer{model, world};
     errors[static_cast<std::size_t>(world.rank())] = error_of([&] {
-      trainer.step([](ddp::Backward&) -> ddp::Loss { throw std::runtime_error{"all"}; });
+      Trainer{model, world}.step(
+          [](ddp::Backward&) -> ddp::Loss { throw std::runtime_error{"all"}; });
     });
   });
   check_mentions(errors.front(), {"failed: all"});

@@ -32,7 +32,7 @@ class Watched : public test::Communicator {
       : test::Communicator{world}, after_{std::move(after)} {}
 
   void reduce_bucket(const ddp::GradientBucket<float>& bucket) {
-    all_reduce(bucket.gradients);
+    test::all_reduce(*this, bucket);
     after_(bucket.index);
   }
 
@@ -107,8 +107,8 @@ TEST_CASE("a closure may announce from several threads, and use the world meanwh
       const ddp::StepReport report = trainer.step([&](ddp::Backward& pass) {
         std::vector<std::jthread> threads;
         for (std::size_t i = 0; i < 4; ++i) {
+          test::add(model.grad(i), std::vector<float>(100, 1));
           threads.emplace_back([&, i] {
-            test::add(model.grad(i), std::vector<float>(100, 1));
             if (world.rank() == 0) pass.ready(model.grad(i));
           });
         }

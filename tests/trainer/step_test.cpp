@@ -319,7 +319,7 @@ TEST_CASE("a parameter outlives its trainer, a copy is detached, and a new train
     trainer->step(closure);
     const Single saved = model;
     trainer->step(closure);
-    CHECK(saved.w.value()[0] == -1);
+    CHECK(test::read(saved.w.value()) == Floats{-1});
     CHECK(test::read(model.w.value()) == Floats{-2});
 
     model = saved;

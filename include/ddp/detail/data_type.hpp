@@ -13,6 +13,10 @@ namespace ddp::detail {
 template <class T>
 concept Arithmetic = std::is_arithmetic_v<T>;
 
+/// What communicators add.
+template <class T>
+concept Summable = Arithmetic<T> && (sizeof(T) == 4 || sizeof(T) == 8);
+
 /// An element type as a value, for tables and messages that are not templates.
 struct DataType {
   enum class Kind : std::uint8_t { opaque, signed_integer, unsigned_integer, floating_point };

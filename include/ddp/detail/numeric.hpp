@@ -1,24 +1,29 @@
 #pragma once
 
-#include <bit>
 #include <concepts>
 #include <cstdint>
+
+#include "ddp/detail/annotations.hpp"
 
 namespace ddp::detail {
 
 inline constexpr std::uint64_t double_exponent_bits = 0x7ff0'0000'0000'0000;
 
 /// The bits of `x`, hidden from the optimiser: under `-ffast-math` it assumes that every number
-/// is finite, and would fold `std::isfinite` or a visible test of the exponent to `true`.
-inline std::uint64_t opaque_bits(double x) {
-  auto bits = std::bit_cast<std::uint64_t>(x);
+/// is finite, and would fold `std::isfinite` or a visible test of the exponent to `true`. No flag
+/// changes a GPU's arithmetic on `double`, so nothing is hidden there.
+DDP_ANY_DEVICE inline std::uint64_t opaque_bits(double x) {
+  auto bits = __builtin_bit_cast(std::uint64_t, x);
+#if !defined(__CUDA_ARCH__)
   asm("" : "+r"(bits));
+#endif
   return bits;
 }
 
 /// `x`, of which the optimiser then knows nothing: not even that it is the same as another.
-inline double opaque(double x) {
-#if defined(__x86_64__)
+DDP_ANY_DEVICE inline double opaque(double x) {
+#if defined(__CUDA_ARCH__)
+#elif defined(__x86_64__)
   asm volatile("" : "+x"(x));
 #else
   asm volatile("" : "+w"(x));
@@ -27,11 +32,13 @@ inline double opaque(double x) {
 }
 
 /// Correctly rounded under any flags. `-ffast-math` would multiply by a reciprocal.
-inline double quotient(double a, double b) { return opaque(opaque(a) / opaque(b)); }
+DDP_ANY_DEVICE inline double quotient(double a, double b) { return opaque(opaque(a) / opaque(b)); }
 
-inline double infinity() { return opaque(std::bit_cast<double>(double_exponent_bits)); }
+DDP_ANY_DEVICE inline double infinity() {
+  return opaque(__builtin_bit_cast(double, std::uint64_t{double_exponent_bits}));
+}
 
-inline bool is_finite(double x) {
+DDP_ANY_DEVICE inline bool is_finite(double x) {
   return (opaque_bits(x) & double_exponent_bits) != double_exponent_bits;
 }
 

@@ -2,11 +2,11 @@
 
 #include <concepts>
 #include <cstddef>
-#include <span>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
-#include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
@@ -17,12 +17,15 @@ namespace ddp::detail {
 /// lane, and the communicator in the other. A kernel may return before its work is done. A device
 /// also has `update<Rule>(const UpdateJob<T>&)`, which follows the last `decide`.
 template <class D>
-concept Device = requires(D& device, std::size_t count, std::span<const std::byte> bytes,
-                          FunctionRef<void(std::size_t)> task, Segments segments, double* sum) {
-  // Zeroed memory.
-  { device.allocate(count) } -> std::same_as<Memory>;
-  // Copies `bytes` to an address, and returns when that is done. Either side may be on the host.
-  device.copy(bytes, static_cast<void*>(nullptr));
+concept Device = requires(D& device, std::size_t count, FunctionRef<void(std::size_t)> task,
+                          Segments segments, double* sum) {
+  D{DeviceContext{}};
+  device.prepare(Workload{});
+
+  // The memory that its kernels reach.
+  { device.space() } -> std::same_as<MemorySpace>;
+  // The GPU that holds an address, or `MemorySpace::host`. The flag marks a `DeviceSpan`'s.
+  { device.gpu_of(sum, false) } -> std::same_as<int>;
 
   // `task(count)` runs in the communication lane, after all compute so far.
   device.communicate(task, count);
@@ -40,6 +43,12 @@ concept Device = requires(D& device, std::size_t count, std::span<const std::byt
   device.decide(sum, DecisionInputs{});
   // Waits for both lanes, and returns the last decision.
   { device.finish() } -> std::same_as<Decision>;
+};
+
+/// A device whose communication lane is a CUDA stream, which each call of a communicator is given.
+template <class D>
+concept HasStreams = requires(const D& device) {
+  { device.communication_stream() } -> std::same_as<CUstream_st*>;
 };
 
 }  // namespace ddp::detail

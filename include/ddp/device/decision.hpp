@@ -3,6 +3,7 @@
 #include <cmath>
 #include <limits>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/numeric.hpp"
 
 namespace ddp::detail {
@@ -23,7 +24,7 @@ struct Decision {
   bool update = false;
 };
 
-inline Decision decide(double sum_of_squares, const DecisionInputs& inputs) {
+DDP_ANY_DEVICE inline Decision decide(double sum_of_squares, const DecisionInputs& inputs) {
   constexpr double clip_epsilon = 1e-6;  // PyTorch's.
   if (inputs.count == 0) return {};
   const double norm = quotient(std::sqrt(sum_of_squares), inputs.count);

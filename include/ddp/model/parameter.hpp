@@ -5,9 +5,9 @@
 #include <span>
 #include <utility>
 
-#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
 #include "ddp/model/shape.hpp"
 
 namespace ddp {
@@ -28,6 +28,7 @@ namespace detail {
 struct ParameterMemory {
   Memory value;
   Memory grad;
+  MemorySpace space{};
 };
 
 struct ParameterAccess {
@@ -38,23 +39,25 @@ struct ParameterAccess {
 
 /// A row-major tensor and its gradient, both zero at first.
 ///
-/// A trainer moves them into its arena, so that a step copies nothing. Spans taken before that go
-/// stale. The parameter shares in owning the arena, and so stays valid after the trainer is gone.
+/// They start on the host. A trainer moves them into its arena, on its device, so that a step
+/// copies nothing. Spans taken before that go stale. The parameter shares in owning the arena, and
+/// so stays valid after the trainer is gone.
 template <detail::Arithmetic T>
 class Parameter {
  public:
   Parameter() = default;
 
-  explicit Parameter(const Shape& shape)
-      : shape_{shape}, memory_{allocate(shape), allocate(shape)} {}
+  explicit Parameter(const Shape& shape) : Parameter{shape, detail::MemorySpace{}} {}
 
-  /// A copy is deep, and belongs to no trainer.
-  Parameter(const Parameter& other) : Parameter{other.shape()} { copy_elements(other); }
+  /// A copy is deep, is on the same device, and belongs to no trainer.
+  Parameter(const Parameter& other) : Parameter{other.shape_, other.memory_.space} {
+    copy_elements(other);
+  }
 
   /// Writes in place if the shapes agree, as a vector would, so `model = saved` suits a trainer.
   Parameter& operator=(const Parameter& other) {
     if (this == &other) return *this;
-    if (shape_ != other.shape_) *this = Parameter{other.shape_};
+    if (shape_ != other.shape_) *this = Parameter{other.shape_, other.memory_.space};
     copy_elements(other);
     return *this;
   }
@@ -84,13 +87,14 @@ class Parameter {
 
   static Shape empty_shape() noexcept { return {0}; }  // NOLINT(bugprone-exception-escape)
 
-  static Memory allocate(const Shape& shape) {
-    return detail::allocate_on_host(static_cast<std::size_t>(shape.size()) * sizeof(T));
-  }
+  Parameter(const Shape& shape, const detail::MemorySpace& space)
+      : shape_{shape}, memory_{space.allocate(bytes()), space.allocate(bytes()), space} {}
+
+  [[nodiscard]] std::size_t bytes() const { return static_cast<std::size_t>(size()) * sizeof(T); }
 
   void copy_elements(const Parameter& other) {
-    detail::copy_bytes(std::as_bytes(other.value()), value().data());
-    detail::copy_bytes(std::as_bytes(other.grad()), grad().data());
+    memory_.space.copy(std::as_bytes(other.value()), value().data(), other.memory_.space);
+    memory_.space.copy(std::as_bytes(other.grad()), grad().data(), other.memory_.space);
   }
 
   Shape shape_ = empty_shape();

@@ -21,6 +21,7 @@ struct Storage {
   Shape shape{};
   Order order = Order::row_major;
   bool is_dense = true;
+  bool is_device_span = false;
 
   [[nodiscard]] std::span<T> elements() const {
     return {data, static_cast<std::size_t>(shape.size())};

@@ -25,6 +25,7 @@ struct Tensor {
   Order order = Order::row_major;
   std::span<std::byte> value{};
   std::span<std::byte> grad{};  // Empty for a buffer.
+  bool is_device_span = false;
   bool is_trained = false;
   ParameterOptions options{};
   ParameterMemory* movable = nullptr;  // Set for a `Parameter`.
@@ -52,8 +53,11 @@ template <class T>
 Tensor erase(const Name& name, const Buffer<T>& buffer) {
   const Storage<T>& storage = buffer.storage;
   require_dense(name, storage);
-  return {data_type_of<T>(), storage.shape, storage.order,
-          std::as_writable_bytes(storage.elements())};
+  return {.type = data_type_of<T>(),
+          .shape = storage.shape,
+          .order = storage.order,
+          .value = std::as_writable_bytes(storage.elements()),
+          .is_device_span = storage.is_device_span};
 }
 
 template <class T>
@@ -70,6 +74,7 @@ Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
                 ") or in storage order");
   }
   tensor.grad = std::as_writable_bytes(grad.elements());
+  tensor.is_device_span = tensor.is_device_span || grad.is_device_span;
   tensor.is_trained = true;
   tensor.options = options;
   tensor.movable = movable;

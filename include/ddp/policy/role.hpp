@@ -12,6 +12,7 @@ struct Precision {};
 struct Sharding {};
 struct Clipping {};
 struct Schedule {};
+struct Stream {};
 
 }  // namespace ddp::role
 

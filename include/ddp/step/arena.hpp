@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
-#include "ddp/device/concept.hpp"
 #include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/policy/communicator/concept.hpp"
@@ -23,18 +23,17 @@ template <class T>
 class Arena {
  public:
   /// Moves the layout's `Parameter`s in. `gradients` has `placement.size()` zeroed elements.
-  template <Device D>
-  Arena(D& device, Layout& layout, const Placement& placement, Memory gradients)
+  Arena(const MemorySpace& space, Layout& layout, const Placement& placement, Memory gradients)
       : gradients_{std::move(gradients)},
         buckets_(placement.buckets().begin(), placement.buckets().end()) {
-    adopt_parameters(device, layout, placement);
+    adopt_parameters(space, layout, placement);
     for (const Placement::Bucket& bucket : buckets_) {
       for (const auto& slot : placement.slots().subspan(bucket.first_slot, bucket.slots)) {
         list(layout.tensors()[slot.tensor], slot);
       }
       packing_.end_part();
     }
-    for (SegmentTable* table : {&zeroing_, &packing_, &updating_}) table->upload(device);
+    for (SegmentTable* table : {&zeroing_, &packing_, &updating_}) table->upload(space);
   }
 
   /// Each gradient, where the closure adds to it.
@@ -55,13 +54,12 @@ class Arena {
     return array.as<T>().subspan(static_cast<std::size_t>(offset), static_cast<std::size_t>(size));
   }
 
-  template <Device D>
-  void adopt_parameters(D& device, Layout& layout, const Placement& placement) {
+  void adopt_parameters(const MemorySpace& space, Layout& layout, const Placement& placement) {
     std::int64_t total = 0;
     for (const Descriptor& tensor : layout.tensors()) {
       if (tensor.movable != nullptr) total += round_up(tensor.shape.size(), granule);
     }
-    values_ = device.allocate(static_cast<std::size_t>(total) * sizeof(T));
+    values_ = space.allocate(static_cast<std::size_t>(total) * sizeof(T));
 
     std::int64_t offset = 0;
     for (const Placement::Slot& slot : placement.slots()) {
@@ -69,9 +67,9 @@ class Arena {
       if (tensor.movable == nullptr) continue;
       const std::int64_t size = tensor.shape.size();
       const std::span<T> value = part(values_, offset, size);
-      device.copy(tensor.value, value.data());
-      layout.rehome(slot.tensor,
-                    {values_.share(value), gradients_.share(part(gradients_, slot.offset, size))});
+      space.copy(tensor.value, value.data(), tensor.movable->space);
+      layout.rehome(slot.tensor, {values_.share(value),
+                                  gradients_.share(part(gradients_, slot.offset, size)), space});
       offset += round_up(size, granule);
     }
   }

@@ -4,19 +4,24 @@
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <vector>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/model/layout.hpp"
+#include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/arena.hpp"
 #include "ddp/step/placement.hpp"
+#include "ddp/step/residence.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/world/call_log.hpp"
-#include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -26,35 +31,46 @@ namespace ddp::detail {
 template <Communicator C, class Rule, class T>
 class Replica {
  public:
-  /// Collective. Moves the layout's `Parameter`s into the arena, and gives all ranks rank 0's
-  /// values and buffers.
-  Replica(World& world, C& communicator, Layout& layout, const Placement& placement)
-      : supervisor_{&supervisor_of(world)},
-        communicator_{&communicator},
-        arena_{device_, layout, placement,
-               allocate_for(communicator, device_, bytes(placement.size()))},
+  /// Collective. Moves the layout's `Parameter`s into the arena.
+  Replica(World& world, C& communicator, Stream compute, Layout& layout, const Placement& placement)
+      : world_{&world},
+        device_{DeviceContext{&supervisor_of(world), compute.handle}},
+        channel_{communicator, device_},
+        arena_{device_.space(), layout, placement, channel_.allocate(bytes(placement.size()))},
         state_pitch_{placement.size() + state_gap},
-        state_{device_.allocate(bytes(state_pitch_) * Rule::states)},
-        sum_of_squares_{device_.allocate(sizeof(double))} {
-    broadcast([&](const auto& send) {
-      for (const Descriptor& tensor : layout.tensors()) {
-        if (!tensor.is_trained) send(tensor.value);
-      }
-    });
-    broadcast_values(layout);
+        state_{device_.space().allocate(bytes(state_pitch_) * Rule::states)},
+        sum_of_squares_{device_.space().allocate(sizeof(double))} {
+    require_reachable(device_, layout.tensors());
+    device_.prepare({placement.size(), placement.groups().size() * Rule::coefficients});
   }
 
   Replica(const Replica&) = delete;
   Replica& operator=(const Replica&) = delete;
   ~Replica() = default;
 
-  /// Collective.
+  /// Collective. All ranks take rank 0's.
   void broadcast_values(const Layout& layout) {
     broadcast([&](const auto& send) {
       send(arena_.parameter_values());
       for (const Descriptor& tensor : layout.tensors()) {
         if (tensor.is_trained && tensor.movable == nullptr) send(tensor.value);
       }
+    });
+  }
+
+  /// Collective. A buffer that is not on the device goes through the world.
+  void broadcast_buffers(const Layout& layout) {
+    std::vector<std::span<std::byte>> on_device;
+    for (const Descriptor& tensor : layout.tensors()) {
+      if (tensor.is_trained || tensor.value.empty()) continue;
+      if (device_.gpu_of(tensor.value.data(), tensor.is_device_span) == device_.space().gpu()) {
+        on_device.push_back(tensor.value);
+      } else {
+        copy_bytes(world_->broadcast(tensor.value), tensor.value.data());
+      }
+    }
+    broadcast([&](const auto& send) {
+      for (const std::span<std::byte> buffer : on_device) send(buffer);
     });
   }
 
@@ -69,7 +85,10 @@ class Replica {
   void await_buckets() { device_.await_communication(); }
 
   /// After a failure: returns when no bucket is in flight any more.
-  void abandon_buckets() { device_.abandon_communication(); }
+  void abandon_buckets() {
+    channel_.abort();
+    device_.abandon_communication();
+  }
 
   /// One pass for the norm of the reduced gradient, and one for all the rest.
   Decision update(const StepPlan& plan) {
@@ -80,7 +99,7 @@ class Replica {
                                                .state = state_.as<T>().data(),
                                                .state_pitch = state_pitch_,
                                                .coefficients = plan.coefficients()});
-    return device_.finish();
+    return finish();
   }
 
  private:
@@ -91,34 +110,38 @@ class Replica {
     return static_cast<std::size_t>(elements) * sizeof(T);
   }
 
+  Decision finish() {
+    const Decision decision = device_.finish();
+    channel_.throw_if_failed();
+    return decision;
+  }
+
   /// Gives all ranks rank 0's copy of each array that `list` passes to its argument.
   void broadcast(const auto& list) {
     const auto task = [&](std::size_t /*unused*/) {
-      in_lane([&] { list([&](std::span<std::byte> data) { communicator_->broadcast(data, 0); }); });
+      in_lane([&] { list([&](std::span<std::byte> data) { channel_.broadcast(data); }); });
     };
     device_.communicate(task, 0);
     device_.await_communication();
-    device_.finish();
+    finish();
   }
 
   /// A failure in the communication lane must reach the peers without waiting for the closure.
   void in_lane(FunctionRef<void()> call) const {
     const UnloggedCalls part_of_the_trainers_call;
-    supervisor_->guard(call);
+    supervisor_of(*world_).guard(call);
   }
 
   struct Reduce {
     Replica* replica;
-
     void operator()(std::size_t bucket) const {
-      replica->in_lane(
-          [&] { reduce_bucket(*replica->communicator_, replica->arena_.bucket(bucket)); });
+      replica->in_lane([&] { replica->channel_.reduce(replica->arena_.bucket(bucket)); });
     }
   };
 
-  Supervisor* supervisor_;
-  C* communicator_;
+  World* world_;
   typename C::Device device_;
+  Channel<C> channel_;
   Arena<T> arena_;
   std::int64_t state_pitch_;
   Memory state_;

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
-#include "ddp/device/concept.hpp"
 #include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
@@ -27,11 +27,10 @@ class SegmentTable {
   void end_part() { bounds_.push_back(end_); }
 
   /// Call it once, after the last `add`.
-  template <Device D>
-  void upload(D& device) {
+  void upload(const MemorySpace& space) {
     const std::vector<Segment> rows = std::move(rows_);
-    on_device_ = device.allocate(std::span{rows}.size_bytes());
-    device.copy(std::as_bytes(std::span{rows}), on_device_.as<std::byte>().data());
+    on_device_ = space.allocate(std::span{rows}.size_bytes());
+    space.copy(std::as_bytes(std::span{rows}), on_device_.as<std::byte>().data(), MemorySpace{});
   }
 
   /// The elements of all segments, with padding.

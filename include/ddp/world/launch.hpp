@@ -68,6 +68,8 @@ class LocalJob {
       ranks_.emplace_back([&] {
         Membership own = std::move(members[rank]);
         members.clear();  // A link closes with its rank only if no other process holds it.
+        // NCCL would listen on a public interface. The child has one thread, so this is safe.
+        ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
         try {
           World world{std::move(own), options};
           run_rank_as_process(world, body, record(rank));

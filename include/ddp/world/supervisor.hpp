@@ -59,6 +59,7 @@ class Supervisor {
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] Seconds busy_timeout() const { return options_.busy_timeout; }
   [[nodiscard]] const Verdict& verdict() const { return verdict_; }
 
   /// A number for `Call::object`. Ranks build their objects in one order, so they agree on it.

@@ -4,19 +4,19 @@
 #include <cstring>
 #include <exception>
 #include <memory>
-#include <span>
 
-#include "ddp/detail/bytes.hpp"
+#include "ddp/device/context.hpp"
 #include "ddp/device/cpu/norm.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
-#include "ddp/device/cpu/simd/ieee_mode.hpp"
 #include "ddp/device/cpu/update.hpp"
-#include "ddp/device/cpu/worker.hpp"
 #include "ddp/device/cpu/zero.hpp"
 #include "ddp/device/decision.hpp"
-#include "ddp/device/memory.hpp"
+#include "ddp/device/ieee_mode.hpp"
+#include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/device/worker.hpp"
+#include "ddp/error.hpp"
 
 namespace ddp {
 
@@ -26,8 +26,18 @@ namespace ddp {
 /// members are for the trainer: see `detail::Device`.
 class Cpu {
  public:
-  static Memory allocate(std::size_t bytes) { return detail::allocate_on_host(bytes); }
-  static void copy(std::span<const std::byte> from, void* to) { detail::copy_bytes(from, to); }
+  explicit Cpu(const detail::DeviceContext& context = {}) {
+    if (context.compute_stream != nullptr) {
+      detail::throw_error("a ddp::Stream needs a communicator for CUDA, such as ddp::Nccl");
+    }
+  }
+
+  static void prepare(const detail::Workload& /*workload*/) {}
+
+  static detail::MemorySpace space() { return {}; }
+  static int gpu_of(const void* /*address*/, bool is_device_span) {
+    return is_device_span ? 0 : detail::MemorySpace::host;
+  }
 
   void communicate(detail::Worker::Task task, std::size_t argument) {
     worker_->submit(task, argument);

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ddp/device/annotations.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/norm_order.hpp"

@@ -5,7 +5,7 @@
 #include <span>
 #include <type_traits>
 
-#include "ddp/device/annotations.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "ddp/device/annotations.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
@@ -41,7 +41,9 @@ struct UpdateKernel {
       for (std::size_t k = 0; k != Rule::states; ++k) {
         element.state[k] = Number::load(state + k * state_pitch + at);
       }
+#if !defined(__CUDA_ARCH__)  // nvcc's pass for the GPU would refuse a rule on the host's vectors.
       Rule::Optimizer::update(element);
+#endif
       element.value.store(value + at, values);
       DDP_UNROLL
       for (std::size_t k = 0; k != Rule::states; ++k) {

@@ -3,7 +3,7 @@
 #if defined(__x86_64__)
 #include <emmintrin.h>
 
-#include "ddp/device/annotations.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/device/segment.hpp"
 #endif
 

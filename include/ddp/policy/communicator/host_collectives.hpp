@@ -26,9 +26,6 @@ template <class R>
 concept WritableArray = PlainArray<R> && std::ranges::borrowed_range<R> &&
                         std::ranges::output_range<R, std::ranges::range_value_t<R>>;
 
-template <class T>
-concept Summable = Arithmetic<T> && (sizeof(T) == 4 || sizeof(T) == 8);
-
 template <class R>
 concept SummableArray = WritableArray<R> && Summable<std::ranges::range_value_t<R>>;
 
@@ -82,7 +79,7 @@ class HostCollectives {
   /// Zeroed memory on which the collectives are fastest.
   [[nodiscard]] Memory allocate(Count bytes) {
     if (bytes < 0) throw_error("cannot allocate ", bytes, " bytes");
-    if (supervisor_->size() == 1) return Cpu::allocate(static_cast<std::size_t>(bytes));
+    if (supervisor_->size() == 1) return allocate_on_host(static_cast<std::size_t>(bytes));
     return transport_.allocate(static_cast<std::size_t>(bytes));
   }
 

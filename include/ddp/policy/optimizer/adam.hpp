@@ -4,7 +4,7 @@
 #include <cmath>
 #include <string_view>
 
-#include "ddp/device/annotations.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/optimizer/hyperparameter.hpp"
 #include "ddp/policy/role.hpp"

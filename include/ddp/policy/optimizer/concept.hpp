@@ -8,8 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/meta.hpp"
-#include "ddp/device/annotations.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/cpu/simd/portable.hpp"
 #include "ddp/device/rule.hpp"

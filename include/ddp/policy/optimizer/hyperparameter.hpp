@@ -2,8 +2,8 @@
 
 #include <string_view>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/device/annotations.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

@@ -3,7 +3,7 @@
 #include <array>
 #include <string_view>
 
-#include "ddp/device/annotations.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/optimizer/hyperparameter.hpp"

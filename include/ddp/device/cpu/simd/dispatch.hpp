@@ -5,8 +5,8 @@
 
 #include "ddp/device/cpu/simd/avx2.hpp"
 #include "ddp/device/cpu/simd/avx512.hpp"
-#include "ddp/device/cpu/simd/ieee_mode.hpp"
 #include "ddp/device/cpu/simd/portable.hpp"
+#include "ddp/device/ieee_mode.hpp"
 
 namespace ddp::detail {
 

@@ -6,8 +6,8 @@
 #include <limits>
 #include <type_traits>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/data_type.hpp"
-#include "ddp/device/annotations.hpp"
 
 namespace ddp::detail {
 

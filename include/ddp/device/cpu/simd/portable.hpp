@@ -3,8 +3,8 @@
 #include <cmath>
 #include <cstddef>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/device/annotations.hpp"
 
 namespace ddp::detail {
 

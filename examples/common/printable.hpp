@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-namespace gpt {
+namespace common {
 
 /// `bytes` as text that is safe for a terminal. Carriage returns are dropped, and whatever is not
 /// valid UTF-8, or is a control other than a newline or a tab, becomes U+FFFD.
@@ -12,4 +12,4 @@ std::string printable(std::string_view bytes);
 /// `printable`, in quotes and with newlines spelled out, for an error message.
 std::string quoted_on_one_line(std::string_view bytes);
 
-}  // namespace gpt
+}  // namespace common

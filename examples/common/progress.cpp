@@ -1,4 +1,4 @@
-#include "examples/gpt/progress.hpp"
+#include "examples/common/progress.hpp"
 
 #include <algorithm>
 #include <chrono>
@@ -10,7 +10,7 @@
 
 #include <ddp/step/step_report.hpp>
 
-namespace gpt {
+namespace common {
 
 void Progress::show(std::int64_t step, const ddp::StepReport& report) {
   using namespace std::chrono_literals;
@@ -42,4 +42,4 @@ void Progress::show(std::int64_t step, const ddp::StepReport& report) {
   recent_tokens_ = 0;
 }
 
-}  // namespace gpt
+}  // namespace common

@@ -1,4 +1,4 @@
-#include "examples/gpt/corpus.hpp"
+#include "examples/common/corpus.hpp"
 
 #include <algorithm>
 #include <array>
@@ -14,10 +14,10 @@
 #include <system_error>
 #include <vector>
 
-#include "examples/gpt/batch.hpp"
-#include "examples/gpt/printable.hpp"
+#include "examples/common/batch.hpp"
+#include "examples/common/printable.hpp"
 
-namespace gpt {
+namespace common {
 namespace {
 
 [[noreturn]] void refuse(const std::filesystem::path& file, const std::string& reason) {
@@ -110,4 +110,4 @@ void Corpus::append_sequence(std::int64_t start, Batch& batch) const {
   batch.targets.insert(batch.targets.end(), first + 1, first + 1 + batch.length);
 }
 
-}  // namespace gpt
+}  // namespace common

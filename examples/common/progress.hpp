@@ -6,7 +6,7 @@
 
 #include <ddp/step/step_report.hpp>
 
-namespace gpt {
+namespace common {
 
 /// Shows the step, the loss, the speed and the time left: as one line that rewrites itself on a
 /// terminal, and as about twenty plain lines elsewhere.
@@ -31,4 +31,4 @@ class Progress {
   double recent_tokens_ = 0;
 };
 
-}  // namespace gpt
+}  // namespace common

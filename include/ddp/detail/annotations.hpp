@@ -4,8 +4,19 @@
 /// or it would be compiled for the plainest one.
 #define DDP_INLINE __attribute__((always_inline)) inline
 
+#if defined(__CUDACC__)
+#define DDP_ANY_DEVICE __host__ __device__
+#else
+#define DDP_ANY_DEVICE
+#endif
+
 /// Marks an optimizer's `update`, and any helper that it calls.
-#define DDP_RULE DDP_INLINE
+#define DDP_RULE DDP_ANY_DEVICE DDP_INLINE
 
 /// Unrolls a loop of a short, fixed length, so that the arrays that it indexes stay in registers.
+/// For host code. nvcc hands the pragma on, but warns that it does not know it.
+#if defined(__NVCC__)
+#define DDP_UNROLL _Pragma("nv_diag_suppress 1675") _Pragma("GCC unroll 16")
+#else
 #define DDP_UNROLL _Pragma("GCC unroll 16")
+#endif

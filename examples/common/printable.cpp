@@ -1,4 +1,4 @@
-#include "examples/gpt/printable.hpp"
+#include "examples/common/printable.hpp"
 
 #include <array>
 #include <bit>
@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-namespace gpt {
+namespace common {
 namespace {
 
 /// The length of the printable character that `bytes` starts with, or 0.
@@ -50,4 +50,4 @@ std::string quoted_on_one_line(std::string_view bytes) {
   return text + "'";
 }
 
-}  // namespace gpt
+}  // namespace common

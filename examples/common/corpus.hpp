@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "examples/gpt/batch.hpp"
+#include "examples/common/batch.hpp"
 
-namespace gpt {
+namespace common {
 
 /// A text whose distinct bytes are the tokens. Its last tenth is held out.
 class Corpus {
@@ -41,4 +41,4 @@ class Corpus {
   std::int64_t held_out_start_;
 };
 
-}  // namespace gpt
+}  // namespace common

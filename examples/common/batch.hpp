@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace gpt {
+namespace common {
 
 using Token = std::int32_t;
 
@@ -15,4 +15,4 @@ struct Batch {
   std::vector<Token> targets{};
 };
 
-}  // namespace gpt
+}  // namespace common

@@ -1,0 +1,72 @@
+"""Finds nvcc, the CUDA runtime and NCCL on the machine. Downloads nothing."""
+
+_FOUND = """\
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//visibility:public"])
+
+cc_library(
+    name = "headers",
+    hdrs = glob(["include/*.h", "include/*.hpp", "include/crt/**", "include/nvtx3/**"]) + ["nccl/nccl.h"],
+    includes = ["include", "nccl"],
+    linkopts = ["-ldl"],
+)
+
+cc_library(
+    name = "libraries",
+    srcs = ["lib/libcudart_static.a", "lib/libnccl.so.2"],
+    linkopts = ["-lrt", "-pthread"],
+    linkstatic = True,
+    deps = [":headers"],
+)
+"""
+
+_ABSENT = """\
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+[
+    cc_library(
+        name = name,
+        target_compatible_with = ["@platforms//:incompatible"],
+        visibility = ["//visibility:public"],
+    )
+    for name in ["headers", "libraries"]
+]
+"""
+
+def _first_existing(ctx, folders, name):
+    for folder in folders:
+        if ctx.path(folder + "/" + name).exists:
+            return folder + "/" + name
+    return None
+
+def _find_cuda_impl(ctx):
+    wish = ctx.os.environ.get("DDP_CUDA")
+    home = ctx.os.environ.get("CUDA_HOME") or "/usr/local/cuda"
+    prefixes = [prefix for prefix in [ctx.os.environ.get("NCCL_HOME"), home, "/usr"] if prefix]
+    libraries = [p + "/" + d for p in prefixes for d in ["lib64", "lib", "lib/x86_64-linux-gnu"]]
+    parts = {
+        "bin/nvcc": _first_existing(ctx, [home], "bin/nvcc"),
+        "lib/libcudart_static.a": _first_existing(ctx, libraries, "libcudart_static.a"),
+        "lib/libnccl.so.2": _first_existing(ctx, libraries, "libnccl.so.2"),
+        "nccl/nccl.h": _first_existing(ctx, prefixes, "include/nccl.h"),
+    }
+    missing = [name.split("/")[-1] for name, path in parts.items() if not path]
+    if missing and wish == "1":
+        fail("DDP_CUDA is 1, but {} cannot be found. Set CUDA_HOME or NCCL_HOME.".format(missing))
+
+    is_used = not missing and wish != "0"
+    ctx.file("config.bzl", "NVCC = %r\n" % (parts["bin/nvcc"] if is_used else "nvcc"))
+    ctx.file("BUILD", _FOUND if is_used else _ABSENT)
+    if is_used:
+        ctx.symlink(home + "/include", "include")
+        for name, path in parts.items():
+            ctx.symlink(path, name)
+
+find_cuda = repository_rule(
+    implementation = _find_cuda_impl,
+    environ = ["CUDA_HOME", "DDP_CUDA", "NCCL_HOME"],
+    local = True,
+    configure = True,
+    doc = "`DDP_CUDA=0` hides CUDA, and `DDP_CUDA=1` makes its absence an error.",
+)

@@ -1,0 +1,62 @@
+"""`report.py MEASURE` runs ddp's GPU benchmark beside PyTorch, and fails if a target is missed."""
+
+import statistics
+import subprocess
+import sys
+import time
+
+import torch
+
+ELEMENTS = 2**28
+REPEATS = 3
+# For each float: a copy reads and writes it. The update zeroes, measures, and then reads four
+# arrays and writes three.
+COPY_BYTES = 8
+UPDATE_BYTES = 36
+
+
+def pytorch_seconds(elements: int, device: str) -> float:
+    """Clip, fused AdamW and zero, with the trials of bench/timing.hpp."""
+    flat = torch.zeros(elements, device=device)
+    tensors = [torch.zeros(elements // 16, device=device) for _ in range(16)]
+    for tensor, view in zip(tensors, flat.chunk(16), strict=True):
+        tensor.grad = view
+    optimizer = torch.optim.AdamW(tensors, fused=True)
+    synchronize = torch.get_device_module(device).synchronize
+    results = []
+    for _ in range(3 + 21):
+        flat.fill_(0.75)
+        synchronize()
+        start = time.perf_counter()
+        torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=False)
+        synchronize()
+        results.append(time.perf_counter() - start)
+    return statistics.median(results[3:])
+
+
+def report(measure: str, ranks: int, elements: int, device: str) -> bool:
+    runs = []
+    for _ in range(REPEATS):
+        command = [measure, str(ranks), str(elements)]
+        ours = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        runs.append([*map(float, ours.split()), pytorch_seconds(elements, device)])
+    copy, update, step, theirs = map(statistics.median, zip(*runs, strict=True))
+    copy_rate = COPY_BYTES * elements / copy / 1e9
+    update_rate = UPDATE_BYTES * elements / update / 1e9
+    share, ratio = update_rate / copy_rate, theirs / update
+    print(f"Device-to-device copy: {copy_rate:.0f} GB/s")
+    print(f"Clip + AdamW + zero, {elements} parameters: {update * 1e3:.3f} ms")
+    print(f"  {update_rate:.0f} GB/s, {share:.0%} of the copy's (target: 90%)")
+    print(f"  {ratio:.2f} times as fast as PyTorch's {theirs * 1e3:.3f} ms (target: 1.3)")
+    print(f"The same with the all-reduce over {ranks} GPUs: {step * 1e3:.3f} ms")
+    return bool(share >= 0.9 and ratio >= 1.3)
+
+
+if __name__ == "__main__":
+    gpus = torch.cuda.device_count()
+    print(f"{gpus} x {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    # Both sides together need 32 bytes for each element.
+    fitting = torch.cuda.mem_get_info()[0] // 48 // 2**20 * 2**20
+    sys.exit(0 if report(sys.argv[1], gpus, min(ELEMENTS, fitting), "cuda") else 1)

@@ -1,0 +1,25 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = [
+    "//examples:__subpackages__",
+    "//tests:__subpackages__",
+])
+
+# What the language models share: the text, the command line and the progress line.
+cc_library(
+    name = "common",
+    srcs = glob(["*.cpp"]),
+    hdrs = glob(["*.hpp"]),
+    linkstatic = True,
+    deps = ["//:ddp"],
+)
+
+genrule(
+    name = "project_text",
+    srcs = [
+        "//:manual",
+        "//:headers",
+    ],
+    outs = ["project_text.txt"],
+    cmd = "cat $(SRCS) > $@",
+)

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+#include <variant>
+
+namespace common {
+
+/// A command line that makes no sense.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+template <class T>
+struct Number {
+  T* value;
+  T lowest;
+  T highest;
+};
+
+using Integer = Number<std::int64_t>;
+
+/// A text file. The path is empty for the project's own docs and headers.
+struct TextFile {
+  std::filesystem::path* path;
+};
+
+struct Flag {
+  std::string_view name;
+  std::string_view placeholder;
+  std::string_view meaning;
+  /// Where its value goes, which holds the default until then.
+  std::variant<TextFile, Integer, Number<double>> target;
+};
+
+using Arguments = std::span<const std::string_view>;
+
+/// Takes `--name value` and `--name=value`. Throws a `UsageError` of one line. For `--help` it
+/// prints `summary` and the flags, and returns false.
+[[nodiscard]] bool parse(Arguments arguments, std::span<const Flag> flags,
+                         std::string_view summary);
+
+/// Where to open a `TextFile`. `bazel run` starts a program in its own folder, and says where the
+/// user stood. The build puts the project's text beside the program's folder.
+std::filesystem::path locate(const std::filesystem::path& text_file);
+
+/// A `main` that turns an exception into one line and an exit status.
+int run_program(int argc, char** argv, int (*program)(Arguments));
+
+}  // namespace common

@@ -1,0 +1,52 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//bazel:cuda.bzl", "cuda_library")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+cc_library(
+    name = "headers",
+    hdrs = glob(["*.hpp"]),
+    deps = [
+        "//:nccl_headers",
+        "//examples/common",
+    ],
+)
+
+cuda_library(
+    name = "kernels",
+    src = "kernels.cu",
+    deps = [":headers"],
+)
+
+cc_library(
+    name = "model",
+    srcs = ["model.cpp"],
+    linkstatic = True,
+    deps = [":kernels"],
+)
+
+# The whole program but for CUDA's libraries, which the tests replace.
+cuda_library(
+    name = "program",
+    src = "train.cu",
+    deps = [":model"],
+)
+
+cc_binary(
+    name = "train",
+    data = ["//examples/common:project_text"],
+    deps = [
+        ":program",
+        "//:nccl",
+    ],
+)
+
+filegroup(
+    name = "sources",
+    srcs = glob([
+        "*.cpp",
+        "*.cu",
+        "*.hpp",
+    ]),
+    visibility = ["//examples:__pkg__"],
+)

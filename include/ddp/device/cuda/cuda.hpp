@@ -1,0 +1,126 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include <cuda_runtime_api.h>
+
+#include "ddp/detail/numeric.hpp"
+#include "ddp/device/context.hpp"
+#include "ddp/device/cuda/lanes.hpp"
+#include "ddp/device/cuda/launchers.hpp"
+#include "ddp/device/cuda/memory.hpp"
+#include "ddp/device/cuda/runtime.hpp"
+#include "ddp/device/decision.hpp"
+#include "ddp/device/ieee_mode.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/device/norm_order.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/device/segment.hpp"
+#include "ddp/device/worker.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/verdict.hpp"
+
+namespace ddp {
+
+/// The current GPU as a device. A communicator for its memory says `using Device = ddp::Cuda;`.
+///
+/// The lanes are streams. The decision is made and used on the GPU, so the host waits only in
+/// `finish`. The members are for the trainer: see `detail::Device`.
+class Cuda {
+ public:
+  explicit Cuda(const detail::DeviceContext& context)
+      : supervisor_{context.supervisor},
+        lanes_{*supervisor_, space_.gpu(), context.compute_stream},
+        failure_{supervisor_->verdict(), mail().has_failed} {}
+
+  void prepare(const detail::Workload& workload) {
+    const auto tiles =
+        static_cast<std::size_t>(detail::divide_up(workload.offsets, detail::norm_tile));
+    tiles_ = space_.allocate(tiles * sizeof(double));
+    coefficients_ = space_.allocate(workload.coefficients * sizeof(double));
+    staged_coefficients_ = detail::allocate_pinned(workload.coefficients * sizeof(double));
+  }
+
+  [[nodiscard]] detail::MemorySpace space() const { return space_; }
+  [[nodiscard]] int gpu_of(const void* address, bool /*is_device_span*/) const {
+    return detail::gpu_holding(address, space_.gpu());
+  }
+
+  [[nodiscard]] cudaStream_t communication_stream() const { return lanes_.communication(); }
+  void communicate(detail::Worker::Task task, std::size_t argument) {
+    lanes_.communicate(task, argument);
+  }
+  void await_communication() { lanes_.await_communication(); }
+  void abandon_communication() { lanes_.abandon_communication(); }
+
+  template <class T>
+  void zero(const detail::Segments& segments) {
+    const detail::NvtxRange range{"ddp::zero"};
+    detail::launch_zero<T>(segments, lanes_.compute());
+  }
+
+  template <class T>
+  void assign(const detail::Segments& segments) {
+    const detail::NvtxRange range{"ddp::pack"};
+    detail::launch_assign<T>(segments, lanes_.compute());
+  }
+
+  template <class T>
+  void measure(const detail::Segments& segments, double* sum) {
+    const detail::NvtxRange range{"ddp::norm"};
+    detail::launch_measure<T>(segments, tiles_.as<double>().data(), sum, lanes_.compute());
+  }
+
+  void decide(const double* sum_of_squares, const detail::DecisionInputs& inputs) {
+    detail::launch_decide({sum_of_squares, inputs, &mail(), decision()}, lanes_.compute());
+  }
+
+  template <class Rule, class T>
+  void update(const detail::UpdateJob<T>& job) {
+    const detail::NvtxRange range{"ddp::update"};
+    detail::launch_update<Rule, T>(
+        {job.segments, job.state, job.state_pitch, upload<T>(job.coefficients), decision()},
+        lanes_.compute());
+  }
+
+  detail::Decision finish() {
+    lanes_.finish();
+    failure_.catch_up();  // The GPU may have skipped the update because of a failure.
+    supervisor_->throw_if_failed();
+    return mail().decision;
+  }
+
+ private:
+  [[nodiscard]] detail::StepMail& mail() const { return mail_.as<detail::StepMail>().front(); }
+  [[nodiscard]] detail::Decision* decision() const {
+    return decision_.as<detail::Decision>().data();
+  }
+
+  /// The last step's copy has left the pinned memory, since the host has waited since.
+  template <class T>
+  const T* upload(std::span<const double> coefficients) {
+    const detail::IeeeMode mode;
+    T* staged = staged_coefficients_.as<T>().data();
+    for (std::size_t i = 0; i < coefficients.size(); ++i)
+      staged[i] = static_cast<T>(coefficients[i]);
+    T* on_device = coefficients_.as<T>().data();
+    detail::check_cuda(cudaMemcpyAsync(on_device, staged, coefficients.size() * sizeof(T),
+                                       cudaMemcpyHostToDevice, lanes_.compute()),
+                       "copy the optimizer's coefficients");
+    return on_device;
+  }
+
+  detail::Supervisor* supervisor_;
+  detail::MemorySpace space_ = detail::gpu_space(detail::current_gpu());
+  Memory mail_ = detail::allocate_pinned(sizeof(detail::StepMail));
+  Memory decision_ = space_.allocate(sizeof(detail::Decision));
+  Memory tiles_;
+  Memory coefficients_;
+  Memory staged_coefficients_;
+  detail::Lanes lanes_;
+  detail::Verdict::Mirror failure_;
+};
+
+}  // namespace ddp

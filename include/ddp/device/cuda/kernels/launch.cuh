@@ -1,0 +1,74 @@
+/// Defines what `launchers.hpp` declares.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <type_traits>
+
+#include <cuda_runtime_api.h>
+
+#include "ddp/detail/numeric.hpp"
+#include "ddp/device/cuda/kernels/chunk.cuh"
+#include "ddp/device/cuda/kernels/cursor.cuh"
+#include "ddp/device/cuda/kernels/move.cuh"
+#include "ddp/device/cuda/kernels/norm.cuh"
+#include "ddp/device/cuda/kernels/update.cuh"
+#include "ddp/device/cuda/launchers.hpp"
+#include "ddp/device/cuda/runtime.hpp"
+#include "ddp/device/norm_order.hpp"
+#include "ddp/device/segment.hpp"
+
+namespace ddp::detail {
+
+struct Grid {
+  std::int64_t blocks = 1;
+  unsigned threads = block_threads;
+};
+
+template <int Lanes>
+Grid grid_for(const Segments& segments) {
+  return {divide_up(segments.stop - segments.start, block_offsets<Lanes>)};
+}
+
+/// Unlike `<<<>>>` and `cudaGetLastError`, this neither takes nor hides an error of the program's.
+template <class... Parameters>
+void launch_kernel(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
+                   std::type_identity_t<Parameters>... arguments) {
+  if (grid.blocks == 0) return;
+  std::array<void*, sizeof...(Parameters)> addresses{&arguments...};
+  check_cuda(cudaLaunchKernel(reinterpret_cast<const void*>(kernel),
+                              dim3{static_cast<unsigned>(grid.blocks)}, dim3{grid.threads},
+                              addresses.data(), 0, stream),
+             "launch a kernel");
+}
+
+template <class T>
+void launch_zero(const Segments& segments, cudaStream_t stream) {
+  launch_kernel(zero_kernel<T>, grid_for<lanes_of<T>>(segments), stream, segments);
+}
+
+template <class T>
+void launch_assign(const Segments& segments, cudaStream_t stream) {
+  launch_kernel(assign_kernel<T>, grid_for<lanes_of<T>>(segments), stream, segments);
+}
+
+template <class T>
+void launch_measure(const Segments& segments, double* tiles, double* sum, cudaStream_t stream) {
+  const std::int64_t count = divide_up(segments.stop, norm_tile);
+  launch_kernel(tile_kernel<T>, {divide_up<std::int64_t>(count, tiles_per_block)}, stream, segments,
+                tiles);
+  launch_kernel(total_kernel<>, {.threads = warp_threads}, stream, tiles, count, sum);
+}
+
+template <class Unused>
+void launch_decide(const DecideArguments& arguments, cudaStream_t stream) {
+  launch_kernel(decide_kernel<Unused>, {.threads = 1}, stream, arguments);
+}
+
+template <class Rule, class T>
+void launch_update(const UpdateArguments<T>& arguments, cudaStream_t stream) {
+  launch_kernel(update_kernel<Rule, T>, grid_for<lanes_of<T>>(arguments.segments), stream,
+                arguments);
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,126 @@
+#pragma once
+
+#include <concepts>
+
+#include "ddp/detail/data_type.hpp"
+
+namespace ddp::detail {
+
+/// The number type that rules and kernels compute with on a GPU. Each operation is rounded once,
+/// as IEEE 754 says. They are written in PTX, since nvcc fuses plain arithmetic, and under
+/// `--use_fast_math` flushes subnormals even in `__fadd_rn` and its like.
+template <class T>
+class Rounded {
+ public:
+  Rounded() = default;
+
+  /// Implicit, so that a rule can write `2 * x`.
+  template <Arithmetic Scalar>
+  __device__ Rounded(Scalar number)
+      : number_{convert(number)} {}  // NOLINT(google-explicit-constructor)
+
+  [[nodiscard]] __device__ T number() const { return number_; }
+
+  __device__ friend Rounded operator+(Rounded a, Rounded b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("add.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
+    } else {
+      asm("add.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
+    }
+    return a;
+  }
+
+  __device__ friend Rounded operator-(Rounded a, Rounded b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("sub.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
+    } else {
+      asm("sub.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
+    }
+    return a;
+  }
+
+  __device__ friend Rounded operator*(Rounded a, Rounded b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("mul.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
+    } else {
+      asm("mul.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
+    }
+    return a;
+  }
+
+  __device__ friend Rounded operator/(Rounded a, Rounded b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("div.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
+    } else {
+      asm("div.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
+    }
+    return a;
+  }
+
+  __device__ friend Rounded sqrt(Rounded a) {
+    if constexpr (std::same_as<T, float>) {
+      asm("sqrt.rn.f32 %0, %1;" : "=f"(a.number_) : "f"(a.number_));
+    } else {
+      asm("sqrt.rn.f64 %0, %1;" : "=d"(a.number_) : "d"(a.number_));
+    }
+    return a;
+  }
+
+  __device__ friend bool operator<(Rounded a, Rounded b) {
+    if constexpr (std::same_as<T, float>) {
+      unsigned mask = 0;  // NOLINT(misc-const-correctness)
+      asm("set.lt.u32.f32 %0, %1, %2;" : "=r"(mask) : "f"(a.number_), "f"(b.number_));
+      return mask != 0;
+    } else {
+      return a.number_ < b.number_;
+    }
+  }
+
+  __device__ friend Rounded operator-(Rounded a) {
+    if constexpr (std::same_as<T, float>) {
+      asm("neg.f32 %0, %0;" : "+f"(a.number_));
+    } else {
+      asm("neg.f64 %0, %0;" : "+d"(a.number_));
+    }
+    return a;
+  }
+
+  __device__ friend Rounded abs(Rounded a) {
+    if constexpr (std::same_as<T, float>) {
+      asm("abs.f32 %0, %0;" : "+f"(a.number_));
+    } else {
+      asm("abs.f64 %0, %0;" : "+d"(a.number_));
+    }
+    return a;
+  }
+
+  __device__ Rounded& operator+=(Rounded other) { return *this = *this + other; }
+  __device__ Rounded& operator-=(Rounded other) { return *this = *this - other; }
+  __device__ Rounded& operator*=(Rounded other) { return *this = *this * other; }
+  __device__ Rounded& operator/=(Rounded other) { return *this = *this / other; }
+  __device__ friend bool operator>(Rounded a, Rounded b) { return b < a; }
+
+  __device__ friend Rounded select(bool condition, Rounded a, Rounded b) {
+    return condition ? a : b;
+  }
+  __device__ friend Rounded min(Rounded a, Rounded b) { return select(b < a, b, a); }
+  __device__ friend Rounded max(Rounded a, Rounded b) { return select(a < b, b, a); }
+
+ private:
+  template <class Scalar>
+  __device__ static T convert(Scalar number) {
+    T result = 0;  // NOLINT(misc-const-correctness)
+    if constexpr (std::same_as<Scalar, float> && std::same_as<T, double>) {
+      asm("cvt.f64.f32 %0, %1;" : "=d"(result) : "f"(number));
+    } else if constexpr (std::same_as<Scalar, double> && std::same_as<T, float>) {
+      asm("cvt.rn.f32.f64 %0, %1;" : "=f"(result) : "d"(number));
+    } else {
+      result = static_cast<T>(number);
+    }
+    return result;
+  }
+
+  T number_ = 0;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,54 @@
+/// The host's side of the kernels. `kernels/launch.cuh` defines these, so only it needs nvcc. All
+/// addresses are the device's, unless they are said to be pinned.
+#pragma once
+
+#include <cstdint>
+
+#include <cuda_runtime_api.h>
+
+#include "ddp/device/decision.hpp"
+#include "ddp/device/segment.hpp"
+
+namespace ddp::detail {
+
+template <class T>
+void launch_zero(const Segments& segments, cudaStream_t stream);
+
+template <class T>
+void launch_assign(const Segments& segments, cudaStream_t stream);
+
+/// `tiles` has room for a sum of each `norm_tile` offsets.
+template <class T>
+void launch_measure(const Segments& segments, double* tiles, double* sum, cudaStream_t stream);
+
+/// What the host and the GPU tell each other in a step. It is pinned.
+struct StepMail {
+  /// Not 0 once the job has failed. Then an aborted collective may have left any numbers.
+  int has_failed = 0;
+  Decision decision;
+};
+
+struct DecideArguments {
+  const double* sum_of_squares = nullptr;
+  DecisionInputs inputs;
+  StepMail* mail = nullptr;
+  Decision* decision = nullptr;
+};
+
+/// A template like the others, since a plain kernel cannot be defined in a header.
+template <class = void>
+void launch_decide(const DecideArguments& arguments, cudaStream_t stream);
+
+template <class T>
+struct UpdateArguments {
+  Segments segments;
+  T* state = nullptr;
+  std::int64_t state_pitch = 0;
+  const T* coefficients = nullptr;
+  const Decision* decision = nullptr;
+};
+
+template <class Rule, class T>
+void launch_update(const UpdateArguments<T>& arguments, cudaStream_t stream);
+
+}  // namespace ddp::detail

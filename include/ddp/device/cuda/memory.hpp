@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <span>
+
+#include <cuda_runtime_api.h>
+
+#include "ddp/detail/text.hpp"
+#include "ddp/device/cuda/runtime.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
+
+namespace ddp::detail {
+
+/// A plain `cudaMemset` or `cudaMemcpy` may return early, and is not ordered with non-blocking
+/// streams. So each is fenced by this.
+inline void await_gpu() { check_cuda(cudaDeviceSynchronize(), "finish the GPU's work"); }
+
+inline Memory allocate_on_gpu(std::size_t bytes, int gpu) {
+  use_gpu(gpu);
+  void* start = nullptr;
+  check_cuda(cudaMalloc(&start, bytes), concat("allocate ", bytes, " bytes on GPU ", gpu));
+  Memory memory{{static_cast<std::byte*>(start), DestroyWith<cudaFree>{}}, bytes};
+  check_cuda(cudaMemset(start, 0, bytes), "clear a GPU's memory");
+  await_gpu();
+  return memory;
+}
+
+inline void copy_with_gpu(std::span<const std::byte> from, void* to, int gpu) {
+  use_gpu(gpu);
+  await_gpu();
+  check_cuda(cudaMemcpy(to, from.data(), from.size(), cudaMemcpyDefault), "copy a GPU's memory");
+  await_gpu();
+}
+
+inline MemorySpace gpu_space(int gpu) { return {gpu, allocate_on_gpu, copy_with_gpu}; }
+
+/// Zeroed host memory that kernels reach at the same address, and that is copied without blocking.
+inline Memory allocate_pinned(std::size_t bytes) {
+  void* start = nullptr;
+  check_cuda(cudaHostAlloc(&start, bytes, cudaHostAllocMapped), "allocate pinned memory");
+  std::memset(start, 0, bytes);
+  return {{static_cast<std::byte*>(start), DestroyWith<cudaFreeHost>{}}, bytes};
+}
+
+/// The GPU that holds an address, or `MemorySpace::host`. Every GPU reaches managed memory.
+inline int gpu_holding(const void* address, int own_gpu) {
+  cudaPointerAttributes attributes{};
+  check_cuda(cudaPointerGetAttributes(&attributes, address), "find where a tensor is");
+  if (attributes.type == cudaMemoryTypeManaged) return own_gpu;
+  return attributes.type == cudaMemoryTypeDevice ? attributes.device : MemorySpace::host;
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,92 @@
+/// The CUDA runtime behind RAII and exceptions.
+#pragma once
+
+#include <memory>
+#include <string_view>
+
+#include <cuda_runtime_api.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include "ddp/error.hpp"
+
+namespace ddp::detail {
+
+/// Throws "cannot <action>: <CUDA's reason>".
+inline void check_cuda(cudaError_t result, std::string_view action) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // Or the program's next check would find it again.
+  throw_error("cannot ", action, ": ", cudaGetErrorString(result), " (", cudaGetErrorName(result),
+              ")");
+}
+
+inline int current_gpu() {
+  int gpu = 0;
+  check_cuda(cudaGetDevice(&gpu), "find the current GPU");
+  return gpu;
+}
+
+/// Makes a GPU current on this thread. Each thread starts on GPU 0, and a rank has one GPU, so the
+/// earlier one is not restored: that would make a context on another rank's GPU.
+inline void use_gpu(int gpu) { check_cuda(cudaSetDevice(gpu), "select the rank's GPU"); }
+
+template <auto destroy>
+struct DestroyWith {
+  void operator()(auto* handle) const { destroy(handle); }
+};
+
+/// A point in a stream's work. One that was never recorded counts as reached.
+class GpuEvent {
+ public:
+  GpuEvent() {
+    cudaEvent_t event = nullptr;
+    check_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create a CUDA event");
+    event_.reset(event);
+  }
+
+  void record(cudaStream_t stream) const {
+    check_cuda(cudaEventRecord(event_.get(), stream), "record an event on a CUDA stream");
+  }
+
+  /// Later work of `stream` comes after the point that was recorded last.
+  void precede(cudaStream_t stream) const {
+    check_cuda(cudaStreamWaitEvent(stream, event_.get(), 0), "make a CUDA stream wait");
+  }
+
+  /// Never blocks.
+  [[nodiscard]] cudaError_t query() const { return cudaEventQuery(event_.get()); }
+
+  /// Never blocks. Throws if a kernel has failed, the program's own too.
+  [[nodiscard]] bool is_reached() const {
+    const cudaError_t result = query();
+    if (result == cudaErrorNotReady) return false;
+    check_cuda(result, "finish the GPU's work");
+    return true;
+  }
+
+ private:
+  std::unique_ptr<CUevent_st, DestroyWith<cudaEventDestroy>> event_;
+};
+
+using OwnedStream = std::unique_ptr<CUstream_st, DestroyWith<cudaStreamDestroy>>;
+
+/// A stream of the highest priority, which the default stream does not hold up.
+inline OwnedStream make_urgent_stream() {
+  int lowest = 0;
+  int highest = 0;
+  check_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read the streams' priorities");
+  cudaStream_t stream = nullptr;
+  check_cuda(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest),
+             "create a CUDA stream");
+  return OwnedStream{stream};
+}
+
+/// Names a stretch of this thread's work in Nsight's timeline.
+class NvtxRange {
+ public:
+  explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
+  NvtxRange(const NvtxRange&) = delete;
+  NvtxRange& operator=(const NvtxRange&) = delete;
+  ~NvtxRange() { nvtxRangePop(); }
+};
+
+}  // namespace ddp::detail

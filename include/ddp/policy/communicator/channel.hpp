@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "ddp/detail/meta.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/stream/stream.hpp"
+
+namespace ddp::detail {
+
+/// A communicator as the trainer calls it: on its device's communication lane, and with a
+/// fall-back for each optional member that it lacks.
+template <Communicator C>
+class Channel {
+ public:
+  Channel(C& communicator, const typename C::Device& device)
+      : communicator_{&communicator}, space_{device.space()} {
+    if constexpr (IsStreamed<C>) stream_ = Stream{device.communication_stream()};
+  }
+
+  Memory allocate(std::size_t bytes) {
+    if constexpr (requires { communicator_->allocate(bytes); }) {
+      return communicator_->allocate(bytes);
+    } else {
+      return space_.allocate(bytes);
+    }
+  }
+
+  template <class T>
+  void reduce(GradientBucket<T> bucket) {
+    bucket.stream = stream_;
+    if constexpr (requires { communicator_->reduce_bucket(bucket); }) {
+      communicator_->reduce_bucket(bucket);
+    } else if constexpr (requires { &C::reduce_bucket; }) {
+      static_assert(never<C>,
+                    "ddp: this communicator's reduce_bucket must take a `const "
+                    "ddp::GradientBucket<T>&`, where T is the type of the gradients.");
+    } else if constexpr (HasAllReduce<C, T>) {
+      on_lane([&](auto... stream) { communicator_->all_reduce(bucket.gradients, stream...); });
+    } else {
+      static_assert(never<C>,
+                    "ddp: this communicator's all_reduce does not take the type of the gradients. "
+                    "Make it `template <class T> void all_reduce(std::span<T>)`.");
+    }
+  }
+
+  void broadcast(std::span<std::byte> data) {
+    on_lane([&](auto... stream) { communicator_->broadcast(data, 0, stream...); });
+  }
+
+  void throw_if_failed() {
+    if constexpr (requires { communicator_->throw_if_failed(); }) communicator_->throw_if_failed();
+  }
+
+  void abort() {
+    if constexpr (requires { communicator_->abort(); }) communicator_->abort();
+  }
+
+ private:
+  void on_lane(const auto& call) const {
+    if constexpr (IsStreamed<C>) {
+      call(stream_);
+    } else {
+      call();
+    }
+  }
+
+  C* communicator_;
+  MemorySpace space_;
+  Stream stream_;
+};
+
+}  // namespace ddp::detail

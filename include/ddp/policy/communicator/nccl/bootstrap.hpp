@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <string>
+
+#include <nccl.h>
+
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/together.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// Call it at once: NCCL keeps one last message for the whole process.
+inline std::string describe_nccl_error(ncclResult_t result) {
+  const std::string details = ncclGetLastError(nullptr);
+  return concat("NCCL: ", ncclGetErrorString(result), details.empty() ? "" : ": ", details);
+}
+
+/// Collective. A fresh id for one communicator, once all ranks are found to run one version.
+inline ncclUniqueId agree_on_nccl_id(World& world) {
+  const Call call{.name = "Nccl"};
+  const auto check = [](ncclResult_t result) {
+    if (result != ncclSuccess) throw_error(describe_nccl_error(result));
+  };
+  int version = 0;
+  // As bytes, since nvcc 13.0 crashes on a `std::optional` of an unnamed struct.
+  using Id = std::array<char, sizeof(ncclUniqueId)>;
+  const Id id = make_together(world, call, [&] {
+    check(ncclGetVersion(&version));
+    if (version < NCCL_VERSION(2, 19, 0)) {
+      throw_error("ddp needs NCCL 2.19 or newer, but the program has loaded version ", version);
+    }
+    ncclUniqueId made{};
+    if (world.rank() == 0) check(ncclGetUniqueId(&made));
+    return std::bit_cast<Id>(made);
+  });
+  require_same_text(world, call, concat("NCCL version ", version));
+  return std::bit_cast<ncclUniqueId>(world.broadcast(id));
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <chrono>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include <nccl.h>
+
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/function_ref.hpp"
+
+static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0), "ddp: Nccl needs NCCL 2.19 or newer.");
+
+namespace ddp::detail {
+
+/// Owns an `ncclComm_t`, and lets one thread at a time into NCCL with it. It is non-blocking, so a
+/// call may answer `ncclInProgress`; then ask for the `state` until that is something else.
+class NcclHandle {
+ public:
+  NcclHandle() = default;
+  NcclHandle(const NcclHandle&) = delete;
+  NcclHandle& operator=(const NcclHandle&) = delete;
+  ~NcclHandle() { abort(); }
+
+  ncclResult_t open(const ncclUniqueId& id, int rank, int ranks) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;  // Only then can a call that is stuck be aborted.
+    const std::lock_guard lock{mutex_};
+    return ncclCommInitRankConfig(&communicator_, ranks, id, rank, &config);
+  }
+
+  /// After an `abort`, which frees the communicator, every call is an invalid usage.
+  ncclResult_t call(FunctionRef<ncclResult_t(ncclComm_t)> function) {
+    const std::lock_guard lock{mutex_};
+    return communicator_ != nullptr ? function(communicator_) : ncclInvalidUsage;
+  }
+
+  /// Success means that the last call has reached its stream, and that nothing has failed yet.
+  ncclResult_t state() {
+    return call([](ncclComm_t communicator) {
+      ncclResult_t state = ncclSuccess;
+      const ncclResult_t result = ncclCommGetAsyncError(communicator, &state);
+      return result == ncclSuccess ? state : result;
+    });
+  }
+
+  /// Stops the collectives that are running. They leave any numbers in their arrays.
+  void abort() { release(ncclCommAbort); }
+
+  /// The orderly end. Finalizing can wait for the peers to do so too, so it has only `patience`.
+  void close(Seconds patience) {
+    ncclResult_t result =
+        call([](ncclComm_t communicator) { return ncclCommFinalize(communicator); });
+    if (result == ncclSuccess) result = state();
+    for (const Stopwatch watch; result == ncclInProgress && watch.elapsed() < patience;
+         result = state()) {
+      std::this_thread::sleep_for(std::chrono::microseconds{100});
+    }
+    release(result == ncclSuccess ? ncclCommDestroy : ncclCommAbort);
+  }
+
+ private:
+  void release(ncclResult_t (*end)(ncclComm_t)) {
+    const std::lock_guard lock{mutex_};
+    if (communicator_ != nullptr) end(std::exchange(communicator_, nullptr));
+  }
+
+  std::mutex mutex_;
+  ncclComm_t communicator_ = nullptr;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,215 @@
+load("@ddp_cuda//:config.bzl", "NVCC")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load("//bazel:cuda.bzl", "cuda_library", "nvcc")
+
+package(default_testonly = True)
+
+KERNEL_DEPS = [
+    "//:nccl_headers",
+    "//tests/support:rules",
+]
+
+cuda_library(
+    name = "kernels",
+    testonly = True,
+    src = "kernels.cu",
+    gencode = "arch=compute_80,code=compute_80",
+    deps = KERNEL_DEPS,
+    alwayslink = True,
+)
+
+cuda_library(
+    name = "reckless_kernels",
+    testonly = True,
+    src = "kernels.cu",
+    flags = ["--use_fast_math"],
+    gencode = "arch=compute_100,code=compute_100",
+    deps = KERNEL_DEPS,
+)
+
+cc_library(
+    name = "platform",
+    srcs = ["platform.cpp"],
+    hdrs = [
+        "platform.hpp",
+        "seeded_kernels.hpp",
+    ],
+    copts = ["-Og"],
+    defines = ["DDP_TEST_ON_CUDA"],
+    linkstatic = True,
+    deps = [
+        "//:nccl_headers",
+        "//tests/support",
+    ],
+    alwayslink = True,
+)
+
+cuda_library(
+    name = "seeded_kernels",
+    testonly = True,
+    src = "seeded_kernels.cu",
+    gencode = "arch=compute_80,code=compute_80",
+    deps = [":platform"],
+)
+
+# The tests that run both on the model and on GPUs. tools/gpu_check lists the same sources.
+[
+    cc_library(
+        name = name,
+        srcs = srcs,
+        copts = ["-Og"],
+        linkstatic = True,
+        deps = [":platform"],
+        alwayslink = True,
+    )
+    for name, srcs in {
+        "on_processes": ["process_test.cpp"],
+        "on_threads": [
+            "kernel_test.cpp",
+            "nccl_test.cpp",
+            "trainer_test.cpp",
+            "//tests/policy:optimizer_test.cpp",
+            "//tests/trainer:on_any_device",
+        ],
+    }.items()
+]
+
+# Linked with the real libraries, for `bazel run` on a machine with a GPU.
+[
+    cc_binary(
+        name = name + "_on_gpu",
+        data = ["//tests/reference:optimizers.txt"],
+        deps = [
+            ":kernels",
+            ":on_" + name,
+            "//:nccl",
+        ],
+    )
+    for name in [
+        "processes",
+        "threads",
+    ]
+]
+
+cc_test(
+    name = "threads_test",
+    size = "medium",
+    srcs = ["mishap_test.cpp"],
+    copts = ["-Og"],
+    data = ["//tests/reference:optimizers.txt"],
+    deps = [
+        ":kernels",
+        ":on_threads",
+        "//tests/cuda/model",
+    ],
+)
+
+sh_test(
+    name = "schedules_test",
+    size = "medium",
+    srcs = ["schedules_test.sh"],
+    args = ["$(rootpath :threads_test)"],
+    data = [":threads_test"],
+    tags = ["unsanitized"],
+)
+
+cc_test(
+    name = "processes_test",
+    size = "medium",
+    srcs = ["model_test.cpp"],
+    copts = ["-Og"],
+    tags = ["unsanitized"],
+    deps = [
+        ":kernels",
+        ":on_processes",
+        ":seeded_kernels",
+        "//tests/cuda/model",
+    ],
+)
+
+cc_test(
+    name = "fast_math_test",
+    size = "small",
+    args = ["--test-case=*bits*"],
+    tags = ["unsanitized"],
+    deps = [
+        ":on_threads",
+        ":reckless_kernels",
+        "//tests/cuda/model",
+    ],
+)
+
+ARCHITECTURES = [
+    "80",
+    "90",
+    "100",
+]
+
+[
+    nvcc(
+        name = "kernels_%s_%s" % (architecture, kind),
+        src = "kernels.cu",
+        out = "kernels_%s.%s" % (architecture, kind),
+        flags = [
+            "-arch=sm_" + architecture,
+            "-" + kind,
+            "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror",
+        ],
+        deps = KERNEL_DEPS,
+    )
+    for architecture in ARCHITECTURES
+    for kind in [
+        "cubin",
+        "ptx",
+    ]
+]
+
+sh_test(
+    name = "kernel_shape_test",
+    size = "small",
+    srcs = ["kernel_shape_test.sh"],
+    args = ["$(rootpath :kernels_%s.ptx)" % architecture for architecture in ARCHITECTURES],
+    data = [":kernels_%s.%s" % (a, kind) for a in ARCHITECTURES for kind in [
+        "cubin",
+        "ptx",
+    ]],
+    tags = ["unsanitized"],
+)
+
+# With :kernels, two files that hold the same kernels must link.
+cc_binary(
+    name = "example_on_model",
+    deps = [
+        ":kernels",
+        "//examples/cuda:program",
+        "//tests/cuda/model",
+    ],
+)
+
+sh_test(
+    name = "example_test",
+    size = "medium",
+    srcs = ["example_test.sh"],
+    args = [
+        "$(rootpath :example_on_model)",
+        "$(rootpath //examples/cuda:train)",
+    ],
+    data = [
+        ":example_on_model",
+        "//:manual",
+        "//examples/cuda:train",
+    ],
+    tags = ["unsanitized"],
+)
+
+sh_test(
+    name = "compile_test",
+    size = "medium",
+    srcs = ["compile_test.sh"],
+    args = [NVCC],
+    data = [
+        "//:headers",
+        "@ddp_cuda//:headers",
+    ],
+    tags = ["unsanitized"],
+)

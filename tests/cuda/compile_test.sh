@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Each header for CUDA compiles alone, and the mistakes that are CUDA's own are compile errors.
+set -euo pipefail
+nvcc=$1
+flags=(-std=c++20 -Iinclude -Werror=cross-execution-space-call,all-warnings)
+
+# compile KIND FLAGS...: compiles standard input, as host code (cpp) or as device code (cu).
+compile() {
+  local source=$TEST_TMPDIR/unit.$1 stage=(-ptx)
+  [[ $1 == cu ]] || stage=(-c -Xcompiler=-fsyntax-only,-Wall,-Wextra)
+  cat >"$source"
+  "$nvcc" "${flags[@]}" "${stage[@]}" "${@:2}" "$source" -o "$TEST_TMPDIR/unit.out" 2>&1
+}
+
+refuses() {
+  local output
+  output=$(compile "${@:2}") && return 1
+  [[ $output == *"$1"* ]] || { echo "wanted '$1', got: $output" && return 1; }
+}
+
+headers=$(cd include && find ddp -path '*/cuda/*pp' -o -path '*/nccl/*pp' -o -name '*.cuh')
+[[ $headers == *session.hpp* && $headers == *update.cuh* ]]
+for header in $headers; do
+  kind=cu
+  [[ $header == *.cuh ]] || kind=cpp
+  echo "#include <$header>" | compile "$kind"
+done
+
+echo '#include <ddp/nccl.hpp>' | refuses "compile this file with nvcc" cpp
+
+rule='
+#include <ddp/device/cuda/kernels/launch.cuh>
+#include <ddp/device/rule.hpp>
+HELPER auto halve(auto x) { return x / 2; }
+struct Halving { DDP_RULE static void update(auto& element) { element.value = halve(element.value); } };
+using namespace ddp::detail;
+void* launcher() { return reinterpret_cast<void*>(launch_update<Rule<Halving, 0, 1>, float>); }'
+compile cu -DHELPER=DDP_RULE <<<"$rule"
+refuses "calling a __host__ function" cu -DHELPER= <<<"$rule"

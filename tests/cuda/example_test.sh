@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Trains the CUDA example on the model, on real text.
+set -euo pipefail
+on_model=$1 on_gpu=$2
+head -c 6000 README.md >"$TEST_TMPDIR/text"
+flags=(--data "$TEST_TMPDIR/text" --context 2 --embedding 8 --hidden 16 --batch 16 --steps 40 --lr 0.03)
+
+loss() { CUDA_MODEL_SCHEDULE=$2 "$on_model" "${flags[@]}" --ranks "$1" | sed -n 's/^validation loss //p'; }
+one=$(loss 1 compute_first)
+two=$(loss 2 communication_first)
+three=$(loss 3 5)
+echo "validation loss on 1, 2 and 3 ranks: $one $two $three"
+
+# Guessing among the text's 70 or more bytes would give a loss above 4.2.
+awk "BEGIN { exit !($one < 3.7 && ($one - $two) ^ 2 < 1e-5 && ($one - $three) ^ 2 < 1e-5) }"
+
+if [[ -e /dev/nvidiactl ]]; then
+  echo "skipped: the error without a driver, since this machine has one"
+else
+  message=$("$on_gpu" "${flags[@]}" 2>&1) && exit 1
+  echo "$message"
+  [[ $message == *"no NVIDIA driver"* && $message != *$'\n'* ]]
+fi

@@ -1,0 +1,140 @@
+// The kernels against the CPU's.
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <doctest/doctest.h>
+
+#include "ddp/device/cpu/cpu.hpp"
+#include "ddp/policy/optimizer/adam.hpp"
+#include "ddp/policy/optimizer/sgd.hpp"
+#include "ddp/step/segment_table.hpp"
+
+#include "tests/cuda/platform.hpp"
+#include "tests/support/checks.hpp"
+#include "tests/support/noise.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/rules.hpp"
+
+namespace {
+
+using namespace ddp::detail;
+
+template <class T>
+ddp::Memory upload(const MemorySpace& space, const std::vector<T>& values) {
+  ddp::Memory memory = space.allocate(std::span{values}.size_bytes());
+  space.copy(std::as_bytes(std::span{values}), memory.as<T>().data(), {});
+  return memory;
+}
+
+/// The values and the norms of three clipped updates. The values lie end to end, so most tensors
+/// are misaligned. Every seventh gradient is so small that its square is subnormal.
+template <class D, class T, class Optimizer>
+std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer) {
+  using Rule = RuleOf<Optimizer>;
+  constexpr std::int64_t capacity = 30'000;
+  D device{DeviceContext{&supervisor_of(world)}};
+  const MemorySpace space = device.space();
+  const ddp::Memory values = upload(space, test::noise<T>(0, capacity));
+  const ddp::Memory gradients = space.allocate(capacity * sizeof(T));
+  const ddp::Memory state = space.allocate(capacity * sizeof(T) * Rule::states);
+  const ddp::Memory sum = space.allocate(sizeof(double));
+
+  SegmentTable table;
+  T* next = values.as<T>().data();
+  for (const std::int64_t size : {1000, 1, 17'003, 2, 3, 16, 8200}) {
+    table.add({std::exchange(next, next + size), gradients.as<T>().data() + table.size(), size,
+               size % 2});
+  }
+  table.upload(space);
+  device.prepare({table.size(), 2 * Rule::coefficients});
+
+  std::vector<double> results;
+  for (std::int64_t step = 1; step <= 3; ++step) {
+    std::vector<T> fresh = test::noise<T>(step, capacity);
+    for (std::size_t i = 0; i < fresh.size(); ++i)
+      fresh[i] *= i % 7 == 0 ? std::sqrt(std::numeric_limits<T>::min()) : 1 / T{3};
+    space.copy(std::as_bytes(std::span{fresh}), gradients.as<T>().data(), {});
+    std::vector<double> coefficients;
+    for (const bool decays : {false, true}) {
+      for (const double x : optimizer.coefficients({step, 0.01, decays})) coefficients.push_back(x);
+    }
+    device.template measure<T>(table.all(), sum.as<double>().data());
+    device.decide(sum.as<double>().data(), {.count = 3, .max_norm = 2});
+    device.template update<Rule>(
+        UpdateJob<T>{table.all(), state.as<T>().data(), capacity, coefficients});
+    const Decision decision = device.finish();
+    CHECK(decision.update);
+    results.push_back(decision.grad_norm);
+  }
+  for (const T x : test::read(values.as<T>())) results.push_back(x);
+  for (const T x : test::read(state.as<T>().first(Rule::states > 0 ? 1000 : 0)))
+    results.push_back(x);
+  return results;
+}
+
+template <class T>
+void check_bits(const auto& optimizer) {
+  test::on_threads(1, [&](ddp::World& world) {
+    CHECK(test::same_bits(three_updates<ddp::Cuda, T>(world, optimizer),
+                          three_updates<ddp::Cpu, T>(world, optimizer)));
+  });
+}
+
+TEST_CASE("the norm and the update have the CPU's bits, for a user's rule too") {
+  check_bits<float>(ddp::AdamW{});
+  check_bits<double>(ddp::AdamW{});
+  check_bits<float>(ddp::Sgd{.momentum = 0.9, .nesterov = true, .weight_decay = 0.1});
+  check_bits<float>(test::EveryOperation{});
+  check_bits<float>(test::Descent{});
+}
+
+TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once") {
+  test::on_threads(1, [](ddp::World& world) {
+    std::vector<float> elements = test::noise(1, 67 * norm_tile - 5);
+    for (float& x : elements) x = 1 / (x + 1.01F);
+    const test::Array<float> on_gpu{elements};
+    const test::Array<double> sum{1};
+    ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
+    SegmentTable table;
+    table.add({.source = on_gpu.span().data(), .size = std::ssize(elements)});
+    table.upload(gpu.space());
+    gpu.prepare({table.size(), 1});
+    gpu.measure<float>(table.all(), sum.span().data());
+
+    const Segment on_host{.source = elements.data(), .size = std::ssize(elements)};
+    CHECK(test::read(sum.span())[0] == sum_of_squares<float>({&on_host, 1, 0, table.size()}));
+  });
+}
+
+TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
+  test::on_threads(1, [](ddp::World& world) {
+    // Only the last 21 elements of a huge tensor exist, and only they are worked on.
+    constexpr std::int64_t before = std::int64_t{1} << 32U;
+    const auto start_of = [](const test::Array<float>& tail) {
+      return std::bit_cast<float*>(std::bit_cast<std::intptr_t>(tail.span().data()) - before * 4);
+    };
+    const test::Array<float> value{21}, grad{std::vector<float>(32, 2)}, velocity{32};
+    const test::Array<Segment> rows{
+        std::vector<Segment>{{start_of(value), start_of(grad), before + 21}}};
+    const Segments tail{rows.span().data(), 1, before, before + 32};
+    const test::Array<double> sum{1};
+
+    ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
+    gpu.prepare({0, RuleOf<ddp::Sgd>::coefficients});
+    gpu.assign<float>(tail);
+    gpu.decide(sum.span().data(), {.count = 1, .max_norm = 1});
+    gpu.update<RuleOf<ddp::Sgd>>(
+        UpdateJob<float>{tail, start_of(velocity), 0, ddp::Sgd{}.coefficients({.lr = 3})});
+    gpu.finish();
+    CHECK(test::read(value.span()) == std::vector<float>(21, 2 - 3 * 2));
+    CHECK(test::read(velocity.span())[20] == 2);
+  });
+}
+
+}  // namespace

@@ -1,0 +1,172 @@
+// What only the model can show: errors of NCCL, stuck GPUs, and what a step asks of CUDA.
+#include <chrono>
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <latch>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <doctest/doctest.h>
+
+#include "ddp/ddp.hpp"
+
+#include "tests/cuda/model/control.hpp"
+#include "tests/cuda/platform.hpp"
+#include "tests/support/checks.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/tensors.hpp"
+
+namespace {
+
+using namespace std::chrono_literals;
+using cuda_model::Mishap;
+using Model = test::Tensors<>;
+using Trainer = ddp::Trainer<Model, ddp::Nccl, ddp::AdamW>;
+using Parts = std::initializer_list<std::string_view>;
+using test::check_mentions;
+using test::error_of;
+
+TEST_CASE("a step has six launches, one host wait and no allocation, for any number of tensors") {
+  for (const std::size_t tensors : {2U, 300U}) {
+    test::on_threads(2, [&](ddp::World& world) {
+      Model model{std::vector<std::size_t>(tensors, 5)};
+      Trainer trainer{model, world};
+      const cuda_model::Counts before = cuda_model::counts();
+      CHECK(trainer.step([](ddp::Backward&) { return ddp::Loss{.count = 1}; }).updated);
+      CHECK(cuda_model::counts().launches - before.launches == 6);
+      CHECK(cuda_model::counts().host_waits - before.host_waits == 1);
+      CHECK(cuda_model::counts().allocations == before.allocations);
+    });
+  }
+}
+
+TEST_CASE("a job that ends well finalizes NCCL, and leaves nothing behind") {
+  const int objects = cuda_model::live_objects();
+  const int aborted = cuda_model::aborted_communicators();
+  test::on_threads(3, [&](ddp::World& world) {
+    Model model{{1, 1}};
+    Trainer trainer{model, world};
+    trainer.step(model.adding({1, 1}));
+    CHECK(cuda_model::live_objects() > objects);
+    world.barrier();
+  });
+  CHECK(cuda_model::live_objects() == objects);
+  CHECK(cuda_model::aborted_communicators() == aborted);
+}
+
+TEST_CASE("the end of a communicator does not wait for a peer that keeps its own") {
+  test::on_threads(2, [](ddp::World& world) {
+    std::optional<ddp::Nccl> nccl{std::in_place, world};
+    if (world.rank() == 0) nccl.reset();
+    CHECK(world.sum(1) == 2);
+  });
+}
+
+/// Three ranks step twice, with `trouble` on rank 1 in between. All must throw and abort.
+void check_trouble(std::chrono::seconds busy_timeout,
+                   const std::function<void(ddp::World&)>& trouble, Parts parts,
+                   bool keeps_values = true) {
+  const int objects = cuda_model::live_objects();
+  const int aborted = cuda_model::aborted_communicators();
+  std::latch stepped{3};
+  ddp::launch_threads({.ranks = 3, .busy_timeout = busy_timeout}, [&](ddp::World& world) {
+    ddp::select_gpu(world);
+    Model model{{2, 2}};
+    Trainer trainer{model, world, ddp::SizedBuckets{.bytes = 1}};
+    trainer.step(model.adding({1, 1, 1, 1}));
+    const std::vector<float> values = model.values();
+    stepped.arrive_and_wait();
+    const std::string error = error_of([&] {
+      trainer.step([&](ddp::Backward& /*pass*/) {
+        if (world.rank() == 1) trouble(world);
+        return ddp::Loss{.count = 1};
+      });
+      world.barrier();  // Another rank's sums may have been sound.
+    });
+    check_mentions(error, parts);
+    CHECK(error_of([&] { trainer.step(); }) == error);
+    if (keeps_values) CHECK(model.values() == values);
+    if (world.rank() == 1) CHECK(trainer.steps() == 1);
+  });
+  CHECK(cuda_model::aborted_communicators() == aborted + 3);
+  CHECK(cuda_model::live_objects() == objects);
+}
+
+auto injecting(Mishap mishap) {
+  return [=](ddp::World& /*world*/) { cuda_model::inject(mishap, 1); };
+}
+
+TEST_CASE("an error of NCCL fails every rank, and an aborted sum changes no value") {
+  check_trouble(60s, injecting(Mishap::refusal), {"rank 1 failed: NCCL: CUDA error", "details"});
+  check_trouble(60s, injecting(Mishap::broken_link), {"rank 1 failed: NCCL: system error"});
+}
+
+TEST_CASE("a step whose sum ended with an error is not reported good") {
+  check_trouble(60s, injecting(Mishap::corruption), {"rank 1 failed: NCCL: internal error"}, false);
+}
+
+TEST_CASE("a collective that never ends meets the deadline") {
+  check_trouble(1s, injecting(Mishap::silence), {"has waited 1 s"});
+}
+
+TEST_CASE("a rank whose GPU or whose closure is stuck is named") {
+  const auto has_failed = [](ddp::World& world) {
+    return ddp::detail::supervisor_of(world).verdict().is_settled();
+  };
+  check_trouble(
+      1s,
+      [&](ddp::World& world) { cuda_model::stall(nullptr, [&] { return !has_failed(world); }); },
+      {"1 s", "rank 1"});
+  check_trouble(1s,
+                [&](ddp::World& world) {
+                  while (!has_failed(world)) std::this_thread::sleep_for(1ms);
+                },
+                {"for rank 1, which is alive but busy"});
+}
+
+TEST_CASE("a program that is blocked in CUDA behind a collective is set free") {
+  for (const Mishap mishap : {Mishap::broken_link, Mishap::silence}) {
+    ddp::launch_threads({.ranks = 2, .busy_timeout = 1s}, [&](ddp::World& world) {
+      ddp::Nccl nccl{world};
+      const test::Array<float> data{4};
+      if (world.rank() == 1) cuda_model::inject(mishap, 1);
+      const std::string error = error_of([&] {
+        nccl.all_reduce(data.view());
+        cudaDeviceSynchronize();
+        nccl.throw_if_failed();
+      });
+      check_mentions(error, {mishap == Mishap::silence ? "has waited 1 s" : "rank 1 failed: NCCL"});
+    });
+  }
+}
+
+TEST_CASE("a communicator that is idle for longer than the deadline is left alone") {
+  ddp::launch_threads({.ranks = 1, .busy_timeout = 200ms}, [](ddp::World& world) {
+    ddp::Nccl nccl{world};
+    const test::Array<float> data{4};
+    nccl.all_reduce(data.view());
+    std::this_thread::sleep_for(1400ms);
+    CHECK(error_of([&] { nccl.wait(); }) == "no error");
+  });
+}
+
+TEST_CASE("an initialisation that fails or hangs fails every rank") {
+  cuda_model::inject(Mishap::refusal, 1);
+  test::check_all_throw(2, [](ddp::World& world) { ddp::Nccl{world}; }, {"rank 1 failed: NCCL"});
+  cuda_model::inject(Mishap::silence, 1);
+  test::check_all_throw(2, [](ddp::World& world) { ddp::Nccl{world, {.init_timeout = 100ms}}; },
+                        {"could not connect NCCL in 0.1 s"});
+}
+
+TEST_CASE("a lack of device memory says how much was asked for") {
+  test::check_all_throw(
+      1, [](ddp::World& world) { static_cast<void>(ddp::Nccl{world}.allocate(1L << 40)); },
+      {"allocate 1099511627776 bytes on GPU 0", "cudaErrorMemoryAllocation"});
+}
+
+}  // namespace

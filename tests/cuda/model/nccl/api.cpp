@@ -1,0 +1,261 @@
+// libnccl's calls. A non-blocking one reaches its stream only after its state was asked for twice.
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include <nccl.h>
+
+#include "tests/cuda/model/control.hpp"
+#include "tests/cuda/model/fault.hpp"
+#include "tests/cuda/model/machine.hpp"
+#include "tests/cuda/model/nccl/collective.hpp"
+#include "tests/cuda/model/nccl/member.hpp"
+
+struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
+  enum class Stage : std::uint8_t { connecting, open, finalizing, finalized };
+
+  struct Request {
+    cuda_model::Collective collective;
+    CUstream_st* stream;
+    cuda_model::Mishap mishap;
+  };
+
+  std::shared_ptr<cuda_model::Member> member;
+  int gpu = 0;
+  bool is_blocking = true;
+  Stage stage = Stage::connecting;
+  std::vector<Request> requests{};  // Not on their streams yet.
+  int polls = 0;
+  cuda_model::VectorClock last_collective{};
+};
+
+namespace cuda_model {
+namespace {
+
+using Stage = ncclComm::Stage;
+using Kind = Signature::Kind;
+
+struct Library {
+  std::map<ncclComm_t, std::unique_ptr<ncclComm>> live;
+  std::map<int, Mishap> mishaps;  // By rank.
+  int aborted = 0;
+};
+
+/// Use it under the machine's lock.
+Library& library() {
+  static Library& state = *new Library;  // NOLINT(*-non-const-global-variables)
+  return state;
+}
+
+struct Group {
+  int depth = 0;
+  ncclComm_t communicator = nullptr;
+};
+
+Group& group() {
+  thread_local Group own;
+  return own;
+}
+
+ncclComm& checked(ncclComm_t handle) {
+  if (!library().live.contains(handle))
+    fault("a communicator was used after its abort or destruction");
+  return *handle;
+}
+
+void put_on_streams(ncclComm& communicator, const Machine::Lock& machine) {
+  for (const auto& [collective, stream, mishap] : std::exchange(communicator.requests, {})) {
+    if (!machine->streams.mark(*stream).covers(communicator.last_collective)) {
+      fault("nothing orders two collectives of one communicator");
+    }
+    for (Task& task : communicator.member->tasks_for(collective, mishap, machine->memory)) {
+      machine->streams.enqueue(*stream, std::move(task));
+    }
+    communicator.last_collective = stream->clock;
+  }
+}
+
+/// Moves the call that is in progress on, and returns the state.
+ncclResult_t poll(ncclComm& communicator, const Machine::Lock& machine) {
+  if (communicator.stage == Stage::connecting) {
+    const ncclResult_t result = communicator.member->connection();
+    if (result != ncclSuccess) return result;
+    communicator.stage = Stage::open;
+  }
+  if (communicator.stage == Stage::finalizing) {
+    if (!communicator.member->finalize()) return ncclInProgress;
+    communicator.stage = Stage::finalized;
+  }
+  if (!communicator.requests.empty()) {
+    if (++communicator.polls % 2 != 0) return ncclInProgress;
+    put_on_streams(communicator, machine);
+  }
+  return communicator.member->error();
+}
+
+/// What a call returns once it has started.
+ncclResult_t conclude(ncclComm& communicator, Machine::Lock& machine) {
+  ncclResult_t result = ncclInProgress;
+  if (!communicator.is_blocking) return result;
+  machine.wait_until([&] { return (result = poll(communicator, machine)) != ncclInProgress; });
+  return result;
+}
+
+ncclResult_t request(const Signature& signature, ncclRedOp_t operation, const void* send,
+                     void* receive, ncclComm_t handle, cudaStream_t stream) {
+  Machine::Lock machine;
+  ncclComm& communicator = checked(handle);
+  if (operation != ncclSum) fault("only ncclSum is modelled");
+  if (communicator.stage != Stage::open ||
+      (!communicator.requests.empty() && group().communicator != handle)) {
+    fault("a communicator was used while a call was in progress, or after it was finalized");
+  }
+  CUstream_st& queue = machine->stream(stream);
+  if (queue.kind.gpu != communicator.gpu) fault("a collective was given a stream of another GPU");
+  const Member& member = *communicator.member;
+  const Collective collective{signature, send, receive, member.rank(), member.ranks()};
+  collective.check_overlap();
+  if (signature.count == 0) return ncclSuccess;
+
+  const Mishap mishap = std::exchange(library().mishaps[member.rank()], Mishap::none);
+  if (mishap == Mishap::refusal) return ncclUnhandledCudaError;
+  communicator.requests.push_back({collective, &queue, mishap});
+  if (group().depth == 0) return conclude(communicator, machine);
+  group().communicator = handle;
+  return ncclSuccess;
+}
+
+void release(ncclComm_t handle, const Machine::Lock& machine) {
+  library().live.erase(handle);
+  --machine->communicators;
+}
+
+}  // namespace
+
+void inject(Mishap mishap, int rank) {
+  const Machine::Lock machine;
+  library().mishaps[rank] = mishap;
+}
+
+int aborted_communicators() {
+  const Machine::Lock machine;
+  return library().aborted;
+}
+
+}  // namespace cuda_model
+
+using namespace cuda_model;
+
+// NOLINTBEGIN(*-declaration-parameter-name)
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  constexpr std::array names{"no error",     "CUDA error",    "system error", "internal error",
+                             "bad argument", "invalid usage", "remote error", "in progress"};
+  return names.at(result);
+}
+
+const char* ncclGetLastError(ncclComm_t /*ignored*/) { return "the model's details"; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  const Machine::Lock machine;
+  *id = Member::make_id();
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  Machine::Lock machine;
+  if (config->size != sizeof *config)
+    fault("a configuration did not start as NCCL_CONFIG_INITIALIZER");
+  const Mishap mishap = std::exchange(library().mishaps[rank], Mishap::none);
+  if (mishap == Mishap::refusal) return ncclUnhandledCudaError;
+  const int gpu = Machine::current_gpu();
+  auto communicator = std::make_unique<ncclComm>(ncclComm{
+      .member = std::make_shared<Member>(id, rank, ranks, machine->first_gpu + gpu),
+      .gpu = gpu,
+      .is_blocking = setting("NCCL_COMM_BLOCKING", config->blocking == 0 ? "0" : "1") == "1"});
+  if (mishap == Mishap::none) communicator->member->arrive();
+  *handle = communicator.get();
+  library().live.emplace(*handle, std::move(communicator));
+  ++machine->communicators;
+  return conclude(**handle, machine);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
+  const Machine::Lock machine;
+  *state = poll(checked(handle), machine);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t handle) {
+  Machine::Lock machine;
+  ncclComm& communicator = checked(handle);
+  if (communicator.stage != Stage::open || !communicator.requests.empty())
+    fault("a communicator was finalized too early, or twice");
+  communicator.stage = Stage::finalizing;
+  return conclude(communicator, machine);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t handle) {
+  const Machine::Lock machine;
+  if (checked(handle).stage != Stage::finalized)
+    fault("a communicator was destroyed before it was finalized");
+  release(handle, machine);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t handle) {
+  const Machine::Lock machine;
+  checked(handle).member->abort();
+  ++library().aborted;
+  release(handle, machine);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group().depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  if (--group().depth > 0 || group().communicator == nullptr) return ncclSuccess;
+  Machine::Lock machine;
+  return conclude(checked(std::exchange(group().communicator, nullptr)), machine);
+}
+
+ncclResult_t ncclAllReduce(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t operation, ncclComm_t handle, cudaStream_t stream) {
+  return request({Kind::all_reduce, count, type}, operation, send, receive, handle, stream);
+}
+
+ncclResult_t ncclReduce(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t operation, int root, ncclComm_t handle, cudaStream_t stream) {
+  return request({Kind::reduce, count, type, root}, operation, send, receive, handle, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* send, void* receive, std::size_t count,
+                               ncclDataType_t type, ncclRedOp_t operation, ncclComm_t handle,
+                               cudaStream_t stream) {
+  return request({Kind::reduce_scatter, count, type}, operation, send, receive, handle, stream);
+}
+
+ncclResult_t ncclAllGather(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                           ncclComm_t handle, cudaStream_t stream) {
+  return request({Kind::all_gather, count, type}, ncclSum, send, receive, handle, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* send, void* receive, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm_t handle, cudaStream_t stream) {
+  return request({Kind::broadcast, count, type, root}, ncclSum, send, receive, handle, stream);
+}
+
+// NOLINTEND(*-declaration-parameter-name)

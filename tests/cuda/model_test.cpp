@@ -1,0 +1,200 @@
+// The model's own tests: each seeded fault must be caught, beside a program without it that passes.
+#include <chrono>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <functional>
+#include <iostream>
+#include <numeric>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <cuda_runtime_api.h>
+#include <doctest/doctest.h>
+#include <nccl.h>
+
+#include "tests/cuda/platform.hpp"
+#include "tests/cuda/seeded_kernels.hpp"
+#include "tests/support/checks.hpp"
+#include "tests/support/ranks.hpp"
+
+namespace {
+
+using Floats = std::vector<float>;
+using ddp::detail::GpuEvent;
+
+/// All that `body` makes its processes print, and "wrong" if it returns false.
+std::string outcome(const std::function<bool(ddp::World&)>& body, int ranks = 1,
+                    const char* schedule = "1") {
+  return test::on_processes({.ranks = ranks, .grace = std::chrono::milliseconds{100}},
+                            [&](ddp::World& world) {
+                              ::setenv("CUDA_MODEL_SCHEDULE", schedule,
+                                       1);  // NOLINT(concurrency-mt-unsafe)
+                              ddp::detail::use_gpu(world.rank());
+                              if (!body(world)) std::cerr << "wrong";
+                              return 0;
+                            })
+      .errors;
+}
+
+enum class Slip : std::uint8_t {
+  none,
+  communication_does_not_wait,
+  compute_does_not_wait,
+  event_not_recorded,
+  event_recorded_in_progress,
+  call_in_progress,
+  unequal_counts,
+  shifted_in_place,
+  no_finalize,
+  use_after_abort,
+};
+
+/// A kernel, an all-reduce on another stream, and a kernel again, on two ranks.
+bool kernel_sum_kernel(ddp::World& world, Slip slip) {
+  ncclComm_t nccl = nullptr;
+  const auto complete = [&] {
+    for (ncclResult_t state = ncclInProgress; state == ncclInProgress;)
+      ncclCommGetAsyncError(nccl, &state);
+  };
+  ncclUniqueId id{};
+  if (world.rank() == 0) ncclGetUniqueId(&id);
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclCommInitRankConfig(&nccl, 2, world.broadcast(id), world.rank(), &config);
+  complete();
+
+  const test::Array<float> array{5};
+  float* data = array.span().data();
+  const auto compute = test::make_stream();
+  const auto lane = ddp::detail::make_urgent_stream();
+  const GpuEvent ready, reduced;
+  const auto all_reduce = [&] {
+    const std::size_t count = slip == Slip::unequal_counts && world.rank() == 1 ? 3 : 4;
+    ncclAllReduce(data, data + (slip == Slip::shifted_in_place ? 1 : 0), count, ncclFloat32,
+                  ncclSum, nccl, lane.get());
+  };
+
+  test::increment(data, 4, compute.get());
+  if (slip != Slip::event_not_recorded) ready.record(compute.get());
+  if (slip != Slip::communication_does_not_wait) ready.precede(lane.get());
+  all_reduce();
+  if (slip == Slip::call_in_progress) all_reduce();
+  if (slip != Slip::event_recorded_in_progress) complete();
+  reduced.record(lane.get());
+  complete();
+  if (slip != Slip::compute_does_not_wait) reduced.precede(compute.get());
+  test::increment(data, 4, compute.get());
+  ddp::detail::await_gpu();
+
+  if (slip == Slip::use_after_abort) ncclCommAbort(nccl);
+  if (slip != Slip::no_finalize) ncclCommFinalize(nccl);
+  complete();
+  ncclCommDestroy(nccl);
+  return test::read(array.span()) == Floats{3, 3, 3, 3, 0};
+}
+
+std::string outcome_of(Slip slip, const char* schedule = "1") {
+  return outcome([&](ddp::World& world) { return kernel_sum_kernel(world, slip); }, 2, schedule);
+}
+
+TEST_CASE("a missing wait or record is a race under every schedule") {
+  for (const char* schedule : {"eager", "compute_first", "communication_first", "7"}) {
+    CAPTURE(schedule);
+    CHECK(outcome_of(Slip::none, schedule).empty());
+    for (const Slip slip : {Slip::communication_does_not_wait, Slip::compute_does_not_wait,
+                            Slip::event_not_recorded, Slip::event_recorded_in_progress}) {
+      test::check_mentions(outcome_of(slip, schedule), {"races with another stream"});
+    }
+  }
+}
+
+TEST_CASE("a misuse of NCCL is a fault") {
+  test::check_mentions(outcome_of(Slip::unequal_counts), {"collectives differ"});
+  test::check_mentions(outcome_of(Slip::call_in_progress), {"while a call was in progress"});
+  test::check_mentions(outcome_of(Slip::shifted_in_place), {"overlap"});
+  test::check_mentions(outcome_of(Slip::no_finalize), {"before it was finalized"});
+  test::check_mentions(outcome_of(Slip::use_after_abort), {"after its abort"});
+}
+
+/// Runs `kernel` on 64 numbers, which it must leave with `last` at the end.
+std::string outcome_on_numbers(const std::function<void(float*)>& kernel, float last,
+                               const char* schedule = "1") {
+  return outcome(
+      [&](ddp::World& /*world*/) {
+        Floats numbers(64);
+        std::iota(numbers.begin(), numbers.end(), 0.0F);
+        const test::Array<float> array{numbers};
+        kernel(array.span().data());
+        return test::read(array.span()).back() == last;
+      },
+      1, schedule);
+}
+
+TEST_CASE("an overrun by one element, a misaligned access and an unknown instruction are faults") {
+  CHECK(outcome_on_numbers([](float* x) { test::increment(x, 64, nullptr); }, 64).empty());
+  test::check_mentions(outcome_on_numbers([](float* x) { test::increment(x, 65, nullptr); }, 64),
+                       {"increment_kernel", "out of bounds"});
+  CHECK(outcome_on_numbers([](float* x) { test::copy_four(x + 4, x + 60, nullptr); }, 7).empty());
+  test::check_mentions(
+      outcome_on_numbers([](float* x) { test::copy_four(x + 2, x + 60, nullptr); }, 5),
+      {"misaligned"});
+  test::check_mentions(outcome_on_numbers([](float* x) { test::take_sine(x, nullptr); }, 63),
+                       {"not modelled: sin"});
+}
+
+TEST_CASE("a missing barrier gives wrong numbers in one of the two orders of the warps") {
+  const auto shift = [](bool has_barrier, const char* schedule) {
+    return outcome_on_numbers([&](float* x) { test::shift_by_a_warp(x, has_barrier, nullptr); }, 31,
+                              schedule);
+  };
+  CHECK(shift(true, "compute_first") + shift(true, "communication_first") == "");
+  CHECK(shift(false, "compute_first") + shift(false, "communication_first") == "wrong");
+}
+
+TEST_CASE("new memory holds NaNs, and a plain memset races with a non-blocking stream") {
+  const auto allocate = [] {
+    void* start = nullptr;
+    cudaMalloc(&start, sizeof(float));
+    return std::span{static_cast<float*>(start), 1};
+  };
+  CHECK(outcome([&](ddp::World&) { return std::isnan(test::read(allocate())[0]); }).empty());
+  const std::string errors = outcome([&](ddp::World&) {
+    const std::span<float> number = allocate();
+    cudaMemset(number.data(), 0, sizeof(float));
+    test::increment(number.data(), 1, test::make_stream().get());
+    return cudaDeviceSynchronize() == cudaSuccess;
+  });
+  test::check_mentions(errors, {"races with another stream"});
+}
+
+// These two are about the library, but need a machine that only the model can make.
+
+TEST_CASE("ranks that each see one GPU of their own take it") {
+  const test::JobResult job = test::on_processes({.ranks = 3}, [](ddp::World& world) {
+    ::setenv("CUDA_MODEL_GPUS", "1", 1);  // NOLINT(concurrency-mt-unsafe)
+    ::setenv("CUDA_MODEL_FIRST_GPU", std::to_string(world.rank()).c_str(),
+             1);  // NOLINT(concurrency-mt-unsafe)
+    const ddp::Nccl nccl{world};
+    return ddp::detail::current_gpu();
+  });
+  CHECK_MESSAGE(job.status == 0, job.errors);
+}
+
+TEST_CASE("ranks that see the same one GPU, or none, get a clear error") {
+  const auto errors_with = [](const char* gpus) {
+    return test::on_processes({.ranks = 2},
+                              [&](ddp::World& world) {
+                                ::setenv("CUDA_MODEL_GPUS", gpus,
+                                         1);  // NOLINT(concurrency-mt-unsafe)
+                                return ddp::select_gpu(world);
+                              })
+        .errors;
+  };
+  test::check_mentions(errors_with("1"), {"each of the 2 ranks", "but 1 is visible"});
+  test::check_mentions(errors_with("0"), {"cannot find a GPU"});
+}
+
+}  // namespace

@@ -1,0 +1,205 @@
+// What a trainer does only on CUDA. All else is in tests/trainer, which also runs here.
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <ranges>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include <doctest/doctest.h>
+#include <nvtx3/nvToolsExt.h>
+
+#include "ddp/ddp.hpp"
+
+#include "tests/cuda/platform.hpp"
+#include "tests/support/checks.hpp"
+#include "tests/support/inline_model.hpp"
+#include "tests/support/noise.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/tensors.hpp"
+
+namespace {
+
+using Floats = std::vector<float>;
+using Model = test::Tensors<>;
+using test::check_mentions;
+using test::error_of;
+
+template <class M, class C = test::Communicator>
+using Trainer = ddp::Trainer<M, C, ddp::ClipNorm>;
+
+struct Parameters {
+  std::vector<ddp::Parameter<float>> all;
+  void visit_parameters(auto&& visit) { visit("w", all); }
+};
+
+/// The weights after five steps, and the norms. Its closure only enqueues, on `stream`.
+template <class C>
+std::vector<double> train(ddp::World& world, cudaStream_t stream) {
+  Parameters model;
+  for (const int size : {700, 3, 9000}) model.all.emplace_back(ddp::Shape{size});
+  Trainer<Parameters, C> trainer{model, world, ddp::Stream{stream}, ddp::SizedBuckets{.bytes = 1}};
+  std::vector<double> results;
+  while (trainer.steps() < 5) {
+    const ddp::StepReport report = trainer.step([&](ddp::Backward& pass) {
+      for (ddp::Parameter<float>& tensor : model.all | std::views::reverse) {
+        const Floats gradient =
+            test::noise(10 * trainer.steps() + world.rank(), tensor.grad().size());
+        if (stream == nullptr) {
+          std::ranges::copy(gradient, tensor.grad().begin());
+        } else {
+          test::write(tensor.grad(), gradient, stream);
+        }
+        pass.ready(tensor);
+      }
+      return ddp::Loss{.count = 1};
+    });
+    results.push_back(report.grad_norm);
+  }
+  for (ddp::Parameter<float>& tensor : model.all) {
+    for (const float x : test::read(tensor.value())) results.push_back(x);  // On another stream.
+  }
+  return results;
+}
+
+TEST_CASE("on its own stream, a run has the bits of one on the CPU, given exact sums") {
+  for (const int ranks : {1, 2, 3}) {
+    test::on_threads(ranks, [](ddp::World& world) {
+      const ddp::detail::OwnedStream stream = test::make_stream();
+      const std::vector<double> on_gpu = train<test::Communicator>(world, stream.get());
+      CHECK(test::same_bits(on_gpu, train<ddp::Host>(world, nullptr)));
+    });
+  }
+}
+
+/// Tells of the bucket that it was last given.
+struct Spy : test::Communicator {
+  using test::Communicator::Communicator;
+
+  void reduce_bucket(const ddp::GradientBucket<float>& bucket) {
+    test::all_reduce(*this, bucket);
+    cudaStreamGetPriority(bucket.stream.handle, &priority);
+    const Floats sums = test::read(bucket.gradients, bucket.stream.handle);
+    *first_sum = sums.front();
+  }
+
+  int priority = 0;
+  std::unique_ptr<std::atomic<float>> first_sum = std::make_unique<std::atomic<float>>(0);
+};
+
+TEST_CASE("a bucket's sum is complete while the closure runs, on a stream of high priority") {
+  test::on_threads(2, [](ddp::World& world) {
+    Model model{{1, 1}};
+    Trainer<Model, Spy> trainer{model, world, ddp::SizedBuckets{.bytes = 1}};
+    trainer.step([&](ddp::Backward& pass) {
+      test::write(model.grad(1), {3});
+      pass.ready(model.grad(1));
+      while (*trainer.communicator().first_sum != 6) std::this_thread::yield();
+      return ddp::Loss{.count = 1};
+    });
+    CHECK(trainer.communicator().priority < 0);
+  });
+}
+
+TEST_CASE("storage on the wrong device is refused by name") {
+  test::on_threads(1, [](ddp::World& world) {
+    Floats on_host(2);
+    const test::Array<float> on_gpu{2};
+    test::InlineModel model{[&](auto& visit) { visit("w", on_gpu.view(), on_host); }};
+    check_mentions(error_of([&] { Trainer<decltype(model)>{model, world}; }),
+                   {"'w' or its gradient is on the host"});
+  });
+  test::check_all_throw(1,
+                        [](ddp::World& world) {
+                          Model model{{1, 1}};
+                          Trainer<Model, ddp::Host>{model, world};
+                        },
+                        {"'1.w' is on a GPU", "use ddp::Nccl"});
+  test::check_all_throw(1,
+                        [](ddp::World& world) {
+                          Model model{{1}};
+                          Trainer<Model, ddp::Host>{model, world,
+                                                    ddp::Stream{test::make_stream().get()}};
+                        },
+                        {"a ddp::Stream needs a communicator for CUDA"});
+}
+
+TEST_CASE("storage that was allocated before the rank's GPU was selected is refused by name") {
+  if (!test::can_run_nccl(2)) return;
+  test::check_all_throw(2,
+                        [](ddp::World& world) {
+                          ddp::detail::use_gpu(0);
+                          Model model{{1, 1}};
+                          Trainer<Model>{model, world};
+                        },
+                        {"'1.w' is on GPU 0, but this rank's is GPU 1", "select_gpu"});
+}
+
+TEST_CASE("a buffer may stay on the host") {
+  test::on_threads(2, [](ddp::World& world) {
+    ddp::Parameter<float> w{{1}};
+    int seen = 5 + world.rank();
+    test::InlineModel model{[&](auto& visit) {
+      visit("w", w);
+      visit("seen", ddp::buffer(seen));
+    }};
+    const Trainer<decltype(model)> trainer{model, world};
+    CHECK(seen == 5);
+  });
+}
+
+TEST_CASE("a parameter follows its trainer to a GPU and back, and is assigned across devices") {
+  test::on_threads(1, [](ddp::World& world) {
+    Parameters model{{ddp::Parameter<float>{{1}}}};
+    ddp::Parameter<float>& w = model.all.front();
+    ddp::Parameter<float> on_host{{1}};
+    on_host.value()[0] = 7;
+    Trainer<Parameters>{model, world};
+    w = on_host;
+    const ddp::Parameter<float> copy = w;
+    CHECK(ddp::detail::gpu_holding(copy.value().data(), 0) == 0);
+    test::write(w.value(), {8});
+    on_host = w;
+    CHECK(on_host.value()[0] == 8);
+    Trainer<Parameters, ddp::Host>{model, world};
+    CHECK(w.value()[0] == 8);
+    CHECK(test::read(copy.value()) == Floats{7});
+  });
+}
+
+std::vector<std::string>& nvtx_ranges() {
+  thread_local std::vector<std::string> names;
+  return names;
+}
+
+/// What a profiler does to hear of NVTX ranges.
+[[maybe_unused]] const bool hears_of_ranges = [] {
+  InitializeInjectionNvtx2_fnptr = [](NvtxGetExportTableFunc_t table_for) {
+    NvtxFunctionTable table = nullptr;
+    unsigned size = 0;
+    static_cast<const NvtxExportTableCallbacks*>(table_for(NVTX_ETID_CALLBACKS))
+        ->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size);
+    *table[NVTX_CBID_CORE_RangePushA] =
+        reinterpret_cast<NvtxFunctionPointer>(+[](const char* name) {
+          nvtx_ranges().emplace_back(name);
+          return 0;
+        });
+    return 1;
+  };
+  nvtxMarkA("NVTX starts here, before there are threads");
+  return true;
+}();
+
+TEST_CASE("a profiler sees the stages of a step") {
+  test::on_threads(1, [](ddp::World& world) {
+    Model model{{1, 1}};
+    Trainer<Model> trainer{model, world};
+    nvtx_ranges().clear();
+    trainer.step(model.adding({1, 1}));
+    CHECK(nvtx_ranges() == std::vector<std::string>{"ddp::zero", "ddp::pack", "ddp::norm",
+                                                    "ddp::update", "ddp::wait"});
+  });
+}
+
+}  // namespace
