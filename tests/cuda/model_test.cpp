@@ -25,13 +25,16 @@ namespace {
 using Floats = std::vector<float>;
 using ddp::detail::GpuEvent;
 
+void set_variable(const char* name, const std::string& value) {
+  ::setenv(name, value.c_str(), 1);  // NOLINT(concurrency-mt-unsafe)
+}
+
 /// All that `body` makes its processes print, and "wrong" if it returns false.
 std::string outcome(const std::function<bool(ddp::World&)>& body, int ranks = 1,
                     const char* schedule = "1") {
   return test::on_processes({.ranks = ranks, .grace = std::chrono::milliseconds{100}},
                             [&](ddp::World& world) {
-                              ::setenv("CUDA_MODEL_SCHEDULE", schedule,
-                                       1);  // NOLINT(concurrency-mt-unsafe)
+                              set_variable("CUDA_MODEL_SCHEDULE", schedule);
                               ddp::detail::use_gpu(world.rank());
                               if (!body(world)) std::cerr << "wrong";
                               return 0;
@@ -174,9 +177,8 @@ TEST_CASE("new memory holds NaNs, and a plain memset races with a non-blocking s
 
 TEST_CASE("ranks that each see one GPU of their own take it") {
   const test::JobResult job = test::on_processes({.ranks = 3}, [](ddp::World& world) {
-    ::setenv("CUDA_MODEL_GPUS", "1", 1);  // NOLINT(concurrency-mt-unsafe)
-    ::setenv("CUDA_MODEL_FIRST_GPU", std::to_string(world.rank()).c_str(),
-             1);  // NOLINT(concurrency-mt-unsafe)
+    set_variable("CUDA_MODEL_GPUS", "1");
+    set_variable("CUDA_MODEL_FIRST_GPU", std::to_string(world.rank()));
     const ddp::Nccl nccl{world};
     return ddp::detail::current_gpu();
   });
@@ -187,8 +189,7 @@ TEST_CASE("ranks that see the same one GPU, or none, get a clear error") {
   const auto errors_with = [](const char* gpus) {
     return test::on_processes({.ranks = 2},
                               [&](ddp::World& world) {
-                                ::setenv("CUDA_MODEL_GPUS", gpus,
-                                         1);  // NOLINT(concurrency-mt-unsafe)
+                                set_variable("CUDA_MODEL_GPUS", gpus);
                                 return ddp::select_gpu(world);
                               })
         .errors;

@@ -155,14 +155,14 @@ TEST_CASE("a parameter follows its trainer to a GPU and back, and is assigned ac
     ddp::Parameter<float>& w = model.all.front();
     ddp::Parameter<float> on_host{{1}};
     on_host.value()[0] = 7;
-    Trainer<Parameters>{model, world};
+    Trainer<Parameters>{model, world}.step();
     w = on_host;
     const ddp::Parameter<float> copy = w;
     CHECK(ddp::detail::gpu_holding(copy.value().data(), 0) == 0);
     test::write(w.value(), {8});
     on_host = w;
     CHECK(on_host.value()[0] == 8);
-    Trainer<Parameters, ddp::Host>{model, world};
+    Trainer<Parameters, ddp::Host>{model, world}.step();
     CHECK(w.value()[0] == 8);
     CHECK(test::read(copy.value()) == Floats{7});
   });

@@ -15,9 +15,8 @@ class Rounded {
   Rounded() = default;
 
   /// Implicit, so that a rule can write `2 * x`.
-  template <Arithmetic Scalar>
-  __device__ Rounded(Scalar number)
-      : number_{convert(number)} {}  // NOLINT(google-explicit-constructor)
+  template <Arithmetic Scalar>  // NOLINTNEXTLINE(google-explicit-constructor)
+  __device__ Rounded(Scalar number) : number_{convert(number)} {}
 
   [[nodiscard]] __device__ T number() const { return number_; }
 
