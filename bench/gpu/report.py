@@ -8,7 +8,6 @@ import time
 import torch
 
 ELEMENTS = 2**28
-REPEATS = 3
 # For each float: a copy reads and writes it. The update zeroes, measures, and then reads four
 # arrays and writes three.
 COPY_BYTES = 8
@@ -37,12 +36,10 @@ def pytorch_seconds(elements: int, device: str) -> float:
 
 
 def report(measure: str, ranks: int, elements: int, device: str) -> bool:
-    runs = []
-    for _ in range(REPEATS):
-        command = [measure, str(ranks), str(elements)]
-        ours = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        runs.append([*map(float, ours.split()), pytorch_seconds(elements, device)])
-    copy, update, step, theirs = map(statistics.median, zip(*runs, strict=True))
+    command = [measure, str(ranks), str(elements)]
+    ours = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    copy, update, step = map(float, ours.split())
+    theirs = pytorch_seconds(elements, device)
     copy_rate = COPY_BYTES * elements / copy / 1e9
     update_rate = UPDATE_BYTES * elements / update / 1e9
     share, ratio = update_rate / copy_rate, theirs / update

@@ -96,19 +96,23 @@ TEST_CASE("the norm and the update have the CPU's bits, for a user's rule too") 
 
 TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once") {
   test::on_threads(1, [](ddp::World& world) {
-    std::vector<float> elements = test::noise(1, 67 * norm_tile - 5);
+    std::vector<float> elements = test::noise(1, 9 * norm_tile);
     for (float& x : elements) x = 1 / (x + 1.01F);
     const test::Array<float> on_gpu{elements};
     const test::Array<double> sum{1};
     ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
-    SegmentTable table;
-    table.add({.source = on_gpu.span().data(), .size = std::ssize(elements)});
-    table.upload(gpu.space());
+    const auto table_over = [](const float* start, const MemorySpace& space) {
+      SegmentTable table;
+      for (std::int64_t i = 0; i < 65; ++i)
+        table.add({.source = start + i * granule, .size = 8 * norm_tile - 5});
+      table.upload(space);
+      return table;
+    };
+    const SegmentTable table = table_over(on_gpu.span().data(), gpu.space());
     gpu.prepare({table.size(), 1});
     gpu.measure<float>(table.all(), sum.span().data());
-
-    const Segment on_host{.source = elements.data(), .size = std::ssize(elements)};
-    CHECK(test::read(sum.span())[0] == sum_of_squares<float>({&on_host, 1, 0, table.size()}));
+    CHECK(test::read(sum.span())[0] ==
+          sum_of_squares<float>(table_over(elements.data(), {}).all()));
   });
 }
 

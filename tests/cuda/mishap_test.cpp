@@ -60,11 +60,13 @@ TEST_CASE("a job that ends well finalizes NCCL, and leaves nothing behind") {
 }
 
 TEST_CASE("the end of a communicator does not wait for a peer that keeps its own") {
+  const int objects = cuda_model::live_objects();
   test::on_threads(2, [](ddp::World& world) {
     std::optional<ddp::Nccl> nccl{std::in_place, world};
     if (world.rank() == 0) nccl.reset();
     CHECK(world.sum(1) == 2);
   });
+  while (cuda_model::live_objects() > objects) std::this_thread::yield();  // In the background.
 }
 
 /// Three ranks step twice, with `trouble` on rank 1 in between. All must throw and abort.

@@ -15,6 +15,7 @@
 #include <doctest/doctest.h>
 #include <nccl.h>
 
+#include "tests/cuda/model/control.hpp"
 #include "tests/cuda/platform.hpp"
 #include "tests/cuda/seeded_kernels.hpp"
 #include "tests/support/checks.hpp"
@@ -173,7 +174,20 @@ TEST_CASE("new memory holds NaNs, and a plain memset races with a non-blocking s
   test::check_mentions(errors, {"races with another stream"});
 }
 
-// These two are about the library, but need a machine that only the model can make.
+// These are about the library, but need a machine that only the model can make.
+
+TEST_CASE("a GPU that is stuck for good ends the job, and is named") {
+  using namespace std::chrono_literals;
+  const test::JobResult job = test::on_processes(
+      {.timeout = 200ms, .busy_timeout = 200ms, .grace = 100ms}, [](ddp::World& world) {
+        ddp::Cuda gpu{ddp::detail::DeviceContext{&ddp::detail::supervisor_of(world)}};
+        cuda_model::stall(nullptr, [] { return true; });
+        gpu.await_communication();
+        gpu.finish();
+        return 0;
+      });
+  test::check_mentions(job.errors, {"the GPU of rank 0 has not finished its own work in 0.2 s"});
+}
 
 TEST_CASE("ranks that each see one GPU of their own take it") {
   const test::JobResult job = test::on_processes({.ranks = 3}, [](ddp::World& world) {

@@ -64,6 +64,30 @@ TEST_CASE("calls of Nccl that differ are an error, and never reach NCCL") {
       {"rank 0 called all_reduce(100 x float32)", "rank 1 called all_reduce(98 x float32)"});
 }
 
+TEST_CASE("a rank that unwinds lets the collectives that it has enqueued finish") {
+  if (!test::can_run_nccl(2)) return;
+  test::on_threads(2, [](ddp::World& world) {
+    const test::Array<float> data{std::vector<float>{1}};
+    static_cast<void>(test::error_of([&] {
+      ddp::Nccl nccl{world};
+      nccl.all_reduce(data.view());
+      if (world.rank() == 0) throw ddp::Error{"a local matter"};
+      nccl.wait();
+    }));
+    CHECK(test::read(data.span()) == std::vector<float>{2});
+  });
+}
+
+TEST_CASE("Nccl refuses a per-thread stream") {
+  test::check_all_throw(1,
+                        [](ddp::World& world) {
+                          const test::Array<float> data{1};
+                          ddp::Nccl{world}.all_reduce(data.view(),
+                                                      ddp::Stream{cudaStreamPerThread});
+                        },
+                        {"a per-thread default stream"});
+}
+
 TEST_CASE("Nccl refuses host memory") {
   test::check_all_throw(1,
                         [](ddp::World& world) {

@@ -1,6 +1,7 @@
 #include "tests/cuda/platform.hpp"
 
 #include <cstddef>
+#include <cstdlib>
 #include <span>
 
 #include <doctest/doctest.h>
@@ -13,6 +14,7 @@ namespace test {
 namespace {
 
 [[maybe_unused]] const bool ranks_take_gpus = [] {
+  ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
   rank_set_up() = [](ddp::World& world) {
     ddp::detail::use_gpu(world.rank() % ddp::detail::visible_gpus());
   };

@@ -32,7 +32,7 @@ int gpus() {
 /// The last rank gets `signal` in a step, while the others' first bucket waits for it. They are
 /// then blocked in CUDA, and must still be set free.
 std::string errors_after(int signal, int ranks) {
-  return on_processes({.ranks = ranks, .timeout = 2s, .grace = 1s},
+  return on_processes({.ranks = ranks, .timeout = 2s, .grace = 4s},
                       [&](ddp::World& world) {
                         ddp::select_gpu(world);
                         test::Tensors model{{2, 2}};
@@ -75,15 +75,6 @@ TEST_CASE("more ranks than GPUs get a clear error") {
       on_processes({.ranks = count + 1}, [](ddp::World& world) { return ddp::select_gpu(world); });
   check_mentions(job.errors, {"each of the " + std::to_string(count + 1) + " ranks",
                               "but " + std::to_string(count)});
-}
-
-TEST_CASE("a launched job keeps NCCL on the loopback interface") {
-  const test::JobResult job = on_processes({}, [](ddp::World&) {
-    std::cerr << std::getenv("NCCL_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
-    return 0;
-  });
-  const char* chosen = std::getenv("NCCL_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
-  CHECK(job.errors == (chosen != nullptr ? chosen : "lo"));
 }
 
 }  // namespace

@@ -14,6 +14,7 @@
 
 #include "tests/cuda/platform.hpp"
 #include "tests/support/checks.hpp"
+#include "tests/support/fit.hpp"
 #include "tests/support/inline_model.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
@@ -71,6 +72,10 @@ TEST_CASE("on its own stream, a run has the bits of one on the CPU, given exact 
       CHECK(test::same_bits(on_gpu, train<ddp::Host>(world, nullptr)));
     });
   }
+}
+
+TEST_CASE("W ranks match one rank with the large batch, and each other bit for bit") {
+  test::check_equivalence<test::Communicator>({2, 3});
 }
 
 /// Tells of the bucket that it was last given.

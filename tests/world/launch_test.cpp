@@ -115,6 +115,22 @@ TEST_CASE("a rank that stops after its last call is not waited for either") {
   check_mentions(errors, {"rank 1 has been stopped for 1 s"});
 }
 
+TEST_CASE("ranks that cannot wind up after a failure are killed, and the failure is told") {
+  const auto [status, errors] =
+      on_processes({.ranks = 2, .timeout = 1s, .grace = 100ms}, [](ddp::World& world) {
+        static_cast<void>(error_of([&] { static_cast<void>(world.broadcast(0, world.rank())); }));
+        return ::pause();
+      });
+  CHECK(status == 1);
+  check_mentions(errors, {"the ranks made different calls"});
+}
+
+TEST_CASE("a launched job keeps NCCL on the loopback interface, unless told otherwise") {
+  const auto chosen = [] { return std::getenv("NCCL_SOCKET_IFNAME"); };  // NOLINT(*-mt-unsafe)
+  const std::string expected = chosen() != nullptr ? chosen() : "lo";
+  CHECK(on_processes({}, [&](ddp::World&) { return chosen() == expected ? 0 : 1; }).status == 0);
+}
+
 TEST_CASE("a status that the system would cut to 0 still fails the job") {
   CHECK(on_processes({}, [](ddp::World&) { return 256; }).status == 1);
 }

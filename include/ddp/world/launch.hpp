@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdlib>
@@ -28,6 +29,7 @@
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
 #include "ddp/world/supervisor.hpp"
+#include "ddp/world/verdict.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -37,14 +39,20 @@ namespace detail {
 struct RankRecord {
   bool completed;
   int status;
-  /// The job's first failure, if this rank knew of one, even if it then returned 0.
+  /// The job's first failure, as soon as this rank knows of one, even if it then returns 0.
   std::array<char, max_failure_bytes + 1> failure;
+  std::atomic<bool> has_failure;
 
-  void set_failure(std::string_view reason) { reason.copy(failure.data(), max_failure_bytes); }
+  void set_failure(std::string_view reason) {
+    reason.copy(failure.data(), max_failure_bytes);
+    has_failure = true;
+  }
 };
 
 inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, RankRecord& record) {
   Supervisor& supervisor = supervisor_of(world);
+  const Verdict::Subscription telling{supervisor.verdict(),
+                                      [&](std::string_view reason) { record.set_failure(reason); }};
   try {
     record.status = body(world);
     if (record.status != 0) supervisor.report(describe_exit_status(world.rank(), record.status));
@@ -52,7 +60,6 @@ inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, Ran
     record.status = EXIT_FAILURE;
     supervisor.report(describe_current_exception(world.rank()));
   }
-  if (supervisor.verdict().is_settled()) record.set_failure(supervisor.verdict().reason());
 }
 
 /// The ranks of a job as processes of this machine. Those still running end with this object.
@@ -90,7 +97,7 @@ class LocalJob {
         blame(Evidence::hearsay, EXIT_FAILURE, job_failure_);
         break;
       }
-      watch_for_stopped_rank();
+      watch_for_stuck_ranks();
       std::this_thread::sleep_for(nap);
     }
     if (status_ != 0) std::cerr << concat("ddp: ", cause_, "\n");
@@ -123,16 +130,20 @@ class LocalJob {
                          [](const ChildProcess& rank) { return rank.is_running(); });
   }
 
-  /// Heartbeats find a stopped rank only while its peers are still there.
-  void watch_for_stopped_rank() {
+  /// Ranks can be stuck where no peer is left to end the job: stopped after the others have ended,
+  /// or all unable to wind up after a failure, as behind a GPU that hangs.
+  void watch_for_stuck_ranks() {
     const Seconds lap = since_looking_.lap(10 * longest_nap);
-    const auto stopped = std::find_if(ranks_.begin(), ranks_.end(),
-                                      [](const ChildProcess& rank) { return rank.is_stopped(); });
     const bool one_has_ended = running_ranks() < std::ssize(ranks_);
-    stopped_for_ = one_has_ended && stopped != ranks_.end() ? stopped_for_ + lap : Seconds{};
-    if (stopped_for_ <= options_.timeout || since_failure_) return;
-    job_failure_ = concat("rank ", stopped - ranks_.begin(), " has been stopped for ",
-                          options_.timeout.count(), " s");
+    std::size_t rank = 0;
+    while (rank < ranks_.size() && !record(rank).has_failure &&
+           !(one_has_ended && ranks_[rank].is_stopped()))
+      ++rank;
+    stuck_for_ = rank < ranks_.size() ? stuck_for_ + lap : Seconds{};
+    if (stuck_for_ <= options_.timeout || since_failure_) return;
+    job_failure_ = record(rank).has_failure ? record(rank).failure.data()
+                                            : concat("rank ", rank, " has been stopped for ",
+                                                     options_.timeout.count(), " s");
     since_failure_.emplace();
   }
 
@@ -147,7 +158,7 @@ class LocalJob {
       blame(Evidence::sudden_end, ending.status != 0 ? ending.status : EXIT_FAILURE,
             concat("rank ", rank, " exited with status ", ending.status,
                    " before its function returned"));
-    } else if (left.failure.front() != '\0') {
+    } else if (left.has_failure) {
       job_failure_ = left.failure.data();
       const bool is_cause = job_failure_ == describe_exit_status(number, left.status);
       blame(is_cause ? Evidence::own_status : Evidence::hearsay, left.status, job_failure_);
@@ -167,7 +178,7 @@ class LocalJob {
   std::shared_ptr<std::byte> records_;
   std::vector<ChildProcess> ranks_;
   LapTimer since_looking_;
-  Seconds stopped_for_{};
+  Seconds stuck_for_{};
   std::optional<Stopwatch> since_failure_;
   std::string job_failure_;
   Evidence evidence_ = Evidence::none;

@@ -3,9 +3,11 @@
 #include <poll.h>
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/clock.hpp"
@@ -21,7 +23,7 @@ class Verdict {
     const std::lock_guard lock{mutex_};
     if (is_settled()) return;
     reason_ = reason;
-    for (int* flag : mirrors_) std::atomic_ref{* flag} = 1;
+    for (const Subscription* subscription : subscriptions_) subscription->hear_(reason);
     settled_.store(true, std::memory_order_release);
     event_.set();
   }
@@ -34,39 +36,38 @@ class Verdict {
   /// The condition that wakes a sleeper when the verdict is settled.
   [[nodiscard]] pollfd settled() const { return event_.is_set(); }
 
-  void wait(Seconds limit) const {
-    pollfd condition = settled();
-    for (const Stopwatch watch; !is_settled() && watch.elapsed() < limit;) {
-      sleep_until_any({&condition, 1}, limit - watch.elapsed());
-    }
-  }
+  void wait(Seconds limit) const { event_.wait(limit); }
 
-  /// While it lives, settling the verdict first sets a flag to 1. A GPU can read that.
-  class Mirror {
+  /// While it lives, `hear(reason)` is called on some thread just before the verdict counts as
+  /// settled. That must be quick, and must not throw.
+  class Subscription {
    public:
-    Mirror(const Verdict& verdict, int& flag) : verdict_{&verdict}, flag_{&flag} {
+    Subscription(const Verdict& verdict, std::function<void(std::string_view)> hear)
+        : verdict_{&verdict}, hear_{std::move(hear)} {
       const std::lock_guard lock{verdict.mutex_};
-      flag = verdict.is_settled() ? 1 : 0;
-      verdict.mirrors_.push_back(&flag);
+      if (verdict.is_settled()) hear_(verdict.reason_);
+      verdict.subscriptions_.push_back(this);
     }
-    Mirror(const Mirror&) = delete;
-    Mirror& operator=(const Mirror&) = delete;
-    ~Mirror() {
+    Subscription(const Subscription&) = delete;
+    Subscription& operator=(const Subscription&) = delete;
+    ~Subscription() {
       const std::lock_guard lock{verdict_->mutex_};
-      std::erase(verdict_->mirrors_, flag_);
+      std::erase(verdict_->subscriptions_, this);
     }
 
-    /// Returns when the verdict is settled, if the flag says that it is about to be.
+    /// If `hear` has been called, returns when the verdict is settled.
     void catch_up() const { const std::lock_guard lock{verdict_->mutex_}; }
 
    private:
+    friend Verdict;
+
     const Verdict* verdict_;
-    int* flag_;
+    std::function<void(std::string_view)> hear_;
   };
 
  private:
   mutable std::mutex mutex_;
-  mutable std::vector<int*> mirrors_;
+  mutable std::vector<const Subscription*> subscriptions_;
   std::atomic<bool> settled_ = false;
   std::string reason_;
   Event event_;

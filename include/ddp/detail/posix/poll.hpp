@@ -16,12 +16,14 @@ namespace ddp::detail {
 inline pollfd readable(const FileDescriptor& file) { return {file.number(), POLLIN, 0}; }
 inline pollfd writable(const FileDescriptor& file) { return {file.number(), POLLOUT, 0}; }
 
+inline int poll_timeout(Seconds limit) {
+  const Seconds bounded = std::clamp<Seconds>(limit, Seconds::zero(), std::chrono::hours{1});
+  return static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(bounded).count());
+}
+
 /// Sleeps until one of `conditions` holds or `limit` has passed. It may return early.
 inline void sleep_until_any(std::span<pollfd> conditions, Seconds limit) {
-  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(
-      std::clamp<Seconds>(limit, Seconds::zero(), std::chrono::hours{1}));
-  if (::poll(conditions.data(), conditions.size(), static_cast<int>(milliseconds.count())) < 0 &&
-      errno != EINTR) {
+  if (::poll(conditions.data(), conditions.size(), poll_timeout(limit)) < 0 && errno != EINTR) {
     throw_system_error("poll");
   }
 }
@@ -37,6 +39,15 @@ class Event {
   }
 
   [[nodiscard]] pollfd is_set() const { return readable(file_); }
+
+  /// Returns whether it was set within `limit`.
+  bool wait(Seconds limit) const noexcept {  // NOLINT(modernize-use-nodiscard)
+    pollfd condition = is_set();
+    for (const Stopwatch watch; condition.revents == 0 && watch.elapsed() < limit;) {
+      ::poll(&condition, 1, poll_timeout(limit - watch.elapsed()));
+    }
+    return condition.revents != 0;
+  }
 
  private:
   FileDescriptor file_{::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an event"};

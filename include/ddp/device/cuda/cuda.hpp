@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <span>
+#include <string_view>
 
 #include <cuda_runtime_api.h>
 
@@ -33,7 +35,8 @@ class Cuda {
   explicit Cuda(const detail::DeviceContext& context)
       : supervisor_{context.supervisor},
         lanes_{*supervisor_, space_.gpu(), context.compute_stream},
-        failure_{supervisor_->verdict(), mail().has_failed} {}
+        failure_{supervisor_->verdict(),
+                 [this](std::string_view /*reason*/) { std::atomic_ref{mail().has_failed} = 1; }} {}
 
   void prepare(const detail::Workload& workload) {
     const auto tiles =
@@ -120,7 +123,7 @@ class Cuda {
   Memory coefficients_;
   Memory staged_coefficients_;
   detail::Lanes lanes_;
-  detail::Verdict::Mirror failure_;
+  detail::Verdict::Subscription failure_;
 };
 
 }  // namespace ddp

@@ -24,7 +24,9 @@ namespace ddp::detail {
 class Lanes {
  public:
   Lanes(Supervisor& supervisor, int gpu, cudaStream_t compute)
-      : supervisor_{&supervisor}, gpu_{gpu}, compute_{compute} {}
+      : supervisor_{&supervisor}, gpu_{gpu}, compute_{compute} {
+    require_shared_by_threads(compute);
+  }
 
   /// Any thread may ask: `ready` may come from one that has not used this GPU yet.
   [[nodiscard]] cudaStream_t compute() const {

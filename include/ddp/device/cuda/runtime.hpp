@@ -80,6 +80,17 @@ inline OwnedStream make_urgent_stream() {
   return OwnedStream{stream};
 }
 
+/// Several threads enqueue for one rank, NCCL's own among them.
+inline void require_shared_by_threads(cudaStream_t stream) {
+#if defined(CUDA_API_PER_THREAD_DEFAULT_STREAM)
+  if (stream == nullptr) stream = cudaStreamPerThread;
+#endif
+  if (stream == cudaStreamPerThread) {
+    throw_error(
+        "a per-thread default stream will not do; create a stream, and pass ddp::Stream{s}");
+  }
+}
+
 /// Names a stretch of this thread's work in Nsight's timeline.
 class NvtxRange {
  public:

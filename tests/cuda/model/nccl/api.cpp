@@ -205,10 +205,12 @@ ncclResult_t ncclCommFinalize(ncclComm_t handle) {
   return conclude(communicator, machine);
 }
 
+/// It always blocks, and may do so until the peers leave too.
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
-  const Machine::Lock machine;
+  Machine::Lock machine;
   if (checked(handle).stage != Stage::finalized)
     fault("a communicator was destroyed before it was finalized");
+  machine.wait_until([&] { return handle->member->are_all_leaving(); });
   release(handle, machine);
   return ncclSuccess;
 }

@@ -149,9 +149,12 @@ ncclResult_t Member::error() const {
 
 bool Member::finalize() {
   own().stage = Seat::Stage::leaving;
-  return own().finished == issued_ && std::ranges::all_of(seats(), [](const Seat& seat) {
-           return seat.stage >= Seat::Stage::leaving;
-         });
+  return own().finished == issued_;
+}
+
+bool Member::are_all_leaving() const {
+  return std::ranges::all_of(seats(),
+                             [](const Seat& seat) { return seat.stage >= Seat::Stage::leaving; });
 }
 
 void Member::abort() { own().stage = Seat::Stage::aborted; }

@@ -42,8 +42,9 @@ class Member : public std::enable_shared_from_this<Member> {
   /// The asynchronous error, if any.
   [[nodiscard]] ncclResult_t error() const;
 
-  /// Whether its collectives are done, and all ranks are leaving too.
+  /// Whether its collectives are done.
   [[nodiscard]] bool finalize();
+  [[nodiscard]] bool are_all_leaving() const;
 
   /// Its collectives then end at once, and leave numbers that are finite but wrong.
   void abort();

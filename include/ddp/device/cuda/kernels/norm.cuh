@@ -89,10 +89,18 @@ template <class = void>
 __global__ void total_kernel(const double* tiles, std::int64_t count, double* total) {
   using Sums = Columns<double>;
   Sums columns;
+  constexpr int batch = 8;  // Loads in flight.
   std::int64_t at = Sums::first();
-#pragma unroll 8
-  for (; at + Sums::lanes <= count; at += Sums::width) columns.add(Chunk<double>::load(tiles + at));
-  if (at < count) columns.add(Chunk<double>::load(tiles + at, static_cast<int>(count - at)));
+#pragma unroll 1
+  for (; at + std::int64_t{batch} * Sums::width <= count; at += std::int64_t{batch} * Sums::width) {
+#pragma unroll
+    for (int i = 0; i < batch * Sums::width; i += Sums::width)
+      columns.add(Chunk<double>::load(tiles + at + i));
+  }
+#pragma unroll 1
+  for (; at < count; at += Sums::width) {
+    columns.add(Chunk<double>::load(tiles + at, at + Sums::lanes <= count ? Sums::lanes : 1));
+  }
   columns.fold_into(total);
 }
 

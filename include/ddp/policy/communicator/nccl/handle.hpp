@@ -1,14 +1,19 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
 
+#include <cuda_runtime_api.h>
 #include <nccl.h>
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/poll.hpp"
+#include "ddp/detail/posix/thread.hpp"
+#include "ddp/device/cuda/runtime.hpp"
 
 static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0), "ddp: Nccl needs NCCL 2.19 or newer.");
 
@@ -27,6 +32,7 @@ class NcclHandle {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;  // Only then can a call that is stuck be aborted.
     const std::lock_guard lock{mutex_};
+    gpu_ = current_gpu();
     return ncclCommInitRankConfig(&communicator_, ranks, id, rank, &config);
   }
 
@@ -48,8 +54,8 @@ class NcclHandle {
   /// Stops the collectives that are running. They leave any numbers in their arrays.
   void abort() { release(ncclCommAbort); }
 
-  /// The orderly end. Finalizing can wait for the peers to do so too, so it has only `patience`.
-  void close(Seconds patience) {
+  /// The orderly end.
+  void close() {
     ncclResult_t result =
         call([](ncclComm_t communicator) { return ncclCommFinalize(communicator); });
     if (result == ncclSuccess) result = state();
@@ -61,11 +67,28 @@ class NcclHandle {
   }
 
  private:
-  void release(ncclResult_t (*end)(ncclComm_t)) {
+  /// Finalizing, destroying and aborting can each wait for the peers to do so too.
+  static constexpr Seconds patience = std::chrono::seconds{1};
+
+  /// If `end` takes too long, it goes on in the background.
+  void release(ncclResult_t (*end)(ncclComm_t)) noexcept {
     const std::lock_guard lock{mutex_};
-    if (communicator_ != nullptr) end(std::exchange(communicator_, nullptr));
+    ncclComm_t communicator = std::exchange(communicator_, nullptr);
+    if (communicator == nullptr) return;
+    try {
+      const auto ended = std::make_shared<Event>();
+      std::thread ending = start_helper_thread("ddp-nccl-end", [=, gpu = gpu_] {
+        cudaSetDevice(gpu);
+        end(communicator);
+        ended->set();
+      });
+      ended->wait(patience) ? ending.join() : ending.detach();
+    } catch (...) {
+      end(communicator);  // No thread could be started.
+    }
   }
 
+  int gpu_ = 0;
   std::mutex mutex_;
   ncclComm_t communicator_ = nullptr;
 };

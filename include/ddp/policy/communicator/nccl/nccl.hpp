@@ -140,7 +140,10 @@ class Nccl {
 
   /// A failure ends the calls that are running, with any numbers in their arrays. So call this
   /// after waiting for a stream yourself.
-  void throw_if_failed() { session_->throw_if_failed(); }
+  void throw_if_failed() {
+    session_->note_progress();
+    session_->throw_if_failed();
+  }
 
   /// Fails the job, unless it has failed, and stops the calls that are running.
   void abort() { session_->abort(); }

@@ -51,12 +51,13 @@ class NcclSession {
   NcclSession(const NcclSession&) = delete;
   NcclSession& operator=(const NcclSession&) = delete;
 
-  /// Collectives that every rank has enqueued may finish, unless an exception is on its way.
+  /// Every rank has enqueued the collectives that are left, so they end by themselves. To abort
+  /// one without failing the job would hand the peers wrong sums.
   ~NcclSession() {
-    const bool is_orderly = std::uncaught_exceptions() == exceptions_ && drain();
+    const bool is_orderly = drain() && std::uncaught_exceptions() == exceptions_;
     stop_.set();
     monitor_.join();
-    if (is_orderly) handle_.close(closing_time);
+    if (is_orderly) handle_.close();
   }
 
   [[nodiscard]] int gpu() const { return gpu_; }
@@ -68,25 +69,31 @@ class NcclSession {
 
   void wait() {
     poll_until([&] { return last_done_.is_reached(); }, [&](Seconds waited) { check(waited); });
+    note_progress();
     throw_if_failed();
+  }
+
+  /// Tells the thread if all is done, so that it need not ask CUDA.
+  void note_progress() {
+    const std::uint64_t enqueued = enqueued_;
+    if (finished_ != enqueued && last_done_.query() != cudaErrorNotReady) finished_ = enqueued;
   }
 
   void throw_if_failed() {
     if (const ncclResult_t state = handle_.state(); is_error(state)) report(state);
-    if (supervisor_->verdict().is_settled()) handle_.abort();
+    if (supervisor_->verdict().is_settled()) stop_collectives();
     supervisor_->throw_if_failed();
   }
 
   void abort() {
     supervisor_->report(concat("rank ", supervisor_->rank(), " aborted its NCCL communicator"));
-    handle_.abort();
+    stop_collectives();
   }
 
  private:
   using Check = FunctionRef<void(Seconds)>;
 
   static constexpr Seconds period = std::chrono::milliseconds{50};
-  static constexpr Seconds closing_time = std::chrono::seconds{1};
   /// How long a vague account of a failure waits for a better one.
   static constexpr Seconds deference = std::chrono::seconds{1};
 
@@ -96,7 +103,6 @@ class NcclSession {
 
   /// Peers connect only at their first collective, so one is part of the set-up.
   void connect(const ncclUniqueId& id, Seconds timeout) {
-    const Memory word = allocate_on_gpu(sizeof(int), gpu_);
     const OwnedStream stream = make_urgent_stream();
     const Stopwatch watch;
     const auto check_deadline = [&](Seconds /*in_this_call*/) {
@@ -107,7 +113,7 @@ class NcclSession {
       throw_if_failed();
     };
     complete(handle_.open(id, supervisor_->rank(), supervisor_->size()), check_deadline);
-    int* data = word.as<int>().data();
+    int* data = warm_up_.as<int>().data();
     enqueue(
         stream.get(),
         [&](ncclComm_t communicator) {
@@ -119,6 +125,7 @@ class NcclSession {
 
   void enqueue(cudaStream_t stream, Collective collective, Check check_wait) {
     use_gpu(gpu_);
+    require_shared_by_threads(stream);
     last_done_.precede(stream);
     complete(handle_.call(collective), check_wait);
     last_done_.record(stream);
@@ -149,6 +156,14 @@ class NcclSession {
     supervisor_->report(reason);
   }
 
+  /// An aborted collective can let the peers' end too, with wrong sums. So they get time to hear
+  /// of the failure first, which makes their GPUs skip the update.
+  void stop_collectives() {
+    if (finished_ != enqueued_) std::this_thread::sleep_for(period);
+    handle_.abort();
+    finished_ = enqueued_.load();
+  }
+
   bool drain() noexcept {
     try {
       wait();
@@ -158,36 +173,29 @@ class NcclSession {
     }
   }
 
-  /// It calls CUDA only when something looks wrong, since such a call can block behind the
+  /// It calls CUDA only once the deadline has passed, since such a call can block behind the
   /// program's own, and would break its capture of a graph.
   void watch() {
     std::array conditions{stop_.is_set(), supervisor_->verdict().settled()};
-    const auto is_pending = [&] { return last_done_.query() == cudaErrorNotReady; };
     LapTimer timer;
     Seconds unchanged{};
     std::uint64_t seen = 0;
-    std::uint64_t finished = 0;
     try {
       for (; conditions.front().revents == 0; sleep_until_any(conditions, period)) {
         supervisor_->throw_if_failed();
         const Seconds lap = timer.lap(4 * period);
         const std::uint64_t before = std::exchange(seen, enqueued_);
         unchanged = before == seen ? unchanged + lap : Seconds{};
-        const ncclResult_t state = handle_.state();
-        const bool is_late = unchanged - deference >= supervisor_->busy_timeout();
-        if (seen == finished || !(is_error(state) || is_late)) continue;
+        if (seen == finished_) continue;
+        if (const ncclResult_t state = handle_.state(); is_error(state)) report(state);
+        if (unchanged - deference < supervisor_->busy_timeout()) continue;
         use_gpu(gpu_);
-        if (!is_pending()) {
-          finished = seen;
-        } else if (is_error(state)) {
-          report(state);
-        } else {
-          supervisor_->check_wait(unchanged);
-        }
+        note_progress();
+        if (finished_ < seen) supervisor_->check_wait(unchanged);
       }
     } catch (...) {
       supervisor_->report(describe_current_exception(supervisor_->rank()));
-      handle_.abort();
+      stop_collectives();
     }
   }
 
@@ -196,6 +204,8 @@ class NcclSession {
   int exceptions_ = std::uncaught_exceptions();
   GpuEvent last_done_;
   std::atomic<std::uint64_t> enqueued_ = 0;
+  std::atomic<std::uint64_t> finished_ = 0;
+  Memory warm_up_ = allocate_on_gpu(sizeof(int), gpu_);  // It is freed after the abort.
   NcclHandle handle_;
   Event stop_;
   std::thread monitor_;
