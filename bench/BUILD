@@ -9,3 +9,10 @@ cc_binary(
     ],
     deps = ["//:ddp"],
 )
+
+cc_binary(
+    name = "memory",
+    srcs = ["memory.cpp"],
+    copts = ["-Og"],  # It measures no time.
+    deps = ["//:ddp"],
+)

@@ -64,11 +64,11 @@ struct Tensors {
 };
 
 /// Zero, reduce, clip and AdamW: all of a step but the closure, which only writes the gradients.
-template <class Communicator>
+template <class Communicator, class Sharding = ddp::Replicated>
 double step(ddp::World& world, std::size_t elements) {
   constexpr std::size_t count = 16;
   Tensors model{{count, ddp::Parameter<float>{{elements / count}}}};
-  ddp::Trainer<Tensors, Communicator, ddp::ClipNorm> trainer{model, world};
+  ddp::Trainer<Tensors, Communicator, Sharding, ddp::ClipNorm> trainer{model, world};
   return bench::median_of_trials([&] {
     double in_closure = 0;
     ddp::StepReport report;
@@ -95,7 +95,8 @@ int main(int argc, char** argv) {
       {"all_reduce_vector", all_reduce_in_vector},
       {"all_reduce_tcp", all_reduce_in_arena<ddp::TcpRing>},
       {"update", step<NoReduction>},
-      {"step", step<ddp::Host>}};
+      {"step", step<ddp::Host>},
+      {"step_zero1", step<ddp::Host, ddp::Zero1>}};
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   if (arguments.size() != 2 || !works.contains(arguments[0])) {
     std::cerr << "usage: measure WORK ELEMENTS; bench/compare runs it\n";

@@ -54,6 +54,11 @@ def comparisons() -> dict[str, dict[str, Command]]:
             "ddp": [*DDP, "step", parameters],
             "PyTorch": [*PYTORCH, "step", parameters],
         },
+        "The same with Zero1": {
+            "ddp": [*DDP, "step_zero1", parameters],
+            "ddp, Replicated": [*DDP, "step", parameters],
+            "PyTorch": [*PYTORCH, "step", parameters],
+        },
     }
 
 

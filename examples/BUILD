@@ -15,6 +15,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "model_forms": ["//:ddp"],
         "own_policies": ["//:ddp"],
         "plain_vectors": ["//:ddp"],
+        "sharded": ["//:ddp"],
     }.items()
 ]
 

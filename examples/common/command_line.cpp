@@ -43,6 +43,17 @@ void assign(std::string_view name, const Number<T>& number, std::string_view tex
   throw UsageError{message.str()};
 }
 
+void assign(std::string_view name, const Choice& choice, std::string_view text) {
+  *choice.index =
+      static_cast<std::size_t>(std::ranges::find(choice.words, text) - choice.words.begin());
+  if (*choice.index < choice.words.size()) return;
+  std::string message = std::string{name} + " needs one of ";
+  for (const std::string_view word : choice.words) message.append(word) += ", ";
+  throw UsageError{message + "not " + quoted_on_one_line(text)};
+}
+
+void print_default(std::ostream& out, const Choice& choice) { out << choice.words[*choice.index]; }
+
 void print_default(std::ostream& out, TextFile /*file*/) {
   out << "this project's docs and headers";
 }

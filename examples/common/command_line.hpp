@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <span>
@@ -29,12 +30,18 @@ struct TextFile {
   std::filesystem::path* path;
 };
 
+/// One of a few words. `index` is its place among them.
+struct Choice {
+  std::size_t* index;
+  std::span<const std::string_view> words;
+};
+
 struct Flag {
   std::string_view name;
   std::string_view placeholder;
   std::string_view meaning;
   /// Where its value goes, which holds the default until then.
-  std::variant<TextFile, Integer, Number<double>> target;
+  std::variant<TextFile, Choice, Integer, Number<double>> target;
 };
 
 using Arguments = std::span<const std::string_view>;

@@ -21,6 +21,7 @@ cc_library(
         "generate.cpp",
         "layers.cpp",
         "model.cpp",
+        "weights.cpp",
     ],
     hdrs = [
         "generate.hpp",
@@ -29,6 +30,7 @@ cc_library(
         "model.hpp",
         "recipe.hpp",
         "sizes.hpp",
+        "weights.hpp",
     ],
     copts = NATIVE,
     linkstatic = True,

@@ -12,6 +12,9 @@
 namespace gpt {
 namespace {
 
+constexpr std::array<std::string_view, 3> precisions{"fp32", "bf16", "fp16"};
+constexpr std::array<std::string_view, 4> shardings{"replicated", "zero1", "zero2", "zero3"};
+
 auto table_for(Flags& flags) {
   using common::Integer;
   constexpr std::int64_t any = std::numeric_limits<std::int64_t>::max();
@@ -23,6 +26,10 @@ auto table_for(Flags& flags) {
        Integer{&flags.seed, 0, any}},
       {"--batch", "N", "sequences in a step, over all ranks", Integer{&flags.batch, 1, 1'000'000}},
       {"--lr", "X", "the peak learning rate", common::Number<double>{&flags.lr, 0, 10}},
+      {"--precision", "P", "of the weights and gradients: fp32, bf16 or fp16",
+       common::Choice{&flags.precision, precisions}},
+      {"--sharding", "S", "replicated, zero1, zero2 or zero3",
+       common::Choice{&flags.sharding, shardings}},
       {"--context", "N", "tokens in a sequence", Integer{&flags.sizes.context, 1, 65'536}},
       {"--layers", "N", "transformer blocks", Integer{&flags.sizes.layers, 1, 1024}},
       {"--heads", "N", "attention heads in a block", Integer{&flags.sizes.heads, 1, 1024}},

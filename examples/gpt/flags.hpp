@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -22,6 +23,9 @@ struct Flags {
   double lr = 1e-3;
   std::int64_t sample = 400;
   Sizes sizes{};
+  /// Places among the words of their flags.
+  std::size_t precision = 0;
+  std::size_t sharding = 0;
 };
 
 /// Empty if the user only asked for help. Throws a `UsageError` of one line.

@@ -59,21 +59,22 @@ void causal_softmax(Eigen::Ref<Matrix> scores, float scale) {
 
 const Matrix& Linear::forward(const Matrix& x) {
   x_ = &x;
-  y_.resize(x.rows(), bias_.size());
-  for (auto y : y_.rowwise()) y = row(bias_);
-  y_.noalias() += x * matrix(weight_);
+  const FloatView bias = bias_.value();
+  y_.resize(x.rows(), bias.row.size());
+  for (auto y : y_.rowwise()) y = bias.row;
+  y_.noalias() += x * weight_.value().matrix;
   return y_;
 }
 
 void Linear::backward(const Matrix& dy, Matrix& dx) {
-  matrix_grad(weight_).noalias() += x_->transpose() * dy;
-  for (const auto dy_row : dy.rowwise()) row_grad(bias_) += dy_row;
-  dx.noalias() = dy * matrix(weight_).transpose();
+  weight_.grad().matrix.noalias() += x_->transpose() * dy;
+  FloatView dbias = bias_.grad();
+  for (const auto dy_row : dy.rowwise()) dbias.row += dy_row;
+  dx.noalias() = dy * weight_.value().matrix.transpose();
 }
 
-LayerNorm::LayerNorm(Index width) : weight_{{width}}, bias_{{width}} { row(weight_).setOnes(); }
-
 const Matrix& LayerNorm::forward(const Matrix& x) {
+  const FloatView weight = weight_.value(), bias = bias_.value();
   normalised_.resizeLike(x);
   y_.resizeLike(x);
   inverse_deviation_.resize(x.rows());
@@ -82,18 +83,20 @@ const Matrix& LayerNorm::forward(const Matrix& x) {
     n = x.row(t).array() - x.row(t).mean();
     inverse_deviation_[t] = 1 / std::sqrt(n.square().mean() + layer_norm_epsilon);
     n *= inverse_deviation_[t];
-    y_.row(t) = n * row(weight_).array() + row(bias_).array();
+    y_.row(t) = n * weight.row.array() + bias.row.array();
   }
   return y_;
 }
 
 void LayerNorm::backward(const Matrix& dy, Matrix& dx) {
+  const FloatView weight = weight_.value();
+  FloatView dweight = weight_.grad(), dbias = bias_.grad();
   for (Index t = 0; t < dy.rows(); ++t) {
     const auto n = normalised_.row(t).array();
-    row_grad(weight_).array() += dy.row(t).array() * n;
-    row_grad(bias_) += dy.row(t);
+    dweight.row.array() += dy.row(t).array() * n;
+    dbias.row += dy.row(t);
     // Normalising ignores a shift and a scale of its input, so dx has no part along either.
-    const auto dn = dy.row(t).array() * row(weight_).array();
+    const auto dn = dy.row(t).array() * weight.row.array();
     dx.row(t).array() += (dn - dn.mean() - n * (dn * n).mean()) * inverse_deviation_[t];
   }
 }
@@ -149,21 +152,23 @@ void CausalAttention::backward(const Matrix& dy, Matrix& dqkv) {
 }
 
 void Embedding::add_entries(std::span<const common::Token> ids, Matrix& y) {
-  for (Index t = 0; const common::Token id : ids) y.row(t++) += matrix(weight_).row(id);
+  const FloatView table = weight_.value();
+  for (Index t = 0; const common::Token id : ids) y.row(t++) += table.matrix.row(id);
 }
 
 void Embedding::add_entries_backward(std::span<const common::Token> ids, const Matrix& dy) {
-  for (Index t = 0; const common::Token id : ids) matrix_grad(weight_).row(id) += dy.row(t++);
+  FloatView dtable = weight_.grad();
+  for (Index t = 0; const common::Token id : ids) dtable.matrix.row(id) += dy.row(t++);
 }
 
 void Embedding::score(const Matrix& x, Matrix& logits) {
   x_ = &x;
-  logits.noalias() = x * matrix(weight_).transpose();
+  logits.noalias() = x * weight_.value().matrix.transpose();
 }
 
 void Embedding::score_backward(const Matrix& dlogits, Matrix& dx) {
-  matrix_grad(weight_).noalias() += dlogits.transpose() * *x_;
-  dx.noalias() = dlogits * matrix(weight_);
+  weight_.grad().matrix.noalias() += dlogits.transpose() * *x_;
+  dx.noalias() = dlogits * weight_.value().matrix;
 }
 
 double cross_entropy(Matrix& logits, std::span<const common::Token> targets, float scale) {

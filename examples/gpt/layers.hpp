@@ -13,6 +13,7 @@
 
 #include "examples/common/batch.hpp"
 #include "examples/gpt/matrix.hpp"
+#include "examples/gpt/weights.hpp"
 
 namespace gpt {
 
@@ -21,12 +22,12 @@ inline constexpr ddp::ParameterOptions no_decay{.weight_decay = false};
 /// y = x W + b
 class Linear {
  public:
-  Linear(Eigen::Index inputs, Eigen::Index outputs)
-      : weight_{{inputs, outputs}}, bias_{{outputs}} {}
+  Linear(Eigen::Index inputs, Eigen::Index outputs, Precision precision)
+      : weight_{{inputs, outputs}, precision}, bias_{{outputs}, precision} {}
 
   void visit_parameters(auto&& visit) {
-    visit("weight", weight_);
-    visit("bias", bias_, no_decay);
+    weight_.visit_as(visit, "weight");
+    bias_.visit_as(visit, "bias", no_decay);
   }
 
   const Matrix& forward(const Matrix& x);
@@ -42,11 +43,12 @@ class Linear {
 /// Gives each row mean 0 and variance 1, then a learnt scale and shift.
 class LayerNorm {
  public:
-  explicit LayerNorm(Eigen::Index width);
+  LayerNorm(Eigen::Index width, Precision precision)
+      : weight_{{width}, precision, 1}, bias_{{width}, precision} {}
 
   void visit_parameters(auto&& visit) {
-    visit("weight", weight_, no_decay);
-    visit("bias", bias_, no_decay);
+    weight_.visit_as(visit, "weight", no_decay);
+    bias_.visit_as(visit, "bias", no_decay);
   }
 
   const Matrix& forward(const Matrix& x);
@@ -94,9 +96,10 @@ class CausalAttention {
 /// Looks tokens up in a table, and scores outputs against the same table.
 class Embedding {
  public:
-  Embedding(Eigen::Index entries, Eigen::Index width) : weight_{{entries, width}} {}
+  Embedding(Eigen::Index entries, Eigen::Index width, Precision precision)
+      : weight_{{entries, width}, precision} {}
 
-  void visit_parameters(auto&& visit) { visit("weight", weight_); }
+  void visit_parameters(auto&& visit) { weight_.visit_as(visit, "weight"); }
 
   /// Adds the entry of each of `ids` to its row of `y`.
   void add_entries(std::span<const common::Token> ids, Matrix& y);

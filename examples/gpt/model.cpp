@@ -20,14 +20,14 @@
 
 namespace gpt {
 
-Block::Block(const Sizes& sizes)
-    : attention_norm_{sizes.width},
-      to_qkv_{sizes.width, 3 * sizes.width},
+Block::Block(const Sizes& sizes, Precision precision)
+    : attention_norm_{sizes.width, precision},
+      to_qkv_{sizes.width, 3 * sizes.width, precision},
       attention_{sizes.heads},
-      from_attention_{sizes.width, sizes.width},
-      mlp_norm_{sizes.width},
-      expand_{sizes.width, 4 * sizes.width},
-      contract_{4 * sizes.width, sizes.width} {}
+      from_attention_{sizes.width, sizes.width, precision},
+      mlp_norm_{sizes.width, precision},
+      expand_{sizes.width, 4 * sizes.width, precision},
+      contract_{4 * sizes.width, sizes.width, precision} {}
 
 void Block::forward(Matrix& x, Eigen::Index length) {
   const Matrix& qkv = to_qkv_.forward(attention_norm_.forward(x));
@@ -51,56 +51,79 @@ void Block::backward(Matrix& dx, Scratch& d, ddp::Backward& pass) {
   pass.ready(from_attention_, to_qkv_, attention_norm_);
 }
 
-Gpt::Gpt(const Sizes& sizes, std::uint64_t seed)
+Gpt::Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision)
     : sizes_{sizes},
-      tokens_{sizes.vocabulary, sizes.width},
-      positions_{sizes.context, sizes.width},
-      blocks_(static_cast<std::size_t>(sizes.layers), Block{sizes}),
-      final_norm_{sizes.width} {
+      tokens_{sizes.vocabulary, sizes.width, precision},
+      positions_{sizes.context, sizes.width, precision},
+      blocks_(static_cast<std::size_t>(sizes.layers), Block{sizes, precision}),
+      final_norm_{sizes.width, precision} {
   std::mt19937_64 random{seed};
   std::normal_distribution<float> normal{0, 0.02F};
   // Each block adds to the residual stream twice. Shrinking those terms keeps its variance level.
   const float residual_scale = 1 / std::sqrt(2 * static_cast<float>(sizes.layers));
-  ddp::for_each_parameter(*this, [&](const ddp::ParameterView<float>& parameter) {
+  ddp::for_each_parameter(*this, [&](const auto& parameter) {
     if (parameter.shape.extents().size() < 2) return;
     const float scale = parameter.name.ends_with("c_proj.weight") ? residual_scale : 1;
-    for (float& weight : parameter.value) weight = scale * normal(random);
+    for (auto& weight : parameter.value) weight = scale * normal(random);
   });
 }
 
-const Matrix& Gpt::logits(std::span<const common::Token> inputs, Eigen::Index length) {
+/// Leaves the logits in `logits_`. Under `ddp::Zero3`, weights exist only while `use` has them.
+void Gpt::forward(std::span<const common::Token> inputs, Eigen::Index length, ddp::Backward& pass) {
   position_ids_.resize(inputs.size());
-  for (Eigen::Index t = 0; common::Token & id : position_ids_)
+  for (Eigen::Index t = 0; common::Token & id : position_ids_) {
     id = static_cast<common::Token>(t++ % length);
+  }
 
+  ddp::ValueGuard in_use = pass.use(tokens_, positions_);
   x_.setZero(std::ssize(inputs), sizes_.width);
   tokens_.add_entries(inputs, x_);
   positions_.add_entries(position_ids_, x_);
-  for (Block& block : blocks_) block.forward(x_, length);
+  in_use = {};
+
+  for (Block& block : blocks_) {
+    const ddp::ValueGuard guard = pass.use(block);
+    block.forward(x_, length);
+  }
+
+  in_use = pass.use(final_norm_, tokens_);
   tokens_.score(final_norm_.forward(x_), logits_);
+}
+
+const Matrix& Gpt::logits(std::span<const common::Token> inputs, Eigen::Index length) {
+  ddp::Backward without_trainer;
+  forward(inputs, length, without_trainer);
   return logits_;
 }
 
-ddp::Loss Gpt::loss(const common::Batch& batch) { return loss(batch, 1); }
+ddp::Loss Gpt::loss(const common::Batch& batch) {
+  ddp::Backward without_trainer;
+  return loss(batch, without_trainer);
+}
 
-/// Leaves the gradient of the loss in `logits_`.
-ddp::Loss Gpt::loss(const common::Batch& batch, float gradient_scale) {
+/// Leaves the gradient of the scaled loss in `logits_`.
+ddp::Loss Gpt::loss(const common::Batch& batch, ddp::Backward& pass) {
   if (batch.inputs.empty()) return {};
-  logits(batch.inputs, batch.length);
-  return {.sum = cross_entropy(logits_, batch.targets, gradient_scale),
+  forward(batch.inputs, batch.length, pass);
+  return {.sum = cross_entropy(logits_, batch.targets, pass.loss_scale()),
           .count = batch.targets.size()};
 }
 
 ddp::Loss Gpt::backward(const common::Batch& batch, ddp::Backward& pass) {
   if (batch.inputs.empty()) return {};
-  const ddp::Loss result = loss(batch, pass.loss_scale());
+  const ddp::Loss result = loss(batch, pass);
 
+  ddp::ValueGuard in_use = pass.use(final_norm_, tokens_);
   tokens_.score_backward(logits_, scratch_.narrow);
   dx_.setZero(x_.rows(), x_.cols());
   final_norm_.backward(scratch_.narrow, dx_);
   pass.ready(final_norm_);
+  in_use = {};
 
-  for (Block& block : blocks_ | std::views::reverse) block.backward(dx_, scratch_, pass);
+  for (Block& block : blocks_ | std::views::reverse) {
+    const ddp::ValueGuard guard = pass.use(block);
+    block.backward(dx_, scratch_, pass);
+  }
 
   // The token table is used at both ends of the model, so it is ready only now.
   positions_.add_entries_backward(position_ids_, dx_);

@@ -13,6 +13,7 @@
 #include "examples/gpt/layers.hpp"
 #include "examples/gpt/matrix.hpp"
 #include "examples/gpt/sizes.hpp"
+#include "examples/gpt/weights.hpp"
 
 namespace gpt {
 
@@ -26,7 +27,7 @@ struct Scratch {
 /// x += attention(norm(x)); x += mlp(norm(x))
 class Block {
  public:
-  explicit Block(const Sizes& sizes);
+  Block(const Sizes& sizes, Precision precision);
 
   void visit_parameters(auto&& visit) {
     visit("ln_1", attention_norm_);
@@ -56,7 +57,7 @@ class Block {
 class Gpt {
  public:
   /// Draws the weights as GPT-2 does.
-  Gpt(const Sizes& sizes, std::uint64_t seed);
+  Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision = Precision::fp32);
 
   void visit_parameters(auto&& visit) {
     visit("wte", tokens_);
@@ -76,7 +77,8 @@ class Gpt {
   ddp::Loss backward(const common::Batch& batch, ddp::Backward& pass);
 
  private:
-  ddp::Loss loss(const common::Batch& batch, float gradient_scale);
+  void forward(std::span<const common::Token> inputs, Eigen::Index length, ddp::Backward& pass);
+  ddp::Loss loss(const common::Batch& batch, ddp::Backward& pass);
 
   Sizes sizes_;
   Embedding tokens_;  // Also the output layer.

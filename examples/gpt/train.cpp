@@ -1,6 +1,7 @@
 // Trains a GPT on a text across processes. Run it with --help for the flags.
 #include <unistd.h>
 
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -25,22 +26,6 @@
 namespace gpt {
 namespace {
 
-void train(Gpt& model, const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
-  ddp::Trainer trainer{model, world, recipe::optimizer(flags.lr), recipe::clipping,
-                       recipe::schedule(flags.steps)};
-  ddp::Sampler sampler{
-      world,
-      {.samples = corpus.training_samples(), .global_batch = flags.batch, .seed = flags.seed}};
-  common::Progress progress{flags.steps, std::cout, ::isatty(STDOUT_FILENO) == 1};
-
-  while (trainer.steps() < flags.steps) {
-    const common::Batch batch = corpus.training_batch(sampler.next());
-    const ddp::StepReport report =
-        trainer.step([&](ddp::Backward& pass) { return model.backward(batch, pass); });
-    if (report.updated && world.rank() == 0) progress.show(trainer.steps(), report);
-  }
-}
-
 /// The ranks share the windows, and add sums and counts, so no token is padded or counted twice.
 double validation_loss(Gpt& model, const common::Corpus& corpus, ddp::World& world) {
   ddp::Loss own;
@@ -53,19 +38,46 @@ double validation_loss(Gpt& model, const common::Corpus& corpus, ddp::World& wor
   return total / world.sum(own.count);
 }
 
-void run_rank(const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
-  const auto seed = static_cast<std::uint64_t>(flags.seed);
-  Gpt model{flags.sizes, seed};
-  train(model, corpus, flags, world);
-
+void evaluate(Gpt& model, const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
   const double loss = validation_loss(model, corpus, world);
   if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
   if (world.rank() != 0) return;
   std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n'
             << std::flush;
   if (flags.sample == 0) return;
-  const auto sample = generate(model, corpus.held_out_window(0).inputs, flags.sample, seed);
+  const auto sample = generate(model, corpus.held_out_window(0).inputs, flags.sample,
+                               static_cast<std::uint64_t>(flags.seed));
   std::cout << '\n' << common::printable(corpus.decode(sample)) << '\n';
+}
+
+template <class Numbers, class Sharding>
+void train(Gpt& model, const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
+  ddp::Trainer<Gpt, Numbers, Sharding, ddp::ClipNorm, ddp::Cosine> trainer{
+      model, world, recipe::optimizer(flags.lr), recipe::clipping, recipe::schedule(flags.steps)};
+  ddp::Sampler sampler{
+      world,
+      {.samples = corpus.training_samples(), .global_batch = flags.batch, .seed = flags.seed}};
+  common::Progress progress{flags.steps, std::cout, ::isatty(STDOUT_FILENO) == 1};
+
+  while (trainer.steps() < flags.steps) {
+    const common::Batch batch = corpus.training_batch(sampler.next());
+    const ddp::StepReport report =
+        trainer.step([&](ddp::Backward& pass) { return model.backward(batch, pass); });
+    if (report.updated && world.rank() == 0) progress.show(trainer.steps(), report);
+  }
+  trainer.with_values([&] { evaluate(model, corpus, flags, world); });
+}
+
+template <class Numbers>
+constexpr std::array by_sharding{train<Numbers, ddp::Replicated>, train<Numbers, ddp::Zero1>,
+                                 train<Numbers, ddp::Zero2>, train<Numbers, ddp::Zero3>};
+
+void run_rank(const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
+  constexpr std::array by_precision{by_sharding<ddp::Fp32>, by_sharding<ddp::Bf16>,
+                                    by_sharding<ddp::Fp16>};
+  Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
+            static_cast<Precision>(flags.precision)};
+  by_precision.at(flags.precision).at(flags.sharding)(model, corpus, flags, world);
 }
 
 /// Refuses sizes that would end in the kernel killing a rank.

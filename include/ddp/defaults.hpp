@@ -15,7 +15,7 @@
 #include "ddp/policy/schedule/constant_rate.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/policy/sharding/concept.hpp"
-#include "ddp/policy/sharding/replicated.hpp"
+#include "ddp/policy/sharding/stages.hpp"
 #include "ddp/policy/stream/concept.hpp"
 #include "ddp/policy/stream/stream.hpp"
 

@@ -5,10 +5,16 @@
 
 #include <Eigen/Core>
 
+#include "ddp/half.hpp"
 #include "ddp/model/shape.hpp"
 #include "ddp/model/storage.hpp"
 
 namespace ddp::detail {
+
+template <>
+struct Counterpart<Eigen::bfloat16> : std::type_identity<bfloat16> {};
+template <>
+struct Counterpart<Eigen::half> : std::type_identity<float16> {};
 
 // Overloads for deduction only. They also match classes that derive from Eigen's.
 template <class Derived>

@@ -1,15 +1,15 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <type_traits>
 #include <utility>
 
 #include "ddp/defaults.hpp"
-#include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/result_within.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
@@ -19,13 +19,18 @@
 #include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/blueprint.hpp"
+#include "ddp/step/formats.hpp"
 #include "ddp/step/loss.hpp"
+#include "ddp/step/loss_scale.hpp"
+#include "ddp/step/memory_report.hpp"
+#include "ddp/step/named.hpp"
 #include "ddp/step/placement.hpp"
-#include "ddp/step/readiness.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/tally.hpp"
+#include "ddp/step/typed_backend.hpp"
+#include "ddp/step/value_guard.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/together.hpp"
@@ -41,7 +46,8 @@ namespace ddp {
 template <class M, class... Policies>
 class Trainer {
   using Chosen = detail::WithDefaults<Policies...>;
-  using Scalar = typename Chosen::Precision::Scalar;
+  using Numbers = typename Chosen::Precision;
+  using Stage = typename Chosen::Sharding;
 
  public:
   using Communicator = typename Chosen::Communicator;
@@ -56,59 +62,43 @@ class Trainer {
         optimizer_{detail::take_policy<Optimizer, Given...>(world, given...)},
         clipping_{detail::take_policy<typename Chosen::Clipping, Given...>(world, given...)},
         schedule_{detail::take_policy<typename Chosen::Schedule, Given...>(world, given...)},
+        loss_scale_{detail::take_policy<Numbers, Given...>(world, given...)},
         blueprint_{
             survey(detail::ModelRef{model},
                    detail::take_policy<typename Chosen::BucketPolicy, Given...>(world, given...))},
         communicator_{detail::take_policy<Communicator, Given...>(world, given...)},
-        replica_{supervisor().guard([&] {
-          return Replica{world, communicator_,
-                         detail::take_policy<Stream, Given...>(world, given...), blueprint_.layout,
-                         blueprint_.placement};
+        backend_{supervisor().guard([&] {
+          return Backend{supervisor(), communicator_,
+                         detail::take_policy<Stream, Given...>(world, given...)};
         })},
-        readiness_{blueprint_.layout, blueprint_.placement} {
+        replica_{supervisor().guard([&] {
+          return detail::Replica<Stage>{
+              {world_, object_, &backend_, &blueprint_.layout, &blueprint_.placement},
+              {Rule::states, Rule::coefficients}};
+        })} {
     detail::check_policies(detail::TypeList<Policies...>{});
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
                                                         detail::TypeList<Policies...>{});
-    guarded([&] {
-      replica_.broadcast_buffers(blueprint_.layout);
-      replica_.broadcast_values(blueprint_.layout);
-    });
+    guarded([&] { replica_.adopt(blueprint_.layout); });
   }
 
-  /// Runs a micro-batch, and keeps its gradient for the next `step`. It does not communicate, so
-  /// ranks may run different numbers of them.
+  /// Runs a micro-batch, and keeps its gradient for the next `step`. Ranks may run different
+  /// numbers of them. It communicates only under `Zero2` and `Zero3`.
   template <Closure F>
   void accumulate(F&& closure) {  // NOLINT(cppcoreguidelines-missing-std-forward)
-    guarded([&] { run(std::ref(closure), Buckets::hold); });
+    guarded([&] { run(std::ref(closure), /*is_last=*/false); });
   }
 
   /// Collective. Runs the last micro-batch, reducing its gradients as they become ready, and
   /// updates the values with the mean gradient over all ranks and micro-batches.
   template <Closure F>
   StepReport step(F&& closure) {  // NOLINT(cppcoreguidelines-missing-std-forward)
-    detail::Decision decision;
-    guarded([&] {
-      run(std::ref(closure), Buckets::send);
-      supervisor().enter(call("step"));
-      replica_.await_buckets();
-      propose(blueprint_.placement);
-      plan_.agree(*world_, call("step"), tally_.loss());
-      decision = replica_.update(plan_);
-    });
-    tally_.close(decision);
-    const Loss total = plan_.total();
-    return {.loss = total.count > 0 ? total.sum / total.count : 0,
-            .count = total.count,
-            .grad_norm = decision.grad_norm,
-            .lr = plan_.lr(),
-            .loss_scale = loss_scale,
-            .updated = decision.update};
+    guarded([&] { run(std::ref(closure), /*is_last=*/true); });
+    return conclude(/*has_run_last=*/true);
   }
 
   /// Collective. A step with nothing further to add.
-  StepReport step() {
-    return step([](Backward& /*pass*/) { return Loss{}; });
-  }
+  StepReport step() { return conclude(/*has_run_last=*/false); }
 
   /// Collective, between steps. Call it after writing to the values: all ranks take rank 0's.
   void values_changed() {
@@ -118,9 +108,28 @@ class Trainer {
       }
       blueprint_.layout.require_unmoved();
       detail::star_of(*world_).barrier(call("values_changed"));
-      replica_.broadcast_values(blueprint_.layout);
+      replica_.values_changed();
     });
   }
+
+  /// Collective, outside closures. Returns `function()`, during which the values exist even under
+  /// `Zero3`: those of `parts`, which are `Parameter`s and sub-models, or else all. It may write
+  /// them. This costs nothing at the other stages.
+  template <std::invocable Function, class... Parts>
+  std::invoke_result_t<Function&> with_values(Function function,
+                                              Parts&&... parts) {  // NOLINT(*-missing-std-forward)
+    if constexpr (!Stage::shards_values) {
+      return function();
+    } else {
+      const auto list = [&](auto action) {
+        sizeof...(parts) == 0 ? replica_.for_each_own_lease(action)
+                              : detail::for_each_lease(action, parts...);
+      };
+      return detail::result_within(function, [&](auto body) { lend_values(list, body); });
+    }
+  }
+
+  [[nodiscard]] MemoryReport memory() const { return replica_.memory(); }
 
   /// The number of updates so far. A step that was skipped does not count.
   [[nodiscard]] std::int64_t steps() const { return tally_.updates(); }
@@ -133,31 +142,51 @@ class Trainer {
   [[nodiscard]] Communicator& communicator() { return communicator_; }
 
  private:
-  using Replica = detail::Replica<Communicator, detail::RuleOf<Optimizer>, Scalar>;
+  using Rule = detail::RuleOf<Optimizer>;
+  using Backend = detail::TypedBackend<Communicator, Rule, typename Numbers::Value,
+                                       typename Numbers::Wire, Stage::shards_state>;
 
-  enum class Buckets : bool { hold, send };
-  static constexpr float loss_scale = 1;
+  void run(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
+    require_no_values_lent();
+    tally_.add(replica_.run({closure, is_last, loss_scale_.value()}));
+  }
 
-  /// Runs one closure. The model's storage is looked at before each time that it is touched.
-  void run(detail::FunctionRef<Loss(Backward&)> closure, Buckets buckets) {
-    const detail::Layout& layout = blueprint_.layout;
-    const auto send_complete_buckets = [&] {
-      if (buckets == Buckets::hold) return;
-      while (const auto bucket = readiness_.release()) replica_.send(*bucket);
-    };
-    const auto on_ready = [&](std::span<const std::byte> gradient) {
-      readiness_.announce(gradient, layout);
-      send_complete_buckets();
-    };
+  StepReport conclude(bool has_run_last) {
+    const float loss_scale = loss_scale_.value();
+    detail::Decision decision;
+    guarded([&] {
+      require_no_values_lent();
+      replica_.complete_gradients(has_run_last);
+      propose(blueprint_.placement);
+      plan_.agree(*world_, call("step"), tally_.loss());
+      decision = replica_.update(plan_, loss_scale);
+    });
+    loss_scale_.follow(decision);
+    tally_.close(decision);
+    const Loss total = plan_.total();
+    return {.loss = total.count > 0 ? total.sum / total.count : 0,
+            .count = total.count,
+            .grad_norm = decision.grad_norm,
+            .lr = plan_.lr(),
+            .loss_scale = loss_scale,
+            .updated = decision.update};
+  }
 
-    layout.require_unmoved();
-    if (!tally_.is_open()) replica_.zero_gradients();
-    readiness_.restart();
-    Backward pass{on_ready, loss_scale};
-    tally_.add(closure(pass));
-    layout.require_unmoved();
-    readiness_.announce_all();
-    send_complete_buckets();
+  /// `body` may call `values_changed`, and `with_values` again.
+  void lend_values(detail::ValueLender::List list, detail::FunctionRef<void()> body) {
+    guarded([&] {
+      replica_.with_values(list, [&] {
+        is_busy_ = false;
+        ++lent_values_;
+        body();
+        --lent_values_;
+      });
+    });
+  }
+
+  void require_no_values_lent() const {
+    if (lent_values_ > 0)
+      detail::throw_error("under ddp::Zero3, a step cannot run inside with_values()");
   }
 
   /// Collective. Throws on every rank if the model or a setting is wrong, or differs between ranks.
@@ -165,14 +194,18 @@ class Trainer {
     const detail::Call building = call("Trainer");
     detail::Blueprint blueprint = detail::make_together(*world_, building, [&] {
       detail::Layout layout{model};
-      detail::require_type(layout.tensors(), detail::data_type_of<Scalar>());
-      detail::Placement placement{layout.tensors(), buckets};
+      detail::require_types(layout.tensors(), detail::formats_of<Numbers>());
+      if (Stage::shards_gradients) detail::require_parameters(layout.tensors());
+      loss_scale_.validate();
+      const auto share =
+          Stage::shards_state ? detail::Share{world_->rank(), world_->size()} : detail::Share{};
+      detail::Placement placement{layout.tensors(), buckets, detail::formats_of<Numbers>(), share};
       propose(placement);
       return detail::Blueprint{std::move(layout), std::move(placement)};
     });
-    detail::require_same_text(
-        *world_, building,
-        detail::describe_policies(typename Chosen::All{}) + blueprint.describe());
+    detail::require_same_text(*world_, building,
+                              detail::describe_policies(typename Chosen::All{}) +
+                                  loss_scale_.describe() + blueprint.describe());
     plan_.agree(*world_, building, Loss{});
     return blueprint;
   }
@@ -189,7 +222,7 @@ class Trainer {
     try {
       supervisor().guard(body);
     } catch (...) {
-      replica_.abandon_buckets();
+      backend_.abandon();
       is_busy_ = false;
       throw;
     }
@@ -206,12 +239,14 @@ class Trainer {
   Optimizer optimizer_;
   typename Chosen::Clipping clipping_;
   typename Chosen::Schedule schedule_;
+  detail::LossScale loss_scale_;
   detail::Tally tally_;
   detail::StepPlan plan_;
   detail::Blueprint blueprint_;
   Communicator communicator_;
-  Replica replica_;
-  detail::Readiness readiness_;
+  Backend backend_;
+  detail::Replica<Stage> replica_;
+  int lent_values_ = 0;
   bool is_busy_ = false;
 };
 

@@ -34,6 +34,19 @@ rule='
 HELPER auto halve(auto x) { return x / 2; }
 struct Halving { DDP_RULE static void update(auto& element) { element.value = halve(element.value); } };
 using namespace ddp::detail;
-void* launcher() { return reinterpret_cast<void*>(launch_update<Rule<Halving, 0, 1>, float>); }'
+void* launcher() { return reinterpret_cast<void*>(launch_update<Rule<Halving, 0, 1>, float, float>); }'
 compile cu -DHELPER=DDP_RULE <<<"$rule"
 refuses "calling a __host__ function" cu -DHELPER= <<<"$rule"
+
+# CUDA's own 16-bit types are the library's, to a trainer.
+compile cu <<'END'
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <ddp/model/device_span.hpp>
+#include <ddp/model/parameter.hpp>
+using namespace ddp::detail;
+static_assert(data_type_of<__nv_bfloat16>() == data_type_of<ddp::bfloat16>());
+static_assert(data_type_of<__half>() == data_type_of<ddp::float16>());
+static_assert(Plain<__half> && LastingStorage<ddp::DeviceSpan<__nv_bfloat16>>);
+template class ddp::Parameter<__half>;
+END

@@ -7,7 +7,7 @@ check() {
   awk '
     function fail(reason) { print FILENAME ": " name ": " reason; failed = 1 }
     function close_kernel() {
-      if (name !~ /(update|tile|zero|assign)_kernel/) return
+      if (name !~ /(update|tile|zero|move)_kernel/) return
       ++kernels
       # An update moves the value, the gradient and each state. Rule<Optimizer, States, ...>
       arrays = match(name, /Lm[0-9]ELm/) ? substr(name, RSTART + 2, 1) + 1 : 1

@@ -17,6 +17,7 @@
 
 #include "tests/cuda/platform.hpp"
 #include "tests/support/checks.hpp"
+#include "tests/support/halves.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/rules.hpp"
@@ -34,21 +35,22 @@ ddp::Memory upload(const MemorySpace& space, const std::vector<T>& values) {
 
 /// The values and the norms of three clipped updates. The values lie end to end, so most tensors
 /// are misaligned. Every seventh gradient is so small that its square is subnormal.
-template <class D, class T, class Optimizer>
+template <class D, class Value, class Grad, class Optimizer>
 std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer) {
   using Rule = RuleOf<Optimizer>;
+  using T = Wide<Value>;
   constexpr std::int64_t capacity = 30'000;
   D device{DeviceContext{&supervisor_of(world)}};
   const MemorySpace space = device.space();
-  const ddp::Memory values = upload(space, test::noise<T>(0, capacity));
-  const ddp::Memory gradients = space.allocate(capacity * sizeof(T));
-  const ddp::Memory state = space.allocate(capacity * sizeof(T) * Rule::states);
+  const ddp::Memory values = upload(space, test::noise<Value>(0, capacity));
+  const ddp::Memory gradients = space.allocate(capacity * sizeof(Grad));
+  const ddp::Memory state = space.allocate(capacity * sizeof(T) * (Rule::states + 1));
   const ddp::Memory sum = space.allocate(sizeof(double));
 
   SegmentTable table;
-  T* next = values.as<T>().data();
+  Value* next = values.as<Value>().data();
   for (const std::int64_t size : {1000, 1, 17'003, 2, 3, 16, 8200}) {
-    table.add({std::exchange(next, next + size), gradients.as<T>().data() + table.size(), size,
+    table.add({std::exchange(next, next + size), gradients.as<Grad>().data() + table.size(), size,
                size % 2});
   }
   table.upload(space);
@@ -56,33 +58,33 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
 
   std::vector<double> results;
   for (std::int64_t step = 1; step <= 3; ++step) {
-    std::vector<T> fresh = test::noise<T>(step, capacity);
+    std::vector<Grad> fresh = test::noise<Grad>(step, capacity);
     for (std::size_t i = 0; i < fresh.size(); ++i)
       fresh[i] *= i % 7 == 0 ? std::sqrt(std::numeric_limits<T>::min()) : 1 / T{3};
-    space.copy(std::as_bytes(std::span{fresh}), gradients.as<T>().data(), {});
+    space.copy(std::as_bytes(std::span{fresh}), gradients.as<Grad>().data(), {});
     std::vector<double> coefficients;
     for (const bool decays : {false, true}) {
       for (const double x : optimizer.coefficients({step, 0.01, decays})) coefficients.push_back(x);
     }
-    device.template measure<T>(table.all(), sum.as<double>().data());
+    device.template measure<Grad>(table.all(), sum.as<double>().data(), Store::assign);
     device.decide(sum.as<double>().data(), {.count = 3, .max_norm = 2});
-    device.template update<Rule>(
-        UpdateJob<T>{table.all(), state.as<T>().data(), capacity, coefficients});
+    device.template set_coefficients<T>(coefficients);
+    device.template update<Rule, Value, Grad>({table.all(), state.as<T>().data(), capacity});
     const Decision decision = device.finish();
     CHECK(decision.update);
     results.push_back(decision.grad_norm);
   }
-  for (const T x : test::read(values.as<T>())) results.push_back(x);
+  for (const T x : test::read(values.as<Value>())) results.push_back(x);
   for (const T x : test::read(state.as<T>().first(Rule::states > 0 ? 1000 : 0)))
     results.push_back(x);
   return results;
 }
 
-template <class T>
+template <class Value, class Grad = Value>
 void check_bits(const auto& optimizer) {
   test::on_threads(1, [&](ddp::World& world) {
-    CHECK(test::same_bits(three_updates<ddp::Cuda, T>(world, optimizer),
-                          three_updates<ddp::Cpu, T>(world, optimizer)));
+    CHECK(test::same_bits(three_updates<ddp::Cuda, Value, Grad>(world, optimizer),
+                          three_updates<ddp::Cpu, Value, Grad>(world, optimizer)));
   });
 }
 
@@ -92,6 +94,10 @@ TEST_CASE("the norm and the update have the CPU's bits, for a user's rule too") 
   check_bits<float>(ddp::Sgd{.momentum = 0.9, .nesterov = true, .weight_decay = 0.1});
   check_bits<float>(test::EveryOperation{});
   check_bits<float>(test::Descent{});
+  check_bits<ddp::bfloat16>(ddp::AdamW{});
+  check_bits<ddp::float16>(ddp::AdamW{});
+  check_bits<ddp::bfloat16, float>(ddp::AdamW{});
+  check_bits<float, ddp::bfloat16>(ddp::AdamW{});
 }
 
 TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once") {
@@ -110,9 +116,28 @@ TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once"
     };
     const SegmentTable table = table_over(on_gpu.span().data(), gpu.space());
     gpu.prepare({table.size(), 1});
-    gpu.measure<float>(table.all(), sum.span().data());
+    gpu.measure<float>(table.all(), sum.span().data(), Store::assign);
     CHECK(test::read(sum.span())[0] ==
           sum_of_squares<float>(table_over(elements.data(), {}).all()));
+  });
+}
+
+TEST_CASE_TEMPLATE("each 16-bit value, and the floats at its edges, converts to the CPU's bits",
+                   Half, ddp::bfloat16, ddp::float16) {
+  test::on_threads(1, [](ddp::World& world) {
+    ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
+    const auto check = [&]<class To, class From>(const std::vector<From>& numbers, To /*type*/) {
+      const test::Array<From> from{numbers};
+      const test::Array<To> to{numbers.size()};
+      gpu.move<To, From, Store::assign>(
+          Segments::of(to.span().data(), from.span().data(), std::ssize(numbers)));
+      CHECK(
+          test::same_bits(test::read(to.span()), std::vector<To>(numbers.begin(), numbers.end())));
+    };
+    check(test::every_value<Half>(), float{});
+    std::vector<float> edges;
+    for (const auto& [number, rounded] : test::rounding_cases<Half>()) edges.push_back(number);
+    check(edges, Half{});
   });
 }
 
@@ -131,10 +156,10 @@ TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
 
     ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
     gpu.prepare({0, RuleOf<ddp::Sgd>::coefficients});
-    gpu.assign<float>(tail);
+    gpu.move<float, float, Store::assign>(tail);
     gpu.decide(sum.span().data(), {.count = 1, .max_norm = 1});
-    gpu.update<RuleOf<ddp::Sgd>>(
-        UpdateJob<float>{tail, start_of(velocity), 0, ddp::Sgd{}.coefficients({.lr = 3})});
+    gpu.set_coefficients<float>(ddp::Sgd{}.coefficients({.lr = 3}));
+    gpu.update<RuleOf<ddp::Sgd>, float, float>({tail, start_of(velocity)});
     gpu.finish();
     CHECK(test::read(value.span()) == std::vector<float>(21, 2 - 3 * 2));
     CHECK(test::read(velocity.span())[20] == 2);

@@ -1,29 +1,54 @@
 // The library's kernels for all that the tests train with, so that the tests need no nvcc.
+#include <tuple>
+
 #include "ddp/device/cuda/kernels/launch.cuh"
+#include "ddp/half.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
 
 #include "tests/support/rules.hpp"
 
-namespace ddp::detail {
+namespace test {
 
-template void launch_zero<float>(const Segments&, cudaStream_t);
-template void launch_zero<double>(const Segments&, cudaStream_t);
-template void launch_assign<float>(const Segments&, cudaStream_t);
-template void launch_assign<double>(const Segments&, cudaStream_t);
-template void launch_measure<float>(const Segments&, double*, double*, cudaStream_t);
-template void launch_measure<double>(const Segments&, double*, double*, cudaStream_t);
-template void launch_decide<void>(const DecideArguments&, cudaStream_t);
+using namespace ddp::detail;
 
-template void launch_update<RuleOf<AdamW>>(const UpdateArguments<float>&, cudaStream_t);
-template void launch_update<RuleOf<AdamW>>(const UpdateArguments<double>&, cudaStream_t);
-template void launch_update<RuleOf<Adam>>(const UpdateArguments<float>&, cudaStream_t);
-template void launch_update<RuleOf<Adam>>(const UpdateArguments<double>&, cudaStream_t);
-template void launch_update<RuleOf<Sgd>>(const UpdateArguments<float>&, cudaStream_t);
-template void launch_update<RuleOf<Sgd>>(const UpdateArguments<double>&, cudaStream_t);
-template void launch_update<RuleOf<test::EveryOperation>>(const UpdateArguments<float>&,
-                                                          cudaStream_t);
-template void launch_update<RuleOf<test::Descent>>(const UpdateArguments<float>&, cudaStream_t);
+template <class To, class From>
+constexpr std::tuple moves{&launch_move<To, From, Store::assign>,
+                           &launch_move<Wide<To>, From, Store::add>};
 
-}  // namespace ddp::detail
+template <class T>
+constexpr std::tuple of_type{&launch_zero<T>, &launch_measure<T>, moves<T, T>, moves<T, Wide<T>>,
+                             moves<Wide<T>, T>};
+
+template <class Optimizer, class Value, class Grad = Value>
+constexpr auto update = &launch_update<RuleOf<Optimizer>, Value, Grad>;
+
+using ddp::bfloat16;
+using ddp::float16;
+
+/// Taking a launcher's address makes the compiler emit it, with its kernel.
+const void* launchers() {
+  static constexpr std::tuple all{&launch_decide<void>,
+                                  of_type<float>,
+                                  of_type<double>,
+                                  of_type<bfloat16>,
+                                  of_type<float16>,
+                                  update<ddp::AdamW, float>,
+                                  update<ddp::AdamW, double>,
+                                  update<ddp::AdamW, bfloat16>,
+                                  update<ddp::AdamW, float16>,
+                                  update<ddp::AdamW, bfloat16, float>,
+                                  update<ddp::AdamW, float, bfloat16>,
+                                  update<ddp::Adam, float>,
+                                  update<ddp::Adam, double>,
+                                  update<ddp::Sgd, float>,
+                                  update<ddp::Sgd, double>,
+                                  update<ddp::Sgd, bfloat16>,
+                                  update<ddp::Sgd, float16>,
+                                  update<EveryOperation, float>,
+                                  update<Descent, float>};
+  return &all;
+}
+
+}  // namespace test

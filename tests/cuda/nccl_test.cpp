@@ -53,6 +53,15 @@ TEST_CASE("all four collectives of Nccl, with equal, unequal and empty shards") 
   }
 }
 
+TEST_CASE_TEMPLATE("Nccl sums 16-bit numbers", Half, ddp::bfloat16, ddp::float16) {
+  if (!test::can_run_nccl(2)) return;
+  test::on_threads(2, [](ddp::World& world) {
+    const test::Array<Half> data{std::vector<Half>{1.5, world.rank()}};
+    ddp::Nccl{world}.all_reduce(data.view());
+    CHECK(test::same_bits(test::read(data.span()), std::vector<Half>{3, 1}));
+  });
+}
+
 TEST_CASE("calls of Nccl that differ are an error, and never reach NCCL") {
   if (!test::can_run_nccl(2)) return;
   test::check_all_throw(

@@ -95,6 +95,17 @@ class Communicator {
         [](auto& through, auto array, auto... on) { through.all_reduce(array, on...); });
   }
 
+  template <class T>
+  void reduce_scatter(std::span<T> data, ddp::Stream stream) {
+    run(data, stream,
+        [](auto& through, auto array, auto... on) { through.reduce_scatter(array, on...); });
+  }
+
+  void all_gather(std::span<std::byte> data, ddp::Stream stream) {
+    run(data, stream,
+        [](auto& through, auto array, auto... on) { through.all_gather(array, on...); });
+  }
+
   void broadcast(std::span<std::byte> data, int root, ddp::Stream stream) {
     run(data, stream,
         [&](auto& through, auto array, auto... on) { through.broadcast(array, root, on...); });

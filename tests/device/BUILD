@@ -1,5 +1,7 @@
 load("//tests:defs.bzl", "ddp_test")
 
+ddp_test(name = "half_test")
+
 # One source under the flags that users build with. Each must give the same bits.
 [
     ddp_test(

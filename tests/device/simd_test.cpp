@@ -17,22 +17,13 @@
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/rules.hpp"
+#include "tests/support/simd_paths.hpp"
 
 namespace {
 
 using namespace ddp::detail;
 
-void on_each_path(const auto& action) {
-  for (const SimdPath path : {SimdPath::portable, SimdPath::avx2, SimdPath::avx512}) {
-    CAPTURE(path);
-    if (path > widest_simd_path()) {
-      MESSAGE("skipped: this processor lacks the instruction set");
-      continue;
-    }
-    simd_path() = path;
-    action();
-  }
-}
+using test::on_each_path;
 
 /// The oracle: a number that goes through memory after each operation, so that no compiler flag
 /// can change what IEEE 754 prescribes. Quotients and roots are rounded from `double`, as is exact.
@@ -94,9 +85,10 @@ void check_rule(const Optimizer& optimizer) {
       const Segment segment{values.data(), gradients.data(), size};
       const Segments segments{&segment, 1, 0, padded};
       double sum = 0;
-      ddp::Cpu::measure<T>(segments, &sum);
+      ddp::Cpu::measure<T>(segments, &sum, Store::assign);
       cpu.decide(&sum, {.count = 3, .max_norm = 2});
-      cpu.update<Rule>(UpdateJob<T>{segments, state.data(), padded, coefficients});
+      cpu.set_coefficients<T>(coefficients);
+      cpu.update<Rule, T, T>({segments, state.data(), padded});
 
       const IeeeMode mode;
       const Exact<double> clip = 2 / (sqrt(Exact<double>{sum}) / 3 + 1e-6);

@@ -18,11 +18,9 @@
 
 namespace {
 
-using Parameter = ddp::ParameterView<float>;
-
 void fill_with_noise(gpt::Gpt& model, float spread) {
   std::int64_t stream = 0;
-  ddp::for_each_parameter(model, [&](const Parameter& parameter) {
+  ddp::for_each_parameter(model, [&](const auto& parameter) {
     const bool is_gain =
         parameter.name.find("ln_") != std::string::npos && parameter.name.ends_with("weight");
     const std::vector<float> noise = test::noise(stream++, parameter.value.size());
@@ -57,7 +55,7 @@ TEST_CASE("every gradient matches PyTorch's") {
   CHECK(test::distance({loss.sum / 21}, test::reference("gpt.txt", "tiny.loss")) < 1e-6);
 
   std::int64_t checked = 0;
-  ddp::for_each_parameter(model, [&](const Parameter& parameter) {
+  ddp::for_each_parameter(model, [&](const auto& parameter) {
     const std::string name{parameter.name};
     CAPTURE(name);
     std::vector<double> mean;

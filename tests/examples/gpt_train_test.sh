@@ -36,6 +36,14 @@ reseeded=$("$program" "${tiny[@]}" --steps=5 --ranks=1 --seed=1 | validation_los
 awk "BEGIN { exit !($one > 3 && ($one - $three) ^ 2 < 4e-8) }" || fail "1 rank: $one, 3 ranks: $three"
 [[ $one != "$reseeded" ]] || fail "the seed changes nothing"
 
+# Neither does the sharding, and the precision matters little.
+for choice in fp32:zero1 fp32:zero3 bf16:zero2 fp16:replicated fp16:zero3; do
+  flags=(--steps=5 --ranks=3 "--precision=${choice%:*}" "--sharding=${choice#*:}")
+  loss=$("$program" "${tiny[@]}" "${flags[@]}" | validation_loss)
+  [[ $choice == fp32* ]] && tolerance=2e-4 || tolerance=1e-2
+  awk "BEGIN { exit !(($one - $loss) ^ 2 < $tolerance ^ 2) }" || fail "$choice: $loss against $one"
+done
+
 # 100 tokens are fewer than the 8 ranks' batches would like, and a pipe has no size.
 "$program" "${tiny[@]}" --data <(head -c 100 "my texts/fox ü.txt") --ranks 8 --batch 32 --steps 6 |
   grep '^validation loss' >/dev/null || fail "a small text"
@@ -55,5 +63,6 @@ refuses "--steps needs a value" --steps
 refuses "--steps needs a whole number from 1" --steps 1.5
 refuses "--ranks needs a whole number from 1 to 256, not '0'" --ranks 0
 refuses "--lr needs a number" --lr nan
+refuses "--precision needs one of fp32, bf16, fp16, not 'int8'" --precision int8
 refuses "multiple of --heads" --width 10 --heads 4
 refuses "GB of memory" --width 65536 --layers 1024

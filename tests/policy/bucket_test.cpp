@@ -1,4 +1,5 @@
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -7,6 +8,7 @@
 #include "ddp/policy/bucket/bucket_per_tensor.hpp"
 #include "ddp/policy/bucket/one_bucket.hpp"
 #include "ddp/policy/bucket/sized_buckets.hpp"
+#include "ddp/policy/precision/fp32.hpp"
 #include "ddp/step/placement.hpp"
 
 #include "tests/support/checks.hpp"
@@ -25,7 +27,14 @@ BucketPlan plan(const auto& policy, const std::vector<std::int64_t>& bytes) {
 }
 
 Descriptor tensor(const std::string& name, std::int64_t size, bool is_tied = false) {
-  return {{.shape = {size}, .is_trained = true}, name, is_tied};
+  return {{.type = ddp::detail::data_type_of<float>(), .shape = {size}, .is_trained = true},
+          name,
+          is_tied};
+}
+
+Placement place(std::span<const Descriptor> tensors, const auto& policy,
+                ddp::detail::Share share = {}) {
+  return {tensors, policy, ddp::detail::formats_of<ddp::Fp32>(), share};
 }
 
 TEST_CASE("sized buckets close at their size, and the first one sooner") {
@@ -45,17 +54,19 @@ TEST_CASE("one bucket, or one for each tensor") {
 
 TEST_CASE("tensors travel in reverse, and a tied one, which nobody can announce, holds up none") {
   const std::vector tensors{tensor("a", 1), tensor("tied", 1, true), tensor("c", 1)};
-  CHECK(Placement{tensors, ddp::BucketPerTensor{}}.describe(tensors) ==
+  CHECK(place(tensors, ddp::BucketPerTensor{}).describe(tensors) ==
         "'c' in bucket 0\n'a' in bucket 1\n'tied' in bucket 2\n");
 }
 
 TEST_CASE("offsets past 2^31 and 2^32 do not wrap") {
   constexpr std::int64_t huge = (std::int64_t{1} << 31U) + 5;
   const std::vector tensors{tensor("a", 3), tensor("b", huge), tensor("c", huge)};
-  const Placement placement{tensors, ddp::BucketPerTensor{}};
-  CHECK(placement.buckets()[1].offset == huge + 11);
-  CHECK(placement.slots()[2].offset == 2 * (huge + 11));
-  CHECK(placement.size() == 2 * (huge + 11) + 16);
+  const Placement placement = place(tensors, ddp::OneBucket{}, {.index = 2, .parts = 3});
+  CHECK(placement.slot_of(1).offset == huge + 11);
+  CHECK(placement.slot_of(0).offset == 2 * (huge + 11));
+  const Placement::Bucket& bucket = placement.buckets().front();
+  CHECK(bucket.size == 4'294'967'376);  // The next multiple of 3 x 16 above 2^32 + 48.
+  CHECK(bucket.own_start == bucket.size / 3 * 2);
 }
 
 struct Fixed {
@@ -67,7 +78,7 @@ struct Fixed {
 TEST_CASE("a plan that loses, repeats or invents a gradient is refused") {
   const std::vector tensors{tensor("a", 1), tensor("b", 1)};
   const auto error_for = [&](const BucketPlan& buckets) {
-    return test::error_of([&] { Placement{tensors, Fixed{buckets}}; });
+    return test::error_of([&] { place(tensors, Fixed{buckets}); });
   };
   CHECK(error_for({{1}, {}, {0}}) == "no error");
   test::check_mentions(error_for({{0}}), {"'a' 0 times"});

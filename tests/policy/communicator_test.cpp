@@ -100,6 +100,31 @@ TEST_CASE_TEMPLATE("other element types", Communicator, ddp::SharedMemory, ddp::
   });
 }
 
+template <class Half>
+void check_rounded_once(auto& communicator, ddp::World& world, std::size_t size) {
+  const auto part_of = [&](int rank) { return test::noise<Half>(rank, size); };
+  std::vector<float> total(size);  // Exact: the terms are multiples of 2^-15, and below 1.
+  for (int rank = 0; rank < world.size(); ++rank) {
+    for (std::size_t i = 0; const float term : part_of(rank)) total[i++] += term;
+  }
+  std::vector<Half> data = part_of(world.rank());
+  communicator.all_reduce(data);
+  CHECK(same_bits(data, std::vector<Half>(total.begin(), total.end())));
+}
+
+TEST_CASE_TEMPLATE("16-bit numbers are added as floats, and rounded once", Communicator,
+                   ddp::SharedMemory, ddp::TcpRing) {
+  for (const int ranks : {2, 3, 5}) {
+    test::on_threads(ranks, [](ddp::World& world) {
+      Communicator communicator{world};
+      for (const std::size_t size : {1U, 100U, 200'001U}) {
+        check_rounded_once<ddp::bfloat16>(communicator, world, size);
+        check_rounded_once<ddp::float16>(communicator, world, size);
+      }
+    });
+  }
+}
+
 TEST_CASE_TEMPLATE("sums that round leave the same bits on every rank", Communicator,
                    ddp::SharedMemory, ddp::TcpRing) {
   test::on_threads(5, [](ddp::World& world) {

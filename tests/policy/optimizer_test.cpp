@@ -24,7 +24,7 @@ namespace {
 /// The run of `optimizer_rows` in tests/reference/generate.py, with each gradient on two ranks.
 template <class Precision>
 void check_run(const std::string& name, const auto& optimizer, double max_norm) {
-  using T = typename Precision::Scalar;
+  using T = typename Precision::Value;
   test::on_threads(2, [&](ddp::World& world) {
     CAPTURE(name);
     test::Tensors<T> model{{19, 3, 5}};

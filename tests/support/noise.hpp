@@ -15,7 +15,7 @@ std::vector<T> noise(std::int64_t stream, std::size_t count) {
     std::uint32_t x = static_cast<std::uint32_t>(stream) * 0x9e3779b1U + index++ * 0x85ebca6bU + 1;
     x = (x ^ (x >> 15U)) * 0x2c1b3c6dU;
     x = (x ^ (x >> 12U)) * 0x297a2d39U;
-    value = static_cast<T>(x >> 16U) / 32768 - 1;
+    value = static_cast<T>(static_cast<float>(x >> 16U) / 32768 - 1);
   }
   return values;
 }

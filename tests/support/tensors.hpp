@@ -14,14 +14,16 @@
 namespace test {
 
 /// A model with no function: just tensors `0.w`, `1.w`, ..., whose gradients the test dictates.
-/// Even ones are `ddp::Parameter`s and odd ones are the model's own, so tests cover both.
+/// Even ones are `ddp::Parameter`s and odd ones are the model's own, so tests cover both, unless
+/// told.
 template <class T = float>
 class Tensors {
  public:
-  explicit Tensors(const std::vector<std::size_t>& sizes) {
+  explicit Tensors(const std::vector<std::size_t>& sizes, bool only_parameters = false) {
     for (const std::size_t size : sizes) {
-      const std::size_t own = tensors_.size() % 2 == 0 ? 0 : size;
-      tensors_.push_back({.is_own = tensors_.size() % 2 != 0,
+      const bool is_own = !only_parameters && tensors_.size() % 2 != 0;
+      const std::size_t own = is_own ? size : 0;
+      tensors_.push_back({.is_own = is_own,
                           .parameter = ddp::Parameter<T>{{size - own}},
                           .own_value = Array<T>{own},
                           .own_grad = Array<T>{own}});

@@ -8,6 +8,14 @@ ddp_test(name = "overlap_test")
 
 ddp_test(name = "replica_test")
 
+ddp_test(name = "precision_test")
+
+ddp_test(name = "sharding_test")
+
+ddp_test(name = "stages_test")
+
+ddp_test(name = "traffic_test")
+
 ddp_test(
     name = "allocation_test",
     tags = ["unsanitized"],
@@ -26,6 +34,9 @@ filegroup(
     srcs = [
         "misuse_test.cpp",
         "overlap_test.cpp",
+        "precision_test.cpp",
+        "sharding_test.cpp",
+        "stages_test.cpp",
         "step_test.cpp",
     ],
     visibility = ["//tests/cuda:__pkg__"],

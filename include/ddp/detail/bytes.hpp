@@ -21,6 +21,12 @@ std::span<std::byte> writable_bytes_of(T& object) {
   return std::as_writable_bytes(std::span{std::addressof(object), 1});
 }
 
+/// Requires that `bytes` hold `T`s.
+template <class T>
+std::span<T> view_as(std::span<std::byte> bytes) {
+  return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
+}
+
 /// Copies all of `from`, which may be empty, to `to`.
 inline void copy_bytes(std::span<const std::byte> from, void* to) {
   if (!from.empty()) std::memcpy(to, from.data(), from.size());

@@ -2,27 +2,43 @@
 
 #include <climits>
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <type_traits>
 
 #include "ddp/detail/text.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
 template <class T>
 concept Arithmetic = std::is_arithmetic_v<T>;
 
+/// What a tensor may hold.
+template <class T>
+concept Numeric = Arithmetic<T> || Narrow<T>;
+
 /// What communicators add.
 template <class T>
-concept Summable = Arithmetic<T> && (sizeof(T) == 4 || sizeof(T) == 8);
+concept Summable = Narrow<T> || (Arithmetic<T> && (sizeof(T) == 4 || sizeof(T) == 8));
 
 /// An element type as a value, for tables and messages that are not templates.
 struct DataType {
-  enum class Kind : std::uint8_t { opaque, signed_integer, unsigned_integer, floating_point };
+  enum class Kind : std::uint8_t {
+    opaque,
+    signed_integer,
+    unsigned_integer,
+    floating_point,
+    brain_float
+  };
 
   Kind kind = Kind::opaque;
   std::uint8_t bytes = 1;
+
+  [[nodiscard]] constexpr std::size_t size_of(std::int64_t elements) const {
+    return static_cast<std::size_t>(elements) * bytes;
+  }
 
   friend bool operator==(const DataType&, const DataType&) = default;
 };
@@ -31,7 +47,9 @@ struct DataType {
 template <class T>
 constexpr DataType data_type_of() {
   using enum DataType::Kind;
-  if constexpr (std::floating_point<T>) {
+  if constexpr (std::same_as<CounterpartOf<T>, bfloat16>) {
+    return {brain_float, sizeof(T)};
+  } else if constexpr (std::floating_point<T> || Narrow<T>) {
     return {floating_point, sizeof(T)};
   } else if constexpr (std::integral<T>) {
     return {std::is_signed_v<T> ? signed_integer : unsigned_integer, sizeof(T)};
@@ -49,6 +67,8 @@ inline void append(std::string& text, DataType type) {
       return append(text, concat("uint", bits));
     case DataType::Kind::floating_point:
       return append(text, concat("float", bits));
+    case DataType::Kind::brain_float:
+      return append(text, concat("bfloat", bits));
     case DataType::Kind::opaque:
       return append(text, "byte");
   }

@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <cstddef>
+#include <span>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
@@ -15,10 +16,10 @@ namespace ddp::detail {
 ///
 /// A device has two lanes of work, each in order. The closure and the kernels run in the compute
 /// lane, and the communicator in the other. A kernel may return before its work is done. A device
-/// also has `update<Rule>(const UpdateJob<T>&)`, which follows the last `decide`.
+/// also has `update<Rule, Value, Grad>(const UpdateJob&)`, which follows the last `decide`.
 template <class D>
-concept Device = requires(D& device, std::size_t count, FunctionRef<void(std::size_t)> task,
-                          Segments segments, double* sum) {
+concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task, Segments segments,
+                          double* sum) {
   D{DeviceContext{}};
   device.prepare(Workload{});
 
@@ -27,8 +28,10 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void(std::si
   // The GPU that holds an address, or `MemorySpace::host`. The flag marks a `DeviceSpan`'s.
   { device.gpu_of(sum, false) } -> std::same_as<int>;
 
-  // `task(count)` runs in the communication lane, after all compute so far.
-  device.communicate(task, count);
+  // `task` runs in the communication lane, after all compute so far.
+  device.communicate(task);
+  // Later compute comes after one task. They are numbered from 0 since the last of the next two.
+  device.await_task(count);
   // Later compute comes after all communication so far. Throws what a task threw.
   device.await_communication();
   // The same for a step that has failed. It throws nothing.
@@ -36,11 +39,13 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void(std::si
 
   // Clears the targets.
   device.template zero<float>(segments);
-  // Copies the sources to the targets.
-  device.template assign<float>(segments);
+  // Writes the sources to the targets, converted to the first type.
+  device.template move<float, float, Store::assign>(segments);
   // Writes the sum of the squares of the sources, taken in the order of `norm_order.hpp`.
-  device.template measure<float>(segments, sum);
+  device.template measure<float>(segments, sum, Store::assign);
   device.decide(sum, DecisionInputs{});
+  // Those of each group in turn. They must last until `finish`.
+  device.template set_coefficients<float>(std::span<const double>{});
   // Waits for both lanes, and returns the last decision.
   { device.finish() } -> std::same_as<Decision>;
 };

@@ -52,13 +52,15 @@ class Memory {
 
 namespace detail {
 
-/// Zeroed memory of this process. A large block gets huge pages, and only once it is written.
+/// Zeroed memory of this process. A block of some size takes up none until it is written, so a
+/// model that is too large for one rank can be built.
 inline Memory allocate_on_host(std::size_t bytes) {
   constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
+  constexpr std::size_t mapped_bytes = std::size_t{64} << 10U;
   if (bytes == 0) return {};
-  if (bytes >= huge_page_bytes) {
+  if (bytes >= mapped_bytes) {
     std::shared_ptr<std::byte> start = map_memory(bytes, MAP_PRIVATE | MAP_ANONYMOUS);
-    ::madvise(start.get(), bytes, MADV_HUGEPAGE);
+    if (bytes >= huge_page_bytes) ::madvise(start.get(), bytes, MADV_HUGEPAGE);
     return {std::move(start), bytes};
   }
   static constexpr std::align_val_t alignment{Memory::alignment};

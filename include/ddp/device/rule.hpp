@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "ddp/device/segment.hpp"
 
@@ -42,15 +41,13 @@ struct Rule {
 };
 
 /// The arguments of the fused update.
-template <class T>
 struct UpdateJob {
   /// The targets are the values, and the sources their reduced gradients, in an arena.
   Segments segments;
-  /// The optimizer's state arrays, on the device, each `state_pitch` elements after the last.
-  T* state = nullptr;
+  /// The optimizer's state arrays, on the device, each `state_pitch` elements after the last. For
+  /// 16-bit values, one more follows: the master weights, of which the values are rounded copies.
+  void* state = nullptr;
   std::int64_t state_pitch = 0;
-  /// The coefficients of each group in turn, on the host.
-  std::span<const double> coefficients;
 };
 
 }  // namespace detail

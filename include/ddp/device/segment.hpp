@@ -20,16 +20,25 @@ struct Segment {
   std::int64_t offset = 0;
 };
 
-/// Consecutive rows of a table in the device's memory. None is empty.
+/// A kernel's work: consecutive rows of a table in the device's memory. None is empty.
 struct Segments {
   const Segment* rows = nullptr;
   std::int64_t count = 0;
   /// The range of offsets that they cover.
   std::int64_t start = 0;
   std::int64_t stop = 0;
+  /// The one row, if there is no table.
+  Segment only{};
 
-  [[nodiscard]] const Segment* begin() const { return rows; }
-  [[nodiscard]] const Segment* end() const { return rows + count; }
+  static Segments of(void* target, const void* source, std::int64_t size) {
+    return {nullptr, size > 0 ? 1 : 0, 0, size, {target, source, size}};
+  }
+
+  [[nodiscard]] const Segment* begin() const { return rows != nullptr ? rows : &only; }
+  [[nodiscard]] const Segment* end() const { return begin() + count; }
 };
+
+/// What a kernel does with a result and its target.
+enum class Store : bool { assign, add };
 
 }  // namespace ddp::detail

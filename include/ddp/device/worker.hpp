@@ -16,7 +16,7 @@ namespace ddp::detail {
 /// A thread that runs tasks in the order in which they were submitted.
 class Worker {
  public:
-  using Task = FunctionRef<void(std::size_t)>;
+  using Task = FunctionRef<void()>;
 
   Worker() : thread_{start_helper_thread("ddp-reduce", [this] { run(); })} {}
   Worker(const Worker&) = delete;
@@ -31,19 +31,26 @@ class Worker {
     thread_.join();
   }
 
-  /// `task(argument)` will run. What `task` refers to must live until `drain` returns.
-  void submit(Task task, std::size_t argument) {
+  /// What `task` refers to must live until `drain` returns. Tasks are numbered from 0 since then.
+  void submit(Task task) {
     {
       const std::lock_guard lock{mutex_};
-      queue_.emplace_back(task, argument);
+      queue_.push_back(task);
     }
     submitted_.notify_one();
+  }
+
+  /// Waits for one task, and throws if any has failed.
+  void await(std::size_t number) {
+    std::unique_lock lock{mutex_};
+    progressed_.wait(lock, [&] { return done_ > number; });
+    if (failure_) std::rethrow_exception(failure_);
   }
 
   /// Waits for all tasks, and returns the first exception. Tasks after that one were dropped.
   std::exception_ptr drain() {
     std::unique_lock lock{mutex_};
-    drained_.wait(lock, [&] { return done_ == queue_.size(); });
+    progressed_.wait(lock, [&] { return done_ == queue_.size(); });
     queue_.clear();  // It keeps its capacity, so later steps allocate nothing.
     done_ = 0;
     return std::exchange(failure_, nullptr);
@@ -56,19 +63,20 @@ class Worker {
       submitted_.wait(lock, [&] { return stopping_ || done_ < queue_.size(); });
       if (stopping_) return;
       if (!failure_) {
-        const auto [task, argument] = queue_[done_];
+        const Task task = queue_[done_];
         lock.unlock();
-        std::exception_ptr failure = attempt(task, argument);
+        std::exception_ptr failure = attempt(task);
         lock.lock();
         failure_ = std::move(failure);
       }
-      if (++done_ == queue_.size()) drained_.notify_one();
+      ++done_;
+      progressed_.notify_all();
     }
   }
 
-  static std::exception_ptr attempt(Task task, std::size_t argument) {
+  static std::exception_ptr attempt(Task task) {
     try {
-      task(argument);
+      task();
       return nullptr;
     } catch (...) {
       return std::current_exception();
@@ -77,8 +85,8 @@ class Worker {
 
   std::mutex mutex_;
   std::condition_variable submitted_;
-  std::condition_variable drained_;
-  std::vector<std::pair<Task, std::size_t>> queue_;
+  std::condition_variable progressed_;
+  std::vector<Task> queue_;
   std::size_t done_ = 0;
   std::exception_ptr failure_;
   bool stopping_ = false;

@@ -30,7 +30,7 @@ class DeviceSpan {
   Shape shape_{0};
 };
 
-template <detail::Arithmetic T>
+template <detail::Numeric T>
 struct detail::StorageTraits<DeviceSpan<T>> {
   static constexpr bool is_view = true;
 

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <unordered_set>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/model/buffer.hpp"
 #include "ddp/model/name.hpp"
@@ -33,16 +34,21 @@ void for_each_parameter(M& model, Function function) {
   std::unordered_set<const void*> seen;
   const auto sink = [&]<class Visited>(const detail::Name& name, const Visited& visited) {
     if constexpr (!detail::is_buffer<Visited>) {
-      const detail::Tensor tensor = detail::erase(name, visited);
+      using T = typename decltype(visited.value)::Element;
+      detail::Tensor tensor = detail::erase(name, visited);
+      if (tensor.lease != nullptr) {
+        tensor.value = tensor.movable->open_value();
+        tensor.grad = tensor.movable->open_grad();
+      }
       if (!tensor.value.empty() && !seen.insert(tensor.value.data()).second) return;
       const std::string spelled = detail::concat(name);
       // NOLINTNEXTLINE(misc-const-correctness): the function may take it as `auto&`.
-      ParameterView<typename decltype(visited.value)::Element> view{spelled,
-                                                                    tensor.shape,
-                                                                    tensor.order,
-                                                                    visited.value.elements(),
-                                                                    visited.grad.elements(),
-                                                                    tensor.options};
+      ParameterView<T> view{spelled,
+                            tensor.shape,
+                            tensor.order,
+                            detail::view_as<T>(tensor.value),
+                            detail::view_as<T>(tensor.grad),
+                            tensor.options};
       function(view);
     }
   };

@@ -39,6 +39,10 @@ class Layout {
     model.walk([&](const Name& parts, const Tensor& tensor) {
       std::string name = concat(parts);
       if (!names.insert(name).second) throw_error("the name '", name, "' is visited twice");
+      if (tensor.value.size() != tensor.bytes()) {
+        throw_error("'", name,
+                    "' has no values: ddp::Zero3 has sharded them, or its storage is null");
+      }
       // An empty tensor has no address of its own, and so is never tied.
       const std::size_t index =
           tensor.value.empty()
@@ -61,6 +65,7 @@ class Layout {
     Descriptor& tensor = tensors_[index];
     tensor.value = memory.value.as<std::byte>();
     tensor.grad = memory.grad.as<std::byte>();
+    tensor.lease = memory.lease.get();
     *tensor.movable = std::move(memory);
   }
 
@@ -74,7 +79,8 @@ class Layout {
       }
       const Descriptor& known = tensors_[visits_[visit++]];
       if (!known.is_trained && !now.is_trained) return;  // A step does not touch buffers.
-      if (now.movable != nullptr && !same_place(now.value, known.value)) throw_replaced(name);
+      const bool is_same = same_place(now.value, known.value) && now.lease == known.lease;
+      if (now.movable != nullptr && !is_same) throw_replaced(name);
       if (!same_place(now.value, known.value)) throw_moved("the value", name);
       if (!same_place(now.grad, known.grad)) throw_moved("the gradient", name);
     });

@@ -2,12 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <utility>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
+#include "ddp/model/lease.hpp"
 #include "ddp/model/shape.hpp"
 
 namespace ddp {
@@ -29,10 +32,21 @@ struct ParameterMemory {
   Memory value;
   Memory grad;
   MemorySpace space{};
+  /// If set, it stands in for `grad`, and perhaps for `value`, which are then empty.
+  std::shared_ptr<Lease> lease{};
+
+  [[nodiscard]] bool is_value_leased() const { return lease && lease->covers_value(); }
+
+  [[nodiscard]] std::span<std::byte> open_value() const {
+    return is_value_leased() ? lease->value() : value.as<std::byte>();
+  }
+  [[nodiscard]] std::span<std::byte> open_grad() const {
+    return lease ? lease->grad(space) : grad.as<std::byte>();
+  }
 };
 
 struct ParameterAccess {
-  static ParameterMemory& memory(auto& parameter) { return parameter.memory_; }
+  static auto& memory(auto& parameter) { return parameter.memory_; }
 };
 
 }  // namespace detail
@@ -42,7 +56,7 @@ struct ParameterAccess {
 /// They start on the host. A trainer moves them into its arena, on its device, so that a step
 /// copies nothing. Spans taken before that go stale. The parameter shares in owning the arena, and
 /// so stays valid after the trainer is gone.
-template <detail::Arithmetic T>
+template <detail::Numeric T>
 class Parameter {
  public:
   Parameter() = default;
@@ -57,7 +71,8 @@ class Parameter {
   /// Writes in place if the shapes agree, as a vector would, so `model = saved` suits a trainer.
   Parameter& operator=(const Parameter& other) {
     if (this == &other) return *this;
-    if (shape_ != other.shape_) *this = Parameter{other.shape_, other.memory_.space};
+    const bool is_orphan = memory_.is_value_leased() && memory_.lease->has_ended();
+    if (shape_ != other.shape_ || is_orphan) *this = Parameter{other.shape_, other.memory_.space};
     copy_elements(other);
     return *this;
   }
@@ -77,10 +92,15 @@ class Parameter {
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] std::int64_t size() const { return shape_.size(); }
 
-  [[nodiscard]] std::span<T> value() { return memory_.value.as<T>(); }
-  [[nodiscard]] std::span<const T> value() const { return memory_.value.as<T>(); }
-  [[nodiscard]] std::span<T> grad() { return memory_.grad.as<T>(); }
-  [[nodiscard]] std::span<const T> grad() const { return memory_.grad.as<T>(); }
+  /// Under `Zero3`, it throws unless the value is in use.
+  [[nodiscard]] std::span<T> value() { return detail::view_as<T>(memory_.open_value()); }
+  [[nodiscard]] std::span<const T> value() const {
+    return detail::view_as<T>(memory_.open_value());
+  }
+
+  /// Under `Zero2` and `Zero3`, the span lasts until it is announced or the closure returns.
+  [[nodiscard]] std::span<T> grad() { return detail::view_as<T>(memory_.open_grad()); }
+  [[nodiscard]] std::span<const T> grad() const { return detail::view_as<T>(memory_.open_grad()); }
 
  private:
   friend detail::ParameterAccess;
@@ -94,6 +114,7 @@ class Parameter {
 
   void copy_elements(const Parameter& other) {
     memory_.space.copy(std::as_bytes(other.value()), value().data(), other.memory_.space);
+    if (other.memory_.lease && !other.memory_.lease->has_grad()) return;  // It has none just now.
     memory_.space.copy(std::as_bytes(other.grad()), grad().data(), other.memory_.space);
   }
 

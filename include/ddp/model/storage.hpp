@@ -24,13 +24,13 @@ struct Storage {
   bool is_device_span = false;
 
   [[nodiscard]] std::span<T> elements() const {
-    return {data, static_cast<std::size_t>(shape.size())};
+    return {data, data != nullptr ? static_cast<std::size_t>(shape.size()) : 0};
   }
 };
 
 template <class T>
 concept NumberArray = std::ranges::contiguous_range<T> && std::ranges::sized_range<T> &&
-                      Arithmetic<std::ranges::range_value_t<T>>;
+                      Numeric<std::ranges::range_value_t<T>>;
 
 /// Makes a type nameable in `visit`. This template covers single numbers and contiguous ranges of
 /// them. An adapter such as `ddp/eigen.hpp` specialises it, with the same two members.
@@ -40,7 +40,7 @@ struct StorageTraits {
   static constexpr bool is_view = std::ranges::enable_borrowed_range<S>;
 
   template <class Object>
-    requires NumberArray<Object> || Arithmetic<Object>
+    requires NumberArray<Object> || Numeric<Object>
   static auto describe(Object& object) {
     if constexpr (NumberArray<Object>) {
       auto* data = std::ranges::data(object);

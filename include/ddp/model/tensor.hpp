@@ -10,6 +10,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/buffer.hpp"
+#include "ddp/model/lease.hpp"
 #include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
@@ -29,6 +30,9 @@ struct Tensor {
   bool is_trained = false;
   ParameterOptions options{};
   ParameterMemory* movable = nullptr;  // Set for a `Parameter`.
+  const Lease* lease = nullptr;        // If set, `grad` is empty, and perhaps `value`.
+
+  [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
 };
 
 template <class T>
@@ -78,8 +82,16 @@ Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
   tensor.is_trained = true;
   tensor.options = options;
   tensor.movable = movable;
+  if (movable != nullptr) tensor.lease = movable->lease.get();
   return tensor;
 }
+
+/// Passes each visit on as a `Tensor`.
+struct ErasingSink {
+  FunctionRef<void(const Name&, const Tensor&)> next;
+
+  void operator()(const Name& name, const auto& visited) const { next(name, erase(name, visited)); }
+};
 
 /// A model without its static type. From here on, nothing is instantiated for each model.
 class ModelRef {
@@ -96,9 +108,7 @@ class ModelRef {
  private:
   template <class M>
   static void walk_as(const void* model, Sink sink) {
-    const auto typed = [&](const Name& name, const auto& visited) {
-      sink(name, erase(name, visited));
-    };
+    const ErasingSink typed{sink};
     // `M` carries whatever constness the model had.
     Visitor{typed}.walk(*static_cast<M*>(const_cast<void*>(model)));  // NOLINT(*-const-cast)
   }

@@ -33,20 +33,23 @@ struct IgnoreTensors {
   void operator()(const Name& /*name*/, const auto& /*tensor*/) const {}
 };
 
-template <class T>
+template <class T, class Sink>
 concept HasMemberVisitor =
-    requires(T& model, Visitor<IgnoreTensors>& visit) { model.visit_parameters(visit); };
+    requires(T& model, Visitor<Sink>& visit) { model.visit_parameters(visit); };
 
-template <class T>
+template <class T, class Sink>
 concept HasFreeVisitor =
-    requires(T& model, Visitor<IgnoreTensors>& visit) { visit_parameters(model, visit); };
+    requires(T& model, Visitor<Sink>& visit) { visit_parameters(model, visit); };
+
+template <class T, class Sink>
+concept HasVisitor = HasMemberVisitor<T, Sink> || HasFreeVisitor<T, Sink>;
 
 }  // namespace detail
 
 /// A type that names its tensors: through a member `visit_parameters(visit)`, or a free function
 /// `visit_parameters(model, visit)` that argument-dependent lookup finds.
 template <class T>
-concept Model = detail::HasMemberVisitor<T> || detail::HasFreeVisitor<T>;
+concept Model = detail::HasVisitor<T, detail::IgnoreTensors>;
 
 namespace detail {
 
@@ -70,9 +73,9 @@ class Visitor {
   /// Visits the tensors of a whole model.
   template <class M>
   void walk(M& model) {
-    if constexpr (HasMemberVisitor<M>) {
+    if constexpr (HasMemberVisitor<M, Sink>) {
       model.visit_parameters(*this);
-    } else if constexpr (HasFreeVisitor<M>) {
+    } else if constexpr (HasFreeVisitor<M, Sink>) {
       visit_parameters(model, *this);
     } else {
       static_assert(never<M>,
@@ -128,7 +131,7 @@ class Visitor {
       visit_parameter(name, child, {});
     } else if constexpr (is_buffer<std::remove_const_t<Child>>) {
       (*sink_)(name, child);
-    } else if constexpr (Model<Child>) {
+    } else if constexpr (HasVisitor<Child, Sink>) {
       below(name).walk(child);
     } else if constexpr (std::ranges::range<Child> && !Describable<Child>) {
       std::int64_t index = 0;
@@ -146,10 +149,11 @@ class Visitor {
   template <class T>
   void visit_parameter(const Name& name, Parameter<T>& parameter,
                        const ParameterOptions& options) const {
-    (*sink_)(name, VisitedParameter<T>{{parameter.value().data(), parameter.shape()},
-                                       {parameter.grad().data(), parameter.shape()},
+    ParameterMemory& memory = ParameterAccess::memory(parameter);  // Leased memory is left alone.
+    (*sink_)(name, VisitedParameter<T>{{memory.value.as<T>().data(), parameter.shape()},
+                                       {memory.grad.as<T>().data(), parameter.shape()},
                                        options,
-                                       &ParameterAccess::memory(parameter)});
+                                       &memory});
   }
 
   [[nodiscard]] Visitor below(const Name& name) const {

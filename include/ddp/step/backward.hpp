@@ -1,18 +1,12 @@
 #pragma once
 
-#include <cstddef>
 #include <mutex>
-#include <span>
 #include <type_traits>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/detail/meta.hpp"
-#include "ddp/model/name.hpp"
-#include "ddp/model/parameter.hpp"
-#include "ddp/model/storage.hpp"
-#include "ddp/model/tensor.hpp"
-#include "ddp/model/visitor.hpp"
 #include "ddp/step/loss.hpp"
+#include "ddp/step/named.hpp"
+#include "ddp/step/value_guard.hpp"
 
 namespace ddp {
 
@@ -20,51 +14,49 @@ namespace ddp {
 /// backward pass can live in a source file of its own.
 class Backward {
  public:
-  using Listener = detail::FunctionRef<void(std::span<const std::byte> gradient)>;
+  using Listener = detail::FunctionRef<void(const detail::Named& gradient)>;
 
   /// A pass that no trainer listens to, for running a backward pass alone, as a gradient check
   /// does.
   Backward() = default;
 
   /// Trainers make these.
-  Backward(Listener listener, float loss_scale) : listener_{listener}, loss_scale_{loss_scale} {}
+  Backward(Listener listener, detail::ValueLender* lender, float loss_scale)
+      : listener_{listener}, lender_{lender}, loss_scale_{loss_scale} {}
+
+  // NOLINTBEGIN(cppcoreguidelines-missing-std-forward): arguments are named, never consumed.
 
   /// Says that this closure will not touch these gradients again, so they may travel now. Each
-  /// argument is a gradient, a `Parameter`, or a whole sub-model. Any thread may call it.
+  /// argument is a gradient, a `Parameter`, a sub-model or a range of those. Any thread may call
+  /// it.
   ///
   /// Throws for a gradient that is not the model's, or that was announced before. It is ignored
   /// for a tied tensor.
   template <class... Gradients>
-  void ready(Gradients&&... gradients) {  // NOLINT(cppcoreguidelines-missing-std-forward)
+  void ready(Gradients&&... gradients) {
     const std::lock_guard lock{mutex_};
-    (announce(gradients), ...);
+    (detail::for_each_named(gradients, listener_), ...);
   }
+
+  /// Under `Zero3`, gathers the values of these `Parameter`s and sub-models, which then exist while
+  /// the guard lives. Ranks may use different ones. It costs nothing at the other stages.
+  template <class... Parts>
+  ValueGuard use(Parts&&... parts) {
+    if (lender_ == nullptr) return {};
+    const std::lock_guard lock{mutex_};
+    return {*lender_, [&](auto action) { detail::for_each_lease(action, parts...); }};
+  }
+
+  // NOLINTEND(cppcoreguidelines-missing-std-forward)
 
   /// The closure adds the derivative of this times its summed loss. It is a power of two.
   [[nodiscard]] float loss_scale() const { return loss_scale_; }
 
  private:
-  template <class G>
-  void announce(G& gradient) {
-    if constexpr (detail::is_parameter<std::remove_const_t<G>>) {
-      listener_(std::as_bytes(gradient.grad()));
-    } else if constexpr (Model<G>) {
-      detail::ModelRef{gradient}.walk(
-          [&](const detail::Name& /*name*/, const detail::Tensor& tensor) {
-            listener_(tensor.grad);
-          });
-    } else if constexpr (detail::Describable<G>) {
-      listener_(std::as_bytes(detail::storage_of(gradient).elements()));
-    } else {
-      static_assert(detail::never<G>,
-                    "ddp: ready(...) takes gradients as they were given to visit, ddp::Parameters, "
-                    "and sub-models. For Eigen objects, include <ddp/eigen.hpp>.");
-    }
-  }
-
-  static constexpr auto ignore = [](std::span<const std::byte> /*gradient*/) {};
+  static constexpr auto ignore = [](const detail::Named& /*gradient*/) {};
 
   Listener listener_ = ignore;
+  detail::ValueLender* lender_ = nullptr;
   float loss_scale_ = 1;
   std::mutex mutex_;
 };

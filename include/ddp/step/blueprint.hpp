@@ -3,11 +3,11 @@
 #include <span>
 #include <string>
 
-#include "ddp/detail/data_type.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
+#include "ddp/step/formats.hpp"
 #include "ddp/step/placement.hpp"
 
 namespace ddp::detail {
@@ -28,13 +28,24 @@ std::string describe_policies(TypeList<Policies...> /*policies*/) {
   return (concat("the policy ", type_name<Policies>(), "\n") + ...);
 }
 
-inline void require_type(std::span<const Descriptor> tensors, DataType expected) {
+inline void require_types(std::span<const Descriptor> tensors, std::span<const Format> formats) {
   for (const Descriptor& tensor : tensors) {
-    if (tensor.is_trained && tensor.type != expected) {
-      throw_error("'", tensor.name, "' holds ", tensor.type,
-                  ", but the trainer's precision is for ", expected,
-                  "; use ddp::Fp32 for a model of float, and ddp::Fp64 for double");
-    }
+    if (!tensor.is_trained || tensor.type == formats.front().value ||
+        tensor.type == formats.back().value)
+      continue;
+    throw_error("'", tensor.name, "' holds ", tensor.type, ", but the trainer's precision is for ",
+                formats.front().value,
+                "; use ddp::Fp32 for float, ddp::Fp64 for double, ddp::Bf16 for bfloat16 or "
+                "ddp::Fp16 for float16");
+  }
+}
+
+inline void require_parameters(std::span<const Descriptor> tensors) {
+  for (const Descriptor& tensor : tensors) {
+    if (!tensor.is_trained || tensor.movable != nullptr) continue;
+    throw_error(
+        "'", tensor.name,
+        "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a ddp::Parameter");
   }
 }
 

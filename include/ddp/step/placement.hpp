@@ -15,52 +15,66 @@
 #include "ddp/model/layout.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/policy/bucket/concept.hpp"
+#include "ddp/step/formats.hpp"
 
 namespace ddp::detail {
 
-/// Where each trained tensor goes in the arena. The tensors of a bucket are adjacent, so a bucket
-/// is one array, and the buckets lie in their order of travel.
+/// Which of the equal parts of every bucket a rank owns.
+struct Share {
+  int index = 0;
+  int parts = 1;
+};
+
+/// Where each trained tensor goes. The tensors of a bucket are of one kind and lie end to end, so a
+/// bucket is one array. The buckets are in their order of travel.
 class Placement {
  public:
   struct Slot {
     std::size_t tensor;  // In the layout.
     std::size_t bucket;
     std::size_t group;
-    std::int64_t offset;
-  };
-
-  struct Bucket {
-    std::size_t first_slot;
-    std::size_t slots;
-    std::int64_t offset;
+    std::int64_t offset;  // In the bucket.
     std::int64_t size;
   };
 
+  struct Bucket {
+    std::size_t index;
+    std::size_t kind;
+    Format format;
+    std::vector<Slot> slots{};
+    /// In elements, padded so that each part is a whole number of granules.
+    std::int64_t size = 0;
+    std::int64_t own_start = 0;
+    std::int64_t own_size = 0;
+  };
+
   template <BucketPolicy Policy>
-  Placement(std::span<const Descriptor> tensors, const Policy& policy) {
+  Placement(std::span<const Descriptor> tensors, const Policy& policy,
+            std::span<const Format> formats, Share share)
+      : formats_{formats}, slots_(tensors.size()) {
     const std::vector<std::size_t> order = backward_order(tensors);
     std::vector<BucketContext::Gradient> gradients;
     gradients.reserve(order.size());
     for (const std::size_t i : order) {
-      gradients.push_back({tensors[i].name, static_cast<std::int64_t>(tensors[i].grad.size())});
+      gradients.push_back({tensors[i].name, static_cast<std::int64_t>(tensors[i].bytes())});
     }
     const BucketPlan plan = policy.plan(BucketContext{gradients});
     require_each_once(plan, gradients);
-    place(plan, order, tensors);
+    place(plan, order, tensors, share);
   }
 
-  [[nodiscard]] std::span<const Slot> slots() const { return slots_; }
+  [[nodiscard]] std::span<const Format> formats() const { return formats_; }
+  /// Requires a trained tensor.
+  [[nodiscard]] const Slot& slot_of(std::size_t tensor) const { return slots_[tensor]; }
   [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
   /// The distinct options among the parameters.
   [[nodiscard]] std::span<const ParameterOptions> groups() const { return groups_; }
-  /// The elements of the whole arena, with padding.
-  [[nodiscard]] std::int64_t size() const { return size_; }
-
   /// One line for each slot, with all that must be alike on every rank.
   [[nodiscard]] std::string describe(std::span<const Descriptor> tensors) const {
     std::string text;
-    for (const Slot& slot : slots_) {
-      text += concat("'", tensors[slot.tensor].name, "' in bucket ", slot.bucket, "\n");
+    for (const Bucket& bucket : buckets_) {
+      for (const Slot& slot : bucket.slots)
+        text += concat("'", tensors[slot.tensor].name, "' in bucket ", slot.bucket, "\n");
     }
     return text;
   }
@@ -96,27 +110,42 @@ class Placement {
     }
   }
 
+  /// A planned bucket that mixes kinds becomes one for each.
   void place(const BucketPlan& plan, std::span<const std::size_t> order,
-             std::span<const Descriptor> tensors) {
-    std::map<std::pair<bool, double>, std::size_t> known_groups;
+             std::span<const Descriptor> tensors, Share share) {
     for (const auto& members : plan) {
-      const std::int64_t start = size_;
-      for (const std::size_t i : members) {
-        const Descriptor& tensor = tensors[order[i]];
-        const auto [group, is_new] = known_groups.try_emplace(
-            {tensor.options.weight_decay, tensor.options.lr_scale}, groups_.size());
-        if (is_new) groups_.push_back(tensor.options);
-        slots_.push_back({order[i], buckets_.size(), group->second, size_});
-        size_ += round_up(tensor.shape.size(), granule);
+      for (std::size_t kind = 0; kind < formats_.size(); ++kind) {
+        Bucket bucket{buckets_.size(), kind, formats_[kind]};
+        for (const std::size_t i : members) {
+          if (tensors[order[i]].type == bucket.format.value)
+            add_slot(order[i], tensors[order[i]], bucket);
+        }
+        bucket.own_size =
+            round_up<std::int64_t>(divide_up<std::int64_t>(bucket.size, share.parts), granule);
+        bucket.own_start = bucket.own_size * share.index;
+        bucket.size = bucket.own_size * share.parts;
+        if (!bucket.slots.empty()) buckets_.push_back(std::move(bucket));
       }
-      buckets_.push_back({slots_.size() - members.size(), members.size(), start, size_ - start});
     }
   }
 
+  void add_slot(std::size_t index, const Descriptor& tensor, Bucket& bucket) {
+    const auto [group, is_new] = known_groups_.try_emplace(
+        {tensor.options.weight_decay, tensor.options.lr_scale}, groups_.size());
+    if (is_new) groups_.push_back(tensor.options);
+    slots_[index] = {index, bucket.index, group->second, bucket.size, tensor.shape.size()};
+    bucket.slots.push_back(slots_[index]);
+    bucket.size += round_up(tensor.shape.size(), granule);
+  }
+
+  std::span<const Format> formats_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   std::vector<ParameterOptions> groups_;
-  std::int64_t size_ = 0;
+  std::map<std::pair<bool, double>, std::size_t> known_groups_;
 };
+
+using Slot = Placement::Slot;
+using Bucket = Placement::Bucket;
 
 }  // namespace ddp::detail

@@ -9,6 +9,7 @@
 
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
+#include "ddp/step/named.hpp"
 #include "ddp/step/placement.hpp"
 
 namespace ddp::detail {
@@ -17,15 +18,21 @@ namespace ddp::detail {
 /// finish gradients in any order, but must reduce them in the same one.
 class Readiness {
  public:
+  Readiness() = default;
+
+  /// The layout's `Parameter`s must have moved already.
   Readiness(const Layout& layout, const Placement& placement)
-      : announced_(layout.tensors().size()), members_(placement.buckets().size()) {
-    for (const Placement::Slot& slot : placement.slots()) {
-      const Descriptor& tensor = layout.tensors()[slot.tensor];
-      if (tensor.grad.empty()) continue;
-      by_gradient_.emplace(tensor.grad.data(), slot);
-      ++members_[slot.bucket];
+      : layout_{&layout},
+        placement_{&placement},
+        announced_(layout.tensors().size()),
+        members_(placement.buckets().size()) {
+    for (const Bucket& bucket : placement.buckets()) {
+      for (const Slot& slot : bucket.slots) {
+        const std::span<const std::byte> gradient = layout.tensors()[slot.tensor].grad;
+        if (!gradient.empty()) by_gradient_.emplace(gradient.data(), slot.tensor);
+        if (slot.size > 0) ++members_[slot.bucket];
+      }
     }
-    restart();
   }
 
   /// Call before each closure.
@@ -35,45 +42,55 @@ class Readiness {
     next_bucket_ = 0;
   }
 
-  void announce(std::span<const std::byte> gradient, const Layout& layout) {
-    if (gradient.empty()) return;
-    const auto found = by_gradient_.find(gradient.data());
-    if (found == by_gradient_.end()) throw_unknown(gradient, layout);
-    const Placement::Slot& slot = found->second;
-    const Descriptor& tensor = layout.tensors()[slot.tensor];
-    if (gradient.size() != tensor.grad.size()) throw_unknown(gradient, layout);
+  /// `found` is the tensor, if the caller knows it from a gradient that has no fixed place.
+  void announce(const Named& gradient, std::optional<std::size_t> found) {
+    if (gradient.memory.empty() && gradient.lease == nullptr) return;
+    const std::size_t index = identify(gradient, found);
+    const Descriptor& tensor = layout_->tensors()[index];
     if (tensor.is_tied) return;
-    if (announced_[slot.tensor]) {
+    if (announced_[index])
       throw_error("ready() was called twice for '", tensor.name, "' in one closure");
-    }
-    announced_[slot.tensor] = true;
-    --missing_[slot.bucket];
+    announced_[index] = true;
+    --missing_[placement_->slot_of(index).bucket];
   }
 
   /// Call when the closure has returned.
   void announce_all() { std::fill(missing_.begin(), missing_.end(), 0); }
 
   /// The next bucket, if it is complete. Each comes once.
-  std::optional<std::size_t> release() {
-    if (next_bucket_ == missing_.size() || missing_[next_bucket_] > 0) return std::nullopt;
-    return next_bucket_++;
+  const Bucket* release() {
+    if (next_bucket_ == missing_.size() || missing_[next_bucket_] > 0) return nullptr;
+    return &placement_->buckets()[next_bucket_++];
   }
 
  private:
-  [[noreturn]] static void throw_unknown(std::span<const std::byte> given, const Layout& layout) {
-    layout.require_unmoved();
-    for (const Descriptor& tensor : layout.tensors()) {
-      if (tensor.value.data() == given.data()) {
+  [[nodiscard]] std::size_t identify(const Named& gradient,
+                                     std::optional<std::size_t> found) const {
+    const std::span<const Descriptor> tensors = layout_->tensors();
+    if (gradient.lease != nullptr) {
+      const std::size_t index = gradient.lease->tensor();
+      if (index < tensors.size() && tensors[index].lease == gradient.lease) return index;
+    } else if (const auto known = by_gradient_.find(gradient.memory.data());
+               known != by_gradient_.end()) {
+      found = known->second;
+    }
+    if (found && gradient.memory.size() == tensors[*found].bytes()) return *found;
+
+    layout_->require_unmoved();
+    if (found)
+      throw_error("ready() takes whole gradients, but was given a part of '", tensors[*found].name,
+                  "'");
+    for (const Descriptor& tensor : tensors) {
+      if (!tensor.value.empty() && tensor.value.data() == gradient.memory.data()) {
         throw_error("ready() takes gradients, but was given the value of '", tensor.name, "'");
-      }
-      if (tensor.grad.data() == given.data()) {
-        throw_error("ready() takes whole gradients, but was given a part of '", tensor.name, "'");
       }
     }
     throw_error("ready() was given an unknown gradient: the model's visitor does not name it");
   }
 
-  std::unordered_map<const std::byte*, Placement::Slot> by_gradient_;
+  const Layout* layout_ = nullptr;
+  const Placement* placement_ = nullptr;
+  std::unordered_map<const std::byte*, std::size_t> by_gradient_;
   std::vector<bool> announced_;
   std::vector<std::size_t> members_;  // For each bucket, its gradients that are not empty.
   std::vector<std::size_t> missing_;

@@ -2,151 +2,221 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <limits>
+#include <optional>
 #include <span>
-#include <vector>
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
-#include "ddp/device/memory.hpp"
-#include "ddp/device/rule.hpp"
-#include "ddp/device/segment.hpp"
 #include "ddp/model/layout.hpp"
-#include "ddp/policy/communicator/channel.hpp"
-#include "ddp/policy/communicator/concept.hpp"
-#include "ddp/policy/stream/stream.hpp"
-#include "ddp/step/arena.hpp"
+#include "ddp/model/lease.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/step/backend.hpp"
+#include "ddp/step/backward.hpp"
+#include "ddp/step/loss.hpp"
+#include "ddp/step/memory_report.hpp"
+#include "ddp/step/named.hpp"
 #include "ddp/step/placement.hpp"
+#include "ddp/step/readiness.hpp"
 #include "ddp/step/residence.hpp"
+#include "ddp/step/state/site.hpp"
+#include "ddp/step/state/stores.hpp"
+#include "ddp/step/state/updater.hpp"
 #include "ddp/step/step_plan.hpp"
-#include "ddp/world/call_log.hpp"
+#include "ddp/step/value_guard.hpp"
+#include "ddp/world/star.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
-/// One rank's whole copy of the training state, and the moves of data that a step makes on it.
-/// The trainer says when; this says how, through the communicator and its device.
-template <Communicator C, class Rule, class T>
+/// One closure, as a replica runs it.
+struct Pass {
+  FunctionRef<Loss(Backward&)> closure;
+  /// Whether it is this rank's last in the step.
+  bool is_last = true;
+  float loss_scale = 1;
+};
+
+/// One rank's training state, and the moves of data that a step makes on it. The trainer says
+/// when; this says how, at one stage of sharding.
+template <Sharding S>
 class Replica {
  public:
-  /// Collective. Moves the layout's `Parameter`s into the arena.
-  Replica(World& world, C& communicator, Stream compute, Layout& layout, const Placement& placement)
-      : world_{&world},
-        device_{DeviceContext{&supervisor_of(world), compute.handle}},
-        channel_{communicator, device_},
-        arena_{device_.space(), layout, placement, channel_.allocate(bytes(placement.size()))},
-        state_pitch_{placement.size() + state_gap},
-        state_{device_.space().allocate(bytes(state_pitch_) * Rule::states)},
-        sum_of_squares_{device_.space().allocate(sizeof(double))} {
-    require_reachable(device_, layout.tensors());
-    device_.prepare({placement.size(), placement.groups().size() * Rule::coefficients});
-  }
+  /// Collective. It only allocates, so nothing is in flight if it throws.
+  Replica(const Site& site, RuleSize rule)
+      : site_{site},
+        stores_{site},
+        updater_{
+            site, rule,
+            [&](const Slot& slot, std::int64_t index) { return stores_.values.at(slot, index); },
+            [&](const Bucket& bucket) { return stores_.gradients.reduced(bucket); }} {}
 
-  Replica(const Replica&) = delete;
-  Replica& operator=(const Replica&) = delete;
-  ~Replica() = default;
-
-  /// Collective. All ranks take rank 0's.
-  void broadcast_values(const Layout& layout) {
-    broadcast([&](const auto& send) {
-      send(arena_.parameter_values());
-      for (const Descriptor& tensor : layout.tensors()) {
-        if (tensor.is_trained && tensor.movable == nullptr) send(tensor.value);
-      }
-    });
-  }
-
-  /// Collective. A buffer that is not on the device goes through the world.
-  void broadcast_buffers(const Layout& layout) {
-    std::vector<std::span<std::byte>> on_device;
-    for (const Descriptor& tensor : layout.tensors()) {
-      if (tensor.is_trained || tensor.value.empty()) continue;
-      if (device_.gpu_of(tensor.value.data(), tensor.is_device_span) == device_.space().gpu()) {
-        on_device.push_back(tensor.value);
-      } else {
-        copy_bytes(world_->broadcast(tensor.value), tensor.value.data());
+  /// Collective. Moves the layout's `Parameter`s in, and gives all ranks rank 0's values and
+  /// buffers.
+  void adopt(Layout& layout) {
+    require_reachable(*site_.backend, layout.tensors());
+    if constexpr (S::shards_values) stores_.values.take_from_model();
+    for (const Bucket& bucket : site_.buckets()) {
+      for (const Slot& slot : bucket.slots) {
+        if (site_.is_parameter(slot)) layout.rehome(slot.tensor, memory_for(bucket, slot));
       }
     }
-    broadcast([&](const auto& send) {
-      for (const std::span<std::byte> buffer : on_device) send(buffer);
-    });
+    readiness_ = {layout, *site_.placement};
+    broadcast_buffers(*site_.world, *site_.backend, layout.tensors());
+    values_changed();
   }
 
-  void zero_gradients() { device_.template zero<T>(arena_.zeroing()); }
-
-  /// Starts to reduce a bucket whose gradients are final, and returns at once.
-  void send(std::size_t bucket) {
-    device_.template assign<T>(arena_.packing(bucket));
-    device_.communicate(reduce_, bucket);
+  /// Collective. All ranks take rank 0's values, and the master weights follow.
+  void values_changed() {
+    stores_.values.broadcast();
+    updater_.adopt_values();
+    await_device();
   }
 
-  void await_buckets() { device_.await_communication(); }
-
-  /// After a failure: returns when no bucket is in flight any more.
-  void abandon_buckets() {
-    channel_.abort();
-    device_.abandon_communication();
+  /// Collective if gradients are sharded.
+  Loss run(const Pass& pass) {
+    if constexpr (S::shards_gradients) does_any_rank_run(true);
+    return run_here(pass);
   }
 
-  /// One pass for the norm of the reduced gradient, and one for all the rest.
-  Decision update(const StepPlan& plan) {
-    double* sum = sum_of_squares_.as<double>().data();
-    device_.template measure<T>(arena_.updating(), sum);
-    device_.decide(sum, {plan.total().count, plan.max_norm(), std::numeric_limits<T>::max()});
-    device_.template update<Rule>(UpdateJob<T>{.segments = arena_.updating(),
-                                               .state = state_.as<T>().data(),
-                                               .state_pitch = state_pitch_,
-                                               .coefficients = plan.coefficients()});
-    return finish();
+  /// Collective. After this rank's last closure, which may not have been known to be the last.
+  /// Where every pass communicates, the rank goes along with those that its peers have left.
+  void complete_gradients(bool has_run_last) {
+    const auto nothing = [](Backward& /*pass*/) { return Loss{}; };
+    if constexpr (S::shards_gradients) {
+      while (does_any_rank_run(false)) run_here({nothing});
+    } else if (!has_run_last) {
+      run_here({nothing});
+    }
+    supervisor_of(*site_.world).enter(site_.call("step"));
+    stores_.gradients.complete();
+  }
+
+  /// Collective. One pass over memory for the norm of the reduced gradient, and one for the rest.
+  Decision update(const StepPlan& plan, double loss_scale) {
+    const std::span<std::byte> sum_of_squares = updater_.measure();
+    if constexpr (S::shards_state) site_.backend->run({Exchange::Kind::sum, sum_of_squares});
+    updater_.update(plan, loss_scale);
+    stores_.values.publish();
+    return site_.backend->finish();
+  }
+
+  /// Collective. Runs `body` while the listed values exist, and keeps what rank 0 wrote to them.
+  void with_values(ValueLender::List list, FunctionRef<void()> body)
+    requires(S::shards_values)
+  {
+    {
+      const ValueGuard guard{stores_.lockstep, list};
+      stores_.values.await_whole();
+      await_device();
+      body();
+      stores_.values.broadcast();
+      await_device();
+    }
+    stores_.lockstep.tidy();
+  }
+
+  /// Lists every tensor, for `with_values`.
+  void for_each_own_lease(FunctionRef<void(const Lease&)> action) const {
+    for (const Descriptor& tensor : site_.layout->tensors()) {
+      if (tensor.lease != nullptr) action(*tensor.lease);
+    }
+  }
+
+  [[nodiscard]] MemoryReport memory() const {
+    MemoryReport report;
+    stores_.values.add_to(report);
+    stores_.gradients.add_to(report);
+    updater_.add_to(report);
+    return report;
   }
 
  private:
-  /// Keeps the state arrays of a model of round size from competing for the same cache sets.
-  static constexpr std::int64_t state_gap = 17 * granule;
-
-  static std::size_t bytes(std::int64_t elements) {
-    return static_cast<std::size_t>(elements) * sizeof(T);
-  }
-
-  Decision finish() {
-    const Decision decision = device_.finish();
-    channel_.throw_if_failed();
-    return decision;
-  }
-
-  /// Gives all ranks rank 0's copy of each array that `list` passes to its argument.
-  void broadcast(const auto& list) {
-    const auto task = [&](std::size_t /*unused*/) {
-      in_lane([&] { list([&](std::span<std::byte> data) { channel_.broadcast(data); }); });
-    };
-    device_.communicate(task, 0);
-    device_.await_communication();
-    finish();
-  }
-
-  /// A failure in the communication lane must reach the peers without waiting for the closure.
-  void in_lane(FunctionRef<void()> call) const {
-    const UnloggedCalls part_of_the_trainers_call;
-    supervisor_of(*world_).guard(call);
-  }
-
-  struct Reduce {
-    Replica* replica;
-    void operator()(std::size_t bucket) const {
-      replica->in_lane([&] { replica->channel_.reduce(replica->arena_.bucket(bucket)); });
+  [[nodiscard]] ParameterMemory memory_for(const Bucket& bucket, const Slot& slot) const {
+    ParameterMemory memory{
+        .value = stores_.values.memory_of(slot), .grad = {}, .space = site_.backend->space()};
+    if constexpr (S::shards_gradients) {
+      memory.lease = stores_.leases[slot.tensor];
+    } else {
+      memory.grad = stores_.gradients.memory_of(bucket, slot);
     }
-  };
+    return memory;
+  }
 
-  World* world_;
-  typename C::Device device_;
-  Channel<C> channel_;
-  Arena<T> arena_;
-  std::int64_t state_pitch_;
-  Memory state_;
-  Memory sum_of_squares_;
-  Reduce reduce_{this};
+  void await_device() {
+    site_.backend->await_all();
+    site_.backend->finish();
+  }
+
+  bool does_any_rank_run(bool does_this_one) {
+    const auto either = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+      total.front() |= part.front();
+    };
+    return read_as<bool>(
+        star_of(*site_.world)
+            .combine(site_.call("accumulate or step"), bytes_of(does_this_one), either));
+  }
+
+  /// The model's storage is looked at before each time that it is touched.
+  Loss run_here(const Pass& pass) {
+    const bool sends = pass.is_last || S::shards_gradients;
+    const auto on_ready = [&](const Named& gradient) {
+      readiness_.announce(gradient, locate(gradient));
+      if (sends) send_complete_buckets();
+    };
+    site_.layout->require_unmoved();
+    Backward backward{on_ready, begin_pass(), pass.loss_scale};
+    const Loss loss = pass.closure(backward);
+    site_.layout->require_unmoved();
+    readiness_.announce_all();
+    if (sends) send_complete_buckets();
+    end_pass(pass);
+    return loss;
+  }
+
+  [[nodiscard]] std::optional<std::size_t> locate(const Named& gradient) const {
+    if constexpr (S::shards_gradients) {
+      if (!gradient.memory.empty()) return stores_.gradients.tensor_at(gradient.memory.data());
+    }
+    return std::nullopt;
+  }
+
+  ValueLender* begin_pass() {
+    readiness_.restart();
+    stores_.gradients.begin_pass();
+    if constexpr (S::shards_values) {
+      stores_.lockstep.begin_pass();
+      return &stores_.lockstep;
+    } else {
+      return nullptr;
+    }
+  }
+
+  void send_complete_buckets() {
+    while (const Bucket* bucket = readiness_.release()) {
+      if constexpr (S::shards_values) {
+        stores_.lockstep.mark_sendable();
+      } else {
+        stores_.gradients.send(*bucket);
+      }
+    }
+  }
+
+  void end_pass(const Pass& pass) {
+    if constexpr (S::shards_values) stores_.lockstep.end_pass();
+    if constexpr (S::shards_gradients) {
+      stores_.gradients.end_pass();
+      site_.backend->await_all();
+    } else if (!pass.is_last) {
+      stores_.gradients.hold();
+    }
+  }
+
+  Site site_;
+  Stores<S> stores_;
+  Updater updater_;
+  Readiness readiness_;
 };
 
 }  // namespace ddp::detail

@@ -3,17 +3,18 @@
 #include <cstddef>
 #include <span>
 
-#include "ddp/device/concept.hpp"
+#include "ddp/detail/bytes.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
+#include "ddp/step/backend.hpp"
+#include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
 /// Throws, naming the tensor, if the model owns storage that the device's kernels cannot reach. A
 /// buffer may always be on the host.
-template <Device D>
-void require_reachable(const D& device, std::span<const Descriptor> tensors) {
+inline void require_reachable(const Backend& device, std::span<const Descriptor> tensors) {
   const int own = device.space().gpu();
   for (const Descriptor& tensor : tensors) {
     for (const std::span<const std::byte> part : {tensor.value, tensor.grad}) {
@@ -33,6 +34,19 @@ void require_reachable(const D& device, std::span<const Descriptor> tensors) {
                   "; call ddp::select_gpu(world) before allocating");
     }
   }
+}
+
+/// Collective. All ranks take rank 0's. A buffer that is not on the device goes through the world.
+inline void broadcast_buffers(World& world, Backend& backend, std::span<const Descriptor> tensors) {
+  for (const Descriptor& tensor : tensors) {
+    if (tensor.is_trained || tensor.value.empty()) continue;
+    if (backend.gpu_of(tensor.value.data(), tensor.is_device_span) == backend.space().gpu()) {
+      backend.start({Exchange::Kind::broadcast, tensor.value});
+    } else {
+      copy_bytes(world.broadcast(tensor.value), tensor.value.data());
+    }
+  }
+  backend.await_all();
 }
 
 }  // namespace ddp::detail

@@ -4,8 +4,10 @@
 #include <cstring>
 #include <exception>
 #include <memory>
+#include <span>
 
 #include "ddp/device/context.hpp"
+#include "ddp/device/cpu/move.hpp"
 #include "ddp/device/cpu/norm.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/update.hpp"
@@ -39,9 +41,8 @@ class Cpu {
     return is_device_span ? 0 : detail::MemorySpace::host;
   }
 
-  void communicate(detail::Worker::Task task, std::size_t argument) {
-    worker_->submit(task, argument);
-  }
+  void communicate(detail::Worker::Task task) { worker_->submit(task); }
+  void await_task(std::size_t number) { worker_->await(number); }
 
   void await_communication() {
     if (const std::exception_ptr failure = worker_->drain()) std::rethrow_exception(failure);
@@ -54,17 +55,14 @@ class Cpu {
     detail::zero_targets(segments, sizeof(T));
   }
 
-  template <class T>
-  static void assign(const detail::Segments& segments) {
-    for (const detail::Segment& segment : segments) {
-      std::memcpy(segment.target, segment.source,
-                  static_cast<std::size_t>(segment.size) * sizeof(T));
-    }
+  template <class To, class From, detail::Store How>
+  static void move(const detail::Segments& segments) {
+    detail::move_sources<To, From, How>(segments);
   }
 
   template <class T>
-  static void measure(const detail::Segments& segments, double* sum) {
-    *sum = detail::sum_of_squares<T>(segments);
+  static void measure(const detail::Segments& segments, double* sum, detail::Store how) {
+    *sum = detail::sum_of_squares<T>(segments) + (how == detail::Store::add ? *sum : 0);
   }
 
   void decide(const double* sum_of_squares, const detail::DecisionInputs& inputs) {
@@ -72,9 +70,14 @@ class Cpu {
     decision_ = detail::decide(*sum_of_squares, inputs);
   }
 
-  template <class Rule, class T>
-  void update(const detail::UpdateJob<T>& job) {
-    detail::UpdateKernel<Rule, T> kernel{job, decision_.grad_factor};
+  template <class T>
+  void set_coefficients(std::span<const double> coefficients) {
+    coefficients_ = coefficients;
+  }
+
+  template <class Rule, class Value, class Grad>
+  void update(const detail::UpdateJob& job) {
+    detail::UpdateKernel<Rule, Value, Grad> kernel{job, coefficients_, decision_.grad_factor};
     if (decision_.update) detail::run_simd(kernel);
   }
 
@@ -82,6 +85,7 @@ class Cpu {
 
  private:
   std::unique_ptr<detail::Worker> worker_ = std::make_unique<detail::Worker>();
+  std::span<const double> coefficients_;
   detail::Decision decision_;
 };
 

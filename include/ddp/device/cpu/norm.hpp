@@ -6,10 +6,12 @@
 #include <cstdint>
 
 #include "ddp/detail/annotations.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/norm_order.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
@@ -30,11 +32,11 @@ struct SumOfSquaresKernel {
       for (std::int64_t i = 0, at = segment.offset; i < size; i += granule) {
         double* sums = &columns[static_cast<std::size_t>(at) % columns.size()];
         if (i + granule <= size) {
-          add_squares<Number>(elements + i, sums);
+          add_granule<Isa>(elements + i, sums);
         } else {
           std::array<T, granule> padded{};
           std::copy(elements + i, elements + size, padded.begin());
-          add_squares<Number>(padded.data(), sums);
+          add_granule<Isa>(padded.data(), sums);
         }
         at += granule;
         if (at % norm_tile == 0 || at == segments.stop) {
@@ -48,8 +50,22 @@ struct SumOfSquaresKernel {
   }
 
  private:
+  template <class Isa>
+  DDP_INLINE static void add_granule(const T* elements, double* sums) {
+    if constexpr (Narrow<T>) {
+      using Floats = Pack<float, Isa>;
+      std::array<float, granule> wide{};
+      DDP_UNROLL
+      for (std::size_t k = 0; k < granule; k += Floats::lanes)
+        Floats::load(elements + k).store(&wide[k]);
+      add_squares<Pack<double, Isa>>(wide.data(), sums);
+    } else {
+      add_squares<Pack<double, Isa>>(elements, sums);
+    }
+  }
+
   template <class Number>
-  DDP_INLINE static void add_squares(const T* elements, double* sums) {
+  DDP_INLINE static void add_squares(const Wide<T>* elements, double* sums) {
     DDP_UNROLL
     for (std::size_t k = 0; k < granule; k += Number::lanes) {
       const Number x = Number::widen(elements + k);

@@ -8,6 +8,7 @@
 #include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
@@ -25,7 +26,7 @@ struct SumKernel {
 
   template <class Isa>
   DDP_INLINE void run() const {
-    using Number = Pack<T, Isa>;
+    using Number = Pack<Wide<T>, Isa>;
     const SumJob local = job;  // Stores through `std::byte` could alias a member.
     std::size_t i = 0;
     for (; i + Number::lanes <= local.count; i += Number::lanes) {
@@ -46,7 +47,7 @@ struct SumKernel {
   }
 };
 
-/// Integers wrap around.
+/// Integers wrap around. 16-bit numbers are added as `float`s, and rounded once.
 template <class T>
 void sum_arrays(const SumJob& job) {
   if constexpr (std::signed_integral<T>) {

@@ -1,18 +1,24 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
-/// Divides by the count, clips and applies the rule, in one pass over memory.
-template <class Rule, class T>
+/// Unscales, divides by the count, clips, applies the rule and narrows, in one pass over memory.
+template <class Rule, class Value, class Grad>
 struct UpdateKernel {
-  UpdateJob<T> job;
+  using T = Wide<Value>;
+
+  UpdateJob job;
+  /// Those of each group in turn.
+  std::span<const double> coefficients;
   double grad_factor = 0;
 
   template <class Isa>
@@ -24,47 +30,47 @@ struct UpdateKernel {
   /// One segment's arrays and constants. It lives in registers.
   template <class Number>
   struct Loop {
-    T* value;
-    const T* grad;
+    Value* value;
+    const Grad* grad;
     T* state;
     std::size_t state_pitch;
     Number grad_factor;
     Number coefficients[Rule::coefficients];  // NOLINT(*-avoid-c-arrays): see `Element`.
 
+    [[nodiscard]] DDP_INLINE T* array(std::size_t k) const { return state + k * state_pitch; }
+
     /// Only the values can end within a vector: the arena's arrays are padded.
     DDP_INLINE void update(std::size_t at, std::size_t values) const {
-      typename Rule::template ElementOf<Number> element{Number::load(value + at, values),
-                                                        Number::load(grad + at) * grad_factor,
-                                                        {},
-                                                        coefficients};
+      typename Rule::template ElementOf<Number> element{
+          Narrow<Value> ? Number::load(array(Rule::states) + at) : Number::load(value + at, values),
+          Number::load(grad + at) * grad_factor,
+          {},
+          coefficients};
       DDP_UNROLL
-      for (std::size_t k = 0; k != Rule::states; ++k) {
-        element.state[k] = Number::load(state + k * state_pitch + at);
-      }
+      for (std::size_t k = 0; k != Rule::states; ++k)
+        element.state[k] = Number::load(array(k) + at);
 #if !defined(__CUDA_ARCH__)  // nvcc's pass for the GPU would refuse a rule on the host's vectors.
       Rule::Optimizer::update(element);
 #endif
       element.value.store(value + at, values);
+      if constexpr (Narrow<Value>) element.value.store(array(Rule::states) + at);
       DDP_UNROLL
-      for (std::size_t k = 0; k != Rule::states; ++k) {
-        element.state[k].store(state + k * state_pitch + at);
-      }
+      for (std::size_t k = 0; k != Rule::states; ++k) element.state[k].store(array(k) + at);
     }
   };
 
   template <class Number>
   DDP_INLINE void update(const Segment& segment) const {
-    Loop<Number> loop{static_cast<T*>(segment.target),
-                      static_cast<const T*>(segment.source),
-                      Rule::states > 0 ? job.state + segment.offset : nullptr,
+    Loop<Number> loop{static_cast<Value*>(segment.target),
+                      static_cast<const Grad*>(segment.source),
+                      job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
                       static_cast<std::size_t>(job.state_pitch),
                       grad_factor,
                       {}};
     const std::size_t first = static_cast<std::size_t>(segment.group) * Rule::coefficients;
     DDP_UNROLL
-    for (std::size_t k = 0; k != Rule::coefficients; ++k) {
-      loop.coefficients[k] = job.coefficients[first + k];
-    }
+    for (std::size_t k = 0; k != Rule::coefficients; ++k)
+      loop.coefficients[k] = coefficients[first + k];
 
     const auto size = static_cast<std::size_t>(segment.size);
     std::size_t at = 0;

@@ -52,9 +52,8 @@ class Cuda {
   }
 
   [[nodiscard]] cudaStream_t communication_stream() const { return lanes_.communication(); }
-  void communicate(detail::Worker::Task task, std::size_t argument) {
-    lanes_.communicate(task, argument);
-  }
+  void communicate(detail::Worker::Task task) { lanes_.communicate(task); }
+  void await_task(std::size_t number) { lanes_.await_task(number); }
   void await_communication() { lanes_.await_communication(); }
   void abandon_communication() { lanes_.abandon_communication(); }
 
@@ -64,28 +63,40 @@ class Cuda {
     detail::launch_zero<T>(segments, lanes_.compute());
   }
 
-  template <class T>
-  void assign(const detail::Segments& segments) {
+  template <class To, class From, detail::Store How>
+  void move(const detail::Segments& segments) {
     const detail::NvtxRange range{"ddp::pack"};
-    detail::launch_assign<T>(segments, lanes_.compute());
+    detail::launch_move<To, From, How>(segments, lanes_.compute());
   }
 
   template <class T>
-  void measure(const detail::Segments& segments, double* sum) {
+  void measure(const detail::Segments& segments, double* sum, detail::Store how) {
     const detail::NvtxRange range{"ddp::norm"};
-    detail::launch_measure<T>(segments, tiles_.as<double>().data(), sum, lanes_.compute());
+    detail::launch_measure<T>(segments, tiles_.as<double>().data(), sum, how, lanes_.compute());
   }
 
   void decide(const double* sum_of_squares, const detail::DecisionInputs& inputs) {
     detail::launch_decide({sum_of_squares, inputs, &mail(), decision()}, lanes_.compute());
   }
 
-  template <class Rule, class T>
-  void update(const detail::UpdateJob<T>& job) {
+  /// The last step's copy has left the pinned memory, since the host has waited since.
+  template <class T>
+  void set_coefficients(std::span<const double> coefficients) {
+    const detail::IeeeMode mode;
+    T* staged = staged_coefficients_.as<T>().data();
+    for (std::size_t i = 0; i < coefficients.size(); ++i)
+      staged[i] = static_cast<T>(coefficients[i]);
+    T* on_device = coefficients_.as<T>().data();
+    detail::check_cuda(cudaMemcpyAsync(on_device, staged, coefficients.size() * sizeof(T),
+                                       cudaMemcpyHostToDevice, lanes_.compute()),
+                       "copy the optimizer's coefficients");
+  }
+
+  template <class Rule, class Value, class Grad>
+  void update(const detail::UpdateJob& job) {
     const detail::NvtxRange range{"ddp::update"};
-    detail::launch_update<Rule, T>(
-        {job.segments, job.state, job.state_pitch, upload<T>(job.coefficients), decision()},
-        lanes_.compute());
+    detail::launch_update<Rule, Value, Grad>(
+        {job, coefficients_.as<std::byte>().data(), decision()}, lanes_.compute());
   }
 
   detail::Decision finish() {
@@ -99,20 +110,6 @@ class Cuda {
   [[nodiscard]] detail::StepMail& mail() const { return mail_.as<detail::StepMail>().front(); }
   [[nodiscard]] detail::Decision* decision() const {
     return decision_.as<detail::Decision>().data();
-  }
-
-  /// The last step's copy has left the pinned memory, since the host has waited since.
-  template <class T>
-  const T* upload(std::span<const double> coefficients) {
-    const detail::IeeeMode mode;
-    T* staged = staged_coefficients_.as<T>().data();
-    for (std::size_t i = 0; i < coefficients.size(); ++i)
-      staged[i] = static_cast<T>(coefficients[i]);
-    T* on_device = coefficients_.as<T>().data();
-    detail::check_cuda(cudaMemcpyAsync(on_device, staged, coefficients.size() * sizeof(T),
-                                       cudaMemcpyHostToDevice, lanes_.compute()),
-                       "copy the optimizer's coefficients");
-    return on_device;
   }
 
   detail::Supervisor* supervisor_;

@@ -35,22 +35,27 @@ class Lanes {
   }
   [[nodiscard]] cudaStream_t communication() const { return communication_.get(); }
 
-  void communicate(Worker::Task task, std::size_t argument) {
+  void communicate(Worker::Task task) {
     cudaStream_t stream = compute();
     if (pending_ == errands_.size()) errands_.push_back({this, task});
     Errand& errand = errands_[pending_++];
     errand.task = task;
     errand.inputs_ready.record(stream);
-    worker_.submit(errand, argument);
+    worker_.submit(errand);
   }
 
-  /// The host waits only until the communication is enqueued.
+  /// The host waits only until the task is enqueued.
+  void await_task(std::size_t number) {
+    worker_.await(number);
+    join(errands_[number].done);
+  }
+
   void await_communication() {
     pending_ = 0;
     if (const std::exception_ptr failure = worker_.drain()) std::rethrow_exception(failure);
-    if (!std::exchange(is_joined_, true)) own_work_done_.record(compute());
+    use_gpu(gpu_);
     communicated_.record(communication());
-    communicated_.precede(compute());
+    join(communicated_);
   }
 
   /// Later compute comes after whatever is left of the communication, so that memory is safe to
@@ -89,14 +94,21 @@ class Lanes {
     const Lanes* lanes;
     Worker::Task task;
     GpuEvent inputs_ready{};
+    GpuEvent done{};
 
-    void operator()(std::size_t argument) const {
+    void operator()() const {
       const NvtxRange range{"ddp::communicate"};
       use_gpu(lanes->gpu_);
       inputs_ready.precede(lanes->communication());
-      task(argument);
+      task();
+      done.record(lanes->communication());
     }
   };
+
+  void join(const GpuEvent& communicated) {
+    if (!std::exchange(is_joined_, true)) own_work_done_.record(compute());
+    communicated.precede(compute());
+  }
 
   Supervisor* supervisor_;
   int gpu_;

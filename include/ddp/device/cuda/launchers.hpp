@@ -2,11 +2,10 @@
 /// addresses are the device's, unless they are said to be pinned.
 #pragma once
 
-#include <cstdint>
-
 #include <cuda_runtime_api.h>
 
 #include "ddp/device/decision.hpp"
+#include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
@@ -14,12 +13,13 @@ namespace ddp::detail {
 template <class T>
 void launch_zero(const Segments& segments, cudaStream_t stream);
 
-template <class T>
-void launch_assign(const Segments& segments, cudaStream_t stream);
+template <class To, class From, Store How>
+void launch_move(const Segments& segments, cudaStream_t stream);
 
 /// `tiles` has room for a sum of each `norm_tile` offsets.
 template <class T>
-void launch_measure(const Segments& segments, double* tiles, double* sum, cudaStream_t stream);
+void launch_measure(const Segments& segments, double* tiles, double* sum, Store how,
+                    cudaStream_t stream);
 
 /// What the host and the GPU tell each other in a step. It is pinned.
 struct StepMail {
@@ -39,16 +39,14 @@ struct DecideArguments {
 template <class = void>
 void launch_decide(const DecideArguments& arguments, cudaStream_t stream);
 
-template <class T>
 struct UpdateArguments {
-  Segments segments;
-  T* state = nullptr;
-  std::int64_t state_pitch = 0;
-  const T* coefficients = nullptr;
+  UpdateJob job;
+  /// In the type that the update computes in.
+  const void* coefficients = nullptr;
   const Decision* decision = nullptr;
 };
 
-template <class Rule, class T>
-void launch_update(const UpdateArguments<T>& arguments, cudaStream_t stream);
+template <class Rule, class Value, class Grad>
+void launch_update(const UpdateArguments& arguments, cudaStream_t stream);
 
 }  // namespace ddp::detail

@@ -7,9 +7,22 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/communicator/shard.hpp"
 #include "ddp/policy/stream/stream.hpp"
 
 namespace ddp::detail {
+
+template <class P, class T>
+concept HasReduceScatter =
+    (IsStreamed<P> &&
+     requires(P& policy, std::span<T> data) { policy.reduce_scatter(data, Stream{}); }) ||
+    (!IsStreamed<P> && requires(P& policy, std::span<T> data) { policy.reduce_scatter(data); });
+
+template <class P>
+concept HasAllGather =
+    (IsStreamed<P> &&
+     requires(P& policy, std::span<std::byte> data) { policy.all_gather(data, Stream{}); }) ||
+    (!IsStreamed<P> && requires(P& policy, std::span<std::byte> data) { policy.all_gather(data); });
 
 /// A communicator as the trainer calls it: on its device's communication lane, and with a
 /// fall-back for each optional member that it lacks.
@@ -30,6 +43,19 @@ class Channel {
   }
 
   template <class T>
+  void all_reduce(std::span<T> data) {
+    if constexpr (HasAllReduce<C, T>) {
+      on_lane([&](auto... stream) { communicator_->all_reduce(data, stream...); });
+    } else {
+      static_assert(
+          never<C>,
+          "ddp: this communicator's all_reduce does not take the type of the gradients, or "
+          "double for a sharded norm. Make it `template <class T> void all_reduce(std::span<T>)`.");
+    }
+  }
+
+  /// With `OwnShardOnly`, the rest of the bucket may become anything.
+  template <bool OwnShardOnly, class T>
   void reduce(GradientBucket<T> bucket) {
     bucket.stream = stream_;
     if constexpr (requires { communicator_->reduce_bucket(bucket); }) {
@@ -38,17 +64,23 @@ class Channel {
       static_assert(never<C>,
                     "ddp: this communicator's reduce_bucket must take a `const "
                     "ddp::GradientBucket<T>&`, where T is the type of the gradients.");
-    } else if constexpr (HasAllReduce<C, T>) {
-      on_lane([&](auto... stream) { communicator_->all_reduce(bucket.gradients, stream...); });
+    } else if constexpr (OwnShardOnly && HasReduceScatter<C, T>) {
+      on_lane([&](auto... stream) { communicator_->reduce_scatter(bucket.gradients, stream...); });
     } else {
-      static_assert(never<C>,
-                    "ddp: this communicator's all_reduce does not take the type of the gradients. "
-                    "Make it `template <class T> void all_reduce(std::span<T>)`.");
+      all_reduce(bucket.gradients);
     }
   }
 
-  void broadcast(std::span<std::byte> data) {
-    on_lane([&](auto... stream) { communicator_->broadcast(data, 0, stream...); });
+  void all_gather(std::span<std::byte> data, int ranks) {
+    if constexpr (HasAllGather<C>) {
+      on_lane([&](auto... stream) { communicator_->all_gather(data, stream...); });
+    } else {
+      for (int rank = 0; rank < ranks; ++rank) broadcast(shard_of(data, rank, ranks), rank);
+    }
+  }
+
+  void broadcast(std::span<std::byte> data, int root) {
+    on_lane([&](auto... stream) { communicator_->broadcast(data, root, stream...); });
   }
 
   void throw_if_failed() {

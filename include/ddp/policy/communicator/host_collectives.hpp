@@ -8,9 +8,9 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/cpu/cpu.hpp"
-#include "ddp/device/cpu/sum.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
+#include "ddp/half.hpp"
 #include "ddp/policy/communicator/shard.hpp"
 #include "ddp/policy/communicator/transport/operation.hpp"
 #include "ddp/policy/role.hpp"
@@ -45,7 +45,7 @@ class HostCollectives {
   template <SummableArray Array>
   void all_reduce(Array&& data) {
     Operation operation = describe("all_reduce", data);
-    operation.sum = &sum_arrays<std::ranges::range_value_t<Array>>;
+    operation.sum_as<CounterpartOf<std::ranges::range_value_t<Array>>>();
     operation.gathers = true;
     run(operation);
   }
@@ -54,7 +54,7 @@ class HostCollectives {
   template <SummableArray Array>
   auto reduce_scatter(Array&& data) {
     Operation operation = describe("reduce_scatter", data);
-    operation.sum = &sum_arrays<std::ranges::range_value_t<Array>>;
+    operation.sum_as<CounterpartOf<std::ranges::range_value_t<Array>>>();
     run(operation);
     return shard_of(data, supervisor_->rank(), supervisor_->size());
   }

@@ -7,7 +7,8 @@ namespace ddp {
 /// For models of `float`: values, gradients and optimizer state all have 32 bits.
 struct Fp32 {
   using Role = role::Precision;
-  using Scalar = float;
+  using Value = float;
+  using Wire = float;
 };
 
 }  // namespace ddp

@@ -7,7 +7,8 @@ namespace ddp {
 /// For models of `double`: values, gradients and optimizer state all have 64 bits.
 struct Fp64 {
   using Role = role::Precision;
-  using Scalar = double;
+  using Value = double;
+  using Wire = double;
 };
 
 }  // namespace ddp

@@ -1,16 +1,14 @@
 #pragma once
 
-#include <concepts>
-
 #include "ddp/detail/meta.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/policy/sharding/replicated.hpp"
+#include "ddp/policy/sharding/stages.hpp"
 
 namespace ddp {
 
 /// Says which rank holds what. The set is closed, since each is a way to run the step itself.
 template <class P>
-concept Sharding = std::same_as<P, Replicated>;
+concept Sharding = detail::OneOf<P, Replicated, Zero1, Zero2, Zero3>;
 
 template <>
 struct detail::Requirements<role::Sharding> {
@@ -19,7 +17,7 @@ struct detail::Requirements<role::Sharding> {
 
   template <class P>
   static void explain() {
-    static_assert(never<P>, "ddp: the sharding must be a shipped one: ddp::Replicated.");
+    static_assert(never<P>, "ddp: the sharding must be ddp::Replicated, Zero1, Zero2 or Zero3.");
   }
 };
 

@@ -8,6 +8,8 @@
 #include <span>
 #include <utility>
 
+#include "ddp/half.hpp"
+
 #include "tests/cuda/model/fault.hpp"
 
 namespace cuda_model {
@@ -26,6 +28,10 @@ auto with_type(ncclDataType_t type, auto action) {
     case ncclInt64:
     case ncclUint64:
       return action(std::uint64_t{});
+    case ncclBfloat16:
+      return action(ddp::bfloat16{});
+    case ncclFloat16:
+      return action(ddp::float16{});
     case ncclFloat32:
       return action(float{});
     case ncclFloat64:

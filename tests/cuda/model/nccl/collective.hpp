@@ -8,7 +8,8 @@
 
 namespace cuda_model {
 
-/// What every rank must give alike to one of NCCL's collectives. Only sums are modelled.
+/// What every rank must give alike to one of NCCL's collectives. Only sums are modelled. Those of
+/// 16-bit numbers are rounded at each addition, as NCCL's are.
 struct Signature {
   enum class Kind : std::uint8_t { all_reduce, reduce, reduce_scatter, all_gather, broadcast };
 

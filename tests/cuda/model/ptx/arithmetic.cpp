@@ -69,6 +69,13 @@ Word permute(Type /*type*/, Word a, Word b, Word selector) {
   return result;
 }
 
+void extract_field(const Instruction& instruction, Warp& warp, LaneMask lanes) {
+  map_lanes(instruction, warp, lanes, [&](Word a, Word start, Word length) {
+    const Type field{instruction.type.kind, static_cast<unsigned>(length & 0xffU)};
+    return field.extend(instruction.type.extend(a) >> (start & 0xffU));
+  });
+}
+
 double multiply_add_down(double a, double b, double c) {
   const double exact = std::fma(a, b, c);  // Exact enough: only `expf` asks, on floats.
   const auto nearest = static_cast<float>(exact);
@@ -127,6 +134,7 @@ std::span<const Opcode> integer_opcodes() {
       {"not", "", integer<[](Type, Word a, Word, Word) { return ~a; }>},
       {"shl", "", integer<shift_left>},
       {"shr", "", integer<shift_right>},
+      {"bfe", "", extract_field},
       {"prmt", "", integer<permute>},
       {"setp", comparisons, compare},
   });

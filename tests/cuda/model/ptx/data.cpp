@@ -1,13 +1,15 @@
 // PTX's instructions that move and convert data.
-#include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <span>
 #include <utility>
 #include <vector>
+
+#include "ddp/half.hpp"
 
 #include "tests/cuda/model/fault.hpp"
 #include "tests/cuda/model/ptx/opcodes.hpp"
@@ -128,26 +130,33 @@ void select(const Instruction& instruction, Warp& warp, LaneMask lanes) {
             [](Word a, Word b, Word condition) { return (condition & 1U) != 0 ? a : b; });
 }
 
-/// `long double` holds every source exactly, so the result is rounded once.
+/// `long double` holds every number of every type exactly.
+long double decode(Type type, Word bits) {
+  if (type.is_signed()) return static_cast<long double>(static_cast<std::int64_t>(bits));
+  if (!type.is_floating()) return static_cast<long double>(bits);
+  if (type.bits == 16) return std::bit_cast<ddp::float16>(static_cast<std::uint16_t>(bits));
+  return type.bits == 32 ? as<float>(bits) : as<double>(bits);
+}
+
+Word encode(Type floating, long double number) {
+  if (floating.bits == 16) return std::bit_cast<std::uint16_t>(ddp::float16{number});
+  return floating.bits == 32 ? bits_of(static_cast<float>(number))
+                             : bits_of(static_cast<double>(number));
+}
+
 void convert(const Instruction& instruction, Warp& warp, LaneMask lanes) {
   const Type to = instruction.type;
   const Type from = instruction.source_type;
   const bool saturates = instruction.has("sat");
-  const auto is_known = [](Type type) { return !type.is_floating() || type.bits >= 32; };
-  if (!is_known(to) || !is_known(from) ||
-      (!to.is_floating() && (from.is_floating() || saturates))) {
+  const bool is_brain =
+      to.kind == Type::Kind::brain_floating || from.kind == Type::Kind::brain_floating;
+  if (is_brain || (!to.is_floating() && (from.is_floating() || saturates)))
     fault("not modelled: ", instruction.text);
-  }
   map_lanes(instruction, warp, lanes, [&](Word source, Word /*unused*/, Word /*unused*/) {
     const Word bits = from.extend(source);
     if (!to.is_floating()) return to.extend(bits);
-    long double number = from.is_signed()
-                             ? static_cast<long double>(static_cast<std::int64_t>(bits))
-                             : static_cast<long double>(bits);
-    if (from.is_floating()) number = from.bits == 32 ? as<float>(bits) : as<double>(bits);
-    if (saturates) number = number > 0 ? std::min(number, 1.0L) : 0;
-    return to.bits == 32 ? bits_of(static_cast<float>(number))
-                         : bits_of(static_cast<double>(number));
+    const long double number = decode(from, bits);
+    return encode(to, saturates ? std::fmin(std::fmax(number, 0.0L), 1.0L) : number);
   });
 }
 

@@ -39,6 +39,17 @@ struct Avx2 {
     mask = a < b;
   }
 
+  // Every processor with AVX2 has these two.
+  template <class Vector, class Halves>
+  [[gnu::target("avx2")]] static void widen_binary16(Vector& wide, const Halves& narrow) {
+    asm("vcvtph2ps %1, %0" : "=x"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Vector>
+  [[gnu::target("avx2")]] static void narrow_binary16(Halves& narrow, const Vector& wide) {
+    asm("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "x"(wide));
+  }
+
   template <class Kernel>
   [[gnu::target("avx2"), gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
     kernel.template run<Avx2>();

@@ -39,6 +39,16 @@ struct Avx512 {
     mask = a < b;
   }
 
+  template <class Vector, class Halves>
+  [[gnu::target("avx512f")]] static void widen_binary16(Vector& wide, const Halves& narrow) {
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Vector>
+  [[gnu::target("avx512f")]] static void narrow_binary16(Halves& narrow, const Vector& wide) {
+    asm("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "v"(wide));
+  }
+
   template <class Kernel>
   [[gnu::target("avx512f"), gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
     kernel.template run<Avx512>();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -8,6 +9,8 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/data_type.hpp"
+#include "ddp/detail/half_formats.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
@@ -30,6 +33,8 @@ class alignas(Isa::vector_bytes) Pack {
   using Vector = typename VectorOf<T, lanes>::Type;
   using Lane = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
   using Bits = typename VectorOf<Lane, lanes>::Type;
+  using Words = typename VectorOf<std::uint32_t, lanes>::Type;
+  using Halves = typename VectorOf<std::uint16_t, lanes>::Type;
 
  public:
   /// The result of a comparison, for `select`.
@@ -62,9 +67,9 @@ class alignas(Isa::vector_bytes) Pack {
   }
 
   /// Reads `lanes` elements of a type that `T` holds exactly.
-  template <class Narrow>
-  DDP_INLINE static Pack widen(const Narrow* from) {
-    typename VectorOf<Narrow, lanes>::Type narrow;
+  template <std::floating_point Source>
+  DDP_INLINE static Pack widen(const Source* from) {
+    typename VectorOf<Source, lanes>::Type narrow;
     std::memcpy(&narrow, from, sizeof narrow);
     Pack pack;
     pack.vector_ = __builtin_convertvector(narrow, Vector);
@@ -74,6 +79,36 @@ class alignas(Isa::vector_bytes) Pack {
   DDP_INLINE void store(T* to, std::size_t count = lanes) const {
     const Vector vector = vector_;
     std::memcpy(to, &vector, count * sizeof(T));
+  }
+
+  template <Narrow Half>
+  DDP_INLINE static Pack load(const Half* from, std::size_t count = lanes) {
+    Halves halves{};
+    std::memcpy(&halves, from, count * sizeof(Half));
+    Pack pack;
+    if constexpr (std::same_as<Half, bfloat16>) {
+      pack.vector_ = Vector(__builtin_convertvector(halves, Words) << 16U);
+    } else {
+      Isa::widen_binary16(pack.vector_, halves);
+    }
+    return pack.pinned();
+  }
+
+  /// Gives the bits of `Half`'s own constructor.
+  template <Narrow Half>
+  DDP_INLINE void store(Half* to, std::size_t count = lanes) const {
+    Halves halves{};
+    if constexpr (std::same_as<Half, bfloat16>) {
+      const auto bits = Words(vector_);
+      Bits is_nan{};
+      Isa::less(is_nan, Bits(Words{} + float_infinity), Bits(bits & ~float_sign));
+      const Words rounded = bits + 0x7fffU + (bits >> 16U & 1U);
+      const Words chosen = (Words(is_nan) & (bits | float_quiet_bit)) | (~Words(is_nan) & rounded);
+      halves = __builtin_convertvector(chosen >> 16U, Halves);
+    } else {
+      Isa::narrow_binary16(halves, vector_);
+    }
+    std::memcpy(static_cast<void*>(to), &halves, count * sizeof(Half));
   }
 
   DDP_INLINE Pack& operator+=(const Pack& other) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "ddp/detail/annotations.hpp"
+#include "ddp/detail/half_formats.hpp"
 #include "ddp/detail/numeric.hpp"
 
 namespace ddp::detail {
@@ -45,6 +46,18 @@ struct Portable {
   template <class Mask, class Vector>
   DDP_INLINE static void less(Mask& mask, const Vector& a, const Vector& b) {
     mask = a < b;
+  }
+
+  template <class Vector, class Halves>
+  DDP_INLINE static void widen_binary16(Vector& wide, const Halves& narrow) {
+    for (std::size_t lane = 0; lane < vector_bytes / sizeof(float); ++lane)
+      wide[lane] = Binary16Format::widen(narrow[lane]);
+  }
+
+  template <class Halves, class Vector>
+  DDP_INLINE static void narrow_binary16(Halves& narrow, const Vector& wide) {
+    for (std::size_t lane = 0; lane < vector_bytes / sizeof(float); ++lane)
+      narrow[lane] = Binary16Format::narrow(wide[lane]);
   }
 
   template <class Kernel>

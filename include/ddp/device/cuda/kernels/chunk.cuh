@@ -6,27 +6,32 @@
 
 namespace ddp::detail {
 
-/// The elements in the widest access of a thread: 128 bits.
-template <class T>
-inline constexpr int lanes_of = sizeof(uint4) / sizeof(T);
+/// The elements that a thread takes at once: 128 bits of the narrower of two types.
+template <class A, class B = A>
+inline constexpr int lanes_of = sizeof(uint4) / (sizeof(A) < sizeof(B) ? sizeof(A) : sizeof(B));
+
+// NOLINTBEGIN(*-avoid-c-arrays): `std::array` is for the host.
 
 /// Consecutive elements in a thread's registers. Loops over them are unrolled, since an index that
 /// varies would put them in local memory.
-template <class T>
+template <class T, int Lanes = lanes_of<T>>
 struct alignas(uint4) Chunk {
-  static constexpr int lanes = lanes_of<T>;
-
-  T lane[lanes] = {};  // NOLINT(*-avoid-c-arrays): `std::array` is for the host.
+  T lane[Lanes] = {};
 
   /// From an arena, which is aligned and padded.
   __device__ static Chunk load(const T* from) {
     __builtin_assume(__isGlobal(from));
-    return __builtin_bit_cast(Chunk, uint4{*reinterpret_cast<const uint4*>(from)});
+    Words words;
+#pragma unroll
+    for (int i = 0; i < word_count; ++i) words.at[i] = reinterpret_cast<const uint4*>(from)[i];
+    return __builtin_bit_cast(Chunk, words);
   }
 
   /// An intrinsic, since the optimiser would split a plain store to share code with the next.
   __device__ void store(T* to) const {
-    __stwb(reinterpret_cast<uint4*>(to), __builtin_bit_cast(uint4, *this));
+    const auto words = __builtin_bit_cast(Words, *this);
+#pragma unroll
+    for (int i = 0; i < word_count; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, words.at[i]);
   }
 
   /// From anywhere. Lanes past `count` are zero.
@@ -34,7 +39,7 @@ struct alignas(uint4) Chunk {
     if (is_whole(from, count)) return load(from);
     Chunk chunk;
 #pragma unroll
-    for (int i = 0; i < lanes; ++i) {
+    for (int i = 0; i < Lanes; ++i) {
       if (i < count) chunk.lane[i] = from[i];
     }
     return chunk;
@@ -43,15 +48,31 @@ struct alignas(uint4) Chunk {
   __device__ void store(T* to, int count) const {
     if (is_whole(to, count)) return store(to);
 #pragma unroll
-    for (int i = 0; i < lanes; ++i) {
+    for (int i = 0; i < Lanes; ++i) {
       if (i < count) to[i] = lane[i];
     }
   }
 
+  template <class To>
+  [[nodiscard]] __device__ Chunk<To, Lanes> as() const {
+    Chunk<To, Lanes> converted;
+#pragma unroll
+    for (int i = 0; i < Lanes; ++i) converted.lane[i] = lane[i];
+    return converted;
+  }
+
  private:
+  static constexpr int word_count = Lanes / lanes_of<T>;
+
+  struct Words {
+    uint4 at[word_count] = {};
+  };
+
   __device__ static bool is_whole(const T* address, int count) {
-    return count == lanes && reinterpret_cast<std::uintptr_t>(address) % sizeof(uint4) == 0;
+    return count == Lanes && reinterpret_cast<std::uintptr_t>(address) % sizeof(uint4) == 0;
   }
 };
+
+// NOLINTEND(*-avoid-c-arrays)
 
 }  // namespace ddp::detail

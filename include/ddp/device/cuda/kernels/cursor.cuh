@@ -21,7 +21,7 @@ inline constexpr std::int64_t block_offsets =
 class Cursor {
  public:
   __device__ explicit Cursor(const Segments& segments)
-      : rows_{segments.rows}, count_{segments.count} {}
+      : rows_{segments.rows}, count_{segments.count}, segment_{segments.only} {}
 
   /// Moves to `offset`, and returns how many elements, up to `limit`, the segment has from there.
   __device__ int seek(std::int64_t offset, int limit) {

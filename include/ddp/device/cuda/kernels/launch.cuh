@@ -47,17 +47,19 @@ void launch_zero(const Segments& segments, cudaStream_t stream) {
   launch_kernel(zero_kernel<T>, grid_for<lanes_of<T>>(segments), stream, segments);
 }
 
-template <class T>
-void launch_assign(const Segments& segments, cudaStream_t stream) {
-  launch_kernel(assign_kernel<T>, grid_for<lanes_of<T>>(segments), stream, segments);
+template <class To, class From, Store How>
+void launch_move(const Segments& segments, cudaStream_t stream) {
+  launch_kernel(move_kernel<To, From, How>, grid_for<lanes_of<To, From>>(segments), stream,
+                segments);
 }
 
 template <class T>
-void launch_measure(const Segments& segments, double* tiles, double* sum, cudaStream_t stream) {
+void launch_measure(const Segments& segments, double* tiles, double* sum, Store how,
+                    cudaStream_t stream) {
   const std::int64_t count = divide_up(segments.stop, norm_tile);
   launch_kernel(tile_kernel<T>, {divide_up<std::int64_t>(count, tiles_per_block)}, stream, segments,
                 tiles);
-  launch_kernel(total_kernel<>, {.threads = warp_threads}, stream, tiles, count, sum);
+  launch_kernel(total_kernel<>, {.threads = warp_threads}, stream, tiles, count, sum, how);
 }
 
 template <class Unused>
@@ -65,10 +67,10 @@ void launch_decide(const DecideArguments& arguments, cudaStream_t stream) {
   launch_kernel(decide_kernel<Unused>, {.threads = 1}, stream, arguments);
 }
 
-template <class Rule, class T>
-void launch_update(const UpdateArguments<T>& arguments, cudaStream_t stream) {
-  launch_kernel(update_kernel<Rule, T>, grid_for<lanes_of<T>>(arguments.segments), stream,
-                arguments);
+template <class Rule, class Value, class Grad>
+void launch_update(const UpdateArguments& arguments, cudaStream_t stream) {
+  launch_kernel(update_kernel<Rule, Value, Grad>,
+                grid_for<lanes_of<Value, Grad>>(arguments.job.segments), stream, arguments);
 }
 
 }  // namespace ddp::detail

@@ -2,6 +2,7 @@
 
 #include "ddp/device/cuda/kernels/chunk.cuh"
 #include "ddp/device/cuda/kernels/cursor.cuh"
+#include "ddp/device/cuda/kernels/rounded.cuh"
 #include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
@@ -12,10 +13,18 @@ __global__ void __launch_bounds__(block_threads) zero_kernel(Segments segments) 
       segments, [](const Cursor& at, int count) { Chunk<T>{}.store(at.target<T>(), count); });
 }
 
-template <class T>
-__global__ void __launch_bounds__(block_threads) assign_kernel(Segments segments) {
-  for_each_chunk<lanes_of<T>>(segments, [](const Cursor& at, int count) {
-    Chunk<T>::load(at.source<T>(), count).store(at.target<T>(), count);
+template <class To, class From, Store How>
+__global__ void __launch_bounds__(block_threads) move_kernel(Segments segments) {
+  constexpr int lanes = lanes_of<To, From>;
+  for_each_chunk<lanes>(segments, [](const Cursor& at, int count) {
+    auto chunk = Chunk<From, lanes>::load(at.source<From>(), count).template as<To>();
+    if constexpr (How == Store::add) {
+      const auto old = Chunk<To, lanes>::load(at.target<To>(), count);
+#pragma unroll
+      for (int i = 0; i < lanes; ++i)
+        chunk.lane[i] = (Rounded<To>{old.lane[i]} + chunk.lane[i]).number();
+    }
+    chunk.store(at.target<To>(), count);
   });
 }
 

@@ -10,6 +10,7 @@
 #include "ddp/device/decision.hpp"
 #include "ddp/device/norm_order.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
@@ -32,13 +33,13 @@ class Columns {
   __device__ void add_squares(const Chunk<T>& chunk) {
 #pragma unroll
     for (int i = 0; i < lanes; ++i) {
-      const Rounded<double> x = chunk.lane[i];
+      const Rounded<double> x = static_cast<Wide<T>>(chunk.lane[i]);
       sums_[i] += x * x;
     }
   }
 
   /// The whole warp calls it.
-  __device__ void fold_into(double* total) {
+  __device__ void fold_into(double* total, Store how = Store::assign) {
     constexpr unsigned whole_warp = ~0U;
 #pragma unroll
     for (unsigned half = warp_threads / 2; half > 0; half /= 2) {
@@ -50,7 +51,7 @@ class Columns {
 #pragma unroll
       for (int i = 0; i < half; ++i) sums_[i] += sums_[half + i];
     }
-    if (first() == 0) *total = sums_[0].number();
+    if (first() == 0) *total = (sums_[0] + (how == Store::add ? *total : 0)).number();
   }
 
  private:
@@ -86,7 +87,7 @@ __global__ void __launch_bounds__(block_threads) tile_kernel(Segments segments, 
 
 /// One warp sums the tiles.
 template <class = void>
-__global__ void total_kernel(const double* tiles, std::int64_t count, double* total) {
+__global__ void total_kernel(const double* tiles, std::int64_t count, double* total, Store how) {
   using Sums = Columns<double>;
   Sums columns;
   constexpr int batch = 8;  // Loads in flight.
@@ -101,7 +102,7 @@ __global__ void total_kernel(const double* tiles, std::int64_t count, double* to
   for (; at < count; at += Sums::width) {
     columns.add(Chunk<double>::load(tiles + at, at + Sums::lanes <= count ? Sums::lanes : 1));
   }
-  columns.fold_into(total);
+  columns.fold_into(total, how);
 }
 
 /// One thread decides.

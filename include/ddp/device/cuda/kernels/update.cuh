@@ -4,34 +4,41 @@
 #include "ddp/device/cuda/kernels/cursor.cuh"
 #include "ddp/device/cuda/kernels/rounded.cuh"
 #include "ddp/device/cuda/launchers.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
-/// Divides by the count, clips and applies the rule, in one pass over memory.
-template <class Rule, class T>
-__global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments<T> job) {
+/// Unscales, divides by the count, clips, applies the rule and narrows, in one pass over memory.
+template <class Rule, class Value, class Grad>
+__global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments arguments) {
+  using T = Wide<Value>;
   using Number = Rounded<T>;
+  constexpr int lanes = lanes_of<Value, Grad>;
   constexpr int states = Rule::states;
   constexpr int coefficient_count = Rule::coefficients;
-  if (!job.decision->update) return;
-  const Number grad_factor = job.decision->grad_factor;
+  using Numbers = Chunk<T, lanes>;
+  if (!arguments.decision->update) return;
+  const Number grad_factor = arguments.decision->grad_factor;
+  const UpdateJob& job = arguments.job;
 
-  for_each_chunk<lanes_of<T>>(job.segments, [&](const Cursor& at, int count) {
-    // NOLINTBEGIN(*-avoid-c-arrays)
-    Chunk<T> value = Chunk<T>::load(at.target<T>(), count);
-    const Chunk<T> grad = Chunk<T>::load(at.source<T>());
-    Chunk<T> state[states > 0 ? states : 1];
-    Number coefficients[coefficient_count];
-    // NOLINTEND(*-avoid-c-arrays)
+  for_each_chunk<lanes>(job.segments, [&](const Cursor& at, int count) {
+    const auto array = [&](int k) {
+      return static_cast<T*>(job.state) + k * job.state_pitch + at.offset();
+    };
+    const T* group = static_cast<const T*>(arguments.coefficients) + at.group() * coefficient_count;
+    Numbers value =
+        Narrow<Value> ? Numbers::load(array(states)) : Numbers::load(at.target<T>(), count);
+    const Numbers grad = Chunk<Grad, lanes>::load(at.source<Grad>()).template as<T>();
+    Numbers state[states > 0 ? states : 1];  // NOLINT(*-avoid-c-arrays)
+    Number coefficients[coefficient_count];  // NOLINT(*-avoid-c-arrays)
 #pragma unroll
-    for (int k = 0; k < states; ++k)
-      state[k] = Chunk<T>::load(job.state + k * job.state_pitch + at.offset());
+    for (int k = 0; k < states; ++k) state[k] = Numbers::load(array(k));
 #pragma unroll
-    for (int k = 0; k < coefficient_count; ++k)
-      coefficients[k] = job.coefficients[at.group() * coefficient_count + k];
+    for (int k = 0; k < coefficient_count; ++k) coefficients[k] = group[k];
 
 #pragma unroll
-    for (int i = 0; i < lanes_of<T>; ++i) {
+    for (int i = 0; i < lanes; ++i) {
       typename Rule::template ElementOf<Number> element{
           value.lane[i], grad.lane[i] * grad_factor, {}, coefficients};
 #pragma unroll
@@ -42,9 +49,10 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments<T
       for (int k = 0; k < states; ++k) state[k].lane[i] = element.state[k].number();
     }
 
-    value.store(at.target<T>(), count);
+    value.template as<Value>().store(at.target<Value>(), count);
+    if constexpr (Narrow<Value>) value.store(array(states));
 #pragma unroll
-    for (int k = 0; k < states; ++k) state[k].store(job.state + k * job.state_pitch + at.offset());
+    for (int k = 0; k < states; ++k) state[k].store(array(k));
   });
 }
 

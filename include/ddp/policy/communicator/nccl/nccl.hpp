@@ -19,6 +19,7 @@
 #include "ddp/device/cuda/memory.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
+#include "ddp/half.hpp"
 #include "ddp/model/device_span.hpp"
 #include "ddp/policy/communicator/nccl/session.hpp"
 #include "ddp/policy/communicator/shard.hpp"
@@ -46,7 +47,9 @@ concept SummableDeviceArray = DeviceArray<Array> && Summable<ElementIn<Array>>;
 template <Summable T>
 constexpr ncclDataType_t nccl_type() {
   constexpr bool is_wide = sizeof(T) == 8;
-  if constexpr (std::floating_point<T>) {
+  if constexpr (Narrow<T>) {
+    return std::same_as<CounterpartOf<T>, bfloat16> ? ncclBfloat16 : ncclFloat16;
+  } else if constexpr (std::floating_point<T>) {
     return is_wide ? ncclFloat64 : ncclFloat32;
   } else {  // Signed sums have the same bits.
     return is_wide ? ncclUint64 : ncclUint32;

@@ -5,7 +5,10 @@
 #include <span>
 
 #include "ddp/detail/numeric.hpp"
+#include "ddp/device/cpu/move.hpp"
 #include "ddp/device/cpu/sum.hpp"
+#include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
 #include "ddp/world/call.hpp"
 
 namespace ddp::detail {
@@ -17,6 +20,13 @@ inline std::span<std::byte> window(std::span<std::byte> bytes, std::size_t offse
   return bytes.subspan(offset, std::min(limit, bytes.size() - offset));
 }
 
+/// Between 16-bit numbers and partial sums of them, for a transport that adds in several steps.
+struct Widening {
+  void (*widen)(const Segments&);
+  void (*add)(const Segments&);
+  void (*narrow)(const Segments&);
+};
+
 /// One collective on host memory, without its element type. All-reduce is reduce-scatter and then
 /// all-gather, so two flags describe all three. With neither, it is a broadcast from `call.root`.
 struct Operation {
@@ -25,8 +35,20 @@ struct Operation {
   std::size_t element_bytes = 1;
   /// If set, each rank's shard becomes the sum over all ranks.
   void (*sum)(const SumJob&) = nullptr;
+  /// Set if 16-bit numbers are summed.
+  const Widening* widening = nullptr;
   /// If set, each rank's shard is then copied to all ranks.
   bool gathers = false;
+
+  template <class T>
+  void sum_as() {
+    sum = &sum_arrays<T>;
+    if constexpr (Narrow<T>) {
+      static constexpr Widening of_t{move_sources<float, T>, move_sources<float, T, Store::add>,
+                                     move_sources<T, float>};
+      widening = &of_t;
+    }
+  }
 
   [[nodiscard]] bool reduces() const { return sum != nullptr; }
   [[nodiscard]] bool is_broadcast() const { return !reduces() && !gathers; }

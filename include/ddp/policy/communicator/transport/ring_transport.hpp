@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/posix/poll.hpp"
 #include "ddp/detail/posix/tcp.hpp"
 #include "ddp/device/memory.hpp"
+#include "ddp/device/segment.hpp"
 #include "ddp/policy/communicator/transport/operation.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/link.hpp"
@@ -49,7 +51,11 @@ class RingTransport {
     supervisor_->expect_same(operation.call, previous_.peer, theirs);
 
     if (operation.is_broadcast()) broadcast(operation);
-    if (operation.reduces()) reduce_scatter(operation);
+    if (operation.widening != nullptr) {
+      reduce_scatter_widened(operation);
+    } else if (operation.reduces()) {
+      reduce_scatter(operation);
+    }
     if (operation.gathers) all_gather(operation);
   }
 
@@ -94,6 +100,36 @@ class RingTransport {
     }
   }
 
+  /// The same for 16-bit numbers. After the first hop the partial sums travel as `float`s, so that
+  /// each sum is rounded once. They need room of their own, so a piece goes round at a time.
+  void reduce_scatter_widened(const Operation& operation) {
+    constexpr std::size_t narrow_bytes = piece_bytes / 2;
+    const Widening& widening = *operation.widening;
+    std::span<std::byte> sums = scratch_.as<std::byte>().first(piece_bytes);
+    std::span<std::byte> spare = scratch_.as<std::byte>().last(piece_bytes);
+    for (std::size_t done = 0; done < operation.shard(0, supervisor_->size()).size();
+         done += narrow_bytes) {
+      const auto piece = [&](int distance) {
+        return window(shard(operation, distance), done, narrow_bytes);
+      };
+      const auto pair = [](void* to, const void* from, std::span<std::byte> narrow) {
+        return Segments::of(to, from, std::ssize(narrow) / 2);
+      };
+      for (int hop = 1; hop < supervisor_->size(); ++hop) {
+        const std::span<std::byte> own = piece(-hop - 1);
+        if (hop == 1) {
+          pass_on(piece(-1), spare.first(own.size()));
+          widening.widen(pair(sums.data(), spare.data(), own));
+        } else {
+          pass_on(sums.first(2 * piece(-hop).size()), spare.first(2 * own.size()));
+          std::swap(sums, spare);
+        }
+        widening.add(pair(sums.data(), own.data(), own));
+      }
+      widening.narrow(pair(piece(0).data(), sums.data(), piece(0)));
+    }
+  }
+
   void all_gather(const Operation& operation) {
     for (int hop = 1; hop < supervisor_->size(); ++hop) {
       pass_on(shard(operation, 1 - hop), shard(operation, -hop));
@@ -112,7 +148,7 @@ class RingTransport {
   Supervisor* supervisor_;
   Link next_;
   Link previous_;
-  Memory scratch_ = allocate_on_host(piece_bytes);
+  Memory scratch_ = allocate_on_host(2 * piece_bytes);
   std::int64_t bytes_sent_ = 0;
 };
 

@@ -1,0 +1,100 @@
+// Measures the memory of a rank that trains 100M parameters with AdamW under Bf16, at each stage
+// and on 1 to 8 ranks, and fails if it is not what ZeRO's formulas say. It needs 14 GB.
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <fstream>
+#include <iostream>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+namespace {
+
+constexpr int tensors = 100;
+constexpr int tensor_size = 1'000'000;
+constexpr double parameters = double{tensors} * tensor_size;
+
+/// The stated constant: two buckets of gradients on their way, two being written, and two of
+/// values.
+constexpr double bucket_bytes = 14 * 2 * tensor_size;
+constexpr double allowance = 6 * bucket_bytes;
+
+struct Model {
+  std::vector<ddp::Parameter<ddp::bfloat16>> layers;
+  void visit_parameters(auto&& visit) { visit("layers", layers); }
+};
+
+/// The mean over the ranks of the proportional set size, in which a shared page counts once.
+double bytes_per_rank(ddp::World& world) {
+  world.barrier();
+  std::ifstream status{"/proc/self/smaps_rollup"};
+  for (std::string word; status >> word && word != "Pss:";) {
+  }
+  double kibibytes = 0;
+  if (!(status >> kibibytes)) throw std::runtime_error{"cannot read /proc/self/smaps_rollup"};
+  return world.sum(1024 * kibibytes) / world.size();
+}
+
+/// The most that a rank holds at any of the points at which it looks.
+template <class Stage>
+double peak_bytes(ddp::World& world) {
+  const double empty = bytes_per_rank(world);
+  double peak = 0;
+  const auto look = [&] { peak = std::max(peak, bytes_per_rank(world) - empty); };
+
+  Model model;
+  for (int i = 0; i < tensors; ++i) model.layers.emplace_back(ddp::Shape{tensor_size});
+  look();
+  ddp::Trainer<Model, ddp::Bf16, Stage> trainer{model, world};
+  for (auto& layer : model.layers)
+    trainer.with_values([&] { std::ranges::fill(layer.value(), ddp::bfloat16{1}); }, layer);
+  trainer.values_changed();
+  look();
+  while (trainer.steps() < 2) {
+    trainer.step([&](ddp::Backward& pass) {
+      for (auto& layer : model.layers) const ddp::ValueGuard guard = pass.use(layer);
+      for (std::size_t i = tensors; i-- > 0;) {
+        const ddp::ValueGuard guard = pass.use(model.layers[i]);
+        std::ranges::copy(model.layers[i].value(), model.layers[i].grad().begin());
+        pass.ready(model.layers[i]);
+        if (i == tensors / 2) look();
+      }
+      return ddp::Loss{.count = 1};
+    });
+    look();
+  }
+  return peak;
+}
+
+/// `whole` of the 16 bytes of a parameter are on every rank.
+template <class Stage>
+int print_rows(std::string_view stage, double whole) {
+  int failures = 0;
+  for (const int ranks : {1, 2, 4, 8}) {
+    failures += ddp::launch(ranks, [&](ddp::World& world) {
+      const double measured = peak_bytes<Stage>(world);
+      const double formula = parameters * (whole + (16 - whole) / ranks);
+      if (world.rank() != 0) return 0;
+      std::cout << "| " << stage << " | " << ranks << " | " << std::llround(formula / 1e6)
+                << " MB | " << std::llround(measured / 1e6) << " MB |\n";
+      const double most = 1.1 * formula + (Stage::shards_gradients ? allowance : 0);
+      return measured >= 0.9 * formula && measured <= most ? 0 : 1;
+    });
+  }
+  return failures;
+}
+
+}  // namespace
+
+int main() {
+  std::cout << "| Stage | Ranks | Formula | Measured |\n| --- | --- | --- | --- |\n";
+  int failures = print_rows<ddp::Replicated>("Replicated", 16);
+  failures += print_rows<ddp::Zero1>("Zero1", 4);
+  failures += print_rows<ddp::Zero2>("Zero2", 2);
+  failures += print_rows<ddp::Zero3>("Zero3", 0);
+  return failures == 0 ? 0 : 1;
+}

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "ddp/detail/data_type.hpp"
+#include "ddp/device/context.hpp"
+#include "ddp/device/decision.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/device/segment.hpp"
+
+namespace ddp::detail {
+
+/// One call of the communicator, in place.
+struct Exchange {
+  enum class Kind : std::uint8_t {
+    /// Sums a bucket of gradients: all of it, or under sharding at least this rank's part.
+    reduce,
+    /// Sums one `double`.
+    sum,
+    all_gather,
+    /// From rank 0.
+    broadcast,
+  };
+
+  Kind kind = Kind::broadcast;
+  std::span<std::byte> data;
+  DataType type{};
+  std::size_t bucket = 0;
+};
+
+/// A device, its communicator and the kernels for one optimizer and precision, with their types as
+/// values. So the code that decides where the training state lives is compiled once, and not for
+/// each combination of policies. See `Device` for the meaning of the calls.
+class Backend {
+ public:
+  /// Names an exchange until the next `await_all`.
+  using Ticket = std::size_t;
+
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual MemorySpace space() const = 0;
+  [[nodiscard]] virtual int gpu_of(const void* address, bool is_device_span) const = 0;
+  /// Collective. Zeroed memory that is exchanged fastest.
+  virtual Memory allocate_shared(std::size_t bytes) = 0;
+  virtual void prepare(const Workload& workload) = 0;
+
+  /// Every rank starts the same exchanges in the same order.
+  virtual Ticket start(const Exchange& exchange) = 0;
+  virtual void await(Ticket ticket) = 0;
+  virtual void await_all() = 0;
+  virtual void abandon() = 0;
+  virtual Decision finish() = 0;
+
+  virtual void zero(const Segments& segments, DataType type) = 0;
+  /// `Store::add` needs a wide `to`.
+  virtual void move(const Segments& segments, DataType to, DataType from, Store how) = 0;
+  virtual void measure(const Segments& segments, DataType type, double* sum, Store how) = 0;
+  virtual void decide(const double* sum, double count, double max_norm,
+                      std::span<const double> coefficients) = 0;
+  virtual void update(const UpdateJob& job, DataType value) = 0;
+
+  /// Starts one exchange, and awaits it.
+  void run(const Exchange& exchange) {
+    start(exchange);
+    await_all();
+  }
+};
+
+}  // namespace ddp::detail

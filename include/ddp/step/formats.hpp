@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+
+#include "ddp/detail/data_type.hpp"
+#include "ddp/half.hpp"
+#include "ddp/policy/precision/concept.hpp"
+
+namespace ddp::detail {
+
+/// The types of one kind of tensor.
+struct Format {
+  /// Of its values and gradients in the model.
+  DataType value = data_type_of<float>();
+  /// Of its gradients as they are reduced.
+  DataType wire = value;
+  /// Of the update's arithmetic and state.
+  DataType wide = value;
+
+  [[nodiscard]] bool has_master() const { return value != wide; }
+};
+
+/// A trainer has at most two kinds of tensor: its precision's, and `float`s among 16-bit ones.
+inline constexpr std::size_t max_kinds = 2;
+
+template <class T>
+using PerKind = std::array<T, max_kinds>;
+
+template <Precision P>
+std::span<const Format> formats_of() {
+  using Value = typename P::Value;
+  static constexpr PerKind<Format> formats{
+      Format{data_type_of<Value>(), data_type_of<typename P::Wire>(), data_type_of<Wide<Value>>()},
+      Format{}};
+  return std::span{formats}.first(Narrow<Value> ? 2 : 1);
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/model/layout.hpp"
+#include "ddp/step/backend.hpp"
+#include "ddp/step/placement.hpp"
+#include "ddp/step/state/regions.hpp"
+#include "ddp/world/call.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// What all parts of one trainer's state work with.
+struct Site {
+  World* world;
+  /// The trainer's, for its collective calls.
+  std::int32_t object;
+  Backend* backend;
+  const Layout* layout;
+  const Placement* placement;
+
+  [[nodiscard]] std::span<const Bucket> buckets() const { return placement->buckets(); }
+  [[nodiscard]] const Descriptor& tensor(const Slot& slot) const {
+    return layout->tensors()[slot.tensor];
+  }
+  [[nodiscard]] bool is_parameter(const Slot& slot) const {
+    return tensor(slot).movable != nullptr;
+  }
+  [[nodiscard]] Call call(CallName name) const { return {.name = name, .object = object}; }
+
+  [[nodiscard]] Regions allocate(FunctionRef<Array(const Bucket&)> shape) const {
+    return {*placement, shape, [&](std::size_t bytes) { return backend->space().allocate(bytes); }};
+  }
+
+  /// Collective. For arrays that are exchanged.
+  [[nodiscard]] Regions allocate_shared(FunctionRef<Array(const Bucket&)> shape) const {
+    return {*placement, shape, [&](std::size_t bytes) { return backend->allocate_shared(bytes); }};
+  }
+
+  /// Copies a `Parameter`'s values from wherever it has been so far.
+  void copy_in(const Slot& slot, const Array& to) const {
+    backend->space().copy(tensor(slot).value, to.data, tensor(slot).movable->space);
+  }
+
+  /// Of the values that the model owns, and so also of their gradients.
+  [[nodiscard]] std::int64_t model_owned_bytes() const {
+    std::size_t bytes = 0;
+    for (const Descriptor& own : layout->tensors())
+      bytes += own.is_trained && own.movable == nullptr ? own.bytes() : 0;
+    return static_cast<std::int64_t>(bytes);
+  }
+};
+
+}  // namespace ddp::detail

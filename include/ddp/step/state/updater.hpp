@@ -1,0 +1,140 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/device/decision.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/device/segment.hpp"
+#include "ddp/step/backend.hpp"
+#include "ddp/step/formats.hpp"
+#include "ddp/step/memory_report.hpp"
+#include "ddp/step/placement.hpp"
+#include "ddp/step/segment_table.hpp"
+#include "ddp/step/state/regions.hpp"
+#include "ddp/step/state/site.hpp"
+#include "ddp/step/step_plan.hpp"
+
+namespace ddp::detail {
+
+/// How many numbers a rule keeps for an element, and takes for a group.
+struct RuleSize {
+  std::size_t states = 0;
+  std::size_t coefficients = 0;
+};
+
+/// The elements that this rank owns, with their optimizer state and master weights.
+class Updater {
+ public:
+  /// The address of a tensor's element.
+  using ValueAt = FunctionRef<void*(const Slot&, std::int64_t index)>;
+  /// This rank's part of a bucket's reduced gradients.
+  using Reduced = FunctionRef<Array(const Bucket&)>;
+
+  Updater(const Site& site, RuleSize rule, ValueAt value_at, Reduced reduced)
+      : backend_{site.backend},
+        states_{rule.states},
+        sum_of_squares_{backend_->space().allocate(sizeof(double))} {
+    std::int64_t largest = 0;
+    for (const Format& format : site.placement->formats()) {
+      Kind& kind = kinds_.emplace_back(Kind{format});
+      const std::vector<Segment> pieces = owned_pieces(site, format, value_at, reduced);
+      for (const Segment& piece : pieces) kind.updating.add(piece);
+      kind.updating.upload(backend_->space());
+      kind.state = backend_->space().allocate(format.wide.size_of(kind.pitch()) *
+                                              (states_ + (format.has_master() ? 1 : 0)));
+      if (format.has_master()) list_widening(kind, pieces);
+      largest = std::max(largest, kind.updating.size());
+    }
+    backend_->prepare({largest, site.placement->groups().size() * rule.coefficients});
+  }
+
+  /// The master weights become the values.
+  void adopt_values() {
+    for (const Kind& kind : kinds_) {
+      if (kind.format.has_master())
+        backend_->move(kind.widening.all(), kind.format.wide, kind.format.value, Store::assign);
+    }
+  }
+
+  /// The first pass over memory. The ranks' results add up to the square of the norm.
+  std::span<std::byte> measure() {
+    Store how = Store::assign;
+    for (const Kind& kind : kinds_) {
+      if (how == Store::add && kind.updating.size() == 0) continue;
+      backend_->measure(kind.updating.all(), kind.format.wire, sum_of_squares_.as<double>().data(),
+                        std::exchange(how, Store::add));
+    }
+    return sum_of_squares_.as<std::byte>();
+  }
+
+  /// The second.
+  void update(const StepPlan& plan, double loss_scale) {
+    backend_->decide(sum_of_squares_.as<double>().data(), plan.total().count * loss_scale,
+                     plan.max_norm(), plan.coefficients());
+    for (const Kind& kind : kinds_) {
+      backend_->update({kind.updating.all(), kind.state.as<std::byte>().data(), kind.pitch()},
+                       kind.format.value);
+    }
+  }
+
+  void add_to(MemoryReport& report) const {
+    for (const Kind& kind : kinds_) {
+      const auto array = static_cast<std::int64_t>(kind.format.wide.size_of(kind.updating.size()));
+      report.optimizer_state += array * static_cast<std::int64_t>(states_);
+      report.master_weights += kind.format.has_master() ? array : 0;
+    }
+  }
+
+ private:
+  struct Kind {
+    Format format;
+    /// From the reduced gradients to the values.
+    SegmentTable updating{};
+    /// From the values to the master weights.
+    SegmentTable widening{};
+    Memory state{};
+
+    /// The gap keeps the arrays of a model of round size from competing for the same cache sets.
+    [[nodiscard]] std::int64_t pitch() const { return updating.size() + 17 * granule; }
+  };
+
+  /// A rank's part starts at a granule, so the pieces of tensors in it do too.
+  static std::vector<Segment> owned_pieces(const Site& site, const Format& format, ValueAt value_at,
+                                           Reduced reduced) {
+    std::vector<Segment> pieces;
+    for (const Bucket& bucket : site.buckets()) {
+      if (bucket.format.value != format.value) continue;
+      for (const Slot& slot : bucket.slots) {
+        const std::int64_t start = std::max(slot.offset, bucket.own_start);
+        const std::int64_t size =
+            std::min(slot.offset + slot.size, bucket.own_start + bucket.own_size) - start;
+        if (size <= 0) continue;
+        pieces.push_back({value_at(slot, start - slot.offset),
+                          reduced(bucket).part(start - bucket.own_start, size).data, size,
+                          static_cast<std::int64_t>(slot.group)});
+      }
+    }
+    return pieces;
+  }
+
+  void list_widening(Kind& kind, std::span<const Segment> pieces) const {
+    float* masters =
+        kind.state.as<float>().data() + kind.pitch() * static_cast<std::int64_t>(states_);
+    for (const Segment& piece : pieces)
+      kind.widening.add({masters + kind.widening.size(), piece.target, piece.size});
+    kind.widening.upload(backend_->space());
+  }
+
+  Backend* backend_;
+  std::size_t states_;
+  Memory sum_of_squares_;
+  std::vector<Kind> kinds_;
+};
+
+}  // namespace ddp::detail

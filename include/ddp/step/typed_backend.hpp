@@ -1,0 +1,151 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <limits>
+#include <span>
+#include <type_traits>
+
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/data_type.hpp"
+#include "ddp/device/context.hpp"
+#include "ddp/device/decision.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
+#include "ddp/policy/communicator/channel.hpp"
+#include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/stream/stream.hpp"
+#include "ddp/step/backend.hpp"
+#include "ddp/world/call_log.hpp"
+#include "ddp/world/supervisor.hpp"
+
+namespace ddp::detail {
+
+/// Turns the types that a `Backend` is given back into static ones. A precision has at most two:
+/// `Short`, and the `Long` that it is computed in.
+template <Communicator C, class Rule, class Value, class Wire, bool IsSharded>
+class TypedBackend final : public Backend {
+ public:
+  TypedBackend(Supervisor& supervisor, C& communicator, Stream compute)
+      : supervisor_{&supervisor},
+        device_{DeviceContext{&supervisor, compute.handle}},
+        channel_{communicator, device_} {}
+
+  [[nodiscard]] MemorySpace space() const override { return device_.space(); }
+  [[nodiscard]] int gpu_of(const void* address, bool is_device_span) const override {
+    return device_.gpu_of(address, is_device_span);
+  }
+  Memory allocate_shared(std::size_t bytes) override { return channel_.allocate(bytes); }
+  void prepare(const Workload& workload) override { device_.prepare(workload); }
+
+  Ticket start(const Exchange& exchange) override {
+    if (started_ == tasks_.size()) tasks_.push_back({this});
+    Task& task = tasks_[started_];
+    task.exchange = exchange;
+    device_.communicate(task);
+    return started_++;
+  }
+
+  void await(Ticket ticket) override { device_.await_task(ticket); }
+
+  void await_all() override {
+    started_ = 0;
+    device_.await_communication();
+  }
+
+  void abandon() override {
+    started_ = 0;
+    channel_.abort();
+    device_.abandon_communication();
+  }
+
+  Decision finish() override {
+    const Decision decision = device_.finish();
+    channel_.throw_if_failed();
+    return decision;
+  }
+
+  void zero(const Segments& segments, DataType type) override {
+    is<Long>(type) ? device_.template zero<Long>(segments) : device_.template zero<Short>(segments);
+  }
+
+  void move(const Segments& segments, DataType to, DataType from, Store how) override {
+    is<Long>(from) ? move_from<Long>(segments, to, how) : move_from<Short>(segments, to, how);
+  }
+
+  void measure(const Segments& segments, DataType type, double* sum, Store how) override {
+    is<Wire>(type) ? device_.template measure<Wire>(segments, sum, how)
+                   : device_.template measure<MixedWire>(segments, sum, how);
+  }
+
+  void decide(const double* sum, double count, double max_norm,
+              std::span<const double> coefficients) override {
+    device_.decide(sum, {count, max_norm, std::numeric_limits<Long>::max()});
+    device_.template set_coefficients<Long>(coefficients);
+  }
+
+  void update(const UpdateJob& job, DataType value) override {
+    is<Value>(value) ? device_.template update<Rule, Value, Wire>(job)
+                     : device_.template update<Rule, Long, MixedWire>(job);
+  }
+
+ private:
+  using Long = Wide<Value>;
+  using Short = std::conditional_t<Narrow<Value>, Value, Wire>;
+  /// Of the `float` tensors among 16-bit ones, if there can be any.
+  using MixedWire = std::conditional_t<Narrow<Value>, Long, Wire>;
+
+  /// A failure in the communication lane must reach the peers without waiting for the closure.
+  struct Task {
+    TypedBackend* backend = nullptr;
+    Exchange exchange{};
+
+    void operator()() const {
+      const UnloggedCalls part_of_the_trainers_call;
+      backend->supervisor_->guard([&] { backend->communicate(exchange); });
+    }
+  };
+
+  template <class T>
+  static bool is(DataType type) {
+    return type == data_type_of<T>();
+  }
+
+  template <class From>
+  void move_from(const Segments& segments, DataType to, Store how) {
+    if constexpr (IsSharded || Narrow<Value>) {
+      if (how == Store::add) return device_.template move<Long, From, Store::add>(segments);
+    }
+    is<Long>(to) ? device_.template move<Long, From, Store::assign>(segments)
+                 : device_.template move<Short, From, Store::assign>(segments);
+  }
+
+  template <class T>
+  void reduce(const Exchange& exchange) {
+    channel_.template reduce<IsSharded>(
+        GradientBucket<T>{exchange.bucket, view_as<T>(exchange.data)});
+  }
+
+  void communicate(const Exchange& exchange) {
+    using Kind = Exchange::Kind;
+    if (exchange.kind == Kind::reduce) {
+      is<Wire>(exchange.type) ? reduce<Wire>(exchange) : reduce<MixedWire>(exchange);
+    } else if (exchange.kind == Kind::broadcast) {
+      channel_.broadcast(exchange.data, 0);
+    } else if constexpr (IsSharded) {
+      exchange.kind == Kind::sum ? channel_.all_reduce(view_as<double>(exchange.data))
+                                 : channel_.all_gather(exchange.data, supervisor_->size());
+    }
+  }
+
+  Supervisor* supervisor_;
+  std::deque<Task> tasks_;
+  std::size_t started_ = 0;
+  typename C::Device device_;
+  Channel<C> channel_;
+};
+
+}  // namespace ddp::detail
