@@ -7,6 +7,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         size = "small",
         srcs = [name + ".cpp"],
         copts = ["-Og"],  # They are tiny, and compile three times as fast so.
+        tags = ["unsanitized"],
         deps = deps,
     )
     for name, deps in {

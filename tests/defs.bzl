@@ -1,6 +1,6 @@
-"""The one way in which this project declares a C++ test."""
+"""The ways in which this project declares C++ tests."""
 
-load("@rules_cc//cc:defs.bzl", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs):
     """A doctest program, made of `<name>.cpp` unless `srcs` says otherwise.
@@ -20,4 +20,31 @@ def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs)
         size = size,
         deps = deps + ["//:ddp", "//tests/support"],
         **kwargs
+    )
+
+def unified_tests(name, srcs, deps = []):
+    """A library of doctest cases, compiled as one unit: each file would compile the trainer anew.
+
+    Args:
+      name: The target.
+      srcs: The files.
+      deps: What they need beside the library and the test support.
+    """
+    native.genrule(
+        name = name + "_source",
+        testonly = True,
+        srcs = srcs,
+        outs = [name + "_unit.cpp"],
+        cmd = "$(location //tools:unify) $(SRCS) > $@",
+        tools = ["//tools:unify"],
+    )
+    cc_library(
+        name = name,
+        testonly = True,
+        srcs = [name + "_unit.cpp"],
+        copts = ["-Og"],
+        linkstatic = True,
+        textual_hdrs = srcs,
+        deps = deps + ["//:ddp", "//tests/support"],
+        alwayslink = True,
     )

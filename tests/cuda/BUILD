@@ -1,6 +1,7 @@
 load("@ddp_cuda//:config.bzl", "NVCC")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load("//bazel:cuda.bzl", "cuda_library", "nvcc")
+load("//tests:defs.bzl", "unified_tests")
 
 package(default_testonly = True)
 
@@ -53,26 +54,22 @@ cuda_library(
 )
 
 # The tests that run both on the model and on GPUs. tools/gpu_check lists the same sources.
-[
-    cc_library(
-        name = name,
-        srcs = srcs,
-        copts = ["-Og"],
-        linkstatic = True,
-        deps = [":platform"],
-        alwayslink = True,
-    )
-    for name, srcs in {
-        "on_processes": ["process_test.cpp"],
-        "on_threads": [
-            "kernel_test.cpp",
-            "nccl_test.cpp",
-            "trainer_test.cpp",
-            "//tests/policy:optimizer_test.cpp",
-            "//tests/trainer:on_any_device",
-        ],
-    }.items()
-]
+unified_tests(
+    name = "on_threads",
+    srcs = [
+        "kernel_test.cpp",
+        "nccl_test.cpp",
+        "trainer_test.cpp",
+        "//tests/trainer:on_any_device",
+    ],
+    deps = [":platform"],
+)
+
+unified_tests(
+    name = "on_processes",
+    srcs = ["process_test.cpp"],
+    deps = [":platform"],
+)
 
 # Linked with the real libraries, for `bazel run` on a machine with a GPU.
 [

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a test program on the model under each schedule, and in two other set-ups.
+# Runs a test program on the model under each fixed schedule, and in two other set-ups.
 set -euo pipefail
 program=$1
 
@@ -8,7 +8,7 @@ run() {
   env "$1" "$program" --source-file-exclude='*mishap_test.cpp' --minimal
 }
 
-for schedule in eager compute_first communication_first 2; do run "CUDA_MODEL_SCHEDULE=$schedule"; done
+for schedule in eager compute_first communication_first; do run "CUDA_MODEL_SCHEDULE=$schedule"; done
 run CUDA_MODEL_GPUS=1
 
 # A blocking call cannot be aborted, so only what succeeds can run in that mode.

@@ -1,6 +1,9 @@
 load("//tests:defs.bzl", "ddp_test")
 
-ddp_test(name = "half_test")
+ddp_test(
+    name = "half_test",
+    tags = ["single_threaded"],
+)
 
 # One source under the flags that users build with. Each must give the same bits.
 [
@@ -9,7 +12,7 @@ ddp_test(name = "half_test")
         srcs = ["simd_test.cpp"],
         copts = flags,
         linkopts = flags,
-        tags = [] if name == "plain" else ["unsanitized"],
+        tags = ["single_threaded"] if name == "plain" else ["unsanitized"],
     )
     for name, flags in {
         "debug": ["-O0"],

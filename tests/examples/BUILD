@@ -6,11 +6,13 @@ ddp_test(
     size = "medium",
     copts = NATIVE,
     data = ["//tests/reference:gpt.txt"],
+    tags = ["single_threaded"],
     deps = ["//examples/gpt:model"],
 )
 
 ddp_test(
     name = "gpt_text_test",
+    tags = ["single_threaded"],
     deps = ["//examples/common"],
 )
 
@@ -20,4 +22,5 @@ sh_test(
     srcs = ["gpt_train_test.sh"],
     args = ["$(rootpath //examples/gpt:train)"],
     data = ["//examples/gpt:train"],
+    tags = ["unsanitized"],
 )

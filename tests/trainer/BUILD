@@ -1,20 +1,43 @@
-load("//tests:defs.bzl", "ddp_test")
+load("@rules_cc//cc:defs.bzl", "cc_test")
+load("//tests:defs.bzl", "ddp_test", "unified_tests")
 
-ddp_test(name = "step_test")
+# These know their device only through tests/support/platform.hpp.
+ON_ANY_DEVICE = [
+    "misuse_test",
+    "optimizer_test",
+    "overlap_test",
+    "precision_test",
+    "sharding_test",
+    "stages_test",
+    "step_test",
+]
 
-ddp_test(name = "misuse_test")
+ON_THE_HOST = ON_ANY_DEVICE + [
+    "replica_test",
+    "traffic_test",
+]
 
-ddp_test(name = "overlap_test")
+filegroup(
+    name = "on_any_device",
+    srcs = [name + ".cpp" for name in ON_ANY_DEVICE],
+    visibility = ["//tests/cuda:__pkg__"],
+)
 
-ddp_test(name = "replica_test")
+unified_tests(
+    name = "cases",
+    srcs = [name + ".cpp" for name in ON_THE_HOST],
+)
 
-ddp_test(name = "precision_test")
-
-ddp_test(name = "sharding_test")
-
-ddp_test(name = "stages_test")
-
-ddp_test(name = "traffic_test")
+[
+    cc_test(
+        name = name,
+        size = "small",
+        args = ["--source-file=*/%s.cpp" % name],
+        data = ["//tests/reference:optimizers.txt"],
+        deps = [":cases"],
+    )
+    for name in ON_THE_HOST
+]
 
 ddp_test(
     name = "allocation_test",
@@ -26,18 +49,4 @@ ddp_test(
     name = "huge_test",
     size = "large",
     tags = ["manual"],
-)
-
-# These know their device only through tests/support/platform.hpp.
-filegroup(
-    name = "on_any_device",
-    srcs = [
-        "misuse_test.cpp",
-        "overlap_test.cpp",
-        "precision_test.cpp",
-        "sharding_test.cpp",
-        "stages_test.cpp",
-        "step_test.cpp",
-    ],
-    visibility = ["//tests/cuda:__pkg__"],
 )
