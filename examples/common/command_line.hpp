@@ -32,7 +32,7 @@ struct TextFile {
 
 /// One of a few words. `index` is its place among them.
 struct Choice {
-  std::size_t* index;
+  std::size_t* index = nullptr;
   std::span<const std::string_view> words;
 };
 

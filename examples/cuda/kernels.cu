@@ -35,7 +35,7 @@ void for_each(int rows, int columns, cudaStream_t stream, Body body) {
 }
 
 struct Embed {
-  const int* tokens;
+  const int* tokens = nullptr;
   Matrix table, out;
   __device__ void operator()(int row, int column) const {
     at(out, row, column) = at(table, tokens[row], column);
@@ -43,7 +43,7 @@ struct Embed {
 };
 
 struct EmbedBackward {
-  const int* tokens;
+  const int* tokens = nullptr;
   Matrix d_out, d_table;
   __device__ void operator()(int row, int column) const {
     atomicAdd(&at(d_table, tokens[row], column), at(d_out, row, column));
@@ -51,7 +51,7 @@ struct EmbedBackward {
 };
 
 struct FillRows {
-  const float* bias;
+  const float* bias = nullptr;
   Matrix out;
   __device__ void operator()(int row, int column) const {
     at(out, row, column) = bias != nullptr ? bias[column] : 0;
@@ -60,7 +60,7 @@ struct FillRows {
 
 struct AddColumnSum {
   Matrix in;
-  float* sums;
+  float* sums = nullptr;
   __device__ void operator()(int /*row*/, int column) const {
     float sum = 0;
     for (int row = 0; row < in.rows; ++row) sum += at(in, row, column);
@@ -77,9 +77,9 @@ struct Gate {
 
 struct CrossEntropy {
   Matrix logits;
-  const int* targets;
-  float scale;
-  float* losses;
+  const int* targets = nullptr;
+  float scale = 1;
+  float* losses = nullptr;
 
   __device__ void operator()(int row, int /*column*/) const {
     float* logit = &at(logits, row, 0);

@@ -18,11 +18,13 @@ struct Sizes {
     return (vocabulary + context + 2) * width + layers * (12 * width + 13) * width;
   }
 
-  /// Roughly, over all ranks: four floats for a parameter on each, and the activations of a batch.
-  [[nodiscard]] double training_bytes(std::int64_t ranks, std::int64_t batch) const {
+  /// Roughly, over all ranks: 16 bytes for a parameter, of which `whole` are on every rank, and the
+  /// activations of a batch.
+  [[nodiscard]] double training_bytes(std::int64_t ranks, std::int64_t batch,
+                                      std::int64_t whole) const {
     const std::int64_t token_floats =
         layers * (18 * width + heads * context) + 13 * width + vocabulary;
-    return 16 * static_cast<double>(ranks * parameters()) +
+    return static_cast<double>(16 + (ranks - 1) * whole) * static_cast<double>(parameters()) +
            4 * static_cast<double>(batch * context) * static_cast<double>(token_floats);
   }
 };

@@ -75,6 +75,7 @@ constexpr std::array by_sharding{train<Numbers, ddp::Replicated>, train<Numbers,
 void run_rank(const common::Corpus& corpus, const Flags& flags, ddp::World& world) {
   constexpr std::array by_precision{by_sharding<ddp::Fp32>, by_sharding<ddp::Bf16>,
                                     by_sharding<ddp::Fp16>};
+  // NOLINTNEXTLINE(misc-const-correctness): the call through a pointer writes to it.
   Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
             static_cast<Precision>(flags.precision)};
   by_precision.at(flags.precision).at(flags.sharding)(model, corpus, flags, world);
@@ -84,7 +85,11 @@ void run_rank(const common::Corpus& corpus, const Flags& flags, ddp::World& worl
 void require_memory(const Flags& flags) {
   const double machine =
       static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
-  const double needed = flags.sizes.training_bytes(flags.ranks, flags.batch);
+  // Each rank draws all the weights before they are sharded, so those are whole even under Zero3.
+  const std::int64_t weight = static_cast<Precision>(flags.precision) == Precision::fp32 ? 4 : 2;
+  const std::array<std::int64_t, 4> whole{16, 2 * weight, weight, weight};
+  const double needed =
+      flags.sizes.training_bytes(flags.ranks, flags.batch, whole.at(flags.sharding));
   if (needed <= machine) return;
   throw common::UsageError{"these sizes need about " + std::to_string(std::llround(needed / 1e9)) +
                            " GB of memory, and this machine has " +

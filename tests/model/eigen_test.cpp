@@ -6,6 +6,7 @@
 #include <Eigen/Core>
 #include <doctest/doctest.h>
 
+#include "ddp/ddp.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
 #include "ddp/trainer.hpp"
 
@@ -88,6 +89,20 @@ TEST_CASE("assigning a temporary moves Eigen's storage, and the trainer says so 
                           },
                           {"the gradient of 'w' has moved"});
   }
+}
+
+TEST_CASE("a model of Eigen's 16-bit numbers trains") {
+  test::on_threads(2, [](ddp::World& world) {
+    Eigen::Vector<Eigen::half, 2> w = Eigen::Vector<Eigen::half, 2>::Zero(), dw = w;
+    test::InlineModel model{[&](auto& visit) { visit("w", w, dw); }};
+    const ddp::WithWire<ddp::Fp16, float> precision{{.initial_scale = 4}};
+    ddp::Trainer trainer{model, world, precision, ddp::Sgd{.lr = 1}};
+    trainer.step([&](ddp::Backward& pass) {
+      dw[1] += Eigen::half{3 * pass.loss_scale()};
+      return ddp::Loss{.count = 1};
+    });
+    CHECK(w.cast<float>() == Eigen::Vector2f{0, -3});
+  });
 }
 
 }  // namespace

@@ -41,7 +41,7 @@ struct Model {
 
   /// A closure that adds `gradient` to every element of tensor i, and does not announce it.
   auto adding(std::size_t i, float gradient) {
-    return [=, this](ddp::Backward& /*pass*/) {
+    return [this, i, gradient](ddp::Backward& /*pass*/) {
       test::add(w[i].grad(), Floats(w[i].grad().size(), gradient));
       return ddp::Loss{.count = 1};
     };
@@ -280,6 +280,30 @@ TEST_CASE(
         if (world.rank() == 1) trainer.with_values([] {});
       },
       {"rank 1 called with_values", "called barrier"});
+}
+
+TEST_CASE("under Zero2, a call of the world in only one rank's closure is named") {
+  check_all_throw(2,
+                  [](ddp::World& world) {
+                    Model model{{1}};
+                    Trainer<ddp::Zero2>{model, world}.step([&](ddp::Backward& /*pass*/) {
+                      return ddp::Loss{.count = world.rank() == 0 ? world.sum(1) : 0};
+                    });
+                  },
+                  {"rank 0 called sum", "rank 1 called the end of a closure"});
+}
+
+TEST_CASE("a closure under Zero3 may use a model whose values are whole") {
+  on_threads(2, [](ddp::World& world) {
+    Model generator{{1}}, critic{{1}};
+    Trainer<ddp::Zero3> first{generator, world, unit_sgd, loose};
+    const Trainer<ddp::Zero2> second{critic, world};
+    first.step([&](ddp::Backward& pass) {
+      const ddp::ValueGuard guard = pass.use(generator, critic);
+      return generator.adding(0, 1 + test::read(critic.w[0].value())[0])(pass);
+    });
+    CHECK(value_of(first, generator.w[0]) == Floats{-1});
+  });
 }
 
 TEST_CASE("what sharding cannot do is refused by name") {

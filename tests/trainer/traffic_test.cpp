@@ -11,6 +11,7 @@
 #include <random>
 #include <span>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <doctest/doctest.h>
@@ -136,8 +137,7 @@ TEST_CASE("from its second pass on, Zero3 gathers the next bucket while this one
 TEST_CASE("a model is built and initialised under Zero3 without ever being whole") {
   test::on_threads(4, [](ddp::World& world) {
     constexpr std::size_t size = 1 << 16;
-    std::vector<ddp::Parameter<float>> w;
-    for (int i = 0; i < 16; ++i) w.emplace_back(ddp::Shape{size});
+    std::vector w(16, ddp::Parameter<float>{{size}});
     std::array<unsigned char, size * sizeof(float) / 4096> is_resident{};
     REQUIRE(::mincore(w.front().value().data(), size * sizeof(float), is_resident.data()) == 0);
     CHECK(std::ranges::count(is_resident, 0) == is_resident.size());
@@ -145,12 +145,15 @@ TEST_CASE("a model is built and initialised under Zero3 without ever being whole
     test::InlineModel model{[&](auto& visit) { visit("w", w); }};
     ddp::Trainer<decltype(model), ddp::Zero3> trainer{model, world, one_each};
     for (ddp::Parameter<float>& layer : w) {
+      test::InlineModel part{[&](auto& visit) { visit("w", layer); }};
       trainer.with_values(
           [&] {
-            std::ranges::fill(layer.value(), 3);
-            CHECK(trainer.memory().in_flight == size * sizeof(float));
+            ddp::for_each_parameter(part,
+                                    [](const auto& view) { std::ranges::fill(view.value, 3); });
+            CHECK(trainer.memory().in_flight ==
+                  2 * size * sizeof(float));  // Its value and gradient.
           },
-          layer);
+          std::as_const(part));
     }
     trainer.values_changed();
     CHECK(trainer.with_values([&] { return w.back().value().back(); }) == 3);

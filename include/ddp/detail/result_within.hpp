@@ -20,7 +20,7 @@ std::invoke_result_t<Function&> result_within(Function& function, const auto& sc
     };
     std::optional<Box> box;
     scope([&] { box.emplace(Box{function()}); });
-    return std::forward<Result>(box.value().result);
+    return std::forward<Result>(box.value().result);  // NOLINT(*-optional-access)
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstring>
 #include <memory>
@@ -67,6 +69,16 @@ inline Memory allocate_on_host(std::size_t bytes) {
   auto* start = static_cast<std::byte*>(::operator new(bytes, alignment));
   std::memset(start, 0, bytes);
   return {{start, [](std::byte* block) { ::operator delete(block, alignment); }}, bytes};
+}
+
+/// Leaves out the pages that are zero, so that a copy of unwritten memory takes up none either.
+inline void copy_onto_zeros(std::span<const std::byte> from, void* to) {
+  static constexpr std::array<std::byte, 4096> zeros{};
+  for (std::size_t done = 0; done < from.size(); done += zeros.size()) {
+    const std::size_t bytes = std::min(zeros.size(), from.size() - done);
+    if (std::memcmp(&from[done], zeros.data(), bytes) == 0) continue;
+    std::memcpy(static_cast<std::byte*>(to) + done, &from[done], bytes);
+  }
 }
 
 }  // namespace detail

@@ -65,7 +65,7 @@ class Parameter {
 
   /// A copy is deep, is on the same device, and belongs to no trainer.
   Parameter(const Parameter& other) : Parameter{other.shape_, other.memory_.space} {
-    copy_elements(other);
+    copy_elements(other, /*onto_zeros=*/true);
   }
 
   /// Writes in place if the shapes agree, as a vector would, so `model = saved` suits a trainer.
@@ -112,10 +112,17 @@ class Parameter {
 
   [[nodiscard]] std::size_t bytes() const { return static_cast<std::size_t>(size()) * sizeof(T); }
 
-  void copy_elements(const Parameter& other) {
-    memory_.space.copy(std::as_bytes(other.value()), value().data(), other.memory_.space);
-    if (other.memory_.lease && !other.memory_.lease->has_grad()) return;  // It has none just now.
-    memory_.space.copy(std::as_bytes(other.grad()), grad().data(), other.memory_.space);
+  void copy_elements(const Parameter& other, bool onto_zeros = false) {
+    const auto copy = [&](std::span<const T> from, std::span<T> to) {
+      if (onto_zeros && memory_.space.gpu() == detail::MemorySpace::host) {
+        detail::copy_onto_zeros(std::as_bytes(from), to.data());
+      } else {
+        memory_.space.copy(std::as_bytes(from), to.data(), other.memory_.space);
+      }
+    };
+    copy(other.value(), value());
+    // A leased gradient may have no memory just now.
+    if (!other.memory_.lease || other.memory_.lease->has_grad()) copy(other.grad(), grad());
   }
 
   Shape shape_ = empty_shape();

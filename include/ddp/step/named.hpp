@@ -32,8 +32,10 @@ void for_each_named(T& argument, FunctionRef<void(const Named&)> action) {
   if constexpr (is_parameter<std::remove_const_t<T>>) {
     const ParameterMemory& memory = ParameterAccess::memory(argument);
     action({memory.grad.as<std::byte>(), memory.lease.get()});
-  } else if constexpr (HasVisitor<T, ErasingSink>) {
-    ModelRef{argument}.walk(
+  } else if constexpr (HasVisitor<std::remove_const_t<T>, ErasingSink>) {
+    auto& model =
+        const_cast<std::remove_const_t<T>&>(argument);  // NOLINT(*-const-cast): only read.
+    ModelRef{model}.walk(
         [&](const Name& /*name*/, const Tensor& tensor) { action({tensor.grad, tensor.lease}); });
   } else if constexpr (Describable<T>) {
     action({std::as_bytes(storage_of(argument).elements())});
@@ -47,10 +49,10 @@ void for_each_named(T& argument, FunctionRef<void(const Named&)> action) {
   }
 }
 
-/// Calls `action` with each lease among the arguments.
+/// Calls `action` with the lease of each sharded value among the arguments.
 void for_each_lease(FunctionRef<void(const Lease&)> action, auto&... arguments) {
   [[maybe_unused]] const auto filter = [&](const Named& named) {
-    if (named.lease != nullptr) action(*named.lease);
+    if (named.lease != nullptr && named.lease->covers_value()) action(*named.lease);
   };
   (for_each_named(arguments, filter), ...);
 }

@@ -31,6 +31,7 @@
 namespace ddp::detail {
 
 /// One closure, as a replica runs it.
+// NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): a closure has no default.
 struct Pass {
   FunctionRef<Loss(Backward&)> closure;
   /// Whether it is this rank's last in the step.
@@ -69,6 +70,7 @@ class Replica {
 
   /// Collective. All ranks take rank 0's values, and the master weights follow.
   void values_changed() {
+    if constexpr (S::shards_gradients) stores_.gradients.drop_strays();
     stores_.values.broadcast();
     updater_.adopt_values();
     await_device();
@@ -115,6 +117,7 @@ class Replica {
       await_device();
     }
     stores_.lockstep.tidy();
+    stores_.gradients.drop_strays();
   }
 
   /// Lists every tensor, for `with_values`.
@@ -169,6 +172,10 @@ class Replica {
     Backward backward{on_ready, begin_pass(), pass.loss_scale};
     const Loss loss = pass.closure(backward);
     site_.layout->require_unmoved();
+    if constexpr (S::shards_gradients && !S::shards_values) {
+      // Sending may wait for a peer that is in a call of the world, which must then be noticed.
+      supervisor_of(*site_.world).enter(site_.call("the end of a closure"));
+    }
     readiness_.announce_all();
     if (sends) send_complete_buckets();
     end_pass(pass);

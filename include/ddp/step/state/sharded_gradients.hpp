@@ -67,8 +67,11 @@ class ShardedGradients {
     return std::nullopt;
   }
 
-  /// Before each closure. What was written between steps is dropped.
-  void begin_pass() {
+  /// Before each closure.
+  void begin_pass() { drop_strays(); }
+
+  /// Frees the gradients that were asked for between steps, as `for_each_parameter` does.
+  void drop_strays() {
     const std::lock_guard lock{mutex_};
     if (passes_ > 0) return;
     for (const Bucket& bucket : site_.buckets()) {
