@@ -7,6 +7,7 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/numeric.hpp"
+#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/norm_order.hpp"
@@ -32,6 +33,7 @@ struct SumOfSquaresKernel {
       for (std::int64_t i = 0, at = segment.offset; i < size; i += granule) {
         double* sums = &columns[static_cast<std::size_t>(at) % columns.size()];
         if (i + granule <= size) {
+          prefetch_ahead(elements + i);
           add_granule<Isa>(elements + i, sums);
         } else {
           std::array<T, granule> padded{};

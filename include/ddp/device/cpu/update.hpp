@@ -4,6 +4,7 @@
 #include <span>
 
 #include "ddp/detail/annotations.hpp"
+#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
@@ -38,6 +39,14 @@ struct UpdateKernel {
     Number coefficients[Rule::coefficients];  // NOLINT(*-avoid-c-arrays): see `Element`.
 
     [[nodiscard]] DDP_INLINE T* array(std::size_t k) const { return state + k * state_pitch; }
+
+    DDP_INLINE void prefetch(std::size_t at) const {
+      prefetch_ahead(value + at);
+      prefetch_ahead(grad + at);
+      DDP_UNROLL
+      for (std::size_t k = 0; k != Rule::states + (Narrow<Value> ? 1 : 0); ++k)
+        prefetch_ahead(array(k) + at);
+    }
 
     /// Only the values can end within a vector: the arena's arrays are padded.
     DDP_INLINE void update(std::size_t at, std::size_t values) const {
@@ -74,7 +83,10 @@ struct UpdateKernel {
 
     const auto size = static_cast<std::size_t>(segment.size);
     std::size_t at = 0;
-    for (; at + Number::lanes <= size; at += Number::lanes) loop.update(at, Number::lanes);
+    for (; at + Number::lanes <= size; at += Number::lanes) {
+      loop.prefetch(at);
+      loop.update(at, Number::lanes);
+    }
     if (at < size) loop.update(at, size - at);
   }
 };
