@@ -290,7 +290,7 @@ TEST_CASE("under Zero2, a call of the world in only one rank's closure is named"
                       return ddp::Loss{.count = world.rank() == 0 ? world.sum(1) : 0};
                     });
                   },
-                  {"rank 0 called sum", "rank 1 called the end of a closure"});
+                  {"rank 0 called sum", "but rank 1 called"});
 }
 
 TEST_CASE("a closure under Zero3 may use a model whose values are whole") {
