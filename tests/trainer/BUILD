@@ -17,9 +17,22 @@ ON_THE_HOST = ON_ANY_DEVICE + [
     "traffic_test",
 ]
 
+config_setting(
+    name = "sanitized",
+    define_values = {"sanitized": "true"},
+)
+
 filegroup(
     name = "on_any_device",
-    srcs = [name + ".cpp" for name in ON_ANY_DEVICE],
+    srcs = select({
+        # Interpreting kernels under a sanitizer is slow. These have the threads and the failures.
+        ":sanitized": [
+            "misuse_test.cpp",
+            "overlap_test.cpp",
+            "sharding_test.cpp",
+        ],
+        "//conditions:default": [name + ".cpp" for name in ON_ANY_DEVICE],
+    }),
     visibility = ["//tests/cuda:__pkg__"],
 )
 
