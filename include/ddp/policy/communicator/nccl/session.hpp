@@ -62,7 +62,7 @@ class NcclSession {
 
   [[nodiscard]] int gpu() const { return gpu_; }
 
-  /// Returns when the collective is on `stream`, behind this session's earlier ones.
+  /// Returns when the collective is on `stream`, behind the earlier ones.
   void enqueue(cudaStream_t stream, Collective collective) {
     enqueue(stream, collective, [&](Seconds waited) { check(waited); });
   }
