@@ -16,6 +16,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "model_forms": ["//:ddp"],
         "own_policies": ["//:ddp"],
         "plain_vectors": ["//:ddp"],
+        "resume": ["//:ddp"],
         "sharded": ["//:ddp"],
     }.items()
 ]

@@ -2,9 +2,16 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "ddp/checkpoint/manager/checkpoints.hpp"
+#include "ddp/checkpoint/state/per_rank.hpp"
+#include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/checkpoint/weights.hpp"
 #include "ddp/convert.hpp"
 #include "ddp/count.hpp"
+#include "ddp/data/loader.hpp"
 #include "ddp/data/sampler.hpp"
+#include "ddp/data/seed.hpp"
+#include "ddp/data/token_dataset.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/buffer.hpp"

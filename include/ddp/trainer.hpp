@@ -4,9 +4,19 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 
+#include "ddp/checkpoint/export_weights.hpp"
+#include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/import_weights.hpp"
+#include "ddp/checkpoint/load.hpp"
+#include "ddp/checkpoint/save.hpp"
+#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/defaults.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/result_within.hpp"
@@ -26,6 +36,8 @@
 #include "ddp/step/named.hpp"
 #include "ddp/step/placement.hpp"
 #include "ddp/step/replica.hpp"
+#include "ddp/step/saved_policies.hpp"
+#include "ddp/step/state/saved_tensors.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/tally.hpp"
@@ -60,6 +72,7 @@ class Trainer {
       : world_{&world},
         object_{supervisor().next_object()},
         optimizer_{detail::take_policy<Optimizer, Given...>(world, given...)},
+        initial_lr_{optimizer_.lr},
         clipping_{detail::take_policy<typename Chosen::Clipping, Given...>(world, given...)},
         schedule_{detail::take_policy<typename Chosen::Schedule, Given...>(world, given...)},
         loss_scale_{detail::take_policy<Numbers, Given...>(world, given...)},
@@ -129,6 +142,38 @@ class Trainer {
     }
   }
 
+  /// Collective, between steps. Writes all that training needs to go on, and the extras: samplers,
+  /// models, other trainers, or anything with `visit_state`. The checkpoint replaces any that is in
+  /// `directory` at one stroke. If that fails, every rank throws, and training can go on.
+  template <class... Extras>
+  void save(const std::string& directory, Extras&&... extras) {  // NOLINT(*-missing-std-forward)
+    // NOLINTNEXTLINE(*-const-cast): a save only reads.
+    detail::save_checkpoint(state_with(const_cast<std::remove_cvref_t<Extras>&>(extras)...),
+                            directory);
+  }
+
+  /// Collective, between steps. Reads what `save` wrote, at any world size, bucket size and stage
+  /// of sharding. If the checkpoint is damaged or does not fit, every rank throws, and nothing
+  /// changes.
+  template <class... Extras>
+  void load(const std::string& directory, Extras&&... extras) {  // NOLINT(*-missing-std-forward)
+    const detail::JobState state = state_with(extras...);
+    detail::Load{state, directory}.restore();
+  }
+
+  /// Collective, between steps. Writes the values and buffers as one safetensors file.
+  void export_weights(const std::string& file, const ExportOptions& options = {}) {
+    detail::export_state(state_of([this](const detail::Scope& scope) { emit_weights(scope); }),
+                         file, options);
+  }
+
+  /// Collective, between steps. Reads the values and buffers from a safetensors file. The
+  /// optimizer's state stays as it is.
+  ImportReport import_weights(const std::string& file, const ImportOptions& options = {}) {
+    return detail::import_state(
+        state_of([this](const detail::Scope& scope) { emit_weights(scope); }), file, options);
+  }
+
   [[nodiscard]] MemoryReport memory() const { return replica_.memory(); }
 
   /// The number of updates so far. A step that was skipped does not count.
@@ -142,6 +187,8 @@ class Trainer {
   [[nodiscard]] Communicator& communicator() { return communicator_; }
 
  private:
+  friend detail::StateAccess;
+
   using Rule = detail::RuleOf<Optimizer>;
   using Backend = detail::TypedBackend<Communicator, Rule, typename Numbers::Value,
                                        typename Numbers::Wire, Stage::shards_state>;
@@ -189,6 +236,66 @@ class Trainer {
       detail::throw_error("under ddp::Zero3, a step cannot run inside with_values()");
   }
 
+  template <class... Extras>
+  detail::JobState state_with(Extras&&... extras) {
+    detail::JobState state = state_of(detail::with_extras(*this, std::forward<Extras>(extras)...));
+    state.extras = sizeof...(extras);
+    return state;
+  }
+
+  detail::JobState state_of(std::function<void(const detail::Scope&)> emit) {
+    require_idle();
+    return {world_, object_, backend_.space(),
+            [this](const void* address, bool is_device_span) {
+              return backend_.gpu_of(address, is_device_span);
+            },
+            std::move(emit)};
+  }
+
+  /// All that a checkpoint keeps of a trainer.
+  void emit_state(const detail::Scope& scope) {
+    const detail::Scope training = scope.in(detail::Section::optimizer);
+    expose(scope, [&](const detail::SavedTensors& tensors) {
+      tensors.emit_model(scope.in(detail::Section::model));
+      for (std::size_t i = 0; const std::string_view name : Optimizer::state_names)
+        tensors.emit_state(training, i++, name);
+      tensors.emit_masters(training, "master");
+    });
+    const StateVisitor visit{training.below("trainer")};
+    visit("", tally_);
+    visit("", loss_scale_);
+    detail::visit_rate(visit, optimizer_, initial_lr_);
+    detail::visit_if_stateful(visit, "optimizer", optimizer_);
+    detail::visit_if_stateful(visit, "clipping", clipping_);
+    detail::visit_if_stateful(visit, "schedule", schedule_);
+    detail::visit_if_stateful(visit, "communicator", communicator_);
+  }
+
+  /// On import the master weights are read too, and so keep the digits that the values cannot hold.
+  void emit_weights(const detail::Scope& scope) {
+    expose(scope, [&](const detail::SavedTensors& tensors) {
+      tensors.emit_model(scope.in(detail::Section::model));
+      if (scope.purpose() == detail::Walk::Purpose::fill) tensors.emit_masters(scope, "");
+    });
+  }
+
+  void expose(const detail::Scope& scope,
+              detail::FunctionRef<void(const detail::SavedTensors&)> use) {
+    require_idle();
+    scope.require_shared_by(*world_);
+    if (tally_.is_open())
+      detail::throw_error("this must come between steps, not after accumulate()");
+    if (lent_values_ > 0)
+      detail::throw_error(
+          "under ddp::Zero3 this cannot come inside with_values(), and has no need to");
+    const auto body = [&] { replica_.expose(scope, use); };
+    scope.purpose() == detail::Walk::Purpose::fill ? guarded(body) : body();
+  }
+
+  void require_idle() const {
+    if (is_busy_) detail::throw_error("a closure cannot call its own trainer");
+  }
+
   /// Collective. Throws on every rank if the model or a setting is wrong, or differs between ranks.
   detail::Blueprint survey(detail::ModelRef model, const typename Chosen::BucketPolicy& buckets) {
     const detail::Call building = call("Trainer");
@@ -216,7 +323,7 @@ class Trainer {
 
   /// Runs one of the public calls. If it throws, every rank does, and no bucket is left in flight.
   void guarded(detail::FunctionRef<void()> body) {
-    if (is_busy_) detail::throw_error("a closure cannot call its own trainer");
+    require_idle();
     supervisor().throw_if_failed();
     is_busy_ = true;
     try {
@@ -237,6 +344,7 @@ class Trainer {
   World* world_;
   std::int32_t object_;
   Optimizer optimizer_;
+  double initial_lr_;
   typename Chosen::Clipping clipping_;
   typename Chosen::Schedule schedule_;
   detail::LossScale loss_scale_;

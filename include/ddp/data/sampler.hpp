@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <vector>
 
 #include "ddp/count.hpp"
@@ -20,7 +21,13 @@ struct SamplerOptions {
   Count seed = 0;
   /// Whether each epoch has a new random order.
   bool shuffle = true;
+  /// Whether an epoch leaves out its last batch if that is short.
+  bool drop_last = false;
+
+  friend bool operator==(const SamplerOptions&, const SamplerOptions&) = default;
 };
+
+class EvaluationPass;
 
 /// Deals sample numbers to the ranks, epoch after epoch, in constant memory.
 ///
@@ -28,9 +35,10 @@ struct SamplerOptions {
 /// holds each sample once, so its last batch may be short. A sampler never communicates.
 class Sampler {
  public:
-  Sampler(const World& world, const SamplerOptions& options) : world_{&world}, options_{options} {
+  Sampler(const World& world, const SamplerOptions& options)
+      : world_{&world}, options_{options}, initial_batch_{options.global_batch} {
     if (options.samples < 1) throw_not_positive("samples", options.samples);
-    if (options.global_batch < 1) throw_not_positive("global_batch", options.global_batch);
+    set_global_batch(options.global_batch);
   }
 
   /// This rank's part of the next global batch. The parts, in rank order, make up the batch. They
@@ -40,9 +48,9 @@ class Sampler {
     const std::int64_t first = position_ + part_start(batch, world_->rank());
     const std::int64_t last = position_ + part_start(batch, world_->rank() + 1);
 
-    const detail::Permutation order{
-        static_cast<std::uint64_t>(options_.samples),
-        detail::mix_bits(static_cast<std::uint64_t>(options_.seed)) + epoch_};
+    const detail::Permutation order{static_cast<std::uint64_t>(options_.samples),
+                                    detail::mix_bits(static_cast<std::uint64_t>(options_.seed)) +
+                                        static_cast<std::uint64_t>(epoch_)};
     std::vector<std::int64_t> part;
     part.reserve(static_cast<std::size_t>(last - first));
     for (std::int64_t i = first; i < last; ++i) {
@@ -51,12 +59,50 @@ class Sampler {
     }
 
     position_ += batch;
-    if (position_ == options_.samples) {
-      position_ = 0;
-      ++epoch_;
-    }
+    end_epoch_if_spent();
     return part;
   }
+
+  /// The epoch of the next batch, from 0.
+  [[nodiscard]] std::int64_t epoch() const { return epoch_; }
+  [[nodiscard]] std::int64_t global_batch() const { return options_.global_batch; }
+  [[nodiscard]] const World& world() const { return *world_; }
+
+  /// Call it alike on all ranks. The epoch goes on where it was.
+  void set_global_batch(Count samples) {
+    if (samples < 1) throw_not_positive("global_batch", samples);
+    if (options_.drop_last && samples > options_.samples) {
+      detail::throw_error("a sampler with 'drop_last' needs a whole batch of ", samples,
+                          " samples, but there are ", options_.samples);
+    }
+    options_.global_batch = samples;
+    end_epoch_if_spent();
+  }
+
+  /// This rank's parts of the batches of one whole epoch, unshuffled, as a range. Nothing is padded
+  /// or dropped, and all ranks get equally many parts. It does not move this sampler.
+  [[nodiscard]] EvaluationPass evaluation_pass() const;
+
+  /// A checkpoint keeps the position. It also keeps a batch size that was changed on the way,
+  /// unless the sampler that loads it was built with another than the one that saved it.
+  void visit_state(auto&& visit) {
+    visit.expect("samples", options_.samples);
+    visit.expect("seed", options_.seed);
+    visit.expect("shuffle", options_.shuffle ? 1 : 0);
+    visit.expect("drop_last", options_.drop_last ? 1 : 0);
+    Count initial_batch = initial_batch_;
+    Count batch = options_.global_batch;
+    visit("initial_global_batch", initial_batch);
+    visit("global_batch", batch);
+    visit("epoch", epoch_);
+    visit("position", position_);
+    if (!visit.is_loading()) return;
+    if (position_ < 0 || position_ >= options_.samples)
+      detail::throw_error("a sampler cannot be at position ", position_);
+    set_global_batch(initial_batch == initial_batch_ ? batch : options_.global_batch);
+  }
+
+  friend bool operator==(const Sampler&, const Sampler&) = default;
 
  private:
   [[noreturn]] static void throw_not_positive(const char* option, Count value) {
@@ -67,10 +113,63 @@ class Sampler {
     return batch / world_->size() * rank + std::min(rank, batch % world_->size());
   }
 
+  void end_epoch_if_spent() {
+    if (options_.samples - position_ >= (options_.drop_last ? global_batch() : 1)) return;
+    position_ = 0;
+    ++epoch_;
+  }
+
   const World* world_;
   SamplerOptions options_;
-  std::uint64_t epoch_ = 0;
+  std::int64_t initial_batch_;
+  std::int64_t epoch_ = 0;
   std::int64_t position_ = 0;
 };
+
+/// The range that `Sampler::evaluation_pass` returns. It can be walked any number of times.
+class EvaluationPass {
+ public:
+  class Iterator {
+   public:
+    using value_type = std::vector<std::int64_t>;
+    using difference_type = std::ptrdiff_t;
+
+    const value_type& operator*() const { return part_; }
+
+    Iterator& operator++() {
+      is_over_ = sampler_.epoch() > 0;
+      if (!is_over_) part_ = sampler_.next();
+      return *this;
+    }
+    void operator++(int) { ++*this; }
+
+    bool operator==(std::default_sentinel_t /*end*/) const { return is_over_; }
+
+   private:
+    friend EvaluationPass;
+
+    explicit Iterator(const Sampler& start) : sampler_{start}, part_{sampler_.next()} {}
+
+    Sampler sampler_;
+    value_type part_;
+    bool is_over_ = false;
+  };
+
+  [[nodiscard]] Iterator begin() const { return Iterator{start_}; }
+  [[nodiscard]] static std::default_sentinel_t end() { return {}; }
+
+ private:
+  friend Sampler;
+
+  explicit EvaluationPass(const Sampler& start) : start_{start} {}
+
+  Sampler start_;
+};
+
+inline EvaluationPass Sampler::evaluation_pass() const {
+  return EvaluationPass{Sampler{
+      *world_,
+      {.samples = options_.samples, .global_batch = options_.global_batch, .shuffle = false}}};
+}
 
 }  // namespace ddp

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
@@ -22,7 +23,9 @@ namespace ddp::detail {
 /// A distinct tensor of a model.
 struct Descriptor : Tensor {
   std::string name;  // Its first.
-  bool is_tied = false;
+  std::vector<std::string> aliases{};
+
+  [[nodiscard]] bool is_tied() const { return !aliases.empty(); }
 };
 
 inline bool same_place(std::span<const std::byte> a, std::span<const std::byte> b) {
@@ -59,6 +62,17 @@ class Layout {
   }
 
   [[nodiscard]] std::span<const Descriptor> tensors() const { return tensors_; }
+
+  /// Calls `use` for each buffer, where it is now: unlike a parameter, it may move. Requires that
+  /// `require_unmoved` has passed.
+  void for_each_buffer(FunctionRef<void(const Descriptor& known, const Tensor& now)> use) const {
+    std::size_t visit = 0;
+    std::size_t unseen = 0;
+    model_.walk([&](const Name& /*name*/, const Tensor& now) {
+      if (visits_[visit++] != unseen) return;
+      if (const Descriptor& known = tensors_[unseen++]; !known.is_trained) use(known, now);
+    });
+  }
 
   /// Moves a `Parameter` to new memory, which holds its values already.
   void rehome(std::size_t index, ParameterMemory memory) {
@@ -98,7 +112,7 @@ class Layout {
       text += concat(tensor.is_trained ? "parameter '" : "buffer '", tensor.name, "' of ",
                      tensor.type, " ", tensor.shape);
       if (tensor.order == Order::column_major) text += ", column-major";
-      if (tensor.is_tied) text += ", tied";
+      if (tensor.is_tied()) text += ", tied";
       if (!tensor.options.weight_decay) text += ", without weight decay";
       if (tensor.options.lr_scale != 1) text += concat(", lr_scale ", tensor.options.lr_scale);
       text += '\n';
@@ -122,7 +136,7 @@ class Layout {
     if (first.is_trained != again.is_trained) refuse("share storage, but one is a buffer");
     if (!same_place(first.grad, again.grad)) refuse("share a value, so they must share a gradient");
     if (first.options != again.options) refuse("are tied, so they must have the same options");
-    first.is_tied = true;
+    first.aliases.push_back(name);
     if (first.movable == nullptr) first.movable = again.movable;
   }
 

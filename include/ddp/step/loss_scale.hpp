@@ -47,9 +47,20 @@ class LossScale {
     if (!is_dynamic_) return;
     if (!is_finite(decision.grad_norm)) {
       set(scale_ / 2);
-    } else if (decision.update && ++clean_steps_ == rule_.growth_interval) {
+    } else if (decision.update && ++clean_steps_ >= rule_.growth_interval &&
+               rule_.growth_interval > 0) {
       set(scale_ * 2);
     }
+  }
+
+  /// A scale of 0 stands for none, so that the entries are the same under every precision.
+  void visit_state(auto&& visit) {
+    double scale = is_dynamic_ ? scale_ : 0;
+    visit("loss_scale", scale);
+    visit("clean_steps", clean_steps_);
+    if (!visit.is_loading() || !is_dynamic_ || scale == 0) return;
+    scale_ = scale;
+    validate();
   }
 
  private:

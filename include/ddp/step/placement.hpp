@@ -84,7 +84,7 @@ class Placement {
     std::vector<std::size_t> order;
     for (const bool tied : {false, true}) {
       for (std::size_t i = tensors.size(); i-- > 0;) {
-        if (tensors[i].is_trained && tensors[i].is_tied == tied) order.push_back(i);
+        if (tensors[i].is_trained && tensors[i].is_tied() == tied) order.push_back(i);
       }
     }
     if (order.empty()) throw_error("the model's visitor names no parameter to train");

@@ -47,7 +47,7 @@ class Readiness {
     if (gradient.memory.empty() && gradient.lease == nullptr) return;
     const std::size_t index = identify(gradient, found);
     const Descriptor& tensor = layout_->tensors()[index];
-    if (tensor.is_tied) return;
+    if (tensor.is_tied()) return;
     if (announced_[index])
       throw_error("ready() was called twice for '", tensor.name, "' in one closure");
     announced_[index] = true;

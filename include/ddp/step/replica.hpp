@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/decision.hpp"
@@ -20,6 +21,7 @@
 #include "ddp/step/placement.hpp"
 #include "ddp/step/readiness.hpp"
 #include "ddp/step/residence.hpp"
+#include "ddp/step/state/saved_tensors.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/state/stores.hpp"
 #include "ddp/step/state/updater.hpp"
@@ -125,6 +127,19 @@ class Replica {
     for (const Descriptor& tensor : site_.layout->tensors()) {
       if (tensor.lease != nullptr) action(*tensor.lease);
     }
+  }
+
+  /// Lets `use` read or fill the tensors that a checkpoint keeps. Collective if it fills them: each
+  /// rank reads only the elements that it updates, and gets the other values as after an update.
+  void expose(const Scope& scope, FunctionRef<void(const SavedTensors&)> use) {
+    site_.layout->require_unmoved();
+    const auto value_at = [&](const Slot& slot, std::int64_t index) {
+      return stores_.values.at(slot, index);
+    };
+    use(SavedTensors{site_, updater_, value_at, S::shards_state});
+    if (scope.purpose() != Walk::Purpose::fill) return;
+    stores_.values.publish();
+    await_device();
   }
 
   [[nodiscard]] MemoryReport memory() const {

@@ -28,6 +28,11 @@ class Tally {
   [[nodiscard]] const Loss& loss() const { return loss_; }
   [[nodiscard]] std::int64_t updates() const { return updates_; }
 
+  void visit_state(auto&& visit) {
+    visit("steps", updates_);
+    visit("non_finite_steps", non_finite_steps_);
+  }
+
   /// Ends the step. All ranks have the same decision, so all throw if one does.
   void close(const Decision& decision) {
     loss_ = {};

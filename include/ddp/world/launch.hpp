@@ -1,203 +1,47 @@
 #pragma once
 
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <array>
-#include <atomic>
-#include <chrono>
-#include <cstddef>
-#include <cstdlib>
-#include <cstring>
 #include <iostream>
-#include <memory>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <thread>
 #include <utility>
-#include <vector>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/detail/posix/child_process.hpp"
-#include "ddp/detail/posix/mapping.hpp"
+#include "ddp/detail/posix/notice.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/world/heartbeat.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/local_job.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
-#include "ddp/world/supervisor.hpp"
-#include "ddp/world/verdict.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
+
 namespace detail {
 
-/// What a rank leaves for the launcher, in memory that they share. All zero if it left nothing.
-struct RankRecord {
-  bool completed;
-  int status;
-  /// The job's first failure, as soon as this rank knows of one, even if it then returns 0.
-  std::array<char, max_failure_bytes + 1> failure;
-  std::atomic<bool> has_failure;
-
-  void set_failure(std::string_view reason) {
-    reason.copy(failure.data(), max_failure_bytes);
-    has_failure = true;
-  }
-};
-
-inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, RankRecord& record) {
-  Supervisor& supervisor = supervisor_of(world);
-  const Verdict::Subscription telling{supervisor.verdict(),
-                                      [&](std::string_view reason) { record.set_failure(reason); }};
-  try {
-    record.status = body(world);
-    if (record.status != 0) supervisor.report(describe_exit_status(world.rank(), record.status));
-  } catch (...) {
-    record.status = EXIT_FAILURE;
-    supervisor.report(describe_current_exception(world.rank()));
+inline int run_processes(const LaunchOptions& options, FunctionRef<int(World&)> body) {
+  validate(options);
+  Notice notice;
+  for (int restarts = 0;; ++restarts) {
+    LocalJob job{options, restarts, notice, body};
+    const int status = job.finish();
+    if (job.notice() != 0)
+      status == 0 ? Notice::listen_for_good() : Notice::act_as_before(job.notice());
+    if (status == 0 || job.notice() != 0 || restarts == options.max_restarts) return status;
+    std::cerr << concat("ddp: restarting the job (", restarts + 1, " of ", options.max_restarts,
+                        ")\n");
   }
 }
-
-/// The ranks of a job as processes of this machine. Those still running end with this object.
-class LocalJob {
- public:
-  LocalJob(const LaunchOptions& options, FunctionRef<int(World&)> body)
-      : options_{options},
-        records_{map_memory(static_cast<std::size_t>(options.ranks) * sizeof(RankRecord),
-                            MAP_SHARED | MAP_ANONYMOUS)} {
-    std::vector<Membership> members = connect_locally(static_cast<int>(options.ranks));
-    ranks_.reserve(members.size());
-    for (std::size_t rank = 0; rank < members.size(); ++rank) {
-      ranks_.emplace_back([&] {
-        Membership own = std::move(members[rank]);
-        members.clear();  // A link closes with its rank only if no other process holds it.
-        // NCCL would listen on a public interface. The child has one thread, so this is safe.
-        ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
-        try {
-          World world{std::move(own), options};
-          run_rank_as_process(world, body, record(rank));
-        } catch (...) {
-          record(rank).status = EXIT_FAILURE;
-          record(rank).set_failure(describe_current_exception(static_cast<int>(rank)));
-        }
-        record(rank).completed = true;
-        return record(rank).status;
-      });
-    }
-  }
-
-  /// Waits until all ranks have ended, or the grace after a failure has. Prints the failure once.
-  int finish() {
-    for (Seconds nap = shortest_nap; reap_ended_ranks(); nap = std::min(2 * nap, longest_nap)) {
-      if (since_failure_ && since_failure_->elapsed() > options_.grace) {
-        blame(Evidence::hearsay, EXIT_FAILURE, job_failure_);
-        break;
-      }
-      watch_for_stuck_ranks();
-      std::this_thread::sleep_for(nap);
-    }
-    if (status_ != 0) std::cerr << concat("ddp: ", cause_, "\n");
-    // The system keeps only the low byte of a status.
-    return status_ != 0 && static_cast<unsigned char>(status_) == 0 ? EXIT_FAILURE : status_;
-  }
-
- private:
-  static constexpr Seconds shortest_nap = std::chrono::microseconds{500};
-  static constexpr Seconds longest_nap = std::chrono::milliseconds{20};
-  static constexpr int signal_status_base = 128;  // As shells report a signal.
-
-  /// The survivors know only that a rank died. The launcher knows how, so its account wins.
-  enum class Evidence : unsigned char { none, hearsay, own_status, sudden_end };
-
-  RankRecord& record(std::size_t rank) {
-    return reinterpret_cast<RankRecord*>(records_.get())[rank];
-  }
-
-  /// Returns whether any rank is still running.
-  bool reap_ended_ranks() {
-    for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
-      if (const auto ending = ranks_[rank].reap()) examine(rank, *ending);
-    }
-    return running_ranks() > 0;
-  }
-
-  [[nodiscard]] std::ptrdiff_t running_ranks() const {
-    return std::count_if(ranks_.begin(), ranks_.end(),
-                         [](const ChildProcess& rank) { return rank.is_running(); });
-  }
-
-  /// Ranks can be stuck where no peer is left to end the job: stopped after the others have ended,
-  /// or all unable to wind up after a failure, as behind a GPU that hangs.
-  void watch_for_stuck_ranks() {
-    const Seconds lap = since_looking_.lap(10 * longest_nap);
-    const bool one_has_ended = running_ranks() < std::ssize(ranks_);
-    std::size_t rank = 0;
-    while (rank < ranks_.size() && !record(rank).has_failure &&
-           !(one_has_ended && ranks_[rank].is_stopped()))
-      ++rank;
-    stuck_for_ = rank < ranks_.size() ? stuck_for_ + lap : Seconds{};
-    if (stuck_for_ <= options_.timeout || since_failure_) return;
-    job_failure_ = record(rank).has_failure ? record(rank).failure.data()
-                                            : concat("rank ", rank, " has been stopped for ",
-                                                     options_.timeout.count(), " s");
-    since_failure_.emplace();
-  }
-
-  void examine(std::size_t rank, ChildProcess::Ending ending) {
-    const RankRecord& left = record(rank);
-    const int number = static_cast<int>(rank);
-    if (ending.signal != 0) {
-      blame(Evidence::sudden_end, signal_status_base + ending.signal,
-            concat("rank ", rank, " was killed by signal ", ending.signal, " (",
-                   ::strsignal(ending.signal), ")"));  // NOLINT(concurrency-mt-unsafe)
-    } else if (!left.completed) {
-      blame(Evidence::sudden_end, ending.status != 0 ? ending.status : EXIT_FAILURE,
-            concat("rank ", rank, " exited with status ", ending.status,
-                   " before its function returned"));
-    } else if (left.has_failure) {
-      job_failure_ = left.failure.data();
-      const bool is_cause = job_failure_ == describe_exit_status(number, left.status);
-      blame(is_cause ? Evidence::own_status : Evidence::hearsay, left.status, job_failure_);
-    }
-  }
-
-  /// Starts the grace period. A status of 0, from a rank that caught the error, blames nobody.
-  void blame(Evidence evidence, int status, std::string cause) {
-    if (!since_failure_) since_failure_.emplace();
-    if (status == 0 || evidence <= evidence_) return;
-    evidence_ = evidence;
-    status_ = status;
-    cause_ = std::move(cause);
-  }
-
-  LaunchOptions options_;
-  std::shared_ptr<std::byte> records_;
-  std::vector<ChildProcess> ranks_;
-  LapTimer since_looking_;
-  Seconds stuck_for_{};
-  std::optional<Stopwatch> since_failure_;
-  std::string job_failure_;
-  Evidence evidence_ = Evidence::none;
-  int status_ = 0;
-  std::string cause_;
-};
 
 }  // namespace detail
 
 /// Forks `options.ranks` processes and runs `function(world)` in each. Call it before starting
-/// threads. No rank outlives this call or the calling process.
+/// threads. No rank outlives this call or the calling process. SIGTERM and SIGUSR1 are passed on to
+/// the ranks, and end the calling process only if the ranks do not then succeed.
 ///
 /// Returns an exit status for `main`: 0 if every rank succeeded. Otherwise it prints the first
 /// failure to standard error. It throws only if the job cannot start.
 template <RankFunction Function>
 int launch(const LaunchOptions& options, Function function) {
-  detail::validate(options);
-  const auto body = [&](World& world) { return detail::exit_status_of(function, world); };
-  return detail::LocalJob{options, body}.finish();
+  return detail::run_processes(
+      options, [&](World& world) { return detail::exit_status_of(function, world); });
 }
 
 template <detail::Integer Ranks, RankFunction Function>

@@ -25,9 +25,7 @@ class FirstException {
     if (!first_) first_ = std::current_exception();
   }
 
-  void rethrow() const {
-    if (first_) std::rethrow_exception(first_);
-  }
+  [[nodiscard]] std::exception_ptr get() const { return first_; }
 
  private:
   std::mutex mutex_;
@@ -45,8 +43,8 @@ inline void run_rank_as_thread(World& world, FunctionRef<int(World&)> body, Firs
   }
 }
 
-inline void run_threads(const LaunchOptions& options, FunctionRef<int(World&)> body) {
-  validate(options);
+inline std::exception_ptr attempt_on_threads(const LaunchOptions& options, int restarts,
+                                             FunctionRef<int(World&)> body) {
   FirstException first;
   const auto run = [&](Membership member) {
     try {
@@ -58,14 +56,22 @@ inline void run_threads(const LaunchOptions& options, FunctionRef<int(World&)> b
   };
   std::vector<std::thread> threads;
   try {
-    for (Membership& member : connect_locally(static_cast<int>(options.ranks))) {
+    for (Membership& member : connect_locally(static_cast<int>(options.ranks), restarts)) {
       threads.emplace_back(run, std::move(member));
     }
   } catch (...) {
     first.keep_current();  // The ranks that did start see the others' links close.
   }
   for (std::thread& thread : threads) thread.join();
-  first.rethrow();
+  return first.get();
+}
+
+inline void run_threads(const LaunchOptions& options, FunctionRef<int(World&)> body) {
+  validate(options);
+  for (int restarts = 0;
+       const std::exception_ptr failure = attempt_on_threads(options, restarts, body); ++restarts) {
+    if (restarts == options.max_restarts) std::rethrow_exception(failure);
+  }
 }
 
 }  // namespace detail

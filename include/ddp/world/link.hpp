@@ -22,11 +22,14 @@ struct Membership {
   int size = 1;
   std::vector<Link> heartbeat_links{};
   std::vector<Link> data_links{};
+  /// How often the job has been started anew after a failure.
+  int restarts = 0;
 };
 
 /// The memberships of `size` ranks on this machine, by rank. Nothing listens.
-inline std::vector<Membership> connect_locally(int size) {
+inline std::vector<Membership> connect_locally(int size, int restarts = 0) {
   std::vector<Membership> members(static_cast<std::size_t>(size));
+  for (Membership& member : members) member.restarts = restarts;
   Membership& hub = members.front();
   hub.size = size;
   for (int rank = 1; rank < size; ++rank) {

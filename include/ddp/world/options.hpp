@@ -20,6 +20,8 @@ struct LaunchOptions {
   std::chrono::duration<double> busy_timeout = std::chrono::minutes{30};
   /// How long `launch` lets the other processes wind up after a failure, before it kills them.
   std::chrono::duration<double> grace = std::chrono::seconds{2};
+  /// How often a job that fails is started anew, on all ranks.
+  Count max_restarts = 0;
 };
 
 namespace detail {
@@ -31,6 +33,8 @@ inline void validate(const LaunchOptions& options) {
     throw_error("cannot launch ", options.ranks, " ranks: the number must be from 1 to ",
                 max_local_ranks);
   }
+  if (options.max_restarts < 0)
+    throw_error("the launch option 'max_restarts' cannot be ", options.max_restarts);
   const auto require_positive = [](std::string_view name, Seconds time) {
     if (is_nan(time.count()) || time <= Seconds::zero()) {
       throw_error("the launch option '", name, "' must be positive, not ", time.count(), " s");

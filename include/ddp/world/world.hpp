@@ -46,13 +46,16 @@ class World {
   /// `launch` and `launch_threads` make worlds.
   World(detail::Membership member, const LaunchOptions& options)
       : supervisor_{member.rank, member.size, std::move(member.heartbeat_links), options},
-        star_{supervisor_, std::move(member.data_links)} {}
+        star_{supervisor_, std::move(member.data_links)},
+        restarts_{member.restarts} {}
 
   [[nodiscard]] int rank() const { return supervisor_.rank(); }
   [[nodiscard]] int size() const { return supervisor_.size(); }
   /// This rank's number among those on its machine. A launched job has one machine.
   [[nodiscard]] int local_rank() const { return rank(); }
   [[nodiscard]] int local_size() const { return size(); }
+  /// How often this job has been started anew after a failure.
+  [[nodiscard]] int restarts() const { return restarts_; }
 
   /// Returns when every rank has called it.
   void barrier() { star_.barrier({.name = "barrier"}); }
@@ -108,7 +111,7 @@ class World {
 
   /// Throws the job's failure, if there is one. Collective calls do so by themselves; this is for
   /// long computations, and for the waiting loops of a communicator. Any thread may call it.
-  void throw_if_failed() { supervisor_.throw_if_failed(); }
+  void throw_if_failed() const { supervisor_.throw_if_failed(); }
 
  private:
   using ByteSpan = std::span<const std::byte>;
@@ -147,8 +150,9 @@ class World {
     return parts;
   }
 
-  detail::Supervisor supervisor_;
+  mutable detail::Supervisor supervisor_;  // It synchronises itself.
   detail::Star star_;
+  int restarts_;
 };
 
 namespace detail {

@@ -55,6 +55,10 @@ class ChildProcess {
 
   [[nodiscard]] bool is_running() const { return id_ > 0; }
 
+  void send(int signal) const {
+    if (is_running()) ::kill(id_, signal);
+  }
+
   /// As of the last `reap`.
   [[nodiscard]] bool is_stopped() const { return is_stopped_; }
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/memory.hpp"
@@ -39,12 +40,12 @@ class Updater {
   Updater(const Site& site, RuleSize rule, ValueAt value_at, Reduced reduced)
       : backend_{site.backend},
         states_{rule.states},
+        holdings_(site.layout->tensors().size()),
         sum_of_squares_{backend_->space().allocate(sizeof(double))} {
     std::int64_t largest = 0;
     for (const Format& format : site.placement->formats()) {
       Kind& kind = kinds_.emplace_back(Kind{format});
-      const std::vector<Segment> pieces = owned_pieces(site, format, value_at, reduced);
-      for (const Segment& piece : pieces) kind.updating.add(piece);
+      const std::vector<Segment> pieces = list_updating(site, kind, value_at, reduced);
       kind.updating.upload(backend_->space());
       kind.state = backend_->space().allocate(format.wide.size_of(kind.pitch()) *
                                               (states_ + (format.has_master() ? 1 : 0)));
@@ -83,6 +84,26 @@ class Updater {
     }
   }
 
+  /// This rank's piece of one of a tensor's arrays: the rule's states, and then the master weights.
+  [[nodiscard]] Piece piece_of(std::size_t tensor, std::size_t array) const {
+    const Holding& held = holdings_[tensor];
+    if (held.size == 0) return {};
+    const Kind& kind = kinds_[held.kind];
+    const std::int64_t first = kind.pitch() * static_cast<std::int64_t>(array) + held.offset;
+    return {kind.state.as<std::byte>().data() + kind.format.wide.size_of(first), held.start,
+            held.size, backend_->space()};
+  }
+
+  [[nodiscard]] Piece masters_of(std::size_t tensor) const { return piece_of(tensor, states_); }
+
+  /// This rank's piece of a tensor's values.
+  [[nodiscard]] Piece values_of(const Slot& slot, ValueAt value_at) const {
+    const Holding& held = holdings_[slot.tensor];
+    if (held.size == 0) return {};
+    return {static_cast<std::byte*>(value_at(slot, held.start)), held.start, held.size,
+            backend_->space()};
+  }
+
   void add_to(MemoryReport& report) const {
     for (const Kind& kind : kinds_) {
       const auto array = static_cast<std::int64_t>(kind.format.wide.size_of(kind.updating.size()));
@@ -104,20 +125,30 @@ class Updater {
     [[nodiscard]] std::int64_t pitch() const { return updating.size() + 17 * granule; }
   };
 
+  /// The elements of a tensor that this rank owns, and where they are in their kind's arrays.
+  struct Holding {
+    std::size_t kind = 0;
+    std::int64_t start = 0;
+    std::int64_t size = 0;
+    std::int64_t offset = 0;
+  };
+
   /// A rank's part starts at a granule, so the pieces of tensors in it do too.
-  static std::vector<Segment> owned_pieces(const Site& site, const Format& format, ValueAt value_at,
-                                           Reduced reduced) {
+  std::vector<Segment> list_updating(const Site& site, Kind& kind, ValueAt value_at,
+                                     Reduced reduced) {
     std::vector<Segment> pieces;
     for (const Bucket& bucket : site.buckets()) {
-      if (bucket.format.value != format.value) continue;
+      if (bucket.format.value != kind.format.value) continue;
       for (const Slot& slot : bucket.slots) {
         const std::int64_t start = std::max(slot.offset, bucket.own_start);
         const std::int64_t size =
             std::min(slot.offset + slot.size, bucket.own_start + bucket.own_size) - start;
         if (size <= 0) continue;
+        holdings_[slot.tensor] = {bucket.kind, start - slot.offset, size, kind.updating.size()};
         pieces.push_back({value_at(slot, start - slot.offset),
                           reduced(bucket).part(start - bucket.own_start, size).data, size,
                           static_cast<std::int64_t>(slot.group)});
+        kind.updating.add(pieces.back());
       }
     }
     return pieces;
@@ -133,6 +164,7 @@ class Updater {
 
   Backend* backend_;
   std::size_t states_;
+  std::vector<Holding> holdings_;  // By tensor.
   Memory sum_of_squares_;
   std::vector<Kind> kinds_;
 };

@@ -1,0 +1,113 @@
+// Fits a line with dropout. A rank is killed half way, the job restarts from its last checkpoint,
+// and it ends with the bits of a run that never failed.
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <cstdint>
+#include <filesystem>
+#include <iostream>
+#include <random>
+#include <string>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+using namespace std::chrono_literals;
+
+struct Line {
+  std::array<float, 2> w{}, dw{};
+  void visit_parameters(auto&& visit) { visit("w", w, dw); }
+};
+
+struct Point {
+  std::int64_t id;
+  float x, y;
+};
+
+/// Stands for reading from a disk.
+std::vector<Point> fetch(const std::vector<std::int64_t>& ids) {
+  std::vector<Point> points;
+  for (const std::int64_t id : ids) {
+    const float x = static_cast<float>(id) / 100;
+    points.push_back({id, x, 3 * x + 1});
+  }
+  return points;
+}
+
+struct Best {
+  double loss = 1e30;
+  std::int64_t step = 0;
+
+  void visit_state(auto&& visit) {
+    visit("loss", loss);
+    visit("step", step);
+  }
+};
+
+ddp::Loss backward(Line& model, const std::vector<Point>& batch, std::int64_t step) {
+  ddp::Loss loss;
+  for (const Point& point : batch) {
+    std::mt19937_64 random{ddp::derive_seed(/*run*/ 7, step, point.id)};
+    if (std::bernoulli_distribution{0.2}(random)) continue;
+    const float error = model.w[0] * point.x + model.w[1] - point.y;
+    model.dw[0] += error * point.x;
+    model.dw[1] += error;
+    loss.sum += error * error / 2;
+    ++loss.count;
+  }
+  return loss;
+}
+
+void train(ddp::World& world, const std::string& directory, bool has_accident) {
+  Line model;
+  Best best;
+  ddp::Trainer trainer{model, world, ddp::AdamW{.lr = 0.05}};
+  ddp::Sampler sampler{world, {.samples = 100, .global_batch = 16}};
+  ddp::Loader loader{sampler, fetch, {.prefetch = 4}};
+  ddp::Checkpoints checkpoints{
+      {.directory = directory, .every_steps = 50, .every_time = 10min}, trainer, sampler, best};
+  checkpoints.resume();
+  while (trainer.steps() < 300) {
+    const std::vector<Point> batch = loader.next();
+    const ddp::StepReport report =
+        trainer.step([&](ddp::Backward&) { return backward(model, batch, trainer.steps()); });
+    if (report.loss < best.loss) best = {report.loss, trainer.steps()};
+    if (checkpoints.after_step().should_stop) return;
+    if (has_accident && trainer.steps() == 170) static_cast<void>(std::raise(SIGKILL));
+  }
+  checkpoints.finish();
+  trainer.export_weights(directory + "/line.safetensors");
+}
+
+/// The calls that `Checkpoints` is made of.
+bool saves_by_hand(ddp::World& world, const std::string& directory) {
+  Line model;
+  ddp::Trainer trainer{model, world};
+  ddp::Sampler sampler{world, {.samples = 100, .global_batch = 16}};
+  std::mt19937 noise{static_cast<unsigned>(world.rank())};
+  trainer.save(directory, sampler, ddp::per_rank(noise));
+  const auto next = noise();
+  trainer.load(directory, sampler, ddp::per_rank(noise));
+  return noise() == next;
+}
+
+int main() {
+  const std::filesystem::path scratch =
+      std::filesystem::temp_directory_path() / ("ddp-resume-" + std::to_string(::getpid()));
+  int status = ddp::launch(2, [&](ddp::World& world) {
+    train(world, scratch / "unbroken", false);
+    return saves_by_hand(world, scratch / "by-hand") ? 0 : 1;
+  });
+  status += ddp::launch({.ranks = 2, .max_restarts = 3}, [&](ddp::World& world) {
+    train(world, scratch / "broken", world.rank() == 1 && world.restarts() == 0);
+  });
+
+  Line unbroken, broken;
+  ddp::import_weights(unbroken, scratch / "unbroken/line.safetensors");
+  ddp::import_weights(broken, scratch / "broken/line.safetensors");
+  std::filesystem::remove_all(scratch);
+  std::cout << "y = " << broken.w[0] << " x + " << broken.w[1] << '\n';
+  return status == 0 && broken.w == unbroken.w && broken.w[0] > 2.5F ? 0 : 1;
+}

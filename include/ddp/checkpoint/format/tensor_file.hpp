@@ -1,0 +1,122 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ddp/checkpoint/format/safetensors.hpp"
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/posix/file.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/error.hpp"
+
+namespace ddp::detail {
+
+/// Large enough to hide the cost of a system call, and small enough to stay in a core's cache.
+inline constexpr std::int64_t chunk_bytes = std::int64_t{1} << 20U;
+
+/// A safetensors file that is open for reading, and whose header is sound.
+class TensorFile {
+ public:
+  explicit TensorFile(const std::string& path) : file_{File::for_reading(path)} {
+    std::uint64_t length = 0;
+    constexpr std::int64_t length_bytes = sizeof length;
+    if (file_.size() > length_bytes) file_.read(0, writable_bytes_of(length));
+    if (length == 0 || length > max_header_bytes ||
+        static_cast<std::int64_t>(length) > file_.size() - length_bytes) {
+      throw_error("cannot read ", Quoted{path},
+                  ": it is cut short or is not a safetensors file: it has ", file_.size(),
+                  " bytes, and claims a header of ", length, " (the limit is ", max_header_bytes,
+                  ")");
+    }
+    data_start_ = length_bytes + static_cast<std::int64_t>(length);
+    const std::string header = file_.read_text(0, data_start_);
+    header_crc_ = crc32c(header);
+    reading(path, [&] {
+      table_ = TensorTable::parse(std::string_view{header}.substr(length_bytes));
+      require_whole(file_.size() - data_start_);
+    });
+  }
+
+  [[nodiscard]] const std::string& path() const { return file_.path(); }
+  [[nodiscard]] const TensorTable& table() const { return table_; }
+  [[nodiscard]] Crc header_crc() const { return header_crc_; }
+
+  /// `offset` counts from the tensor's first byte.
+  void read(const StoredTensor& tensor, std::int64_t offset, std::span<std::byte> bytes) const {
+    file_.read(data_start_ + tensor.offset + offset, bytes);
+  }
+
+  /// Reads one of `parts` equal parts of the data, and returns its share in each tensor's checksum.
+  [[nodiscard]] std::vector<Crc> crc_shares(int part, int parts) const {
+    const std::int64_t part_bytes = table_.data_bytes() / parts + 1;
+    std::vector<std::byte> chunk(static_cast<std::size_t>(std::min(chunk_bytes, part_bytes)));
+    std::vector<Crc> shares;
+    for (const StoredTensor& tensor : table_.tensors()) {
+      Crc& share = shares.emplace_back();
+      const std::int64_t start = part * part_bytes - tensor.offset;
+      const std::int64_t stop = std::min(tensor.bytes, start + part_bytes);
+      for (std::int64_t at = std::max<std::int64_t>(0, start); at < stop; at += chunk_bytes) {
+        const auto run =
+            std::span{chunk}.first(static_cast<std::size_t>(std::min(chunk_bytes, stop - at)));
+        read(tensor, at, run);
+        share ^= crc_share(run, tensor.bytes - at - std::ssize(run));
+      }
+    }
+    return shares;
+  }
+
+ private:
+  void require_whole(std::int64_t data_bytes) const {
+    for (const StoredTensor& tensor : table_.tensors()) {
+      if (tensor.offset <= data_bytes && tensor.offset + tensor.bytes > data_bytes)
+        throw_error("it is cut short in ", Quoted{tensor.name});
+    }
+    if (data_bytes > table_.data_bytes())
+      throw_error("it has ", data_bytes - table_.data_bytes(), " bytes after its last tensor");
+  }
+
+  File file_;
+  TensorTable table_;
+  std::int64_t data_start_ = 0;
+  Crc header_crc_ = 0;
+};
+
+/// One rank's way into a safetensors file that several write at once, each its own runs of bytes.
+class TensorFileWriter {
+ public:
+  /// `table` must outlive it.
+  TensorFileWriter(const std::string& path, const TensorTable& table, bool writes_header)
+      : file_{File::for_writing(path)}, table_{&table}, shares_(table.tensors().size()) {
+    const std::string header = table.header();
+    data_start_ = std::ssize(header);
+    if (writes_header) file_.write(0, std::as_bytes(std::span{header}));
+  }
+
+  /// `offset` counts from the first byte of the table's tensor number `index`.
+  void write(std::size_t index, std::int64_t offset, std::span<const std::byte> run) {
+    const StoredTensor& tensor = table_->tensors()[index];
+    const std::int64_t start = data_start_ + tensor.offset + offset;
+    shares_[index] ^= crc_share(run, tensor.bytes - offset - std::ssize(run));
+    file_.write(start, run);
+    if (std::ssize(run) >= chunk_bytes / 4) file_.start_flush(start, std::ssize(run));
+  }
+
+  void sync() const { file_.sync(); }
+
+  /// What has been written here, as a share in each tensor's checksum.
+  [[nodiscard]] std::span<const Crc> crc_shares() const { return shares_; }
+
+ private:
+  File file_;
+  const TensorTable* table_;
+  std::int64_t data_start_ = 0;
+  std::vector<Crc> shares_;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,187 @@
+#pragma once
+
+#include <charconv>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ddp/checkpoint/errand.hpp"
+#include "ddp/checkpoint/format/folder.hpp"
+#include "ddp/checkpoint/format/manifest.hpp"
+#include "ddp/checkpoint/format/safetensors.hpp"
+#include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/runs.hpp"
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/payload.hpp"
+#include "ddp/world/star.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// One load of a checkpoint. Nothing is written until every byte has passed its checksum and every
+/// tensor has been found to fit, so a load that is refused leaves the state as it was.
+class Load {
+ public:
+  /// Collective. Opens the files, and checks all their bytes, of which each rank reads a part.
+  /// Throws a `CommonError` if the checkpoint is absent or damaged.
+  Load(const JobState& state, const std::string& directory)
+      : state_{&state}, errand_{state, "load", "load", directory}, folder_{directory} {
+    read_manifest();
+    errand_.together([&] {
+      for (const Section section : sections) open(section);
+    });
+    for (const Section section : sections) verify(section);
+  }
+
+  /// Collective.
+  void restore() {
+    errand_.together([&] {
+      state_->walk(Walk::Purpose::check, [&](const Entry& entry) { check(entry); });
+      for (const Section section : sections) require_all_used(section);
+    });
+    // From here on the state is changing, so a failure ends the job.
+    supervisor_of(*state_->world).guard([&] {
+      state_->walk(Walk::Purpose::fill, [&](const Entry& entry) { fill(entry); });
+    });
+    errand_.settle({});
+  }
+
+ private:
+  [[nodiscard]] const TensorFile& file(Section section) const {
+    return files_[static_cast<std::size_t>(section)];
+  }
+
+  /// All ranks parse the same text, and so throw alike.
+  void read_manifest() {
+    World& world = *state_->world;
+    std::string path;
+    std::string json;
+    errand_.together([&] {
+      require_path(folder_.path());
+      path = folder_.locate(Manifest::file_name);
+      if (world.rank() == 0) json = Manifest::read_json(path);
+    });
+    json = world.broadcast(json);
+    try {
+      manifest_ = Manifest::parse(json);
+    } catch (const NewerFormat& error) {
+      throw_error("cannot load ", Quoted{path}, ": ", error.what());
+    } catch (const Error& error) {
+      throw CommonError{concat("cannot load ", Quoted{path}, ": ", error.what())};
+    }
+  }
+
+  void open(Section section) {
+    const TensorFile& opened = files_.emplace_back(folder_.locate(file_name_of(section)));
+    if (opened.header_crc() != manifest_.files[section].header) {
+      throw_error(Quoted{opened.path()},
+                  " is damaged, or is from another checkpoint: its header has the wrong checksum");
+    }
+    is_used_[section].resize(opened.table().tensors().size());
+  }
+
+  void verify(Section section) {
+    World& world = *state_->world;
+    std::vector<Crc> own;
+    errand_.together([&] { own = file(section).crc_shares(world.rank(), world.size()); });
+    const auto join = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+      for (std::size_t i = 0; i < total.size(); ++i) total[i] ^= part[i];
+    };
+    const std::span<const std::byte> bytes = std::as_bytes(std::span{own});
+    const std::span<const std::byte> shares =
+        star_of(world).combine(call_on<Crc>("load", bytes.size()), bytes, join);
+    errand_.together([&] {
+      const std::map<std::string, Crc>& expected = manifest_.files[section].tensors;
+      for (std::size_t i = 0; const StoredTensor& tensor : file(section).table().tensors()) {
+        const auto crc = expected.find(tensor.name);
+        if (crc != expected.end() &&
+            crc->second == crc_of_shares(read_as<Crc>(shares, i++), tensor.bytes))
+          continue;
+        throw_error(Quoted{file(section).path()}, " is damaged: ", Quoted{tensor.name},
+                    " has the wrong checksum");
+      }
+    });
+  }
+
+  /// The stored tensor that fits `entry`.
+  const StoredTensor& match(const Entry& entry) {
+    const TensorFile& source = file(entry.section);
+    if (entry.spread == Spread::per_rank && manifest_.ranks != state_->world->size()) {
+      throw_error(Quoted{entry.name}, " is kept for each rank, but ", manifest_.ranks, " saved ",
+                  Quoted{source.path()}, " and there are ", state_->world->size(), " now");
+    }
+    const std::optional<std::size_t> index = source.table().find(entry.name);
+    if (!index) throw_error(Quoted{source.path()}, " has no tensor ", Quoted{entry.name});
+    is_used_[entry.section][*index] = true;
+
+    const StoredTensor& stored = source.table().tensors()[*index];
+    StoredTensor wanted = entry.as_stored();
+    if (entry.resize && !stored.shape.empty()) wanted.shape.front() = stored.shape.front();
+    if (stored.dtype != wanted.dtype || stored.shape != wanted.shape) {
+      throw_error(Quoted{entry.name}, " is ", stored.describe_form(), " in ", Quoted{source.path()},
+                  ", but ", entry.as_stored().describe_form(), " here");
+    }
+    return stored;
+  }
+
+  void check(const Entry& entry) {
+    entry.is_read_early ? fill(entry) : static_cast<void>(match(entry));
+  }
+
+  void fill(Entry entry) {
+    const StoredTensor& stored = match(entry);
+    if (entry.resize)
+      entry.piece = {(*entry.resize)(static_cast<std::size_t>(stored.shape.front())), 0,
+                     stored.shape.front()};
+    mover_.put_into(entry, [&](std::int64_t offset, std::span<std::byte> run) {
+      file(entry.section).read(stored, offset, run);
+    });
+  }
+
+  void require_all_used(Section section) const {
+    for (std::size_t i = 0; const StoredTensor& tensor : file(section).table().tensors()) {
+      if (is_used_[section][i++] || is_another_ranks(tensor.name) ||
+          (section == Section::extras && is_left_out(tensor.name)))
+        continue;
+      throw_error(Quoted{file(section).path()}, " has the tensor ", Quoted{tensor.name},
+                  ", for which there is no place here");
+    }
+  }
+
+  [[nodiscard]] bool is_another_ranks(std::string_view name) const {
+    return name.find(rank_mark) != std::string_view::npos &&
+           !name.ends_with(concat(rank_mark, state_->world->rank()));
+  }
+
+  /// The name of an extra starts with its number. A load may leave out the last ones.
+  [[nodiscard]] bool is_left_out(const std::string& name) const {
+    std::size_t number = 0;
+    std::from_chars(name.data(), name.data() + name.size(), number);
+    return number >= state_->extras;
+  }
+
+  const JobState* state_;
+  Errand errand_;
+  Folder folder_;
+  Manifest manifest_;
+  std::vector<TensorFile> files_;
+  PerSection<std::vector<bool>> is_used_;
+  RunMover mover_;
+};
+
+}  // namespace ddp::detail

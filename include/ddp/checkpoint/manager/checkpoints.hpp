@@ -1,0 +1,215 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ddp/checkpoint/errand.hpp"
+#include "ddp/checkpoint/format/folder.hpp"
+#include "ddp/checkpoint/load.hpp"
+#include "ddp/checkpoint/manager/history.hpp"
+#include "ddp/checkpoint/manager/saver.hpp"
+#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/count.hpp"
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/numeric.hpp"
+#include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/posix/notice.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/star.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp {
+
+struct CheckpointOptions {
+  /// It gets a directory such as `step-000000100` for each checkpoint.
+  std::string directory{};
+  /// Save at each multiple of this many updates. 0 is never.
+  Count every_steps = 0;
+  /// Save when this long has passed since the last save. 0 is never.
+  std::chrono::duration<double> every_time{0};
+  /// How many of the newest checkpoints stay.
+  Count keep = 3;
+  /// Whether training goes on during a save. It costs each rank a copy of its share on the host.
+  bool background = true;
+};
+
+/// What `Checkpoints::after_step` did, the same on every rank.
+struct CheckpointReport {
+  /// Whether it began a save.
+  bool saved = false;
+  /// Whether the job has been given notice. The checkpoint is then on the disk: leave the loop.
+  bool should_stop = false;
+};
+
+/// Saves a trainer and its extras from time to time and on SIGTERM or SIGUSR1, and resumes from the
+/// newest sound checkpoint. All its calls are collective. What it saves must outlive it.
+class Checkpoints {
+ public:
+  /// `extras` are as for `Trainer::save`.
+  template <class AnyTrainer, class... Extras>
+  Checkpoints(const CheckpointOptions& options, AnyTrainer& trainer, Extras&&... extras)
+      : options_{options},
+        state_{detail::StateAccess::state_of(trainer, std::forward<Extras>(extras)...)},
+        steps_{[&trainer] { return trainer.steps(); }} {
+    start();
+  }
+
+  /// Loads the newest sound checkpoint, and warns of each newer one. Returns false if none was ever
+  /// completed. Throws if all are damaged, or if the newest sound one does not fit.
+  bool resume() {
+    saver_.confirm();
+    std::string damage;
+    for (const auto& [step, is_torn] : survey()) {
+      std::optional<detail::Load> load;
+      try {
+        load.emplace(state_, history_.path_of(step));
+      } catch (const detail::CommonError& error) {
+        if (state_.world->rank() == 0)
+          detail::warn(detail::concat(error.what(), is_torn ? "; its save was cut short" : ""));
+        if (!is_torn && damage.empty()) damage = error.what();
+        history_.mark_damaged(step);
+        continue;
+      }
+      load->restore();
+      has_other_run_ = false;
+      resumed_step_ = step;
+      restart_clocks();
+      return true;
+    }
+    if (!damage.empty())
+      throw detail::CommonError{detail::concat(
+          "no checkpoint in ", detail::Quoted{options_.directory}, " is sound: ", damage)};
+    return false;
+  }
+
+  /// Call it after each step. It throws if a save in the background has failed.
+  [[nodiscard]] CheckpointReport after_step() {
+    const unsigned news = gather_news();
+    if ((news & has_notice) != 0) {
+      if (!std::exchange(is_stopping_, true)) detail::Notice::listen_for_good();
+      const bool was_saved = is_saved();
+      finish();
+      return {.saved = !was_saved, .should_stop = true};
+    }
+    if ((news & is_writing) == 0) saver_.confirm();
+    const std::int64_t every = options_.every_steps;
+    const bool is_due =
+        (news & is_time_up) != 0 || (every > 0 && steps_() / every > last_step_ / every);
+    if (is_due) save(options_.background);
+    return {.saved = is_due};
+  }
+
+  /// Saves now, and returns when that is on the disk.
+  void save() { save(/*in_background=*/false); }
+
+  /// Call it after the last step. Returns when that step is on the disk.
+  void finish() {
+    saver_.confirm();
+    if (!is_saved()) save();
+  }
+
+ private:
+  enum News : std::uint8_t { has_notice = 1, is_time_up = 2, is_writing = 4 };
+
+  struct Found {
+    std::int64_t step;
+    bool is_torn;
+  };
+
+  [[nodiscard]] detail::Errand errand() const {
+    return {state_, "Checkpoints", "keep checkpoints in", options_.directory};
+  }
+
+  void start() {
+    errand().together([&] {
+      detail::require_path(options_.directory);
+      if (options_.keep < 1) detail::throw_error("'keep' must be at least 1, not ", options_.keep);
+      if (options_.every_steps < 0)
+        detail::throw_error("'every_steps' cannot be ", options_.every_steps);
+      if (!detail::is_non_negative(options_.every_time.count()))
+        detail::throw_error("'every_time' cannot be ", options_.every_time.count(), " s");
+      if (state_.world->rank() == 0) detail::make_writable_directory(options_.directory);
+    });
+    errand().require_same(detail::concat("every_steps ", options_.every_steps, "\nkeep ",
+                                         options_.keep, "\nbackground ",
+                                         options_.background ? "on" : "off"));
+    const bool is_periodic =
+        state_.world->max(options_.every_steps > 0 || options_.every_time.count() > 0);
+    if (options_.background && is_periodic) saver_.prepare_for_background(errand());
+    for (const Found& found : survey()) has_other_run_ = has_other_run_ || !found.is_torn;
+    restart_clocks();
+  }
+
+  /// What rank 0 sees, the newest first.
+  std::vector<Found> survey() {
+    std::vector<Found> all;
+    errand().together([&] {
+      if (state_.world->rank() != 0) return;
+      for (const std::int64_t step : history_.steps())
+        all.push_back({step, !detail::Folder{history_.path_of(step)}.has_files()});
+    });
+    return state_.world->broadcast(all);
+  }
+
+  /// Signals and clocks differ between the ranks. What one rank has seen counts for all.
+  unsigned gather_news() {
+    unsigned own = saver_.is_writing() ? is_writing : 0U;
+    if (is_stopping_ || notice_.take() != 0) own |= has_notice;
+    if (options_.every_time.count() > 0 && since_save_.elapsed() >= options_.every_time)
+      own |= is_time_up;
+    const auto either = [](detail::Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+      total.front() |= part.front();
+    };
+    return detail::read_as<std::uint8_t>(
+        detail::star_of(*state_.world)
+            .combine({.name = "after_step", .object = state_.object},
+                     detail::bytes_of(static_cast<std::uint8_t>(own)), either));
+  }
+
+  [[nodiscard]] bool is_saved() const {
+    return saver_.step() == steps_() || resumed_step_ == steps_();
+  }
+
+  void save(bool in_background) {
+    if (has_other_run_) {
+      throw detail::CommonError{detail::concat(
+          detail::Quoted{options_.directory},
+          " holds checkpoints already; call resume() before saving, or choose another directory")};
+    }
+    saver_.confirm();
+    restart_clocks();
+    saver_.save(steps_(), in_background);
+    if (!in_background) restart_clocks();
+  }
+
+  void restart_clocks() {
+    last_step_ = steps_();
+    since_save_ = {};
+  }
+
+  detail::Notice notice_;
+  CheckpointOptions options_;
+  detail::JobState state_;
+  std::function<std::int64_t()> steps_;
+  detail::History history_{options_.directory};
+  detail::Saver saver_{state_, history_, options_.keep};
+  detail::Stopwatch since_save_;
+  std::int64_t last_step_ = 0;
+  std::optional<std::int64_t> resumed_step_;
+  bool has_other_run_ = false;
+  bool is_stopping_ = false;
+};
+
+}  // namespace ddp

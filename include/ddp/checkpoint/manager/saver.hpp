@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <utility>
+
+#include "ddp/checkpoint/catalog.hpp"
+#include "ddp/checkpoint/errand.hpp"
+#include "ddp/checkpoint/manager/history.hpp"
+#include "ddp/checkpoint/manager/snapshot.hpp"
+#include "ddp/checkpoint/save.hpp"
+#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/detail/posix/thread.hpp"
+#include "ddp/error.hpp"
+
+namespace ddp::detail {
+
+/// Saves into a history, one checkpoint at a time, at once or on a thread of its own.
+class Saver {
+ public:
+  /// The state and the history must outlive it.
+  Saver(const JobState& state, History& history, std::int64_t keep)
+      : state_{&state}, history_{&history}, keep_{keep} {}
+
+  Saver(const Saver&) = delete;
+  Saver& operator=(const Saver&) = delete;
+
+  /// Waits for the disk, but for no peer.
+  ~Saver() {
+    if (thread_.joinable()) thread_.join();
+    if (save_ && !save_->complaint().empty()) warn(save_->complaint());
+  }
+
+  /// Collective. Makes room for the snapshots ahead of time.
+  void prepare_for_background(const Errand& errand) {
+    const Catalog catalog{*state_, errand, {}};
+    errand.together([&] { snapshot_.reserve(catalog.bytes()); });
+  }
+
+  /// Collective. Waits for the previous save first.
+  void save(std::int64_t step, bool in_background) {
+    confirm();
+    history_->mark_rewritten(step);
+    save_ = std::make_unique<Save>(*state_, history_->path_of(step), /*is_managed=*/true);
+    step_ = step;
+    if (!in_background) {
+      write([&](Catalog::Share use) { save_->catalog().for_each_share(*state_, use); });
+      return confirm();
+    }
+    save_->attempt([&] { snapshot_.take(save_->catalog(), *state_); });
+    is_writing_ = true;
+    try {
+      thread_ = start_helper_thread("ddp-save", [this] { write_snapshot(); });
+    } catch (const Error&) {
+      write_snapshot();
+    }
+  }
+
+  [[nodiscard]] bool is_writing() const { return is_writing_; }
+
+  /// The step of the last save, unless that is known to have failed.
+  [[nodiscard]] std::optional<std::int64_t> step() const { return step_; }
+
+  /// Collective. Returns when the last save is durable, or throws its failure on every rank, once.
+  void confirm() {
+    if (thread_.joinable()) thread_.join();
+    if (!save_) return;
+    const std::optional<std::int64_t> step = std::exchange(step_, std::nullopt);
+    std::exchange(save_, nullptr)->confirm();
+    step_ = step;
+  }
+
+ private:
+  void write(Save::Shares shares) {
+    if (save_->write(shares) && step_) history_->prune(*step_, keep_);
+  }
+
+  void write_snapshot() {
+    write([&](Catalog::Share use) { snapshot_.for_each_share(use); });
+    is_writing_ = false;
+  }
+
+  const JobState* state_;
+  History* history_;
+  std::int64_t keep_;
+  Snapshot snapshot_;
+  std::unique_ptr<Save> save_;  // Until it is confirmed.
+  std::optional<std::int64_t> step_;
+  std::atomic<bool> is_writing_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,187 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ddp/checkpoint/catalog.hpp"
+#include "ddp/checkpoint/errand.hpp"
+#include "ddp/checkpoint/format/folder.hpp"
+#include "ddp/checkpoint/format/manifest.hpp"
+#include "ddp/checkpoint/format/safetensors.hpp"
+#include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/runs.hpp"
+#include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/posix/file.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/supervisor.hpp"
+
+namespace ddp::detail {
+
+/// One save of a checkpoint, as one rank sees it.
+///
+/// All ranks write into the same staged files, and each then leaves a receipt with its shares in
+/// the checksums. The rank that finds all the receipts commits. So `write` makes no collective
+/// call: it can run beside training, and the checkpoint counts as soon as the disk has it.
+class Save {
+ public:
+  /// Hands over this rank's share of the state.
+  using Shares = FunctionRef<void(Catalog::Share)>;
+
+  /// Collective. It touches no file.
+  Save(const JobState& state, const std::string& directory, bool is_managed)
+      : errand_{state, "save", "save to", directory},
+        catalog_{state, errand_, metadata()},
+        folder_{directory},
+        token_{make_token(*state.world)},
+        is_managed_{is_managed} {}
+
+  [[nodiscard]] const Catalog& catalog() const { return catalog_; }
+
+  /// Runs a stage unless an earlier one has failed, and keeps its failure for `confirm`.
+  void attempt(FunctionRef<void()> stage) {
+    if (complaint_.empty()) complaint_ = errand_.attempt(stage);
+  }
+
+  /// Any thread may call it, once. Returns whether this rank has committed the checkpoint.
+  bool write(Shares shares) {
+    attempt([&] {
+      require_path(folder_.path());
+      make_directories(staging());
+      if (rank() == 0) folder_.prepare(token_);
+      leave_receipt(write_tensors(shares));
+      if (has_all_receipts()) commit();
+    });
+    return has_committed_;
+  }
+
+  /// Collective, after `write`. Returns when the checkpoint is durable, or throws on every rank.
+  void confirm() {
+    try {
+      errand_.settle(complaint_);
+      if (errand_.world().max(has_committed_)) return;
+      // A network file system may have hidden the last receipts from each other's writers.
+      errand_.together([&] {
+        if (rank() != 0) return;
+        if (has_all_receipts()) commit();
+        if (!has_committed_)
+          throw_error("the ranks must all name one directory, on a file system that they share");
+      });
+    } catch (const CommonError&) {
+      static_cast<void>(errand_.attempt(
+          [&] { remove_flat_directory(staging()); }));  // A full disk needs the room.
+      errand_.settle({});
+      throw;
+    }
+  }
+
+  /// This rank's failure, if any.
+  [[nodiscard]] const std::string& complaint() const { return complaint_; }
+
+ private:
+  static PerSection<Metadata> metadata() {
+    PerSection<Metadata> all;
+    for (const Section section : sections)
+      all[section] = {{"format", "pt"}, {Folder::section_key, std::string{name_of(section)}}};
+    return all;
+  }
+
+  [[nodiscard]] int rank() const { return errand_.world().rank(); }
+  [[nodiscard]] int ranks() const { return errand_.world().size(); }
+  [[nodiscard]] std::string staging() const { return folder_.staging(token_); }
+  [[nodiscard]] std::string receipt(int of_rank) const {
+    return path_in(staging(), concat("receipt-", of_rank));
+  }
+
+  /// Returns this rank's shares in the checksums of all tensors, file after file.
+  [[nodiscard]] std::vector<Crc> write_tensors(Shares shares) const {
+    std::vector<TensorFileWriter> files;
+    files.reserve(sections.size());
+    for (const Section section : sections)
+      files.emplace_back(path_in(staging(), file_name_of(section)), catalog_.table(section),
+                         rank() == 0);
+    RunMover mover;
+    shares([&](const Entry& entry, std::size_t index) {
+      TensorFileWriter& file = files[static_cast<std::size_t>(entry.section)];
+      mover.take_from(entry, [&](std::int64_t offset, std::span<std::byte> run) {
+        file.write(index, offset, run);
+      });
+    });
+    std::vector<Crc> crcs;
+    for (const TensorFileWriter& file : files) {
+      file.sync();
+      crcs.insert(crcs.end(), file.crc_shares().begin(), file.crc_shares().end());
+    }
+    return crcs;
+  }
+
+  void leave_receipt(std::span<const Crc> crcs) const {
+    const std::string draft = receipt(rank()) + ".draft";
+    File::for_writing(draft).write(0, std::as_bytes(crcs));
+    rename_path(draft, receipt(rank()));
+  }
+
+  [[nodiscard]] bool has_all_receipts() const {
+    int found = 0;
+    while (found < ranks() && path_exists(receipt(found))) ++found;
+    return found == ranks();
+  }
+
+  /// Two ranks may both find all the receipts. The one that creates the manifest goes on.
+  void commit() {
+    const std::string path = path_in(staging(), Manifest::file_name);
+    if (!claim_file(path)) return;
+    const std::string json = manifest().json();
+    const File file = File::for_writing(path);
+    file.write(0, std::as_bytes(std::span{json}));
+    file.sync();
+    folder_.commit(token_);
+    has_committed_ = true;
+  }
+
+  [[nodiscard]] Manifest manifest() const {
+    std::size_t tensors = 0;
+    for (const Section section : sections) tensors += catalog_.table(section).tensors().size();
+    std::vector<Crc> all(tensors);
+    std::vector<Crc> one(tensors);
+    for (int writer = 0; writer < ranks(); ++writer) {
+      File::for_reading(receipt(writer)).read(0, std::as_writable_bytes(std::span{one}));
+      for (std::size_t i = 0; i < tensors; ++i) all[i] ^= one[i];
+    }
+    Manifest manifest{.ranks = ranks(), .is_managed = is_managed_};
+    auto shares = all.begin();
+    for (const Section section : sections) {
+      manifest.files[section].header = crc32c(catalog_.table(section).header());
+      for (const StoredTensor& tensor : catalog_.table(section).tensors()) {
+        manifest.files[section].tensors[tensor.name] = crc_of_shares(*shares++, tensor.bytes);
+      }
+    }
+    return manifest;
+  }
+
+  Errand errand_;
+  Catalog catalog_;
+  Folder folder_;
+  std::string token_;
+  bool is_managed_;
+  bool has_committed_ = false;
+  std::string complaint_;
+};
+
+/// Collective.
+inline void save_checkpoint(const JobState& state, const std::string& directory,
+                            bool is_managed = false) {
+  Save save{state, directory, is_managed};
+  save.write([&](Catalog::Share use) { save.catalog().for_each_share(state, use); });
+  save.confirm();
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// All that one checkpoint or one file of weights holds, without its types.
+struct JobState {
+  World* world = nullptr;
+  /// The trainer's, for its collective calls.
+  std::int32_t object = 0;
+  MemorySpace device{};
+  std::function<int(const void* address, bool is_device_span)> gpu_of;
+  std::function<void(const Scope&)> emit;
+  std::size_t extras = 0;
+
+  void walk(Walk::Purpose purpose, FunctionRef<void(const Entry&)> sink) const {
+    emit(Scope{Walk{purpose, world, device, gpu_of, sink}});
+  }
+};
+
+}  // namespace ddp::detail

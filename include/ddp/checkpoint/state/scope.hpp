@@ -1,0 +1,152 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/data_type.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/layout.hpp"
+#include "ddp/model/tensor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// One walk over a job's state.
+// NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the functions have no default.
+struct Walk {
+  enum class Purpose : std::uint8_t { save, check, fill };
+
+  Purpose purpose;
+  const World* world;
+  /// The trainer's device.
+  MemorySpace device;
+  FunctionRef<int(const void* address, bool is_device_span)> gpu_of;
+  FunctionRef<void(const Entry&)> sink;
+};
+
+/// A place in the tree of a job's state. It gives entries their full names, and passes them on.
+class Scope {
+ public:
+  static constexpr int max_depth = 256;
+
+  explicit Scope(const Walk& walk) : walk_{&walk} {}
+
+  [[nodiscard]] Walk::Purpose purpose() const { return walk_->purpose; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+
+  [[nodiscard]] Scope below(std::string_view part) const {
+    if (depth_ == max_depth)
+      throw_error("state nests more than ", max_depth, " deep at ", Quoted{part},
+                  "; does it contain itself?");
+    Scope child = *this;
+    child.name_ += concat(name_.empty() || part.empty() ? "" : ".", part);
+    ++child.depth_;
+    return child;
+  }
+
+  /// A file of its own for the trainer that saves, and a part of the name for any other.
+  [[nodiscard]] Scope in(Section section) const {
+    if (depth_ > 0) return below(name_of(section));
+    Scope child = below({});
+    child.section_ = section;
+    return child;
+  }
+
+  /// `prefix` goes before each name as it is, and must outlive the scope.
+  [[nodiscard]] Scope with_prefix(std::string_view prefix) const {
+    Scope child = *this;
+    child.prefix_ = prefix;
+    return child;
+  }
+
+  [[nodiscard]] Scope per_rank() const {
+    Scope child = *this;
+    child.is_per_rank_ = true;
+    return child;
+  }
+
+  /// Checks that a trainer on `world` can be saved here.
+  void require_shared_by(const World& world) const {
+    if (&world != walk_->world || is_per_rank_) {
+      throw_error("the trainer ", Quoted{name_},
+                  " must be on the world of the one that saves it, and not inside ddp::per_rank");
+    }
+  }
+
+  /// `entry.name` is relative to this scope.
+  void emit(Entry entry) const {
+    entry.section = section_;
+    entry.name = concat(prefix_, below(entry.name).name_);
+    if (is_per_rank_) {
+      entry.name += concat(rank_mark, walk_->world->rank());
+      entry.spread = Spread::per_rank;
+    }
+    walk_->sink(entry);
+  }
+
+  /// The entry for a tensor of which this rank has all.
+  [[nodiscard]] Entry whole(std::string_view part, const Tensor& tensor, Spread spread) const {
+    return {.name = std::string{part},
+            .type = tensor.type,
+            .shape = tensor.shape,
+            .order = tensor.order,
+            // The padding of a `long double` may differ where its value does not.
+            .spread = tensor.type.bytes > sizeof(double) ? Spread::from_first_rank : spread,
+            .piece = {tensor.value.data(), 0, tensor.shape.size(), space_of(part, tensor)}};
+  }
+
+  /// A model that no trainer speaks for.
+  void emit_model(ModelRef model) const {
+    const Layout layout{model};
+    for (const Descriptor& tensor : layout.tensors()) {
+      Entry entry = whole(tensor.name, tensor,
+                          tensor.is_trained ? Spread::promised_alike : Spread::from_first_rank);
+      entry.aliases = tensor.aliases;
+      emit(std::move(entry));
+    }
+  }
+
+  /// Saves `number`, or returns the one that was saved.
+  [[nodiscard]] std::int64_t recall(std::string_view part, std::int64_t number) const {
+    emit({.name = std::string{part},
+          .type = data_type_of<std::int64_t>(),
+          .piece = {writable_bytes_of(number).data(), 0, 1},
+          .is_read_early = true});
+    return number;
+  }
+
+ private:
+  [[nodiscard]] MemorySpace space_of(std::string_view part, const Tensor& tensor) const {
+    if (tensor.value.size() != tensor.bytes()) {
+      throw_error(Quoted{below(part).name_},
+                  " has no values: ddp::Zero3 has sharded them, or its storage is null");
+    }
+    if (tensor.movable != nullptr) return tensor.movable->space;
+    const int gpu = tensor.value.empty()
+                        ? MemorySpace::host
+                        : walk_->gpu_of(tensor.value.data(), tensor.is_device_span);
+    if (gpu == MemorySpace::host) return {};
+    if (gpu != walk_->device.gpu())
+      throw_error(Quoted{below(part).name_},
+                  " is on a GPU, and only a trainer on that GPU can reach it");
+    return walk_->device;
+  }
+
+  const Walk* walk_;
+  Section section_ = Section::extras;
+  std::string_view prefix_;
+  std::string name_;
+  bool is_per_rank_ = false;
+  int depth_ = 0;
+};
+
+}  // namespace ddp::detail

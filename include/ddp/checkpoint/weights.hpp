@@ -1,0 +1,74 @@
+/// Files of weights, for a model without a trainer. A trainer has the same calls as members.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ddp/checkpoint/export_weights.hpp"
+#include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/import_weights.hpp"
+#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/detail/posix/directory.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/model/tensor.hpp"
+#include "ddp/model/visitor.hpp"
+#include "ddp/world/link.hpp"
+#include "ddp/world/options.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp {
+
+/// What a safetensors file holds.
+struct WeightsInfo {
+  struct Tensor {
+    /// As the format spells it: `F32`, `BF16`, `I64`.
+    std::string dtype;
+    std::vector<std::int64_t> shape;
+  };
+
+  std::map<std::string, Tensor> tensors;
+  std::map<std::string, std::string> metadata;
+};
+
+/// Reads only the file's header, so that a model can be built to fit.
+inline WeightsInfo inspect_weights(const std::string& file) {
+  detail::require_path(file);
+  const detail::TensorFile source{file};
+  WeightsInfo info{{}, source.table().metadata()};
+  for (const detail::StoredTensor& tensor : source.table().tensors())
+    info.tensors[tensor.name] = {tensor.dtype, tensor.shape};
+  return info;
+}
+
+namespace detail {
+
+inline JobState state_of_lone_model(ModelRef model, World& world) {
+  return {.world = &world,
+          .gpu_of = [](const void* /*address*/,
+                       bool is_device_span) { return is_device_span ? 0 : MemorySpace::host; },
+          .emit = [model](const Scope& scope) { scope.in(Section::model).emit_model(model); }};
+}
+
+}  // namespace detail
+
+/// Writes a model's values and buffers as one safetensors file, which appears whole or not at all.
+template <Model M>
+void export_weights(M& model, const std::string& file, const ExportOptions& options = {}) {
+  World alone{detail::Membership{}, LaunchOptions{}};
+  detail::export_state(detail::state_of_lone_model(detail::ModelRef{model}, alone), file, options);
+}
+
+/// Reads a model's values and buffers from a safetensors file, by name, converting between
+/// floating-point types. If the file does not fit, it throws and changes nothing.
+template <Model M>
+ImportReport import_weights(M& model, const std::string& file, const ImportOptions& options = {}) {
+  World alone{detail::Membership{}, LaunchOptions{}};
+  return detail::import_state(detail::state_of_lone_model(detail::ModelRef{model}, alone), file,
+                              options);
+}
+
+}  // namespace ddp

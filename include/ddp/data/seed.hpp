@@ -1,0 +1,21 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+
+#include "ddp/count.hpp"
+#include "ddp/data/permutation.hpp"
+
+namespace ddp {
+
+/// A seed that depends on all of `parts` and on their order, and is the same on every platform:
+/// `derive_seed(run_seed, trainer.steps(), sample)`. Randomness drawn from such seeds has no state
+/// to save, and does not depend on which rank has the sample.
+template <std::convertible_to<Count>... Parts>
+constexpr std::uint64_t derive_seed(Parts... parts) {
+  std::uint64_t seed = detail::mix_bits(sizeof...(parts));
+  ((seed = detail::mix_bits(seed ^ static_cast<std::uint64_t>(Count{parts}))), ...);
+  return seed;
+}
+
+}  // namespace ddp

@@ -1,0 +1,120 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ddp/count.hpp"
+#include "ddp/data/file_pattern.hpp"
+#include "ddp/data/token_file.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/error.hpp"
+
+namespace ddp {
+
+struct TokenDatasetOptions {
+  /// The tokens in a sample's input.
+  Count length = 0;
+  /// From the start of one sample to the next. 0 stands for `length`: samples do not overlap.
+  Count stride = 0;
+  /// Reading a token that is not below this is an error.
+  Count vocabulary = std::int64_t{1} << 31U;
+};
+
+/// Samples of one length, one after the other.
+struct TokenBatch {
+  std::int64_t length = 1;
+  std::vector<std::int32_t> inputs{};
+  /// For each input, the token that follows it.
+  std::vector<std::int32_t> targets{};
+};
+
+/// The token files of nanoGPT or llm.c, mapped into memory, as one sequence that is cut into
+/// samples. Any thread may read it. The files must not shrink meanwhile.
+class TokenDataset {
+ public:
+  /// Each file takes one of a process's mappings, of which Linux allows 65,530 by default.
+  static constexpr std::size_t max_files = 50'000;
+
+  /// Each of `files` is a path, or a pattern with `*`, `?` or `[]` in its last part.
+  TokenDataset(const std::vector<std::string>& files, const TokenDatasetOptions& options)
+      : options_{options} {
+    if (options.stride == 0) options_.stride = options.length;
+    require_positive("length", options_.length);
+    require_positive("stride", options_.stride);
+    require_positive("vocabulary", options_.vocabulary);
+    options_.vocabulary = std::min(options.vocabulary, TokenDatasetOptions{}.vocabulary);
+    if (files.empty()) detail::throw_error("a token data set needs at least one file");
+    for (const std::string& pattern : files) add(detail::files_matching(pattern));
+    if (tokens() <= options.length) {
+      detail::throw_error("a sample of length ", options.length, " needs ",
+                          static_cast<std::uint64_t>(options.length) + 1, " tokens, but there are ",
+                          tokens(), " in ", detail::Quoted{files.front()},
+                          files.size() > 1 ? " and the other files" : "");
+    }
+  }
+
+  TokenDataset(std::initializer_list<std::string> files, const TokenDatasetOptions& options)
+      : TokenDataset{std::vector(files), options} {}
+  TokenDataset(const std::string& files, const TokenDatasetOptions& options)
+      : TokenDataset{std::vector{files}, options} {}
+
+  [[nodiscard]] std::int64_t tokens() const { return starts_.back(); }
+
+  /// Sample `i` starts at token `i * stride`, and may run on from one file into the next.
+  [[nodiscard]] std::int64_t samples() const {
+    return (tokens() - 1 - options_.length) / options_.stride + 1;
+  }
+
+  [[nodiscard]] TokenBatch batch(std::span<const std::int64_t> ids) const {
+    const auto length = static_cast<std::size_t>(options_.length);
+    TokenBatch result{options_.length, std::vector<std::int32_t>(ids.size() * length),
+                      std::vector<std::int32_t>(ids.size() * length)};
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      if (ids[i] < 0 || ids[i] >= samples())
+        detail::throw_error("there is no sample ", ids[i], " among ", samples());
+      read(ids[i] * options_.stride, std::span{result.inputs}.subspan(i * length, length));
+      read(ids[i] * options_.stride + 1, std::span{result.targets}.subspan(i * length, length));
+    }
+    return result;
+  }
+
+  /// Fills `out` with the tokens from number `first` on.
+  void read(Count first, std::span<std::int32_t> out) const {
+    if (first < 0 || first > tokens() - std::ssize(out)) {
+      detail::throw_error("cannot read ", out.size(), " tokens from token ", first,
+                          " on: there are ", tokens());
+    }
+    while (!out.empty()) {
+      const auto file = static_cast<std::size_t>(
+          std::upper_bound(starts_.begin(), starts_.end(), first) - starts_.begin() - 1);
+      const auto count = std::min(out.size(), static_cast<std::size_t>(starts_[file + 1] - first));
+      files_[file].read(first - starts_[file], out.first(count), options_.vocabulary);
+      first += count;
+      out = out.subspan(count);
+    }
+  }
+
+ private:
+  static void require_positive(const char* option, Count value) {
+    if (value < 1)
+      detail::throw_error("a token data set's '", option, "' must be at least 1, not ", value);
+  }
+
+  void add(const std::vector<std::string>& paths) {
+    if (files_.size() + paths.size() > max_files)
+      detail::throw_error("a token data set has at most ", max_files, " files");
+    for (const std::string& path : paths)
+      starts_.push_back(tokens() + files_.emplace_back(path).size());
+  }
+
+  TokenDatasetOptions options_;
+  std::vector<detail::TokenFile> files_;
+  std::vector<std::int64_t> starts_{0};  // The first token of each file, and then the end.
+};
+
+}  // namespace ddp

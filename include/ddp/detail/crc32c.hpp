@@ -1,0 +1,79 @@
+/// CRC-32C, as in iSCSI and ext4. It is linear, so ranks that each see some runs of a tensor, in
+/// any order, can work out the checksum of the whole.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <string_view>
+
+namespace ddp::detail {
+
+/// A polynomial over GF(2) modulo Castagnoli's, with the constant term in the highest bit.
+using Crc = std::uint32_t;
+
+constexpr Crc crc_times_x(Crc a) { return (a >> 1U) ^ ((a & 1U) != 0 ? 0x82f6'3b78U : 0U); }
+
+constexpr Crc crc_product(Crc a, Crc b) {
+  Crc product = 0;
+  for (; a != 0; a <<= 1U, b = crc_times_x(b)) product ^= (a >> 31U) != 0 ? b : 0U;
+  return product;
+}
+
+/// What `remainder` becomes when that many zero bytes follow.
+inline Crc crc_after_zeros(Crc remainder, std::int64_t bytes) {
+  Crc factor = 1U << (31U - 8U);  // x^8
+  for (; bytes > 0; bytes /= 2, factor = crc_product(factor, factor)) {
+    if (bytes % 2 != 0) remainder = crc_product(remainder, factor);
+  }
+  return remainder;
+}
+
+inline Crc crc_remainder_portably(std::span<const std::byte> bytes, Crc remainder = 0) {
+  static constexpr auto table = [] {
+    std::array<Crc, 256> entries{};
+    for (Crc byte = 0; Crc & entry : entries) {
+      entry = byte++;
+      for (int bit = 0; bit < 8; ++bit) entry = crc_times_x(entry);
+    }
+    return entries;
+  }();
+  for (const std::byte byte : bytes) {
+    remainder = (remainder >> 8U) ^ table[(remainder ^ std::to_integer<Crc>(byte)) & 0xffU];
+  }
+  return remainder;
+}
+
+inline Crc crc_remainder(std::span<const std::byte> bytes) {
+  std::uint64_t remainder = 0;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("sse4.2")) {
+    const std::byte* next = bytes.data();
+    for (std::size_t words = bytes.size() / 8; words > 0; --words, next += 8) {
+      std::uint64_t word = 0;
+      std::memcpy(&word, next, sizeof word);
+      asm("crc32q %1, %0" : "+r"(remainder) : "rm"(word));  // The intrinsic needs a compiler flag.
+    }
+    bytes = bytes.last(bytes.size() % 8);
+  }
+#endif
+  return crc_remainder_portably(bytes, static_cast<Crc>(remainder));
+}
+
+/// What a run of bytes contributes to the checksum of a message in which `bytes_after` follow it.
+inline Crc crc_share(std::span<const std::byte> run, std::int64_t bytes_after) {
+  return crc_after_zeros(crc_remainder(run), bytes_after);
+}
+
+/// The checksum of a message of `bytes` bytes, from the exclusive or of the shares of its runs.
+inline Crc crc_of_shares(Crc shares, std::int64_t bytes) {
+  return ~(shares ^ crc_after_zeros(~Crc{}, bytes));
+}
+
+inline Crc crc32c(std::string_view text) {
+  return crc_of_shares(crc_remainder(std::as_bytes(std::span{text})), std::ssize(text));
+}
+
+}  // namespace ddp::detail

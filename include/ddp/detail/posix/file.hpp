@@ -1,0 +1,120 @@
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/error.hpp"
+
+namespace ddp::detail {
+
+/// Throws "cannot <action> '<path>': <the reason in errno>".
+[[noreturn]] inline void throw_file_error(std::string_view action, std::string_view path,
+                                          int code = errno) {
+  throw_system_error(concat(action, " ", Quoted{path}), code);
+}
+
+/// An open regular file. Its errors name it. Any thread may read or write it.
+class File {
+ public:
+  static File for_reading(const std::string& path) { return {path, O_RDONLY}; }
+
+  /// Creates it if need be, and keeps what others write to it.
+  static File for_writing(const std::string& path) { return {path, O_WRONLY | O_CREAT}; }
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+  /// When it was opened.
+  [[nodiscard]] std::int64_t size() const { return size_; }
+
+  void read(std::int64_t offset, std::span<std::byte> bytes) const {
+    while (!bytes.empty()) {
+      const ssize_t count = ::pread(file_.number(), bytes.data(), bytes.size(), offset);
+      if (count == 0) throw_error("cannot read ", Quoted{path_}, ": it ends at byte ", offset);
+      bytes = bytes.subspan(advance(count, "read", offset));
+    }
+  }
+
+  [[nodiscard]] std::string read_text(std::int64_t offset, std::int64_t bytes) const {
+    std::string text(static_cast<std::size_t>(bytes), '\0');
+    read(offset, std::as_writable_bytes(std::span{text}));
+    return text;
+  }
+
+  void write(std::int64_t offset, std::span<const std::byte> bytes) const {
+    while (!bytes.empty()) {
+      const ssize_t count = ::pwrite(file_.number(), bytes.data(), bytes.size(), offset);
+      bytes = bytes.subspan(advance(count, "write", offset));
+    }
+  }
+
+  /// A hint that lets the disk work while more is written, and not only during `sync`.
+  void start_flush(std::int64_t offset, std::int64_t bytes) const {
+    ::sync_file_range(file_.number(), offset, bytes, SYNC_FILE_RANGE_WRITE);
+  }
+
+  /// Returns when all that was written would survive a power cut.
+  void sync() const {
+    if (::fsync(file_.number()) != 0) throw_file_error("write", path_);
+  }
+
+  /// The whole file, which is not empty, for reading here and there. It outlives this object.
+  [[nodiscard]] std::shared_ptr<const std::byte> map() const {
+    const auto bytes = static_cast<std::size_t>(size_);
+    void* start = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file_.number(), 0);
+    if (start == MAP_FAILED) throw_file_error("map", path_);
+    ::madvise(start, bytes, MADV_RANDOM);
+    return {static_cast<std::byte*>(start),
+            [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+  }
+
+ private:
+  /// Without `O_NONBLOCK`, opening a pipe would wait for its other end.
+  File(const std::string& path, int flags) : path_{path} {
+    const int number = ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666);
+    if (number < 0) throw_file_error("open", path);
+    file_ = {number, "open a file"};
+    struct stat status{};
+    if (::fstat(number, &status) != 0) throw_file_error("examine", path);
+    if (S_ISDIR(status.st_mode)) throw_file_error("open", path, EISDIR);
+    if (!S_ISREG(status.st_mode))
+      throw_error("cannot open ", Quoted{path}, ": it is not a regular file");
+    size_ = status.st_size;
+  }
+
+  std::size_t advance(ssize_t count, std::string_view action, std::int64_t& offset) const {
+    if (count < 0 && errno != EINTR) throw_file_error(action, path_);
+    offset += std::max<ssize_t>(count, 0);
+    return static_cast<std::size_t>(std::max<ssize_t>(count, 0));
+  }
+
+  std::string path_;
+  FileDescriptor file_;
+  std::int64_t size_ = 0;
+};
+
+/// Returns `parse()`, whose errors are about the contents of a file, and adds the file's name to
+/// them.
+template <std::invocable Parse>
+auto reading(const std::string& path, const Parse& parse) {
+  try {
+    return parse();
+  } catch (const Error& error) {
+    throw_error("cannot read ", Quoted{path}, ": ", error.what());
+  }
+}
+
+}  // namespace ddp::detail

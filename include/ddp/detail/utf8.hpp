@@ -1,0 +1,72 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace ddp::detail {
+
+/// The length of the well-formed character at the start of `text`, which is not empty, or else 0.
+inline std::size_t utf8_length(std::string_view text) {
+  const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
+  if (byte(0) < 0x80) return 1;
+  const auto length = static_cast<std::size_t>(std::countl_one(byte(0)));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  std::uint32_t code = byte(0) & (0x7fU >> length);
+  for (std::size_t i = 1; i < length; ++i) {
+    if (byte(i) >> 6U != 2) return 0;
+    code = code << 6U | (byte(i) & 0x3fU);
+  }
+  constexpr std::array<std::uint32_t, 3> least{0x80, 0x800, 0x1'0000};
+  const bool is_surrogate = code >= 0xd800 && code < 0xe000;
+  return code >= least[length - 2] && code <= 0x10'ffff && !is_surrogate ? length : 0;
+}
+
+inline bool is_utf8(std::string_view text) {
+  while (!text.empty()) {
+    const std::size_t length = utf8_length(text);
+    if (length == 0) return false;
+    text.remove_prefix(length);
+  }
+  return true;
+}
+
+inline void append_utf8(std::string& text, std::uint32_t code) {
+  const unsigned tail =
+      (code >= 0x80 ? 1U : 0U) + (code >= 0x800 ? 1U : 0U) + (code >= 0x1'0000 ? 1U : 0U);
+  text += static_cast<char>((tail > 0 ? 0xff80U >> tail : 0U) | code >> (6 * tail));
+  for (unsigned i = tail; i-- > 0;) text += static_cast<char>(0x80U | (code >> (6 * i) & 0x3fU));
+}
+
+inline void append_hex(std::string& text, unsigned char byte) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  text += {digits[byte / 16U], digits[byte % 16U]};
+}
+
+/// A name or a path for a message: in quotes, on one line, and harmless to a terminal.
+struct Quoted {
+  std::string_view text;
+};
+
+inline void append(std::string& text, Quoted quoted) {
+  constexpr std::size_t longest = 1024;
+  text += '\'';
+  for (std::string_view rest = quoted.text.substr(0, longest); !rest.empty();) {
+    const std::string_view character = rest.substr(0, std::max<std::size_t>(1, utf8_length(rest)));
+    const bool is_printable = (character >= " " && character < "\x7f") ||
+                              (character.size() > 1 && character >= "\xc2\xa0");
+    if (is_printable) {
+      text += character;
+    } else {
+      for (const char byte : character) append_hex(text += "\\x", static_cast<unsigned char>(byte));
+    }
+    rest.remove_prefix(character.size());
+  }
+  text += quoted.text.size() > longest ? "...'" : "'";
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <utility>
+
+#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/detail/data_type.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/model/layout.hpp"
+#include "ddp/model/tensor.hpp"
+#include "ddp/step/formats.hpp"
+#include "ddp/step/placement.hpp"
+#include "ddp/step/state/site.hpp"
+#include "ddp/step/state/updater.hpp"
+
+namespace ddp::detail {
+
+/// A trainer's tensors, as the entries of a checkpoint. Each rank speaks for the elements that it
+/// updates, so the entries do not show how they were bucketed or sharded.
+class SavedTensors {
+ public:
+  SavedTensors(const Site& site, const Updater& updater, Updater::ValueAt value_at, bool is_sharded)
+      : site_{site},
+        updater_{&updater},
+        value_at_{value_at},
+        spread_{is_sharded ? Spread::sharded : Spread::replicated} {}
+
+  /// The values and the buffers.
+  void emit_model(const Scope& scope) const {
+    for_each_slot([&](const Slot& slot, const Format& format) {
+      scope.emit(entry_for(slot, "", format.value, updater_->values_of(slot, value_at_)));
+    });
+    site_.layout->for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+      Entry entry = scope.whole(known.name, now, Spread::from_first_rank);
+      entry.aliases = known.aliases;
+      scope.emit(std::move(entry));
+    });
+  }
+
+  /// The optimizer's array number `array`, with `suffix` after each name.
+  void emit_state(const Scope& scope, std::size_t array, std::string_view suffix) const {
+    for_each_slot([&](const Slot& slot, const Format& format) {
+      scope.emit(entry_for(slot, suffix, format.wide, updater_->piece_of(slot.tensor, array)));
+    });
+  }
+
+  void emit_masters(const Scope& scope, std::string_view suffix) const {
+    for_each_slot([&](const Slot& slot, const Format& format) {
+      if (format.has_master())
+        scope.emit(entry_for(slot, suffix, format.wide, updater_->masters_of(slot.tensor)));
+    });
+  }
+
+ private:
+  void for_each_slot(FunctionRef<void(const Slot&, const Format&)> use) const {
+    for (std::size_t i = 0; i < site_.layout->tensors().size(); ++i) {
+      if (!site_.layout->tensors()[i].is_trained) continue;
+      const Slot& slot = site_.placement->slot_of(i);
+      use(slot, site_.buckets()[slot.bucket].format);
+    }
+  }
+
+  [[nodiscard]] Entry entry_for(const Slot& slot, std::string_view suffix, DataType type,
+                                const Piece& piece) const {
+    const Descriptor& tensor = site_.tensor(slot);
+    return {.name = concat(tensor.name, suffix.empty() ? "" : ".", suffix),
+            .type = type,
+            .shape = tensor.shape,
+            .order = tensor.order,
+            .spread = spread_,
+            .piece = piece,
+            .aliases = tensor.aliases};
+  }
+
+  Site site_;
+  const Updater* updater_;
+  Updater::ValueAt value_at_;
+  Spread spread_;
+};
+
+}  // namespace ddp::detail
