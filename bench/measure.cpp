@@ -1,9 +1,12 @@
 // ddp's side of bench/compare: `measure WORK ELEMENTS` prints the seconds that WORK takes on two
 // ranks. Each trial starts at a barrier and lasts until the slower rank is done.
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
+#include <filesystem>
 #include <functional>
 #include <iostream>
 #include <map>
@@ -87,6 +90,77 @@ double step(ddp::World& world, std::size_t elements) {
   });
 }
 
+/// A model and AdamW's state, 12 bytes a parameter, none of them zero.
+struct Trained {
+  Trained(ddp::World& world, std::size_t elements)
+      : model{{count, ddp::Parameter<float>{{elements / count}}}},
+        trainer{model, world},
+        directory{std::filesystem::temp_directory_path() /
+                  ("ddp-bench-" + std::to_string(::getppid()))} {
+    step();
+  }
+
+  void step() {
+    trainer.step([&](ddp::Backward& /*pass*/) {
+      for (auto& tensor : model.tensors) std::ranges::fill(tensor.grad(), 0.5F);
+      return ddp::Loss{.count = 1};
+    });
+  }
+
+  /// Returns the time of the slower rank, and then clears the disk.
+  double time(ddp::World& world, const auto& work, const auto& then) {
+    step();
+    world.barrier();
+    const double seconds = world.max(bench::seconds_of(work));
+    then();
+    if (world.rank() == 0 && std::filesystem::remove_all(directory) < 5)
+      throw std::runtime_error{"no checkpoint"};
+    ::sync();
+    return seconds;
+  }
+
+  static constexpr std::size_t count = 16;
+  Tensors model;
+  ddp::Trainer<Tensors, ddp::Host, ddp::Replicated, ddp::ClipNorm> trainer;
+  std::string directory;
+};
+
+constexpr std::size_t disk_trials = 5;
+
+double save(ddp::World& world, std::size_t elements) {
+  Trained run{world, elements};
+  return bench::median_of_trials(
+      [&] { return run.time(world, [&] { run.trainer.save(run.directory); }, [] {}); },
+      disk_trials);
+}
+
+/// How long the training loop is held up.
+double save_in_background(ddp::World& world, std::size_t elements) {
+  Trained run{world, elements};
+  ddp::Checkpoints checkpoints{{.directory = run.directory, .every_steps = 1}, run.trainer};
+  const auto begin = [&] {
+    if (!checkpoints.after_step().saved) throw std::runtime_error{"no save"};
+  };
+  return bench::median_of_trials(
+      [&] { return run.time(world, begin, [&] { checkpoints.finish(); }); }, disk_trials);
+}
+
+/// The ranks copy half of that state each, at the same time, into pages that are already there.
+double copy_state(ddp::World& world, std::size_t elements) {
+  const std::size_t bytes = 12 * elements / 2;
+  const ddp::Memory memory =
+      ddp::detail::allocate_on_host(2 * bytes);  // Huge pages, as a trainer has.
+  const std::span<std::byte> halves = memory.as<std::byte>();
+  return bench::median_of_trials(
+      [&] {
+        std::ranges::fill(halves.first(bytes), std::byte{1});
+        world.barrier();
+        return world.max(
+            bench::seconds_of([&] { std::memcpy(&halves[bytes], halves.data(), bytes); }));
+      },
+      disk_trials);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -96,7 +170,10 @@ int main(int argc, char** argv) {
       {"all_reduce_tcp", all_reduce_in_arena<ddp::TcpRing>},
       {"update", step<NoReduction>},
       {"step", step<ddp::Host>},
-      {"step_zero1", step<ddp::Host, ddp::Zero1>}};
+      {"step_zero1", step<ddp::Host, ddp::Zero1>},
+      {"save", save},
+      {"save_in_background", save_in_background},
+      {"copy_state", copy_state}};
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   if (arguments.size() != 2 || !works.contains(arguments[0])) {
     std::cerr << "usage: measure WORK ELEMENTS; bench/compare runs it\n";

@@ -30,6 +30,7 @@ def comparisons() -> dict[str, dict[str, Command]]:
     """For each kind of work, the command of each contender. The first is ddp."""
     floats = str(25 * 2**20 // 4)
     parameters = str(16 * 2**20)
+    gigabyte_of_state = str(10**9 // 12)
     gloo = [*PYTORCH, "all_reduce", floats]
     return {
         "All-reduce, 25 MiB, in the arena": {
@@ -58,6 +59,14 @@ def comparisons() -> dict[str, dict[str, Command]]:
             "ddp": [*DDP, "step_zero1", parameters],
             "ddp, Replicated": [*DDP, "step", parameters],
             "PyTorch": [*PYTORCH, "step", parameters],
+        },
+        "A blocking save of 1 GB": {
+            "ddp": [*DDP, "save", gigabyte_of_state],
+            "torch.save and fsync": [*PYTORCH, "save", gigabyte_of_state],
+        },
+        "The stall of a background save of 1 GB": {
+            "ddp": [*DDP, "save_in_background", gigabyte_of_state],
+            "memcpy": [*DDP, "copy_state", gigabyte_of_state],
         },
     }
 

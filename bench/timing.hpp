@@ -16,10 +16,8 @@ double seconds_of(const auto& work) {
 
 /// The median result of `trial()`, after a few trials to warm up. bench/peers/pytorch.py does
 /// alike.
-double median_of_trials(const auto& trial) {
-  constexpr int warm_up = 3;
-  constexpr std::size_t trials = 21;
-  for (int i = 0; i < warm_up; ++i) trial();
+double median_of_trials(const auto& trial, std::size_t trials = 21) {
+  for (std::size_t i = 0; i <= trials / 10; ++i) trial();
   std::vector<double> results(trials);
   std::ranges::generate(results, trial);
   std::ranges::sort(results);

@@ -22,13 +22,14 @@ def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs)
         **kwargs
     )
 
-def unified_tests(name, srcs, deps = []):
+def unified_tests(name, srcs, deps = [], visibility = None):
     """A library of doctest cases, compiled as one unit: each file would compile the trainer anew.
 
     Args:
       name: The target.
       srcs: The files.
       deps: What they need beside the library and the test support.
+      visibility: As for `cc_library`.
     """
     native.genrule(
         name = name + "_source",
@@ -45,6 +46,7 @@ def unified_tests(name, srcs, deps = []):
         copts = ["-Og"],
         linkstatic = True,
         textual_hdrs = srcs,
+        visibility = visibility,
         deps = deps + ["//:ddp", "//tests/support"],
         alwayslink = True,
     )

@@ -1,1 +1,4 @@
-exports_files(["unify"])
+exports_files([
+    "soak",
+    "unify",
+])

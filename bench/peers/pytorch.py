@@ -21,10 +21,12 @@ from examples.gpt import reference
 RANKS = 2
 
 
-def median_seconds(prepare: Callable[[], object], work: Callable[[], object]) -> float:
+def median_seconds(
+    prepare: Callable[[], object], work: Callable[[], object], trials: int = 21
+) -> float:
     """The same trials as in bench/timing.hpp."""
     results = []
-    for _ in range(3 + 21):
+    for _ in range(trials // 10 + 1 + trials):
         prepare()
         dist.barrier()
         start = time.perf_counter()
@@ -32,7 +34,7 @@ def median_seconds(prepare: Callable[[], object], work: Callable[[], object]) ->
         seconds = torch.tensor(time.perf_counter() - start)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
         results.append(seconds.item())
-    return statistics.median(results[3:])
+    return statistics.median(results[-trials:])
 
 
 def all_reduce(elements: int) -> float:
@@ -56,6 +58,29 @@ def step(elements: int, *, reduce: bool) -> float:
         optimizer.zero_grad(set_to_none=False)
 
     return median_seconds(lambda: flat.fill_(0.5), work)
+
+
+def save(elements: int) -> float:
+    """Rank 0 saves the model and AdamW's state, as is usual under DDP."""
+    tensors = [torch.zeros(elements // 16) for _ in range(16)]
+    for tensor in tensors:
+        tensor.grad = torch.full_like(tensor, 0.5)
+    optimizer = torch.optim.AdamW(tensors, fused=True)
+    optimizer.step()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "checkpoint.pt"
+
+        def clear() -> None:
+            path.unlink(missing_ok=True)
+            os.sync()
+
+        def work() -> None:
+            if dist.get_rank() == 0:
+                torch.save({"model": tensors, "optimizer": optimizer.state_dict()}, path)
+                with path.open("rb") as file:
+                    os.fsync(file.fileno())
+
+        return median_seconds(clear, work, trials=5)
 
 
 def validation_loss(model: reference.Gpt, held_out: Tensor) -> float:
@@ -101,6 +126,8 @@ def run_rank(rank: int, meeting: str, work: str, *arguments: str) -> None:
         result = gpt(Path(arguments[0]), int(arguments[1]))
     elif work == "all_reduce":
         result = all_reduce(int(arguments[0]))
+    elif work == "save":
+        result = save(int(arguments[0]))
     else:
         result = step(int(arguments[0]), reduce=work == "step")
     if rank == 0:

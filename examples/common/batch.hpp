@@ -1,18 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
+
+#include <ddp/data/token_dataset.hpp>
 
 namespace common {
 
 using Token = std::int32_t;
-
-/// Sequences of one length, one after the other. It may hold none.
-struct Batch {
-  std::int64_t length = 1;
-  std::vector<Token> inputs{};
-  /// For each input, the token that follows it.
-  std::vector<Token> targets{};
-};
+using Batch = ddp::TokenBatch;
 
 }  // namespace common

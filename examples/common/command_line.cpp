@@ -14,7 +14,6 @@
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <variant>
 #include <vector>
 
 #include "examples/common/printable.hpp"
@@ -25,6 +24,11 @@ namespace {
 void assign(std::string_view name, TextFile file, std::string_view text) {
   if (text.empty()) throw UsageError{std::string{name} + " needs a file name"};
   *file.path = text;
+}
+
+void assign(std::string_view name, Path target, std::string_view text) {
+  if (text.empty()) throw UsageError{std::string{name} + " needs a path"};
+  *target.path = locate(text);
 }
 
 template <class T>
@@ -58,6 +62,8 @@ void print_default(std::ostream& out, TextFile /*file*/) {
   out << "this project's docs and headers";
 }
 
+void print_default(std::ostream& out, Path /*path*/) { out << "none"; }
+
 template <class T>
 void print_default(std::ostream& out, const Number<T>& number) {
   out << *number.value;
@@ -66,13 +72,13 @@ void print_default(std::ostream& out, const Number<T>& number) {
 void print_help(std::span<const Flag> flags, std::string_view summary) {
   std::cout << summary << "\n\n" << std::left;
   for (const Flag& flag : flags) {
-    std::cout << "  " << std::setw(16)
+    std::cout << "  " << std::setw(18)
               << std::string{flag.name} + " " + std::string{flag.placeholder} << flag.meaning
               << " [";
     std::visit([&](const auto& target) { print_default(std::cout, target); }, flag.target);
     std::cout << "]\n";
   }
-  std::cout << "  " << std::setw(16) << "--help" << "shows this text\n";
+  std::cout << "  " << std::setw(18) << "--help" << "shows this text\n";
 }
 
 }  // namespace
@@ -97,6 +103,11 @@ bool parse(Arguments arguments, std::span<const Flag> flags, std::string_view su
     std::visit([&](const auto& target) { assign(name, target, text); }, flag->target);
   }
   return true;
+}
+
+bool is_given(Arguments arguments, std::string_view name) {
+  return std::ranges::any_of(
+      arguments, [&](std::string_view word) { return word.substr(0, word.find('=')) == name; });
 }
 
 std::filesystem::path locate(const std::filesystem::path& text_file) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 #include <variant>
 
@@ -30,6 +31,11 @@ struct TextFile {
   std::filesystem::path* path;
 };
 
+/// A file or a directory. It is empty for none, and else as `locate` gives it.
+struct Path {
+  std::string* path;
+};
+
 /// One of a few words. `index` is its place among them.
 struct Choice {
   std::size_t* index = nullptr;
@@ -41,7 +47,7 @@ struct Flag {
   std::string_view placeholder;
   std::string_view meaning;
   /// Where its value goes, which holds the default until then.
-  std::variant<TextFile, Choice, Integer, Number<double>> target;
+  std::variant<TextFile, Path, Choice, Integer, Number<double>> target;
 };
 
 using Arguments = std::span<const std::string_view>;
@@ -50,6 +56,9 @@ using Arguments = std::span<const std::string_view>;
 /// prints `summary` and the flags, and returns false.
 [[nodiscard]] bool parse(Arguments arguments, std::span<const Flag> flags,
                          std::string_view summary);
+
+/// Whether the arguments, which `parse` has accepted, hold the flag `name`.
+bool is_given(Arguments arguments, std::string_view name);
 
 /// Where to open a `TextFile`. `bazel run` starts a program in its own folder, and says where the
 /// user stood. The build puts the project's text beside the program's folder.

@@ -80,6 +80,10 @@ Corpus::Corpus(const std::filesystem::path& file, std::int64_t context)
   for (unsigned char& byte : tokens_) byte = token_of.at(byte);
 }
 
+std::string Corpus::describe() const {
+  return std::to_string(size()) + " bytes of text (" + std::to_string(vocabulary()) + " distinct)";
+}
+
 Batch Corpus::training_batch(std::span<const std::int64_t> samples) const {
   Batch batch{.length = context_};
   for (const std::int64_t start : samples) append_sequence(start, batch);

@@ -23,11 +23,11 @@ void Progress::show(std::int64_t step, const ddp::StepReport& report) {
   const bool is_due = is_terminal_ ? now - last_shown_ >= 250ms
                                    : step % std::max<std::int64_t>(1, total_steps_ / 20) == 0 ||
                                          now - last_shown_ >= 30s;
-  if (!is_due && !is_last && step > 1) return;
+  if (!is_due && !is_last && step > resumed_steps_ + 1) return;
 
   const double seconds = std::chrono::duration<double>{now - start_}.count();
-  const auto left =
-      std::llround(seconds / static_cast<double>(step) * static_cast<double>(total_steps_ - step));
+  const auto left = std::llround(seconds / static_cast<double>(step - resumed_steps_) *
+                                 static_cast<double>(total_steps_ - step));
   std::ostringstream line;
   line << "step " << step << "/" << total_steps_ << "  loss " << std::fixed << std::setprecision(4)
        << recent_loss_ / recent_tokens_ << "  " << std::llround(tokens_ / seconds) << " tokens/s  "

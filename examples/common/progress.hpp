@@ -12,8 +12,13 @@ namespace common {
 /// terminal, and as about twenty plain lines elsewhere.
 class Progress {
  public:
-  Progress(std::int64_t total_steps, std::ostream& out, bool is_terminal)
-      : total_steps_{total_steps}, out_{&out}, is_terminal_{is_terminal} {}
+  /// `resumed_steps` were made by an earlier process.
+  Progress(std::int64_t total_steps, std::ostream& out, bool is_terminal,
+           std::int64_t resumed_steps = 0)
+      : total_steps_{total_steps},
+        resumed_steps_{resumed_steps},
+        out_{&out},
+        is_terminal_{is_terminal} {}
 
   /// `step` counts from 1.
   void show(std::int64_t step, const ddp::StepReport& report);
@@ -22,6 +27,7 @@ class Progress {
   using Clock = std::chrono::steady_clock;
 
   std::int64_t total_steps_;
+  std::int64_t resumed_steps_;
   std::ostream* out_;
   bool is_terminal_;
   Clock::time_point start_ = Clock::now();

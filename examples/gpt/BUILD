@@ -5,13 +5,21 @@ package(default_visibility = ["//tests:__subpackages__"])
 
 cc_library(
     name = "flags",
-    srcs = ["flags.cpp"],
+    srcs = [
+        "flags.cpp",
+        "pretrained.cpp",
+    ],
     hdrs = [
         "flags.hpp",
+        "pretrained.hpp",
         "sizes.hpp",
     ],
+    copts = ["-Og"],  # It runs once.
     linkstatic = True,
-    deps = ["//examples/common"],
+    deps = [
+        "//:ddp",
+        "//examples/common",
+    ],
 )
 
 # Eigen's types depend on the instruction set, so every file that sees the model needs NATIVE too.

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 
 #include "examples/common/command_line.hpp"
 #include "examples/gpt/sizes.hpp"
@@ -22,13 +23,25 @@ struct Flags {
   std::int64_t batch = 12;
   double lr = 1e-3;
   std::int64_t sample = 400;
-  Sizes sizes{};
+  /// The tokens in a training sequence. A model from `init` may have room for more.
+  std::int64_t context = Sizes{}.context;
+  Sizes sizes{.vocabulary = 50'257};
   /// Places among the words of their flags.
   std::size_t precision = 0;
   std::size_t sharding = 0;
+  std::int64_t evaluate = 250'000;
+  std::int64_t save_every = 500;
+  std::int64_t max_restarts = 0;
+  /// Each is empty for none.
+  std::string tokens{};
+  std::string held_out{};
+  std::string checkpoint{};
+  std::string init{};
+  std::string export_to{};
 };
 
-/// Empty if the user only asked for help. Throws a `UsageError` of one line.
+/// With `--init`, the sizes are those of its file. Empty if the user only asked for help. Throws a
+/// `UsageError` of one line.
 std::optional<Flags> parse_flags(common::Arguments arguments);
 
 }  // namespace gpt

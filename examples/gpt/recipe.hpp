@@ -17,7 +17,7 @@ inline ddp::AdamW optimizer(double lr) { return {.lr = lr, .beta2 = 0.99, .weigh
 /// A short run spends at most a tenth of its steps warming up.
 inline ddp::Cosine schedule(std::int64_t steps) {
   return {.warmup_steps = std::min<std::int64_t>(100, steps / 10),
-          .total_steps = steps,
+          .total_steps = std::max<std::int64_t>(1, steps),
           .final_factor = 0.1};
 }
 

@@ -19,13 +19,13 @@ struct Sizes {
   }
 
   /// Roughly, over all ranks: 16 bytes for a parameter, of which `whole` are on every rank, and the
-  /// activations of a batch.
-  [[nodiscard]] double training_bytes(std::int64_t ranks, std::int64_t batch,
+  /// activations of `batch` sequences of `length`.
+  [[nodiscard]] double training_bytes(std::int64_t ranks, std::int64_t batch, std::int64_t length,
                                       std::int64_t whole) const {
     const std::int64_t token_floats =
-        layers * (18 * width + heads * context) + 13 * width + vocabulary;
+        layers * (18 * width + heads * length) + 13 * width + vocabulary;
     return static_cast<double>(16 + (ranks - 1) * whole) * static_cast<double>(parameters()) +
-           4 * static_cast<double>(batch * context) * static_cast<double>(token_floats);
+           4 * static_cast<double>(batch * length) * static_cast<double>(token_floats);
   }
 };
 

@@ -117,4 +117,10 @@ void train(Model& model, ddp::World& world) {
 #endif
     return ddp::Loss{.sum = 1.0F, .count = model.w.size()};
   });
+#if defined(NO_VISIT_STATE)  // a checkpoint cannot hold this type
+  trainer.save("run", Communicator{});
+#elif defined(CONST_EXTRA)  // cannot load into something const
+  const int epoch = 0;
+  trainer.load("run", epoch);
+#endif
 }

@@ -1,15 +1,19 @@
 #include "ddp/data/sampler.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <numeric>
+#include <ranges>
+#include <set>
 #include <vector>
 
 #include <doctest/doctest.h>
 
 #include "ddp/data/permutation.hpp"
+#include "ddp/data/seed.hpp"
 #include "ddp/step/loss.hpp"
 
 #include "tests/support/checks.hpp"
@@ -112,6 +116,66 @@ TEST_CASE("sizes below 1 are refused by name") {
   test::check_all_throw(
       1, [](ddp::World& world) { ddp::Sampler{world, {.samples = 1, .global_batch = -2}}; },
       {"'global_batch'", "not -2"});
+}
+
+TEST_CASE("drop_last leaves out a short batch, and another few samples in each epoch") {
+  const std::vector<Ids> kept = global_batches(3, {.samples = 10, .global_batch = 4}, 6);
+  const std::vector<Ids> dropped =
+      global_batches(3, {.samples = 10, .global_batch = 4, .drop_last = true}, 4);
+  CHECK(dropped == std::vector{kept[0], kept[1], kept[3], kept[4]});
+  CHECK(kept[2] != kept[5]);
+  test::check_all_throw(1,
+                        [](ddp::World& world) {
+                          ddp::Sampler{world,
+                                       {.samples = 6, .global_batch = 32, .drop_last = true}};
+                        },
+                        {"32 samples", "there are 6"});
+}
+
+TEST_CASE("a batch size that changes keeps the order, and each sample once an epoch") {
+  const Ids order = global_batches(1, {.samples = 20, .global_batch = 20}, 1).front();
+  test::on_threads(1, [&](ddp::World& world) {
+    ddp::Sampler sampler{world, {.samples = 20, .global_batch = 2}};
+    Ids seen;
+    while (sampler.epoch() == 0) {
+      for (const std::int64_t id : sampler.next()) seen.push_back(id);
+      sampler.set_global_batch(sampler.global_batch() * 2);
+    }
+    CHECK(seen == order);
+    CHECK(sampler.global_batch() == 32);
+  });
+}
+
+TEST_CASE("an evaluation pass has each sample once, and equally many parts on all ranks") {
+  static_assert(std::ranges::input_range<ddp::EvaluationPass>);
+  for (const int ranks : {2, 8}) {
+    test::on_threads(ranks, [](ddp::World& world) {
+      const ddp::Sampler sampler{world, {.samples = 5, .global_batch = 3, .drop_last = true}};
+      Ids seen;
+      for (const Ids& part : sampler.evaluation_pass()) {
+        for (const Ids& each : world.all_gather(part))
+          seen.insert(seen.end(), each.begin(), each.end());
+      }
+      CHECK(seen == Ids{0, 1, 2, 3, 4});
+    });
+  }
+}
+
+TEST_CASE("derived seeds depend on every part and on their order, and have unbiased bits") {
+  std::set<std::uint64_t> seeds{ddp::derive_seed(), ddp::derive_seed(0), ddp::derive_seed(0, 0)};
+  std::array<int, 64> ones{};
+  for (int i = 0; i < 10'000; ++i) {
+    const std::uint64_t seed =
+        ddp::derive_seed(i / 1000, ddp::Count{i / 10 % 100}, static_cast<std::size_t>(i % 10));
+    seeds.insert(seed);
+    for (std::size_t bit = 0; bit < ones.size(); ++bit)
+      ones.at(bit) += static_cast<int>(seed >> bit & 1U);
+  }
+  CHECK(seeds.size() == 10'003);
+  CHECK(std::ranges::min(ones) > 4750);  // Five standard deviations.
+  CHECK(std::ranges::max(ones) < 5250);
+  // SplitMix64's first output for the seed 0. A change would alter the runs that users resume.
+  static_assert(ddp::derive_seed() == 0xe220'a839'7b1d'cdaf);
 }
 
 }  // namespace

@@ -24,3 +24,15 @@ sh_test(
     data = ["//examples/gpt:train"],
     tags = ["unsanitized"],
 )
+
+sh_test(
+    name = "soak_test",
+    size = "medium",
+    srcs = ["//tools:soak"],
+    args = [
+        "25",
+        "$(rootpath //examples/gpt:train)",
+    ],
+    data = ["//examples/gpt:train"],
+    tags = ["unsanitized"],
+)

@@ -48,6 +48,28 @@ done
 "$program" "${tiny[@]}" --data <(head -c 100 "my texts/fox ü.txt") --ranks 8 --batch 32 --steps 6 |
   grep '^validation loss' >/dev/null || fail "a small text"
 
+# A run that is given notice saves, ends cleanly, and goes on from there.
+run=("${tiny[@]}" --batch 2 --ranks 2 --evaluate 500 --checkpoint "my run")
+"$program" "${run[@]}" --steps 1000000000 --save-every 10 >stopped.log &
+until compgen -G "my run/step-*" >/dev/null; do sleep 0.01; done
+kill -TERM $!
+wait $! || fail "a notice must end the job cleanly"
+stopped=$(sed -n 's/^saved and stopped at step //p' stopped.log)
+output=$("$program" "${run[@]}" --steps $((stopped + 50)) --export trained.safetensors)
+[[ $output == *"resumed from step $stopped"$'\n'* ]] || fail "stopped at '$stopped'" "$output"
+trained=$(validation_loss <<<"$output")
+output=$("$program" "${run[@]}" --heads 4 2>&1) && fail "other heads"
+[[ $output == *"'0.heads' was saved as 2"* ]] || fail "$output"
+
+# Exported weights bring their sizes along.
+imported=$("$program" --init trained.safetensors --steps 0 --evaluate 500 --sample 0 | validation_loss)
+[[ $imported == "$trained" ]] || fail "exported at $trained, imported at $imported"
+
+# It learns from shards of tokens.
+for shard in 1 2; do printf '\1\0\2\0\3\0\4\0\4\1%.0s' {1..100} >"tokens_$shard.bin"; done
+output=$("$program" "${tiny[@]}" --tokens 'tokens_*.bin' --vocabulary 261 --steps 150 --lr 0.02)
+[[ $output == *"1000 tokens"*"validation loss 0.0"*"1 2 3 4 260 1 2"* ]] || fail "$output"
+
 "$program" --help | grep -- '--data FILE' >/dev/null || fail "--help"
 
 : >empty.txt
@@ -60,9 +82,17 @@ refuses "Is a directory" --data "my texts"
 refuses "over the limit" --data huge.txt
 refuses "unknown flag '--stepz'" --stepz 5
 refuses "--steps needs a value" --steps
-refuses "--steps needs a whole number from 1" --steps 1.5
+refuses "--steps needs a whole number from 0" --steps 1.5
 refuses "--ranks needs a whole number from 1 to 256, not '0'" --ranks 0
 refuses "--lr needs a number" --lr nan
 refuses "--precision needs one of fp32, bf16, fp16, not 'int8'" --precision int8
 refuses "multiple of --heads" --width 10 --heads 4
 refuses "GB of memory" --width 65536 --layers 1024
+refuses "no file matches" --tokens 'absent*'
+refuses "it has 500 tokens, and a context of 300 needs at least 601" --tokens tokens_1.bin --context 300
+refuses "--held-out needs --tokens" --held-out tokens_1.bin
+refuses "not a safetensors file" --init short.txt
+refuses "does not hold a GPT" --init "$(compgen -G "my run/*/optimizer.safetensors" | head -n 1)"
+refuses "have --width 16" --init trained.safetensors --width 32
+refuses "--context of at most 16" --init trained.safetensors --context 17
+refuses "do not fit" --init trained.safetensors --data "my texts/fox ü.txt"

@@ -29,7 +29,7 @@ BucketPlan plan(const auto& policy, const std::vector<std::int64_t>& bytes) {
 Descriptor tensor(const std::string& name, std::int64_t size, bool is_tied = false) {
   return {{.type = ddp::detail::data_type_of<float>(), .shape = {size}, .is_trained = true},
           name,
-          is_tied};
+          std::vector<std::string>(is_tied ? 1 : 0)};
 }
 
 Placement place(std::span<const Descriptor> tensors, const auto& policy,

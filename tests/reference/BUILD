@@ -1,4 +1,7 @@
 exports_files(
-    glob(["*.txt"]),
+    glob([
+        "*.safetensors",
+        "*.txt",
+    ]),
     visibility = ["//tests:__subpackages__"],
 )

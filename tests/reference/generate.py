@@ -6,6 +6,7 @@ From the project's root: python -m tests.reference.generate
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 
 from examples.gpt import reference
 
@@ -107,6 +108,20 @@ def gpt_rows():
     yield "small.norms", norms, 9
 
 
+def weights():
+    """For tests/checkpoint/weights_test.cpp: a file from the format's own library."""
+    return {
+        "net.w": noise(1, 6).reshape(2, 3),
+        "net.b": noise(2, 3).to(torch.bfloat16).reshape(1, 3),
+        "net.head": noise(3, 4).to(torch.float16).reshape(2, 2),
+        "net.gain": noise(4, 1, torch.float64).reshape(()),
+        "net.mask": torch.tensor([True, False, True]),
+        "net.count": torch.tensor(2**40 + 1),
+        "other.狐": torch.zeros(2, dtype=torch.float8_e4m3fn),
+    }
+
+
 if __name__ == "__main__":
     write("optimizers.txt", optimizer_rows())
     write("gpt.txt", gpt_rows())
+    save_file(weights(), Path(__file__).with_name("weights.safetensors"), {"note": 'a "b"\n'})

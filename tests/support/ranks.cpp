@@ -1,21 +1,15 @@
 #include "tests/support/ranks.hpp"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <fstream>
 #include <functional>
 #include <initializer_list>
-#include <iterator>
 #include <string>
 #include <string_view>
 
-#include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/world/launch.hpp"
 #include "ddp/world/launch_threads.hpp"
 
 #include "tests/support/checks.hpp"
+#include "tests/support/files.hpp"
 
 namespace test {
 
@@ -38,15 +32,9 @@ void check_all_throw(int ranks, const Rank& body, std::initializer_list<std::str
 
 JobResult on_processes(const ddp::LaunchOptions& options,
                        const std::function<int(ddp::World&)>& body) {
-  using ddp::detail::FileDescriptor;
-  const FileDescriptor capture{::memfd_create("stderr", 0), "capture standard error"};
-  const FileDescriptor original{::dup(STDERR_FILENO), "keep standard error"};
-  ::fcntl(capture.number(), F_SETFL, O_APPEND);
-  ::dup2(capture.number(), STDERR_FILENO);
+  const CapturedErrors errors;
   const int status = ddp::launch(options, body);
-  ::dup2(original.number(), STDERR_FILENO);
-  std::ifstream captured{"/proc/self/fd/" + std::to_string(capture.number())};
-  return {status, {std::istreambuf_iterator<char>{captured}, {}}};
+  return {status, errors.text()};
 }
 
 }  // namespace test

@@ -7,6 +7,7 @@ ON_ANY_DEVICE = [
     "optimizer_test",
     "overlap_test",
     "precision_test",
+    "resume_test",
     "sharding_test",
     "stages_test",
     "step_test",
@@ -38,7 +39,12 @@ filegroup(
 
 unified_tests(
     name = "cases",
-    srcs = [name + ".cpp" for name in ON_THE_HOST],
+    srcs = [name + ".cpp" for name in ON_THE_HOST] + ["//tests/checkpoint:sources"],
+    visibility = ["//tests/checkpoint:__pkg__"],
+    deps = [
+        "//tests/checkpoint:support",
+        "//tests/fuzz:parsers",
+    ],
 )
 
 [

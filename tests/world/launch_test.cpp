@@ -23,6 +23,7 @@
 #include "ddp/policy/communicator/shared_memory.hpp"
 #include "ddp/policy/communicator/tcp_ring.hpp"
 #include "ddp/trainer.hpp"
+#include "ddp/world/launch_threads.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
@@ -48,6 +49,29 @@ TEST_CASE("each rank is a process of its own, and success is silent") {
   });
   CHECK(status == 0);
   CHECK(errors.empty());
+}
+
+TEST_CASE("a job that fails is started anew, but only so often") {
+  const auto fails_twice = [](ddp::World& world) {
+    if (world.restarts() == 0 && world.rank() == 1) ::kill(::getpid(), SIGKILL);
+    if (world.restarts() == 1 && world.rank() == 0) throw std::runtime_error{"again"};
+    world.barrier();
+    return 0;
+  };
+  const auto [status, errors] = on_processes({.ranks = 2, .max_restarts = 2}, fails_twice);
+  CHECK(status == 0);
+  check_mentions(errors, {"rank 1 was killed", "restarting the job (1 of 2)", "again", "(2 of 2)"});
+  CHECK(on_processes({.ranks = 2, .max_restarts = 1}, fails_twice).status == 1);
+
+  const auto on_threads = [](int max_restarts) {
+    return error_of([&] {
+      ddp::launch_threads({.ranks = 2, .max_restarts = max_restarts},
+                          [](ddp::World& world) { return world.restarts() < 2 ? 1 : 0; });
+    });
+  };
+  CHECK(on_threads(2) == "no error");
+  check_mentions(on_threads(1), {"ended with status 1"});
+  check_mentions(on_threads(-1), {"'max_restarts'"});
 }
 
 TEST_CASE("an exception is printed once, with its rank") {

@@ -31,15 +31,17 @@ inline Crc crc_after_zeros(Crc remainder, std::int64_t bytes) {
   return remainder;
 }
 
+constexpr std::array<Crc, 256> crc_of_each_byte() {
+  std::array<Crc, 256> table{};
+  for (Crc byte = 0; byte < table.size(); ++byte) {
+    table[byte] = byte;
+    for (int bit = 0; bit < 8; ++bit) table[byte] = crc_times_x(table[byte]);
+  }
+  return table;
+}
+
 inline Crc crc_remainder_portably(std::span<const std::byte> bytes, Crc remainder = 0) {
-  static constexpr auto table = [] {
-    std::array<Crc, 256> entries{};
-    for (Crc byte = 0; Crc & entry : entries) {
-      entry = byte++;
-      for (int bit = 0; bit < 8; ++bit) entry = crc_times_x(entry);
-    }
-    return entries;
-  }();
+  static constexpr std::array<Crc, 256> table = crc_of_each_byte();
   for (const std::byte byte : bytes) {
     remainder = (remainder >> 8U) ^ table[(remainder ^ std::to_integer<Crc>(byte)) & 0xffU];
   }

@@ -67,8 +67,10 @@ class JsonReader {
   }
 
   std::int64_t natural(std::int64_t highest = std::numeric_limits<std::int64_t>::max()) {
-    std::int64_t number = -1;
-    if (!parse(word(), number) || number < 0 || number > highest) {
+    std::int64_t number = 0;
+    const std::string_view digits = word();
+    if (!parse(digits, number) || digits.front() == '-' ||
+        (digits.front() == '0' && digits.size() > 1) || number > highest) {
       fail(concat("a whole number from 0 to ", highest));
     }
     return number;

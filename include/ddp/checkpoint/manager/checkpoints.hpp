@@ -97,12 +97,7 @@ class Checkpoints {
   /// Call it after each step. It throws if a save in the background has failed.
   [[nodiscard]] CheckpointReport after_step() {
     const unsigned news = gather_news();
-    if ((news & has_notice) != 0) {
-      if (!std::exchange(is_stopping_, true)) detail::Notice::listen_for_good();
-      const bool was_saved = is_saved();
-      finish();
-      return {.saved = !was_saved, .should_stop = true};
-    }
+    if ((news & has_notice) != 0) return stop();
     if ((news & is_writing) == 0) saver_.confirm();
     const std::int64_t every = options_.every_steps;
     const bool is_due =
@@ -165,7 +160,8 @@ class Checkpoints {
 
   /// Signals and clocks differ between the ranks. What one rank has seen counts for all.
   unsigned gather_news() {
-    unsigned own = saver_.is_writing() ? is_writing : 0U;
+    unsigned own = 0;
+    if (saver_.is_writing()) own |= is_writing;
     if (is_stopping_ || notice_.take() != 0) own |= has_notice;
     if (options_.every_time.count() > 0 && since_save_.elapsed() >= options_.every_time)
       own |= is_time_up;
@@ -176,6 +172,19 @@ class Checkpoints {
         detail::star_of(*state_.world)
             .combine({.name = "after_step", .object = state_.object},
                      detail::bytes_of(static_cast<std::uint8_t>(own)), either));
+  }
+
+  CheckpointReport stop() {
+    if (!std::exchange(is_stopping_, true)) detail::Notice::listen_for_good();
+    try {
+      saver_.confirm();
+    } catch (const detail::CommonError& error) {
+      if (state_.world->rank() == 0)
+        detail::warn(error.what());  // This last save may still succeed.
+    }
+    const bool was_saved = is_saved();
+    if (!was_saved) save();
+    return {.saved = !was_saved, .should_stop = true};
   }
 
   [[nodiscard]] bool is_saved() const {

@@ -41,6 +41,7 @@ class Scope {
   explicit Scope(const Walk& walk) : walk_{&walk} {}
 
   [[nodiscard]] Walk::Purpose purpose() const { return walk_->purpose; }
+  [[nodiscard]] Section section() const { return section_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
   [[nodiscard]] Scope below(std::string_view part) const {

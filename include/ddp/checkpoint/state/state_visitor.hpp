@@ -92,7 +92,8 @@ class StateVisitor {
   void expect(std::string_view name, Count setting) const {
     if (const std::int64_t saved = scope_.recall(name, setting); saved != setting) {
       detail::throw_error(detail::Quoted{scope_.below(name).name()}, " was saved as ", saved,
-                          ", but is ", setting, " here");
+                          " in ", detail::file_name_of(scope_.section()), ", but is ", setting,
+                          " here");
     }
   }
 

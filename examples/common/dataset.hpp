@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "examples/common/batch.hpp"
+
+namespace common {
+
+/// Tokens to train on, and others that are held out. Any thread may read it.
+class Dataset {
+ public:
+  Dataset() = default;
+  Dataset(const Dataset&) = delete;
+  Dataset& operator=(const Dataset&) = delete;
+  virtual ~Dataset() = default;
+
+  /// Its kind and size, for a message.
+  [[nodiscard]] virtual std::string describe() const = 0;
+  [[nodiscard]] virtual std::int64_t vocabulary() const = 0;
+
+  [[nodiscard]] virtual std::int64_t training_samples() const = 0;
+  [[nodiscard]] virtual Batch training_batch(std::span<const std::int64_t> samples) const = 0;
+
+  /// There is at least one, and they do not overlap.
+  [[nodiscard]] virtual std::int64_t held_out_windows() const = 0;
+  [[nodiscard]] virtual Batch held_out_window(std::int64_t number) const = 0;
+
+  [[nodiscard]] virtual std::string decode(std::span<const Token> tokens) const = 0;
+};
+
+}  // namespace common

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include <ddp/data/token_dataset.hpp>
+
+#include "examples/common/batch.hpp"
+#include "examples/common/dataset.hpp"
+
+namespace common {
+
+/// Token files of nanoGPT or llm.c. A sample is a window that overlaps no other.
+class TokenFiles final : public Dataset {
+ public:
+  /// Each is a file or a pattern. If `held_out` is empty, the last tenth of `training` is held out.
+  TokenFiles(const std::string& training, const std::string& held_out, std::int64_t context,
+             std::int64_t vocabulary);
+
+  [[nodiscard]] std::string describe() const override;
+  [[nodiscard]] std::int64_t vocabulary() const override { return vocabulary_; }
+
+  [[nodiscard]] std::int64_t training_samples() const override { return training_samples_; }
+  [[nodiscard]] Batch training_batch(std::span<const std::int64_t> samples) const override {
+    return training_.batch(samples);
+  }
+
+  [[nodiscard]] std::int64_t held_out_windows() const override {
+    return held_out_.samples() - first_held_out_;
+  }
+  [[nodiscard]] Batch held_out_window(std::int64_t number) const override;
+
+  /// Their numbers, since the files have no tokenizer.
+  [[nodiscard]] std::string decode(std::span<const Token> tokens) const override;
+
+ private:
+  std::int64_t vocabulary_;
+  ddp::TokenDataset training_;
+  ddp::TokenDataset held_out_;
+  std::int64_t training_samples_;
+  std::int64_t first_held_out_;
+};
+
+}  // namespace common

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+namespace test {
+
+/// Is told the name of a call and the path that it is about to change: for `rename`, the new one.
+/// It returns an `errno` to make the call fail, or 0.
+using DiskHook = std::function<int(std::string_view call, const std::string& path)>;
+
+/// While it lives, every thread's `pwrite`, `fsync`, `mkdir`, `rename`, `unlink` and `rmdir` asks
+/// the hook first, and so do those of forked processes. Hooks may run at the same time. An `fsync`
+/// that passes does nothing, which no test can tell short of a power cut.
+class WatchedDisk {
+ public:
+  explicit WatchedDisk(DiskHook hook = [](std::string_view /*call*/, const std::string& /*path*/) {
+    return 0;
+  });
+  WatchedDisk(const WatchedDisk&) = delete;
+  WatchedDisk& operator=(const WatchedDisk&) = delete;
+  ~WatchedDisk();
+
+ private:
+  DiskHook hook_;
+  const DiskHook* outer_;
+};
+
+}  // namespace test
