@@ -18,6 +18,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "plain_vectors": ["//:ddp"],
         "resume": ["//:ddp"],
         "sharded": ["//:ddp"],
+        "tokens": ["//:ddp"],
     }.items()
 ]
 

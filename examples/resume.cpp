@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <iostream>
 #include <random>
 #include <string>
@@ -26,8 +27,10 @@ struct Point {
   float x, y;
 };
 
+using Fetch = std::function<std::vector<Point>(const std::vector<std::int64_t>&)>;
+
 /// Stands for reading from a disk.
-std::vector<Point> fetch(const std::vector<std::int64_t>& ids) {
+std::vector<Point> read_points(const std::vector<std::int64_t>& ids) {
   std::vector<Point> points;
   for (const std::int64_t id : ids) {
     const float x = static_cast<float>(id) / 100;
@@ -60,7 +63,7 @@ ddp::Loss backward(Line& model, const std::vector<Point>& batch, std::int64_t st
   return loss;
 }
 
-void train(ddp::World& world, const std::string& directory, bool has_accident) {
+void train(ddp::World& world, const std::string& directory, const Fetch& fetch) {
   Line model;
   Best best;
   ddp::Trainer trainer{model, world, ddp::AdamW{.lr = 0.05}};
@@ -75,7 +78,6 @@ void train(ddp::World& world, const std::string& directory, bool has_accident) {
         trainer.step([&](ddp::Backward&) { return backward(model, batch, trainer.steps()); });
     if (report.loss < best.loss) best = {report.loss, trainer.steps()};
     if (checkpoints.after_step().should_stop) return;
-    if (has_accident && trainer.steps() == 170) static_cast<void>(std::raise(SIGKILL));
   }
   checkpoints.finish();
   trainer.export_weights(directory + "/line.safetensors");
@@ -93,20 +95,30 @@ bool saves_by_hand(ddp::World& world, const std::string& directory) {
   return noise() == next;
 }
 
+Line exported_to(const std::string& directory) {
+  Line model;
+  ddp::import_weights(model, directory + "/line.safetensors");
+  return model;
+}
+
 int main() {
   const std::filesystem::path scratch =
       std::filesystem::temp_directory_path() / ("ddp-resume-" + std::to_string(::getpid()));
   int status = ddp::launch(2, [&](ddp::World& world) {
-    train(world, scratch / "unbroken", false);
+    train(world, scratch / "unbroken", read_points);
     return saves_by_hand(world, scratch / "by-hand") ? 0 : 1;
   });
   status += ddp::launch({.ranks = 2, .max_restarts = 3}, [&](ddp::World& world) {
-    train(world, scratch / "broken", world.rank() == 1 && world.restarts() == 0);
+    int batches = 0;
+    train(world, scratch / "broken", [&](const std::vector<std::int64_t>& ids) {
+      if (++batches == 170 && world.rank() == 1 && world.restarts() == 0)
+        ::kill(::getpid(), SIGKILL);
+      return read_points(ids);
+    });
   });
 
-  Line unbroken, broken;
-  ddp::import_weights(unbroken, scratch / "unbroken/line.safetensors");
-  ddp::import_weights(broken, scratch / "broken/line.safetensors");
+  const Line unbroken = exported_to(scratch / "unbroken");
+  const Line broken = exported_to(scratch / "broken");
   std::filesystem::remove_all(scratch);
   std::cout << "y = " << broken.w[0] << " x + " << broken.w[1] << '\n';
   return status == 0 && broken.w == unbroken.w && broken.w[0] > 2.5F ? 0 : 1;

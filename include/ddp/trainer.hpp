@@ -8,6 +8,7 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "ddp/checkpoint/export_weights.hpp"
 #include "ddp/checkpoint/format/section.hpp"
@@ -37,7 +38,6 @@
 #include "ddp/step/placement.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/saved_policies.hpp"
-#include "ddp/step/state/saved_tensors.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/tally.hpp"
@@ -122,6 +122,7 @@ class Trainer {
       blueprint_.layout.require_unmoved();
       detail::star_of(*world_).barrier(call("values_changed"));
       replica_.values_changed();
+      ++rewrites_;
     });
   }
 
@@ -157,21 +158,20 @@ class Trainer {
   /// changes.
   template <class... Extras>
   void load(const std::string& directory, Extras&&... extras) {  // NOLINT(*-missing-std-forward)
+    detail::require_lasting<Extras...>();
     const detail::JobState state = state_with(extras...);
     detail::Load{state, directory}.restore();
   }
 
   /// Collective, between steps. Writes the values and buffers as one safetensors file.
   void export_weights(const std::string& file, const ExportOptions& options = {}) {
-    detail::export_state(state_of([this](const detail::Scope& scope) { emit_weights(scope); }),
-                         file, options);
+    detail::export_state(state_with(), file, options);
   }
 
   /// Collective, between steps. Reads the values and buffers from a safetensors file. The
   /// optimizer's state stays as it is.
   ImportReport import_weights(const std::string& file, const ImportOptions& options = {}) {
-    return detail::import_state(
-        state_of([this](const detail::Scope& scope) { emit_weights(scope); }), file, options);
+    return detail::import_state(state_with(), file, options);
   }
 
   [[nodiscard]] MemoryReport memory() const { return replica_.memory(); }
@@ -194,7 +194,7 @@ class Trainer {
                                        typename Numbers::Wire, Stage::shards_state>;
 
   void run(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
-    require_no_values_lent();
+    require_no_values_lent("a step");
     tally_.add(replica_.run({closure, is_last, loss_scale_.value()}));
   }
 
@@ -202,7 +202,7 @@ class Trainer {
     const float loss_scale = loss_scale_.value();
     detail::Decision decision;
     guarded([&] {
-      require_no_values_lent();
+      require_no_values_lent("a step");
       replica_.complete_gradients(has_run_last);
       propose(blueprint_.placement);
       plan_.agree(*world_, call("step"), tally_.loss());
@@ -231,65 +231,40 @@ class Trainer {
     });
   }
 
-  void require_no_values_lent() const {
+  void require_no_values_lent(const char* action) const {
     if (lent_values_ > 0)
-      detail::throw_error("under ddp::Zero3, a step cannot run inside with_values()");
+      detail::throw_error("under ddp::Zero3, ", action, " cannot run inside with_values()");
   }
 
   template <class... Extras>
   detail::JobState state_with(Extras&&... extras) {
-    detail::JobState state = state_of(detail::with_extras(*this, std::forward<Extras>(extras)...));
-    state.extras = sizeof...(extras);
-    return state;
-  }
-
-  detail::JobState state_of(std::function<void(const detail::Scope&)> emit) {
     require_idle();
-    return {world_, object_, backend_.space(),
-            [this](const void* address, bool is_device_span) {
-              return backend_.gpu_of(address, is_device_span);
-            },
-            std::move(emit)};
+    return {.world = world_,
+            .object = object_,
+            .device = backend_.space(),
+            .gpu_of = [this](auto... place) { return backend_.gpu_of(place...); },
+            .emit = detail::with_extras(*this, std::forward<Extras>(extras)...),
+            .extras = sizeof...(extras)};
   }
 
   /// All that a checkpoint keeps of a trainer.
   void emit_state(const detail::Scope& scope) {
-    const detail::Scope training = scope.in(detail::Section::optimizer);
-    expose(scope, [&](const detail::SavedTensors& tensors) {
-      tensors.emit_model(scope.in(detail::Section::model));
-      for (std::size_t i = 0; const std::string_view name : Optimizer::state_names)
-        tensors.emit_state(training, i++, name);
-      tensors.emit_masters(training, "master");
-    });
-    const StateVisitor visit{training.below("trainer")};
-    visit("", tally_);
-    visit("", loss_scale_);
-    detail::visit_rate(visit, optimizer_, initial_lr_);
-    detail::visit_if_stateful(visit, "optimizer", optimizer_);
-    detail::visit_if_stateful(visit, "clipping", clipping_);
-    detail::visit_if_stateful(visit, "schedule", schedule_);
-    detail::visit_if_stateful(visit, "communicator", communicator_);
-  }
-
-  /// On import the master weights are read too, and so keep the digits that the values cannot hold.
-  void emit_weights(const detail::Scope& scope) {
-    expose(scope, [&](const detail::SavedTensors& tensors) {
-      tensors.emit_model(scope.in(detail::Section::model));
-      if (scope.purpose() == detail::Walk::Purpose::fill) tensors.emit_masters(scope, "");
-    });
-  }
-
-  void expose(const detail::Scope& scope,
-              detail::FunctionRef<void(const detail::SavedTensors&)> use) {
     require_idle();
     scope.require_shared_by(*world_);
     if (tally_.is_open())
       detail::throw_error("this must come between steps, not after accumulate()");
-    if (lent_values_ > 0)
-      detail::throw_error(
-          "under ddp::Zero3 this cannot come inside with_values(), and has no need to");
-    const auto body = [&] { replica_.expose(scope, use); };
-    scope.purpose() == detail::Walk::Purpose::fill ? guarded(body) : body();
+    require_no_values_lent("a save or a load");
+    const std::vector<std::string_view> states(Optimizer::state_names.begin(),
+                                               Optimizer::state_names.end());
+    const auto emit_tensors = [&] { replica_.emit_tensors(scope, states); };
+    scope.is_filling() ? guarded(emit_tensors) : emit_tensors();
+    if (scope.is_filling()) ++rewrites_;
+    if (scope.is_for_weights()) return;
+    const StateVisitor visit{scope.in(detail::Section::optimizer).below("trainer")};
+    visit("", tally_);
+    visit("", loss_scale_);
+    detail::visit_rate(visit, optimizer_, initial_lr_);
+    detail::visit_policies(visit, optimizer_, clipping_, schedule_, communicator_);
   }
 
   void require_idle() const {
@@ -354,6 +329,7 @@ class Trainer {
   Communicator communicator_;
   Backend backend_;
   detail::Replica<Stage> replica_;
+  std::int64_t rewrites_ = 0;  // How often anything but a step has changed the state.
   int lent_values_ = 0;
   bool is_busy_ = false;
 };

@@ -38,6 +38,8 @@ bool is_refused(std::string_view call, int file) {
 
 WatchedDisk::WatchedDisk(DiskHook hook)
     : hook_{std::move(hook)}, outer_{active_hook().exchange(&hook_)} {}
+WatchedDisk::WatchedDisk()
+    : WatchedDisk{[](std::string_view /*call*/, const std::string& /*path*/) { return 0; }} {}
 WatchedDisk::~WatchedDisk() { active_hook() = outer_; }
 
 // NOLINTBEGIN(*-reserved-identifier, *-identifier-naming): the linker's --wrap sets these names.

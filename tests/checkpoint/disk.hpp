@@ -15,9 +15,9 @@ using DiskHook = std::function<int(std::string_view call, const std::string& pat
 /// that passes does nothing, which no test can tell short of a power cut.
 class WatchedDisk {
  public:
-  explicit WatchedDisk(DiskHook hook = [](std::string_view /*call*/, const std::string& /*path*/) {
-    return 0;
-  });
+  /// With a hook that lets everything pass.
+  WatchedDisk();
+  explicit WatchedDisk(DiskHook hook);
   WatchedDisk(const WatchedDisk&) = delete;
   WatchedDisk& operator=(const WatchedDisk&) = delete;
   ~WatchedDisk();

@@ -48,7 +48,8 @@ struct Everything {
   std::array<ddp::bfloat16, 2> halves{};
   std::vector<std::int16_t> history;
   std::vector<Note> notes;
-  std::optional<Note> best = Note{};
+  std::optional<Note> best;
+  std::optional<int> budget = 3;
   std::mt19937 engine{1};  // NOLINT(cert-msc32-c, cert-msc51-cpp)
   std::normal_distribution<double> normal;
 
@@ -61,6 +62,7 @@ struct Everything {
     visit("history", history);
     visit("notes", notes);
     visit("best", best);
+    visit("budget", budget);
     visit("engine", engine);
     visit("normal", normal);
   }
@@ -74,6 +76,7 @@ struct Everything {
     history = {3, -1, 4};
     notes = {{"\"狐\"\n", 2.5}, {"", 1}, {std::string{"a\0\xff", 3}, 0}};
     best = notes.front();
+    budget.reset();
     normal(engine);  // It keeps a second number for the next call.
   }
 
@@ -120,6 +123,29 @@ TEST_CASE("a model is an extra, and the last extras may be left out of a load") 
     CHECK(run.trainer.steps() == 3);
   });
   CHECK(test::stored_bytes(scratch / "extras.safetensors", "0.0.w").size() == 4 * values.size());
+}
+
+struct Average {
+  ddp::Parameter<float> w{{2}};
+  int count = 0;
+
+  void visit_parameters(auto&& visit) { visit("w", w); }
+  void visit_state(auto&& visit) { visit("count", count); }
+};
+
+TEST_CASE("a model that has other state too keeps both") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  test::on_threads(1, [&](ddp::World& world) {
+    SmallRun run{world};
+    Average saved{.count = 4};
+    saved.w.value()[1] = 3;
+    run.trainer.save(scratch.path(), saved);
+    Average loaded;
+    run.trainer.load(scratch.path(), loaded);
+    CHECK(loaded.w.value()[1] == 3);
+    CHECK(loaded.count == 4);
+  });
 }
 
 TEST_CASE("an extra that differs between ranks needs per_rank, and then the same world size") {

@@ -128,6 +128,9 @@ void check_pieces_of_columns(std::int64_t rows, std::int64_t columns, std::mt199
     size =
         std::min(rows * columns - start, static_cast<std::int64_t>(random() % matrix.size()) + 1);
     entry.piece = {reinterpret_cast<std::byte*>(matrix.data() + start), start, size};
+    std::int64_t runs = 0;
+    mover.take_from(entry, [&](std::int64_t /*offset*/, std::span<std::byte> /*run*/) { ++runs; });
+    CHECK(runs <= rows * (1 + columns / 100'000));  // One for each row, unless that is very long.
     mover.take_from(entry, [&](std::int64_t offset, std::span<std::byte> run) {
       std::ranges::copy(run, in_file(offset));
     });

@@ -11,6 +11,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <doctest/doctest.h>
 
@@ -30,18 +31,17 @@ using test::error_of;
 using test::SmallRun;
 
 /// Resumes, and trains up to `steps` or a notice. Returns the step at which it began.
-std::int64_t train(
-    ddp::World& world, const ddp::CheckpointOptions& options, std::int64_t steps,
-    const std::function<void(std::int64_t)>& before_step = [](std::int64_t /*steps*/) {}) {
+std::int64_t train(ddp::World& world, const ddp::CheckpointOptions& options, std::int64_t steps,
+                   const std::function<void(std::int64_t)>& before_step = {}) {
   SmallRun run{world};
   ddp::Checkpoints checkpoints{options, run.trainer, run.sampler};
   checkpoints.resume();
   const std::int64_t start = run.trainer.steps();
   if (!run.is_whole_at(start)) throw std::logic_error{"the state is not that of one step"};
   while (run.trainer.steps() < steps) {
-    before_step(run.trainer.steps());
+    if (before_step) before_step(run.trainer.steps());
     run.step();
-    if (checkpoints.after_step().should_stop) break;
+    if (checkpoints.after_step().should_stop) return start;
   }
   checkpoints.finish();
   return start;
@@ -154,17 +154,61 @@ TEST_CASE("it never starts afresh over checkpoints that it cannot use") {
     ddp::Checkpoints checkpoints{options, other.trainer};
     check_mentions(error_of([&] { checkpoints.resume(); }), {"step-000000002", "'0.w' is F32 [3]"});
     check_mentions(error_of([&] { checkpoints.save(); }), {"holds checkpoints already"});
+    check_mentions(error_of([&] { static_cast<void>(checkpoints.after_step()); }),
+                   {"resume() first"});
+    check_mentions(error_of([&] { other.trainer.load(scratch.path()); }),
+                   {"such as 'step-", "resume()"});
   });
 
   test::write_file(scratch / "step-000000009/ddp-checkpoint.json", R"({"version": 2})");
   test::check_all_throw(2, resume, {"step-000000009", "has version 2"});
   std::filesystem::remove_all(scratch / "step-000000009");
 
+  std::filesystem::create_directory_symlink("step-000000008", scratch / "step-000000008");
+  test::check_all_throw(2, resume, {"step-000000008", "symbolic links"});
+  std::filesystem::remove(scratch / "step-000000008");
+
+  std::filesystem::create_directory(scratch / "links");
+  std::filesystem::create_directory_symlink("/absent/volume", scratch / "links/step-000000001");
+  const test::CapturedErrors warnings;
+  test::check_all_throw(
+      1, [&](ddp::World& world) { train(world, {.directory = scratch / "links"}, 2); },
+      {"no checkpoint in"});
+
   damage(scratch / "step-000000001/model.safetensors");
   damage(scratch / "step-000000002/model.safetensors");
-  const test::CapturedErrors warnings;
   test::check_all_throw(2, resume,
                         {"no checkpoint in", "is sound", "step-000000002/model.safetensors"});
+}
+
+TEST_CASE(
+    "after going back to an earlier checkpoint it saves again, and sets the later ones aside") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  const test::CapturedErrors warnings;
+  test::on_threads(2, [&](ddp::World& world) {
+    SmallRun run{world};
+    ddp::Checkpoints checkpoints{{.directory = scratch.path(), .every_steps = 10, .keep = 9},
+                                 run.trainer};
+    const auto count_saves_up_to = [&](std::int64_t steps) {
+      int saves = 0;
+      for (; run.trainer.steps() < steps; saves += checkpoints.after_step().saved ? 1 : 0)
+        run.step();
+      checkpoints.finish();
+      return saves;
+    };
+    CHECK(count_saves_up_to(40) == 4);
+    run.trainer.load(scratch / "step-000000010");
+    CHECK(count_saves_up_to(20) == 1);
+    run.model.value(1)[0] = 5;
+    run.trainer.values_changed();
+    checkpoints.finish();
+  });
+  CHECK(test::names_in(scratch.path()) ==
+        "step-000000010 step-000000020 step-000000030-abandoned step-000000040-abandoned");
+  CHECK(test::stored_bytes(scratch / "step-000000020/model.safetensors", "1.w") ==
+        test::bytes_of(std::vector<float>{5, -20}));
+  check_mentions(warnings.text(), {"gone back before step 40"});
 }
 
 TEST_CASE("it deletes only what it wrote") {
@@ -180,11 +224,12 @@ TEST_CASE("it deletes only what it wrote") {
     std::filesystem::copy(scratch / "run/step-000000004", scratch / "run/step-000000004-best");
     test::write_file(scratch / "run/step-000000003/model.safetensors", "mine");
     test::write_file(scratch / "run/step-000000004/notes.txt", "mine");
+    test::write_file(scratch / "run/step-000000009", "mine");
     train(world, options, 7);
   });
   CHECK(test::names_in(scratch / "run") ==
         "step-000000001 step-000000002 step-000000003 step-000000004 step-000000004-best "
-        "step-000000007");
+        "step-000000007 step-000000009");
   CHECK(test::names_in(scratch / "run/step-000000004") == "notes.txt");
   for (const char* kept : {"run/step-000000001", "run/step-000000002", "run/step-000000003",
                            "run/step-000000004-best"}) {
@@ -228,7 +273,8 @@ TEST_CASE("the launcher passes a notice on, and does not restart a job that it h
   const test::Scratch scratch;
   const auto within_a_process = [](const std::function<void(ddp::World&)>& body) {
     return test::on_processes({}, [&](ddp::World& /*outer*/) {
-      return ddp::launch({.ranks = 2, .max_restarts = 5}, body);
+      const int status = ddp::launch({.ranks = 2, .max_restarts = 5}, body);
+      return ddp::was_given_notice() ? status : 1;
     });
   };
   const test::JobResult managed = within_a_process([&](ddp::World& world) {
@@ -245,6 +291,20 @@ TEST_CASE("the launcher passes a notice on, and does not restart a job that it h
   });
   CHECK(unmanaged.status == 128 + SIGTERM);
   CHECK(unmanaged.errors.find("restarting") == std::string::npos);
+}
+
+TEST_CASE("a notice that comes after the last step is put off, and not lost") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  const test::JobResult job = test::on_processes({}, [&](ddp::World& world) {
+    SmallRun run{world};
+    ddp::Checkpoints checkpoints{{.directory = scratch.path()}, run.trainer};
+    ::kill(::getpid(), SIGTERM);
+    checkpoints.finish();
+    return 0;
+  });
+  CHECK(job.status == 128 + SIGTERM);
+  CHECK(test::names_in(scratch.path()) == "step-000000000");
 }
 
 TEST_CASE("the program's own handler is still called, and is back afterwards") {

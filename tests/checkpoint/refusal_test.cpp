@@ -1,10 +1,12 @@
 // Checkpoints that are damaged, newer, or of something else; and one that is old, but must load.
 #include <sys/stat.h>
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <initializer_list>
+#include <random>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -144,6 +146,40 @@ TEST_CASE("a checkpoint of something else is refused, with the file and the tens
     check_mentions(error_of([&] { adam.load(scratch.path()); }),
                    {"optimizer.safetensors' has no tensor '0.w.exp_avg'"});
   });
+}
+
+TEST_CASE("the state of another kind of random engine is refused before anything changes") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  test::on_threads(1, [&](ddp::World& world) {
+    SmallRun run{world};
+    run.trainer.save(scratch.path(), run.sampler, std::mt19937_64{});
+    run.step();
+    std::mt19937 narrower;
+    std::minstd_rand shorter;
+    check_mentions(error_of([&] { run.trainer.load(scratch.path(), run.sampler, narrower); }),
+                   {"'1' in extras.safetensors", "another type"});
+    check_mentions(error_of([&] { run.trainer.load(scratch.path(), run.sampler, shorter); }),
+                   {"another type"});
+    CHECK(run.is_whole_at(1));
+  });
+}
+
+TEST_CASE("an export does not overwrite part of a checkpoint, and removes only old drafts") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  save_step_3(scratch.path());
+  const test::Tensors<float> model{{3, 2}};
+  check_mentions(error_of([&] { ddp::export_weights(model, scratch / "model.safetensors"); }),
+                 {"part of a checkpoint"});
+
+  test::write_file(scratch / "out/.ddp-exporting-old", "");
+  test::write_file(scratch / "out/.ddp-exporting-recent", "");
+  std::filesystem::last_write_time(
+      scratch / "out/.ddp-exporting-old",
+      std::filesystem::file_time_type::clock::now() - std::chrono::hours{2});
+  ddp::export_weights(model, scratch / "out/weights");
+  CHECK(test::names_in(scratch / "out") == ".ddp-exporting-recent weights");
 }
 
 TEST_CASE("a save leaves other files alone, and does not overwrite weights that are not its own") {

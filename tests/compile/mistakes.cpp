@@ -119,8 +119,10 @@ void train(Model& model, ddp::World& world) {
   });
 #if defined(NO_VISIT_STATE)  // a checkpoint cannot hold this type
   trainer.save("run", Communicator{});
-#elif defined(CONST_EXTRA)  // cannot load into something const
+#elif defined(CONST_EXTRA)      // cannot load into something const
   const int epoch = 0;
   trainer.load("run", epoch);
+#elif defined(TEMPORARY_EXTRA)  // cannot load into a temporary
+  trainer.load("run", trainer.steps());
 #endif
 }

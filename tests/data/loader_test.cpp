@@ -68,6 +68,26 @@ TEST_CASE("an error reaches the training thread at its own batch, which is not c
   });
 }
 
+TEST_CASE("a rank that skips its part of a batch stays in step with the others") {
+  test::on_threads(2, [](ddp::World& world) {
+    ddp::Sampler sampler{world, {.samples = 100, .global_batch = 2, .shuffle = false}};
+    ddp::Loader loader{sampler, [](const Ids& ids) {
+                         return ids[0] == 3 ? throw std::domain_error{"a bad image"} : ids[0];
+                       }};
+    Ids sums;
+    for (int step = 0; step < 3; ++step) {
+      std::int64_t own = 0;
+      try {
+        own = loader.next();
+      } catch (const std::domain_error&) {
+        static_cast<void>(sampler.next());
+      }
+      sums.push_back(world.sum(own));
+    }
+    CHECK(sums == Ids{0 + 1, 2, 4 + 5});
+  });
+}
+
 TEST_CASE("a new batch size takes effect at once") {
   test::on_threads(1, [](ddp::World& world) {
     ddp::Sampler sampler{world, {.samples = 100, .global_batch = 1, .shuffle = false}};

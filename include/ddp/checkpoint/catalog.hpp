@@ -131,7 +131,8 @@ class Catalog {
     for (std::size_t i = 0; i < fingerprints_.size(); ++i) {
       if (i < first_ranks.size() && fingerprints_[i] == first_ranks[i]) continue;
       throw_error(Quoted{fingerprinted_[i]},
-                  " differs from rank 0's; to keep each rank's own, wrap it in ddp::per_rank");
+                  " differs from rank 0's, but an extra must be alike on all ranks unless it is "
+                  "wrapped in ddp::per_rank");
     }
   }
 

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
 
 #include "ddp/checkpoint/catalog.hpp"
 #include "ddp/checkpoint/errand.hpp"
+#include "ddp/checkpoint/format/folder.hpp"
+#include "ddp/checkpoint/format/manifest.hpp"
 #include "ddp/checkpoint/format/safetensors.hpp"
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/format/tensor_file.hpp"
@@ -33,8 +37,27 @@ struct ExportOptions {
 
 namespace detail {
 
+inline constexpr std::string_view draft_prefix = ".ddp-exporting-";
+
+/// Also removes the drafts of exports that were killed. A recent one may be another process's.
+inline void prepare_export(const std::string& path) {
+  if (const PathKind kind = kind_of(path); kind == PathKind::directory || kind == PathKind::other)
+    throw_error("it is not a regular file");
+  const std::string directory = parent_of(path);
+  if (Folder::is_checkpoint_file(path) && path_exists(path_in(directory, Manifest::file_name))) {
+    throw_error("it is part of a checkpoint, and holds that one's weights already");
+  }
+  make_directories(directory);
+  for (const std::string& name : list_directory(directory)) {
+    const std::string file = path_in(directory, name);
+    if (name.starts_with(draft_prefix) && time_since_change(file) > std::chrono::hours{1})
+      remove_file(file);
+  }
+}
+
 /// Collective. The ranks write a temporary file together, which then replaces `path`.
 inline void export_state(JobState state, const std::string& path, const ExportOptions& options) {
+  state.is_for_weights = true;
   state.emit = [&, emit = state.emit](const Scope& scope) {
     emit(scope.with_prefix(options.prefix));
   };
@@ -46,15 +69,13 @@ inline void export_state(JobState state, const std::string& path, const ExportOp
   errand.require_same(concat("a header with the checksum ", crc32c(table.header())));
 
   const bool is_first = state.world->rank() == 0;
-  const std::string draft = path_in(parent_of(path), ".ddp-exporting-" + make_token(*state.world));
+  const std::string draft =
+      path_in(parent_of(path), concat(draft_prefix, make_token(*state.world)));
   try {
     errand.together([&] {
       require_path(path);
       if (!is_first) return;
-      if (const PathKind kind = kind_of(path);
-          kind == PathKind::directory || kind == PathKind::other)
-        throw_error("it is not a regular file");
-      make_directories(parent_of(path));
+      prepare_export(path);
       File::for_writing(draft);
     });
     errand.together([&] {

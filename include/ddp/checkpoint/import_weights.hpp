@@ -147,8 +147,9 @@ class Import {
 };
 
 /// Collective.
-inline ImportReport import_state(const JobState& state, const std::string& path,
+inline ImportReport import_state(JobState state, const std::string& path,
                                  const ImportOptions& options) {
+  state.is_for_weights = true;
   const Errand errand{state, "import_weights", "import", path};
   std::unique_ptr<Import> source;
   ImportReport report;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cerrno>
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <new>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,7 +24,9 @@
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
@@ -33,16 +37,22 @@
 
 namespace ddp::detail {
 
+/// A checkpoint that is absent, incomplete or corrupt. One that is newer, does not fit, or may not
+/// be read is not damaged: falling back to an older one would throw work away.
+class DamagedCheckpoint : public CommonError {
+ public:
+  using CommonError::CommonError;
+};
+
 /// One load of a checkpoint. Nothing is written until every byte has passed its checksum and every
 /// tensor has been found to fit, so a load that is refused leaves the state as it was.
 class Load {
  public:
   /// Collective. Opens the files, and checks all their bytes, of which each rank reads a part.
-  /// Throws a `CommonError` if the checkpoint is absent or damaged.
   Load(const JobState& state, const std::string& directory)
       : state_{&state}, errand_{state, "load", "load", directory}, folder_{directory} {
     read_manifest();
-    errand_.together([&] {
+    examine([&] {
       for (const Section section : sections) open(section);
     });
     for (const Section section : sections) verify(section);
@@ -66,23 +76,55 @@ class Load {
     return files_[static_cast<std::size_t>(section)];
   }
 
+  /// Collective. Runs a stage that reads the files, and tells damage from other failures.
+  void examine(FunctionRef<void()> stage) const {
+    bool is_other_failure = false;
+    const std::string complaint = errand_.attempt([&] {
+      try {
+        stage();
+      } catch (const FileError& error) {
+        is_other_failure = error.code() != ENOENT && error.code() != EIO;
+        throw;
+      } catch (const std::bad_alloc&) {
+        is_other_failure = true;
+        throw;
+      }
+    });
+    try {
+      errand_.settle(complaint);
+    } catch (const CommonError& error) {
+      if (state_->world->max(is_other_failure)) throw;
+      throw DamagedCheckpoint{error.what()};
+    }
+  }
+
+  void hint_at_history() const {
+    for (const std::string& name : list_directory(folder_.path())) {
+      if (name.starts_with("step-"))
+        throw_error("it holds checkpoints such as ", Quoted{name},
+                    "; name one, or use ddp::Checkpoints::resume()");
+    }
+  }
+
   /// All ranks parse the same text, and so throw alike.
   void read_manifest() {
     World& world = *state_->world;
     std::string path;
     std::string json;
-    errand_.together([&] {
+    examine([&] {
       require_path(folder_.path());
       path = folder_.locate(Manifest::file_name);
-      if (world.rank() == 0) json = Manifest::read_json(path);
+      if (world.rank() != 0) return;
+      if (!path_exists(path)) hint_at_history();
+      json = Manifest::read_json(path);
     });
     json = world.broadcast(json);
     try {
       manifest_ = Manifest::parse(json);
     } catch (const NewerFormat& error) {
-      throw_error("cannot load ", Quoted{path}, ": ", error.what());
-    } catch (const Error& error) {
       throw CommonError{concat("cannot load ", Quoted{path}, ": ", error.what())};
+    } catch (const Error& error) {
+      throw DamagedCheckpoint{concat("cannot load ", Quoted{path}, ": ", error.what())};
     }
   }
 
@@ -98,14 +140,14 @@ class Load {
   void verify(Section section) {
     World& world = *state_->world;
     std::vector<Crc> own;
-    errand_.together([&] { own = file(section).crc_shares(world.rank(), world.size()); });
+    examine([&] { own = file(section).crc_shares(world.rank(), world.size()); });
     const auto join = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
       for (std::size_t i = 0; i < total.size(); ++i) total[i] ^= part[i];
     };
     const std::span<const std::byte> bytes = std::as_bytes(std::span{own});
     const std::span<const std::byte> shares =
         star_of(world).combine(call_on<Crc>("load", bytes.size()), bytes, join);
-    errand_.together([&] {
+    examine([&] {
       const std::map<std::string, Crc>& expected = manifest_.files[section].tensors;
       for (std::size_t i = 0; const StoredTensor& tensor : file(section).table().tensors()) {
         const auto crc = expected.find(tensor.name);

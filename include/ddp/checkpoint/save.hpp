@@ -64,10 +64,11 @@ class Save {
   }
 
   /// Collective, after `write`. Returns when the checkpoint is durable, or throws on every rank.
-  void confirm() {
+  /// The result says whether this rank has committed it only now.
+  bool confirm() {
     try {
       errand_.settle(complaint_);
-      if (errand_.world().max(has_committed_)) return;
+      if (errand_.world().max(has_committed_)) return false;
       // A network file system may have hidden the last receipts from each other's writers.
       errand_.together([&] {
         if (rank() != 0) return;
@@ -75,6 +76,7 @@ class Save {
         if (!has_committed_)
           throw_error("the ranks must all name one directory, on a file system that they share");
       });
+      return has_committed_;
     } catch (const CommonError&) {
       static_cast<void>(errand_.attempt(
           [&] { remove_flat_directory(staging()); }));  // A full disk needs the room.

@@ -57,9 +57,11 @@ inline JobState state_of_lone_model(ModelRef model, World& world) {
 
 /// Writes a model's values and buffers as one safetensors file, which appears whole or not at all.
 template <Model M>
-void export_weights(M& model, const std::string& file, const ExportOptions& options = {}) {
+void export_weights(const M& model, const std::string& file, const ExportOptions& options = {}) {
   World alone{detail::Membership{}, LaunchOptions{}};
-  detail::export_state(detail::state_of_lone_model(detail::ModelRef{model}, alone), file, options);
+  auto& visited = const_cast<M&>(model);  // NOLINT(*-const-cast): an export only reads.
+  detail::export_state(detail::state_of_lone_model(detail::ModelRef{visited}, alone), file,
+                       options);
 }
 
 /// Reads a model's values and buffers from a safetensors file, by name, converting between

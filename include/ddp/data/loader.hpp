@@ -104,10 +104,12 @@ class Loader {
       sampler_->world().throw_if_failed();
     }
     queue_.pop_front();
-    if (!job->batch) std::rethrow_exception(std::exchange(job->failure, nullptr));
+    std::optional<Batch>& batch = job->batch;
+    if (!batch) std::rethrow_exception(std::exchange(job->failure, nullptr));
+    Batch result = std::move(*batch);
     *sampler_ = job->after;
     fill_queue();
-    return std::move(*job->batch);
+    return result;
   }
 
   void visit_state(auto&& visit) { sampler_->visit_state(visit); }
@@ -141,7 +143,9 @@ class Loader {
         changed_.wait(lock);
         continue;
       }
-      const std::shared_ptr<Job> job = *waiting;  // It may leave the queue meanwhile.
+      // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it may leave the queue
+      // meanwhile.
+      const std::shared_ptr<Job> job = *waiting;
       job->is_begun = true;
       lock.unlock();
       run(*job);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstdint>
 
@@ -14,7 +15,8 @@ namespace ddp {
 template <std::convertible_to<Count>... Parts>
 constexpr std::uint64_t derive_seed(Parts... parts) {
   std::uint64_t seed = detail::mix_bits(sizeof...(parts));
-  ((seed = detail::mix_bits(seed ^ static_cast<std::uint64_t>(Count{parts}))), ...);
+  for (const std::int64_t part : std::array<Count, sizeof...(parts)>{parts...})
+    seed = detail::mix_bits(seed ^ static_cast<std::uint64_t>(part));
   return seed;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -57,6 +58,10 @@ class TokenDataset {
                           files.size() > 1 ? " and the other files" : "");
     }
   }
+
+  template <std::convertible_to<std::string> Path>
+  TokenDataset(const std::vector<Path>& files, const TokenDatasetOptions& options)
+      : TokenDataset{std::vector<std::string>(files.begin(), files.end()), options} {}
 
   TokenDataset(std::initializer_list<std::string> files, const TokenDatasetOptions& options)
       : TokenDataset{std::vector(files), options} {}

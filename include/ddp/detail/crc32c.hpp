@@ -22,11 +22,19 @@ constexpr Crc crc_product(Crc a, Crc b) {
   return product;
 }
 
+/// x^8, x^16, x^32 and so on: the factors for 1, 2, 4, ... bytes.
+constexpr std::array<Crc, 63> crc_factors() {
+  std::array<Crc, 63> factors{1U << (31U - 8U)};
+  for (std::size_t i = 1; i < factors.size(); ++i)
+    factors[i] = crc_product(factors[i - 1], factors[i - 1]);
+  return factors;
+}
+
 /// What `remainder` becomes when that many zero bytes follow.
 inline Crc crc_after_zeros(Crc remainder, std::int64_t bytes) {
-  Crc factor = 1U << (31U - 8U);  // x^8
-  for (; bytes > 0; bytes /= 2, factor = crc_product(factor, factor)) {
-    if (bytes % 2 != 0) remainder = crc_product(remainder, factor);
+  static constexpr std::array<Crc, 63> factors = crc_factors();
+  for (std::size_t i = 0; bytes > 0; bytes /= 2, ++i) {
+    if (bytes % 2 != 0) remainder = crc_product(remainder, factors[i]);
   }
   return remainder;
 }
@@ -49,7 +57,7 @@ inline Crc crc_remainder_portably(std::span<const std::byte> bytes, Crc remainde
 }
 
 inline Crc crc_remainder(std::span<const std::byte> bytes) {
-  std::uint64_t remainder = 0;
+  std::uint64_t remainder = 0;  // NOLINT(misc-const-correctness): the instruction writes it.
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("sse4.2")) {
     const std::byte* next = bytes.data();

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/bytes.hpp"
@@ -129,15 +130,16 @@ class Replica {
     }
   }
 
-  /// Lets `use` read or fill the tensors that a checkpoint keeps. Collective if it fills them: each
-  /// rank reads only the elements that it updates, and gets the other values as after an update.
-  void expose(const Scope& scope, FunctionRef<void(const SavedTensors&)> use) {
+  /// The tensors that a checkpoint keeps, with these names for the optimizer's arrays. Collective
+  /// if the scope fills them: each rank reads only the elements that it updates, and gets the other
+  /// values as after an update.
+  void emit_tensors(const Scope& scope, std::span<const std::string_view> state_names) {
     site_.layout->require_unmoved();
     const auto value_at = [&](const Slot& slot, std::int64_t index) {
       return stores_.values.at(slot, index);
     };
-    use(SavedTensors{site_, updater_, value_at, S::shards_state});
-    if (scope.purpose() != Walk::Purpose::fill) return;
+    SavedTensors{site_, updater_, value_at, S::shards_state}.emit(scope, state_names);
+    if (!scope.is_filling()) return;
     stores_.values.publish();
     await_device();
   }

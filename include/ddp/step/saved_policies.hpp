@@ -12,6 +12,14 @@ void visit_if_stateful(const StateVisitor& visit, std::string_view name, Policy&
   if constexpr (HasMemberState<Policy> || HasFreeState<Policy>) visit(name, policy);
 }
 
+void visit_policies(const StateVisitor& visit, auto& optimizer, auto& clipping, auto& schedule,
+                    auto& communicator) {
+  visit_if_stateful(visit, "optimizer", optimizer);
+  visit_if_stateful(visit, "clipping", clipping);
+  visit_if_stateful(visit, "schedule", schedule);
+  visit_if_stateful(visit, "communicator", communicator);
+}
+
 /// A rate that the program changed on its way, as on a plateau, comes back with a load. But a
 /// trainer that was built with another rate than the one that saved keeps its own: someone has
 /// asked for it.

@@ -22,8 +22,7 @@ inline int run_processes(const LaunchOptions& options, FunctionRef<int(World&)> 
   for (int restarts = 0;; ++restarts) {
     LocalJob job{options, restarts, notice, body};
     const int status = job.finish();
-    if (job.notice() != 0)
-      status == 0 ? Notice::listen_for_good() : Notice::act_as_before(job.notice());
+    if (job.notice() != 0 && status != 0) Notice::act_as_before(job.notice());
     if (status == 0 || job.notice() != 0 || restarts == options.max_restarts) return status;
     std::cerr << concat("ddp: restarting the job (", restarts + 1, " of ", options.max_restarts,
                         ")\n");
@@ -48,5 +47,9 @@ template <detail::Integer Ranks, RankFunction Function>
 int launch(Ranks ranks, Function function) {
   return launch({.ranks = ranks}, std::move(function));
 }
+
+/// Whether this process has caught SIGTERM or SIGUSR1, in `launch` or for a `Checkpoints`. A job
+/// that stops cleanly on one succeeds, so ask this before going on to other work.
+inline bool was_given_notice() { return detail::Notice::has_ever_come(); }
 
 }  // namespace ddp

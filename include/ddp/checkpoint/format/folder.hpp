@@ -26,6 +26,14 @@ class Folder {
   /// In the metadata of a checkpoint's files of tensors.
   static constexpr const char* section_key = "ddp_checkpoint";
 
+  static bool is_checkpoint_file(const std::string& file) {
+    try {
+      return TensorFile{file}.table().metadata().contains(section_key);
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
   explicit Folder(std::string path) : path_{std::move(path)} {}
 
   [[nodiscard]] const std::string& path() const { return path_; }
@@ -101,11 +109,8 @@ class Folder {
   }
 
   static void require_replaceable(const std::string& file) {
-    try {
-      if (!path_exists(file) || TensorFile{file}.table().metadata().contains(section_key)) return;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): what cannot be read is not ours.
-    }
-    throw_error(Quoted{file}, " is in the way, and is not part of a checkpoint");
+    if (path_exists(file) && !is_checkpoint_file(file))
+      throw_error(Quoted{file}, " is in the way, and is not part of a checkpoint");
   }
 
   std::string path_;

@@ -11,7 +11,6 @@
 #include <vector>
 
 #include "ddp/checkpoint/errand.hpp"
-#include "ddp/checkpoint/format/folder.hpp"
 #include "ddp/checkpoint/load.hpp"
 #include "ddp/checkpoint/manager/history.hpp"
 #include "ddp/checkpoint/manager/saver.hpp"
@@ -59,10 +58,13 @@ class Checkpoints {
  public:
   /// `extras` are as for `Trainer::save`.
   template <class AnyTrainer, class... Extras>
-  Checkpoints(const CheckpointOptions& options, AnyTrainer& trainer, Extras&&... extras)
-      : options_{options},
+  Checkpoints(CheckpointOptions options, AnyTrainer& trainer, Extras&&... extras)
+      : options_{std::move(options)},
         state_{detail::StateAccess::state_of(trainer, std::forward<Extras>(extras)...)},
-        steps_{[&trainer] { return trainer.steps(); }} {
+        now_{[&trainer] {
+          return detail::Moment{trainer.steps(), detail::StateAccess::rewrites_of(trainer)};
+        }} {
+    detail::require_lasting<Extras...>();
     start();
   }
 
@@ -75,7 +77,7 @@ class Checkpoints {
       std::optional<detail::Load> load;
       try {
         load.emplace(state_, history_.path_of(step));
-      } catch (const detail::CommonError& error) {
+      } catch (const detail::DamagedCheckpoint& error) {
         if (state_.world->rank() == 0)
           detail::warn(detail::concat(error.what(), is_torn ? "; its save was cut short" : ""));
         if (!is_torn && damage.empty()) damage = error.what();
@@ -84,7 +86,7 @@ class Checkpoints {
       }
       load->restore();
       has_other_run_ = false;
-      resumed_step_ = step;
+      resumed_ = now_();
       restart_clocks();
       return true;
     }
@@ -96,12 +98,15 @@ class Checkpoints {
 
   /// Call it after each step. It throws if a save in the background has failed.
   [[nodiscard]] CheckpointReport after_step() {
+    require_own_directory();
     const unsigned news = gather_news();
     if ((news & has_notice) != 0) return stop();
     if ((news & is_writing) == 0) saver_.confirm();
+    const std::int64_t step = now_().step;
     const std::int64_t every = options_.every_steps;
+    if (step < last_step_) last_step_ = step - 1;  // A load has gone back.
     const bool is_due =
-        (news & is_time_up) != 0 || (every > 0 && steps_() / every > last_step_ / every);
+        (news & is_time_up) != 0 || (every > 0 && step / every > last_step_ / every);
     if (is_due) save(options_.background);
     return {.saved = is_due};
   }
@@ -153,7 +158,7 @@ class Checkpoints {
     errand().together([&] {
       if (state_.world->rank() != 0) return;
       for (const std::int64_t step : history_.steps())
-        all.push_back({step, !detail::Folder{history_.path_of(step)}.has_files()});
+        all.push_back({step, history_.is_torn(step)});
     });
     return state_.world->broadcast(all);
   }
@@ -187,36 +192,37 @@ class Checkpoints {
     return {.saved = !was_saved, .should_stop = true};
   }
 
-  [[nodiscard]] bool is_saved() const {
-    return saver_.step() == steps_() || resumed_step_ == steps_();
+  [[nodiscard]] bool is_saved() const { return saver_.moment() == now_() || resumed_ == now_(); }
+
+  void require_own_directory() const {
+    if (!has_other_run_) return;
+    throw detail::CommonError{detail::concat(
+        detail::Quoted{options_.directory},
+        " holds checkpoints already; call resume() first, or choose another directory")};
   }
 
   void save(bool in_background) {
-    if (has_other_run_) {
-      throw detail::CommonError{detail::concat(
-          detail::Quoted{options_.directory},
-          " holds checkpoints already; call resume() before saving, or choose another directory")};
-    }
+    require_own_directory();
     saver_.confirm();
     restart_clocks();
-    saver_.save(steps_(), in_background);
+    saver_.save(now_(), in_background);
     if (!in_background) restart_clocks();
   }
 
   void restart_clocks() {
-    last_step_ = steps_();
+    last_step_ = now_().step;
     since_save_ = {};
   }
 
   detail::Notice notice_;
   CheckpointOptions options_;
   detail::JobState state_;
-  std::function<std::int64_t()> steps_;
+  std::function<detail::Moment()> now_;
   detail::History history_{options_.directory};
   detail::Saver saver_{state_, history_, options_.keep};
   detail::Stopwatch since_save_;
   std::int64_t last_step_ = 0;
-  std::optional<std::int64_t> resumed_step_;
+  std::optional<detail::Moment> resumed_;
   bool has_other_run_ = false;
   bool is_stopping_ = false;
 };

@@ -16,6 +16,7 @@
 #include "ddp/checkpoint/format/manifest.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {
@@ -39,7 +40,8 @@ class History {
       std::int64_t step = 0;
       std::from_chars(name.data() + std::min(name.size(), prefix.size()), name.data() + name.size(),
                       step);
-      if (step >= 0 && name == name_for(step)) found.push_back(step);
+      if (step >= 0 && name == name_for(step) && kind_of(path_of(step)) != PathKind::file)
+        found.push_back(step);
     }
     std::sort(found.rbegin(), found.rend());
     return found;
@@ -49,22 +51,28 @@ class History {
   void mark_damaged(std::int64_t step) { damaged_.insert(step); }
   void mark_rewritten(std::int64_t step) { damaged_.erase(step); }
 
-  /// Of the checkpoints up to `newest` that a manager wrote, removes all but the last `keep`, and
-  /// what is left of saves that were cut short. A failure is only a warning.
-  void prune(std::int64_t newest, std::int64_t keep) const {
+  /// Whether its save never got as far as the commit.
+  [[nodiscard]] bool is_torn(std::int64_t step) const {
+    return kind_of(path_of(step)) == PathKind::directory && !Folder{path_of(step)}.has_files();
+  }
+
+  /// After a save of step `saved`, keeps `keep` checkpoints up to it. A failure is only a warning.
+  void tidy(std::int64_t saved, std::int64_t keep) const {
     try {
+      std::vector<std::int64_t> abandoned;
       std::int64_t kept = 1;
       for (const std::int64_t step : steps()) {
-        const Folder folder{path_of(step)};
-        if (step >= newest || kind_of(folder.path()) != PathKind::directory) continue;
-        const bool is_torn = !folder.has_files();
-        if (!is_torn && !is_managed(folder)) continue;
-        if (is_torn || kept == keep) {
-          folder.remove();
-        } else if (!damaged_.contains(step)) {
+        const bool is_sound = !damaged_.contains(step);
+        if (step > saved && is_sound && is_managed(step)) abandoned.push_back(step);
+        if (step >= saved) continue;
+        if (is_torn(step) || (kept == keep && is_managed(step))) {
+          Folder{path_of(step)}.remove();
+        } else if (is_sound && is_managed(step)) {
           ++kept;
         }
       }
+      // The newest goes last, so that a kill leaves one branch of the run or the other.
+      for (; !abandoned.empty(); abandoned.pop_back()) set_aside(abandoned.back());
     } catch (const std::exception& error) {
       warn(error.what());
     }
@@ -79,9 +87,22 @@ class History {
     return concat(prefix, std::string(width - std::min(width, digits.size()), '0'), digits);
   }
 
-  static bool is_managed(const Folder& folder) {
+  /// The run has gone back, and saved. What it had saved at later steps must not be resumed from.
+  void set_aside(std::int64_t step) const {
+    std::string aside = path_of(step) + "-abandoned";
+    for (int count = 2; path_exists(aside); ++count)
+      aside = concat(path_of(step), "-abandoned-", count);
+    rename_path(path_of(step), aside);
+    sync_directory(directory_);
+    warn(concat("the run has gone back before step ", step, ", whose checkpoint is now ",
+                Quoted{aside}));
+  }
+
+  [[nodiscard]] bool is_managed(std::int64_t step) const {
+    if (kind_of(path_of(step)) != PathKind::directory) return false;
     try {
-      return Manifest::parse(Manifest::read_json(folder.locate(Manifest::file_name))).is_managed;
+      return Manifest::parse(Manifest::read_json(Folder{path_of(step)}.locate(Manifest::file_name)))
+          .is_managed;
     } catch (const Error&) {
       return false;
     }

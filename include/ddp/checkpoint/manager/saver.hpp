@@ -18,6 +18,15 @@
 
 namespace ddp::detail {
 
+/// Identifies a trainer's state. The step alone does not, since a load may go back to an earlier
+/// one.
+struct Moment {
+  std::int64_t step = 0;
+  std::int64_t rewrites = 0;
+
+  friend bool operator==(const Moment&, const Moment&) = default;
+};
+
 /// Saves into a history, one checkpoint at a time, at once or on a thread of its own.
 class Saver {
  public:
@@ -41,11 +50,12 @@ class Saver {
   }
 
   /// Collective. Waits for the previous save first.
-  void save(std::int64_t step, bool in_background) {
+  void save(Moment moment, bool in_background) {
     confirm();
-    history_->mark_rewritten(step);
-    save_ = std::make_unique<Save>(*state_, history_->path_of(step), /*is_managed=*/true);
-    step_ = step;
+    history_->mark_rewritten(moment.step);
+    save_ = std::make_unique<Save>(*state_, history_->path_of(moment.step), /*is_managed=*/true);
+    moment_ = moment;
+    has_failed_ = false;
     if (!in_background) {
       write([&](Catalog::Share use) { save_->catalog().for_each_share(*state_, use); });
       return confirm();
@@ -61,21 +71,28 @@ class Saver {
 
   [[nodiscard]] bool is_writing() const { return is_writing_; }
 
-  /// The step of the last save, unless that is known to have failed.
-  [[nodiscard]] std::optional<std::int64_t> step() const { return step_; }
+  /// That of the last save, unless it is known to have failed.
+  [[nodiscard]] std::optional<Moment> moment() const {
+    return has_failed_ ? std::nullopt : moment_;
+  }
 
   /// Collective. Returns when the last save is durable, or throws its failure on every rank, once.
   void confirm() {
     if (thread_.joinable()) thread_.join();
     if (!save_) return;
-    const std::optional<std::int64_t> step = std::exchange(step_, std::nullopt);
-    std::exchange(save_, nullptr)->confirm();
-    step_ = step;
+    has_failed_ = true;
+    if (std::exchange(save_, nullptr)->confirm()) tidy();
+    has_failed_ = false;
   }
 
  private:
+  /// For the rank that has committed.
+  void tidy() const {
+    if (moment_) history_->tidy(moment_->step, keep_);
+  }
+
   void write(Save::Shares shares) {
-    if (save_->write(shares) && step_) history_->prune(*step_, keep_);
+    if (save_->write(shares)) tidy();
   }
 
   void write_snapshot() {
@@ -88,7 +105,8 @@ class Saver {
   std::int64_t keep_;
   Snapshot snapshot_;
   std::unique_ptr<Save> save_;  // Until it is confirmed.
-  std::optional<std::int64_t> step_;
+  std::optional<Moment> moment_;
+  bool has_failed_ = false;
   std::atomic<bool> is_writing_ = false;
   std::thread thread_;
 };

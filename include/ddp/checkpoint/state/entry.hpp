@@ -51,7 +51,7 @@ struct Entry {
   std::span<const std::string> aliases{};
   /// For a vector, which takes the length that was saved. It returns the new address.
   std::optional<FunctionRef<std::byte*(std::size_t length)>> resize{};
-  /// A scratch number that steers the visit, and so is read while a load only checks.
+  /// A scratch value that steers the visit, and so is read while a load only checks.
   bool is_read_early = false;
 
   /// A type that the format lacks, such as `long double`, is stored as a further dimension of

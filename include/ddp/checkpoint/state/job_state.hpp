@@ -21,9 +21,10 @@ struct JobState {
   std::function<int(const void* address, bool is_device_span)> gpu_of;
   std::function<void(const Scope&)> emit;
   std::size_t extras = 0;
+  bool is_for_weights = false;
 
   void walk(Walk::Purpose purpose, FunctionRef<void(const Entry&)> sink) const {
-    emit(Scope{Walk{purpose, world, device, gpu_of, sink}});
+    emit(Scope{Walk{purpose, is_for_weights, world, device, gpu_of, sink}});
   }
 };
 

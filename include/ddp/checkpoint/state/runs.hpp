@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -11,6 +12,7 @@
 #include "ddp/checkpoint/format/tensor_file.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/model/shape.hpp"
 
@@ -75,24 +77,27 @@ class RunMover {
     if (direction == Direction::in) piece.space.copy(copy, own.data(), MemorySpace{});
   }
 
-  /// A piece is the end of one column, some whole columns, and the start of another.
+  /// A piece may start and end within a column. The rows at which it does part the matrix into
+  /// three bands, in each of which the piece is a rectangle.
   void move_columns(const Entry& entry, std::byte* data, Direction direction, Run run) {
     const std::int64_t height = entry.shape[0];
     const std::int64_t width = entry.type.bytes;
-    const std::int64_t stop = entry.piece.start + entry.piece.size;
-    for (std::int64_t at = entry.piece.start; at < stop;) {
-      const std::int64_t top = at % height;
-      const std::int64_t rows = std::min(height - top, stop - at);
-      const std::int64_t columns =
-          rows == height ? std::min((stop - at) / height, chunk_bytes / width) : 1;
-      const std::int64_t tile_rows = chunk_bytes / width / columns;
-      for (std::int64_t done = 0; done < rows; done += tile_rows) {
-        std::byte* corner = data + (at - entry.piece.start + done) * width;
-        move_tile(entry,
-                  {corner, top + done, std::min(tile_rows, rows - done), at / height, columns},
-                  direction, run);
+    const std::int64_t start = entry.piece.start;
+    const std::int64_t stop = start + entry.piece.size;
+    const std::array<std::int64_t, 4> edges{0, std::min(start % height, stop % height),
+                                            std::max(start % height, stop % height), height};
+    for (std::size_t band = 0; band < 3; ++band) {
+      const std::int64_t end = divide_up(stop - edges[band], height);
+      for (std::int64_t column = divide_up(start - edges[band], height); column < end;
+           column += chunk_bytes / width) {
+        const std::int64_t columns = std::min(end - column, chunk_bytes / width);
+        const std::int64_t rows = chunk_bytes / width / columns;
+        for (std::int64_t row = edges[band]; row < edges[band + 1]; row += rows) {
+          std::byte* corner = data + (column * height + row - start) * width;
+          move_tile(entry, {corner, row, std::min(rows, edges[band + 1] - row), column, columns},
+                    direction, run);
+        }
       }
-      at += rows * columns;
     }
   }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -26,6 +27,8 @@ struct Walk {
   enum class Purpose : std::uint8_t { save, check, fill };
 
   Purpose purpose;
+  /// Whether it wants only the values and buffers.
+  bool is_for_weights;
   const World* world;
   /// The trainer's device.
   MemorySpace device;
@@ -40,7 +43,8 @@ class Scope {
 
   explicit Scope(const Walk& walk) : walk_{&walk} {}
 
-  [[nodiscard]] Walk::Purpose purpose() const { return walk_->purpose; }
+  [[nodiscard]] bool is_filling() const { return walk_->purpose == Walk::Purpose::fill; }
+  [[nodiscard]] bool is_for_weights() const { return walk_->is_for_weights; }
   [[nodiscard]] Section section() const { return section_; }
   [[nodiscard]] const std::string& name() const { return name_; }
 
@@ -123,6 +127,19 @@ class Scope {
           .piece = {writable_bytes_of(number).data(), 0, 1},
           .is_read_early = true});
     return number;
+  }
+
+  [[nodiscard]] std::string recall(std::string text) const {
+    const auto resize = [&](std::size_t length) {
+      text.resize(length);
+      return reinterpret_cast<std::byte*>(text.data());
+    };
+    emit({.type = data_type_of<std::uint8_t>(),
+          .shape = {text.size()},
+          .piece = {resize(text.size()), 0, std::ssize(text)},
+          .resize = resize,
+          .is_read_early = true});
+    return text;
   }
 
  private:

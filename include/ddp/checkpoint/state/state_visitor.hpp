@@ -42,6 +42,8 @@ struct StateAccess {
     trainer.emit_state(scope);
   }
 
+  static std::int64_t rewrites_of(const auto& trainer) { return trainer.rewrites_; }
+
   template <class... Extras>
   static auto state_of(auto& trainer, Extras&&... extras) {
     return trainer.state_with(std::forward<Extras>(extras)...);
@@ -56,7 +58,7 @@ concept HasFreeState = requires(T& state, StateVisitor& visit) { visit_state(sta
 
 /// A random engine or distribution, as the standard library has them.
 template <class T>
-concept RandomState = requires(T& state, std::istream& in, std::ostream& out) {
+concept RandomState = std::copyable<T> && requires(T& state, std::istream& in, std::ostream& out) {
   typename T::result_type;
   out << state;
   in >> state;
@@ -66,6 +68,10 @@ template <class T>
 concept Growable =
     std::ranges::range<T> && std::default_initializable<std::ranges::range_value_t<T>> &&
     requires(T& range) { range.resize(range.size()); };
+
+template <class T>
+concept Optional = Nullable<T> && std::default_initializable<typename T::value_type> &&
+                   requires(T& optional) { optional.emplace(); };
 
 }  // namespace detail
 
@@ -79,7 +85,7 @@ class StateVisitor {
   explicit StateVisitor(detail::Scope scope) : scope_{std::move(scope)} {}
 
   /// Whether what is visited has its saved value once `visit` returns.
-  [[nodiscard]] bool is_loading() const { return scope_.purpose() == detail::Walk::Purpose::fill; }
+  [[nodiscard]] bool is_loading() const { return scope_.is_filling(); }
 
   /// Names a number, an array, a string, a random engine, a model, a trainer, anything with
   /// `visit_state`, a pointer to one, or a range of them.
@@ -104,14 +110,22 @@ class StateVisitor {
       StateVisitor{scope_.per_rank()}.take(state.state);
     } else if constexpr (requires { detail::StateAccess::emit(state, scope_); }) {
       detail::StateAccess::emit(state, scope_);
-    } else if constexpr (detail::HasMemberState<T>) {
-      state.visit_state(*this);
-    } else if constexpr (detail::HasFreeState<T>) {
-      visit_state(state, *this);
+    } else if constexpr (detail::HasMemberState<T> || detail::HasFreeState<T>) {
+      take_visited(state);
     } else if constexpr (Model<T>) {
       scope_.emit_model(detail::ModelRef{state});
     } else {
       take_plain(state);
+    }
+  }
+
+  template <class T>
+  void take_visited(T& state) {
+    if constexpr (Model<T>) scope_.below("parameters").emit_model(detail::ModelRef{state});
+    if constexpr (detail::HasMemberState<T>) {
+      state.visit_state(*this);
+    } else {
+      visit_state(state, *this);
     }
   }
 
@@ -132,6 +146,8 @@ class StateVisitor {
       take_as_text(state);
     } else if constexpr (std::ranges::range<T>) {
       take_elements(state);
+    } else if constexpr (detail::Optional<T>) {
+      take_optional(state);
     } else if constexpr (detail::Nullable<T>) {
       expect("is_set", state ? 1 : 0);
       if (state) (*this)("value", *state);
@@ -178,15 +194,31 @@ class StateVisitor {
   }
 
   template <class T>
-  void take_as_text(T& state) {
-    std::stringstream stream;
-    stream.imbue(std::locale::classic());
-    stream << state;
-    std::string text = stream.str();
-    take(text);
-    stream.str(text);
-    if (is_loading() && !(stream >> state))
-      detail::throw_error(detail::Quoted{scope_.name()}, " was saved from another type");
+  void take_as_text(T& state) const {
+    const auto text_of = [](const T& random) {
+      std::ostringstream out;
+      out.imbue(std::locale::classic());
+      out << random;
+      return out.str();
+    };
+    const std::string text = scope_.recall(text_of(state));
+    std::istringstream in{text};
+    in.imbue(std::locale::classic());
+    T saved = state;
+    if (!(in >> saved) || text_of(saved) != text) {
+      detail::throw_error(detail::Quoted{scope_.name()}, " in ",
+                          detail::file_name_of(scope_.section()),
+                          " is the state of another type, or of another standard library's");
+    }
+    if (is_loading()) state = saved;
+  }
+
+  template <class T>
+  void take_optional(T& optional) const {
+    const bool is_set = scope_.recall("is_set", optional ? 1 : 0) != 0;
+    if (is_loading() && is_set != static_cast<bool>(optional))
+      is_set ? static_cast<void>(optional.emplace()) : optional.reset();
+    if (is_set) optional ? (*this)("value", *optional) : (*this)("value", typename T::value_type{});
   }
 
   template <class T>
@@ -215,12 +247,27 @@ class StateVisitor {
 
 namespace detail {
 
+/// `T`, as deduced for a forwarding reference, refers to something that outlives the call.
+template <class T>
+inline constexpr bool is_lasting =
+    std::is_lvalue_reference_v<T> || std::is_pointer_v<T> || is_buffer<T> || LastingStorage<T> ||
+    std::ranges::borrowed_range<T> || HasMemberState<T> || HasFreeState<T>;
+template <class T>
+inline constexpr bool is_lasting<PerRank<T>> = is_lasting<T>;
+
+template <class... Extras>
+void require_lasting() {
+  static_assert(
+      (is_lasting<Extras> && ...),
+      "ddp: a checkpoint cannot load into a temporary. Pass a variable, or a view of one.");
+}
+
 /// A function that emits a trainer, and then its extras under their numbers. It keeps references to
 /// those that are named, and copies of temporary views.
 template <class... Extras>
 auto with_extras(auto& trainer, Extras&&... extras) {
-  return [&trainer, kept = std::tuple<Extras...>{std::forward<Extras>(extras)...}](
-             const Scope& scope) mutable {
+  std::tuple<Extras...> kept{std::forward<Extras>(extras)...};
+  return [&trainer, kept](const Scope& scope) mutable {
     StateAccess::emit(trainer, scope);
     [[maybe_unused]] int number = 0;
     std::apply([&](auto&... extra) { (StateVisitor{scope}(concat(number++), extra), ...); }, kept);

@@ -7,9 +7,11 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
+#include <ctime>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -53,6 +55,13 @@ inline PathKind kind_of(const std::string& path) {
 }
 
 inline bool path_exists(const std::string& path) { return kind_of(path) != PathKind::absent; }
+
+/// Zero if that cannot be told.
+inline std::chrono::seconds time_since_change(const std::string& path) {
+  struct stat status{};
+  return std::chrono::seconds{
+      ::lstat(path.c_str(), &status) == 0 ? std::time(nullptr) - status.st_mtime : 0};
+}
 
 /// The names in a directory, in no order. One that does not exist has none.
 inline std::vector<std::string> list_directory(const std::string& path) {

@@ -14,6 +14,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/text.hpp"
@@ -22,10 +23,24 @@
 
 namespace ddp::detail {
 
+/// A system call on a file has failed.
+class FileError : public Error {
+ public:
+  FileError(const std::string& message, int code) : Error{message}, code_{code} {}
+
+  /// Its `errno`.
+  [[nodiscard]] int code() const { return code_; }
+
+ private:
+  int code_;
+};
+
 /// Throws "cannot <action> '<path>': <the reason in errno>".
 [[noreturn]] inline void throw_file_error(std::string_view action, std::string_view path,
                                           int code = errno) {
-  throw_system_error(concat(action, " ", Quoted{path}), code);
+  throw FileError{
+      concat("cannot ", action, " ", Quoted{path}, ": ", std::generic_category().message(code)),
+      code};
 }
 
 /// An open regular file. Its errors name it. Any thread may read or write it.

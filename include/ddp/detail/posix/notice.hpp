@@ -6,6 +6,7 @@
 #include <atomic>
 #include <csignal>
 #include <cstddef>
+#include <exception>
 #include <mutex>
 #include <utility>
 
@@ -31,16 +32,26 @@ class Notice {
   Notice(const Notice&) = delete;
   Notice& operator=(const Notice&) = delete;
 
+  /// A signal that nobody has taken was only put off, and acts when the last listener goes.
   ~Notice() {
-    const std::lock_guard lock{shared().mutex};
-    if (--shared().listeners == 0) uninstall();
+    std::unique_lock lock{shared().mutex};
+    if (--shared().listeners > 0) return;
+    uninstall();
+    lock.unlock();
+    seen_ = shared().taken;
+    const int signal = take();
+    if (signal != 0 && std::uncaught_exceptions() == 0) act_as_before(signal);
   }
 
-  /// The last signal that came since the previous call, or 0.
+  /// The last signal that this listener has not yet taken, or 0.
   int take() {
     const unsigned count = shared().count;
-    return std::exchange(seen_, count) != count ? shared().last.load() : 0;
+    if (std::exchange(seen_, count) == count) return 0;
+    shared().taken = count;
+    return shared().last;
   }
+
+  static bool has_ever_come() { return shared().count > 0; }
 
   /// Goes on catching the signals for as long as the process lives. A notice often comes twice,
   /// from the scheduler and through the launcher, and the second must not cut a clean exit short.
@@ -74,6 +85,7 @@ class Notice {
     std::array<struct sigaction, signals.size()> previous{};
     std::atomic<int> last = 0;
     std::atomic<unsigned> count = 0;
+    std::atomic<unsigned> taken = 0;  // The count when a listener last took one.
   };
 
   static Shared& shared() {
@@ -104,7 +116,7 @@ class Notice {
     }
   }
 
-  unsigned seen_ = shared().count;
+  unsigned seen_ = shared().taken;
 };
 
 }  // namespace ddp::detail

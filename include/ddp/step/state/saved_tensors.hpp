@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string_view>
 #include <utility>
 
+#include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/data_type.hpp"
@@ -28,6 +30,19 @@ class SavedTensors {
         value_at_{value_at},
         spread_{is_sharded ? Spread::sharded : Spread::replicated} {}
 
+  void emit(const Scope& scope, std::span<const std::string_view> state_names) const {
+    emit_model(scope.in(Section::model));
+    if (!scope.is_for_weights()) {
+      for (std::size_t i = 0; i < state_names.size(); ++i)
+        emit_state(scope.in(Section::optimizer), i, state_names[i]);
+      emit_masters(scope.in(Section::optimizer), "master");
+    } else if (scope.is_filling()) {
+      emit_masters(scope,
+                   "");  // They are read as the values are, and keep the digits that those lose.
+    }
+  }
+
+ private:
   /// The values and the buffers.
   void emit_model(const Scope& scope) const {
     for_each_slot([&](const Slot& slot, const Format& format) {
@@ -54,7 +69,6 @@ class SavedTensors {
     });
   }
 
- private:
   void for_each_slot(FunctionRef<void(const Slot&, const Format&)> use) const {
     for (std::size_t i = 0; i < site_.layout->tensors().size(); ++i) {
       if (!site_.layout->tensors()[i].is_trained) continue;

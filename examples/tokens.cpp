@@ -1,0 +1,41 @@
+// Deals one epoch of two token files to three ranks, and counts what they get.
+#include <unistd.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <string>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+/// nanoGPT's format is just the tokens, in 16 bits each.
+void write_tokens(const std::string& file, const std::vector<std::uint16_t>& tokens) {
+  std::ofstream{file, std::ios::binary}.write(reinterpret_cast<const char*>(tokens.data()),
+                                              2 * std::ssize(tokens));
+}
+
+std::size_t count_targets(ddp::World& world, const std::string& folder) {
+  const ddp::TokenDataset data{folder + "/train_*.bin", {.length = 64, .vocabulary = 50'257}};
+  ddp::Sampler sampler{world, {.samples = data.samples(), .global_batch = 8}};
+  ddp::Loader loader{sampler, [&](const auto& ids) { return data.batch(ids); }};
+  std::size_t targets = 0;
+  while (sampler.epoch() == 0) {
+    const ddp::TokenBatch batch = loader.next();
+    targets += batch.targets.size();
+  }
+  return world.sum(targets);
+}
+
+int main() {
+  const std::filesystem::path folder =
+      std::filesystem::temp_directory_path() / ("ddp-tokens-" + std::to_string(::getpid()));
+  std::filesystem::create_directory(folder);
+  write_tokens(folder / "train_1.bin", std::vector<std::uint16_t>(1000, 7));
+  write_tokens(folder / "train_2.bin", std::vector<std::uint16_t>(281, 9));
+  const int status = ddp::launch(
+      3, [&](ddp::World& world) { return count_targets(world, folder) == 1280 ? 0 : 1; });
+  std::filesystem::remove_all(folder);
+  return status;
+}
