@@ -21,6 +21,7 @@
 #include "tests/checkpoint/small_run.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"
+#include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace {
@@ -63,6 +64,27 @@ TEST_CASE("it saves every N steps and at the end, keeps the last K, and resumes"
     CHECK(test::names_in(scratch / "run") == "step-000000012 step-000000016 step-000000018");
     test::on_threads(2, [&](ddp::World& world) { CHECK(train(world, options, 20) == 18); });
     CHECK(test::names_in(scratch / "run") == "step-000000016 step-000000018 step-000000020");
+  }
+}
+
+TEST_CASE("a save in the background writes the bytes that a blocking one does") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    SmallRun run{world, {1, 1001, 0, 16, 600'003}};
+    run.trainer.step(run.model.adding(test::noise(1, run.model.values().size())));
+    std::string text(131, 'x');
+    ddp::Checkpoints checkpoints{
+        {.directory = scratch.path(), .every_steps = 2}, run.trainer, text};
+    text.append(test::bytes_of(test::noise(2, 100'000)));  // The snapshot has to grow.
+    run.step();
+    CHECK(checkpoints.after_step().saved);
+    run.trainer.save(scratch / "blocking", text);
+  });
+  for (const std::string file :
+       {"model.safetensors", "optimizer.safetensors", "extras.safetensors"}) {
+    CHECK(test::same_bits(test::read_file(scratch / ("step-000000002/" + file)),
+                          test::read_file(scratch / ("blocking/" + file))));
   }
 }
 

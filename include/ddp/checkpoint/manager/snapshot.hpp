@@ -9,6 +9,7 @@
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/detail/posix/mapping.hpp"
+#include "ddp/device/cpu/streaming.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 
@@ -32,7 +33,11 @@ class Snapshot {
     std::byte* next = memory_.as<std::byte>().data();
     catalog.for_each_share(state, [&](const Entry& entry, std::size_t index) {
       const std::size_t bytes = entry.type.size_of(entry.piece.size);
-      MemorySpace{}.copy({entry.piece.data, bytes}, next, entry.piece.space);
+      if (entry.piece.space.gpu() == MemorySpace::host) {
+        copy_by_streaming({entry.piece.data, bytes}, next);
+      } else {
+        MemorySpace{}.copy({entry.piece.data, bytes}, next, entry.piece.space);
+      }
       shares_.emplace_back(Entry{.section = entry.section,
                                  .type = entry.type,
                                  .shape = entry.shape,
@@ -41,6 +46,7 @@ class Snapshot {
                            index);
       next += bytes;
     });
+    finish_streaming();
   }
 
   void for_each_share(Catalog::Share use) const {

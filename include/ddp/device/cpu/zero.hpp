@@ -1,47 +1,12 @@
 #pragma once
 
-#if defined(__x86_64__)
-#include <emmintrin.h>
-
-#include "ddp/detail/annotations.hpp"
-#include "ddp/device/segment.hpp"
-#endif
-
 #include <cstddef>
-#include <cstdint>
-#include <cstring>
 #include <span>
 
+#include "ddp/device/cpu/streaming.hpp"
+#include "ddp/device/segment.hpp"
+
 namespace ddp::detail {
-
-inline void zero_in_cache(std::span<std::byte> bytes) {
-  std::memset(bytes.data(), 0, bytes.size());
-}
-
-/// An ordinary store first reads its cache line from memory. These do not, which halves the
-/// traffic, but they leave nothing in the cache. Call `finish_streaming` after the last.
-inline void zero_by_streaming(std::span<std::byte> bytes) {
-#if defined(__x86_64__)
-  constexpr std::size_t line = 64;
-  const std::size_t head = -reinterpret_cast<std::uintptr_t>(bytes.data()) % line;
-  if (bytes.size() > head) {
-    zero_in_cache(bytes.first(head));
-    for (bytes = bytes.subspan(head); bytes.size() >= line; bytes = bytes.subspan(line)) {
-      DDP_UNROLL
-      for (std::size_t at = 0; at < line; at += sizeof(__m128i)) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(&bytes[at]), _mm_setzero_si128());
-      }
-    }
-  }
-#endif
-  zero_in_cache(bytes);
-}
-
-inline void finish_streaming() {
-#if defined(__x86_64__)
-  _mm_sfence();
-#endif
-}
 
 inline void zero_targets(const Segments& segments, std::size_t element_bytes) {
   // More than this does not stay in a core's share of the cache until the backward pass.
