@@ -183,7 +183,7 @@ TEST_CASE("files hold matrices by rows, rank 0's buffers, and extras from the de
 
 TEST_CASE("imported weights keep their digits in the master copy, under sharding too") {
   const test::Scratch scratch;
-  test::Layers<float> source{{40, 3, 0, 300, 1, 17}, 5};
+  const test::Layers<float> source{{40, 3, 0, 300, 1, 17}, 5};
   ddp::export_weights(source, scratch / "wide.safetensors");
   test::on_threads(3, [&](ddp::World& world) {
     Run<ddp::Bf16, ddp::Zero3> run{world, 0, 64};

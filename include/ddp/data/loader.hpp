@@ -106,7 +106,7 @@ class Loader {
     queue_.pop_front();
     std::optional<Batch>& batch = job->batch;
     if (!batch) std::rethrow_exception(std::exchange(job->failure, nullptr));
-    Batch result = std::move(*batch);
+    Batch result = std::move(*batch);  // NOLINT(misc-const-correctness): it is moved out.
     *sampler_ = job->after;
     fill_queue();
     return result;
@@ -143,9 +143,8 @@ class Loader {
         changed_.wait(lock);
         continue;
       }
-      // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it may leave the queue
-      // meanwhile.
-      const std::shared_ptr<Job> job = *waiting;
+      // A copy, since it may leave the queue meanwhile.
+      const std::shared_ptr<Job> job = *waiting;  // NOLINT(*-copy-initialization)
       job->is_begun = true;
       lock.unlock();
       run(*job);

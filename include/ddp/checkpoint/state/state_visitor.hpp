@@ -266,6 +266,7 @@ void require_lasting() {
 /// those that are named, and copies of temporary views.
 template <class... Extras>
 auto with_extras(auto& trainer, Extras&&... extras) {
+  // NOLINTNEXTLINE(misc-const-correctness): its copy is written through.
   std::tuple<Extras...> kept{std::forward<Extras>(extras)...};
   return [&trainer, kept](const Scope& scope) mutable {
     StateAccess::emit(trainer, scope);
