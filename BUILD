@@ -8,12 +8,17 @@ CUDA_HEADERS = [
     "include/ddp/policy/communicator/nccl/**",
 ]
 
+MPI_HEADERS = [
+    "include/ddp/mpi.hpp",
+    "include/ddp/policy/communicator/mpi/**",
+]
+
 # The core and every host policy. It needs only the standard library and Linux.
 cc_library(
     name = "ddp",
     hdrs = glob(
         ["include/ddp/**/*.hpp"],
-        exclude = ["include/ddp/eigen.hpp"] + CUDA_HEADERS,
+        exclude = ["include/ddp/eigen.hpp"] + CUDA_HEADERS + MPI_HEADERS,
     ),
     linkopts = ["-pthread"],
     # Not `includes`, which would make these system headers and hide their warnings.
@@ -27,6 +32,16 @@ cc_library(
     deps = [
         ":ddp",
         "@ddp_eigen//:eigen",
+    ],
+)
+
+cc_library(
+    name = "mpi",
+    hdrs = glob(MPI_HEADERS),
+    strip_include_prefix = "include",
+    deps = [
+        ":ddp",
+        "@ddp_mpi//:mpi",
     ],
 )
 

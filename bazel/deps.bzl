@@ -1,6 +1,7 @@
-"""Finds Eigen, doctest and CUDA on the machine. Downloads nothing."""
+"""Finds Eigen, doctest, CUDA and MPI on the machine. Downloads nothing."""
 
 load(":find_cuda.bzl", "find_cuda")
+load(":find_mpi.bzl", "find_mpi")
 
 _PREFIX_VARIABLES = ["DDP_DEPS_PREFIX", "CONDA_PREFIX"]
 
@@ -75,5 +76,7 @@ def ddp_dependencies():
         )
     if "ddp_cuda" not in existing:
         find_cuda(name = "ddp_cuda")
+    if "ddp_mpi" not in existing:
+        find_mpi(name = "ddp_mpi")
 
 ddp_deps = module_extension(implementation = lambda _ctx: ddp_dependencies())

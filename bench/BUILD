@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("//bazel:flags.bzl", "NATIVE")
 
 # Built with the plain -O2 of Bazel's optimised mode. bench/compare builds the peers.
 cc_binary(
@@ -15,4 +16,16 @@ cc_binary(
     srcs = ["memory.cpp"],
     copts = ["-Og"],  # It measures no time.
     deps = ["//:ddp"],
+)
+
+# Its matrix products take long to compile, so it is built only by name.
+cc_binary(
+    name = "across_hosts",
+    srcs = [
+        "across_hosts.cpp",
+        "timing.hpp",
+    ],
+    copts = NATIVE,
+    tags = ["manual"],
+    deps = ["//:eigen"],
 )

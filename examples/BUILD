@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
 
 # Each example checks its own result, so each is a test. `bazel run` runs one and shows its output.
 [
@@ -14,6 +14,7 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
         "collectives": ["//:ddp"],
         "linear": ["//:eigen"],
         "model_forms": ["//:ddp"],
+        "observers": ["//:ddp"],
         "own_policies": ["//:ddp"],
         "plain_vectors": ["//:ddp"],
         "resume": ["//:ddp"],
@@ -22,9 +23,21 @@ load("@rules_cc//cc:defs.bzl", "cc_test")
     }.items()
 ]
 
+# tests/mpi starts it.
+cc_binary(
+    name = "mpi",
+    srcs = ["mpi.cpp"],
+    copts = ["-Og"],
+    visibility = ["//tests:__subpackages__"],
+    deps = ["//:mpi"],
+)
+
 filegroup(
     name = "sources",
-    srcs = glob(["*.cpp"]) + [
+    srcs = glob([
+        "*.cpp",
+        "*.sbatch",
+    ]) + [
         "//examples/cuda:sources",
         "//examples/gpt:sources",
     ],

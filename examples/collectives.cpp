@@ -28,11 +28,20 @@ bool reduce_arrays(ddp::World& world) {
   return std::ranges::count(data, 10.0F) == 30'000;
 }
 
+bool pass_along(ddp::World& world) {
+  ddp::Host communicator{world};
+  std::vector<int> visits(1);
+  if (world.rank() > 0) communicator.receive(visits, world.rank() - 1);
+  ++visits[0];
+  if (world.rank() + 1 < world.size()) communicator.send(visits, world.rank() + 1);
+  return visits[0] == world.rank() + 1;
+}
+
 }  // namespace
 
 int main() {
   using namespace std::chrono_literals;
   return ddp::launch({.ranks = 3, .timeout = 30s}, [](ddp::World& world) {
-    return share_metrics(world) && reduce_arrays(world) ? 0 : 1;
+    return share_metrics(world) && reduce_arrays(world) && pass_along(world) ? 0 : 1;
   });
 }

@@ -172,10 +172,15 @@ int run(common::Arguments arguments) {
   const std::unique_ptr<const common::Dataset> data = open_data(flags);
   flags.sizes.vocabulary = data->vocabulary();
   require_memory(flags);
-  std::cout << "training " << flags.sizes.parameters() << " parameters on " << data->describe()
-            << ", on " << flags.ranks << (flags.ranks == 1 ? " rank\n" : " ranks\n");
   return ddp::launch({.ranks = flags.ranks, .max_restarts = flags.max_restarts},
-                     [&](ddp::World& world) { run_rank(*data, flags, world); });
+                     [&](ddp::World& world) {
+                       if (world.rank() == 0 && world.restarts() == 0) {
+                         std::cout << "training " << flags.sizes.parameters() << " parameters on "
+                                   << data->describe() << ", on " << world.size()
+                                   << (world.size() == 1 ? " rank\n" : " ranks\n");
+                       }
+                       run_rank(*data, flags, world);
+                     });
 }
 
 }  // namespace

@@ -26,6 +26,8 @@
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/communicator/shared_memory.hpp"
 #include "ddp/policy/communicator/tcp_ring.hpp"
+#include "ddp/policy/observer/replica_check.hpp"
+#include "ddp/policy/observer/stragglers.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
 #include "ddp/policy/precision/bf16.hpp"

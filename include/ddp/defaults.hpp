@@ -6,6 +6,7 @@
 #include "ddp/policy/clipping/no_clipping.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/host.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/precision/concept.hpp"
@@ -34,7 +35,9 @@ struct WithDefaults {
   using Sharding = For<role::Sharding, Replicated>;
   using Clipping = For<role::Clipping, NoClipping>;
   using Schedule = For<role::Schedule, ConstantRate>;
+  using Observers = typename SelectAll<role::Observer, TypeList<>, Policies...>::type;
 
+  /// But for the observers, in which ranks may differ.
   using All = TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping,
                        Schedule, Stream>;
 };

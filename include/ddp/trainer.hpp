@@ -21,10 +21,12 @@
 #include "ddp/defaults.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/result_within.hpp"
+#include "ddp/detail/timesheet.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/tensor.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/policy/stream/stream.hpp"
@@ -35,6 +37,7 @@
 #include "ddp/step/loss_scale.hpp"
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/named.hpp"
+#include "ddp/step/observers.hpp"
 #include "ddp/step/placement.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/saved_policies.hpp"
@@ -52,14 +55,15 @@ namespace ddp {
 
 /// Trains one model on all ranks of a world, and keeps the replicas bit-identical.
 ///
-/// `Policies` come in any order, each role at most once, and a role that is left out has its
-/// default. The model and the world must outlive the trainer. If a step fails on one rank, it
-/// throws an `Error` on all, and the job is over.
+/// `Policies` come in any order, each role but the observer's at most once, and a role that is left
+/// out has its default. The model and the world must outlive the trainer. If a step fails on one
+/// rank, it throws an `Error` on all, and the job is over.
 template <class M, class... Policies>
 class Trainer {
   using Chosen = detail::WithDefaults<Policies...>;
   using Numbers = typename Chosen::Precision;
   using Stage = typename Chosen::Sharding;
+  using Observers = detail::Observers<typename Chosen::Observers>;
 
  public:
   using Communicator = typename Chosen::Communicator;
@@ -75,6 +79,7 @@ class Trainer {
         initial_lr_{optimizer_.lr},
         clipping_{detail::take_policy<typename Chosen::Clipping, Given...>(world, given...)},
         schedule_{detail::take_policy<typename Chosen::Schedule, Given...>(world, given...)},
+        observers_{Observers::template take<Given...>(world, given...)},
         loss_scale_{detail::take_policy<Numbers, Given...>(world, given...)},
         blueprint_{
             survey(detail::ModelRef{model},
@@ -93,6 +98,7 @@ class Trainer {
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
                                                         detail::TypeList<Policies...>{});
     guarded([&] { replica_.adopt(blueprint_.layout); });
+    observers_.start();
   }
 
   /// Runs a micro-batch, and keeps its gradient for the next `step`. Ranks may run different
@@ -186,6 +192,12 @@ class Trainer {
   /// For use between steps.
   [[nodiscard]] Communicator& communicator() { return communicator_; }
 
+  /// The trainer's own copy of one of its observers.
+  template <Observer O>
+  [[nodiscard]] O& observer() {
+    return observers_.template get<O>();
+  }
+
  private:
   friend detail::StateAccess;
 
@@ -194,6 +206,7 @@ class Trainer {
                                        typename Numbers::Wire, Stage::shards_state>;
 
   void run(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
+    const detail::Spell spell{detail::Activity::compute};
     require_no_values_lent("a step");
     tally_.add(replica_.run({closure, is_last, loss_scale_.value()}));
   }
@@ -202,6 +215,7 @@ class Trainer {
     const float loss_scale = loss_scale_.value();
     detail::Decision decision;
     guarded([&] {
+      const detail::Spell spell{detail::Activity::update};
       require_no_values_lent("a step");
       replica_.complete_gradients(has_run_last);
       propose(blueprint_.placement);
@@ -211,12 +225,17 @@ class Trainer {
     loss_scale_.follow(decision);
     tally_.close(decision);
     const Loss total = plan_.total();
-    return {.loss = total.count > 0 ? total.sum / total.count : 0,
-            .count = total.count,
-            .grad_norm = decision.grad_norm,
-            .lr = plan_.lr(),
-            .loss_scale = loss_scale,
-            .updated = decision.update};
+    const StepReport report{.loss = total.count > 0 ? total.sum / total.count : 0,
+                            .count = total.count,
+                            .grad_norm = decision.grad_norm,
+                            .lr = plan_.lr(),
+                            .loss_scale = loss_scale,
+                            .updated = decision.update};
+    if constexpr (Observers::are_any) {
+      const auto checksums = [&] { return replica_.checksums(); };
+      guarded([&] { observers_.tell({*world_, steps(), report, {}, checksums}); });
+    }
+    return report;
   }
 
   /// `body` may call `values_changed`, and `with_values` again.
@@ -322,6 +341,7 @@ class Trainer {
   double initial_lr_;
   typename Chosen::Clipping clipping_;
   typename Chosen::Schedule schedule_;
+  Observers observers_;
   detail::LossScale loss_scale_;
   detail::Tally tally_;
   detail::StepPlan plan_;

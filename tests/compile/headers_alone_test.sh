@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Each header compiles with nothing before it but what it includes, and only eigen.hpp needs more
-# than the system has. tests/cuda has the same check for the headers that need CUDA.
+# than the system has. The headers that need CUDA or MPI have such a check among their own tests.
 set -euo pipefail
 
 compiler=$1
 eigen=$PWD/${2%/Eigen/Core}
 cd include
-mapfile -t headers < <(find ddp -name '*.hpp' | grep -vE 'cuda|nccl' | sort)
+mapfile -t headers < <(find ddp -name '*.hpp' | grep -vE 'cuda|nccl|/mpi[./]' | sort)
 
 # Prints chains of headers, of which each includes, perhaps indirectly, all those before it. So one
 # compilation checks a whole chain.

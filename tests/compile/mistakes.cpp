@@ -105,6 +105,8 @@ void train(Model& model, ddp::World& world) {
   ddp::Trainer trainer{model, world, Empty<ddp::role::Clipping>{}};
 #elif defined(BAD_PRECISION)    // a precision needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Precision>{}};
+#elif defined(BAD_OBSERVER)     // an observer needs
+  ddp::Trainer trainer{model, world, Empty<ddp::role::Observer>{}};
 #elif defined(BAD_SHARDING)     // the sharding must be
   ddp::Trainer trainer{model, world, Empty<ddp::role::Sharding>{}};
 #else

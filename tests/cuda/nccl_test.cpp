@@ -73,6 +73,30 @@ TEST_CASE("calls of Nccl that differ are an error, and never reach NCCL") {
       {"rank 0 called all_reduce(100 x float32)", "rank 1 called all_reduce(98 x float32)"});
 }
 
+TEST_CASE("an array goes down a chain of ranks between collectives, unless it does not fit") {
+  if (!test::can_run_nccl(3)) return;
+  test::check_all_throw(3,
+                        [](ddp::World& world) {
+                          const int rank = world.rank();
+                          ddp::Nccl nccl{world};
+                          const test::Array<float> ones{std::vector<float>(5, 1)};
+                          const test::Array<float> data{test::whole_noise(rank, 1001)};
+                          nccl.all_reduce(ones.view());
+                          if (rank > 0) nccl.receive(data.view(), rank - 1);
+                          if (rank < 2) nccl.send(data.view(), rank + 1);
+                          nccl.all_reduce(ones.view());
+                          CHECK(test::read(data.span()) == test::whole_noise(0, 1001));
+                          CHECK(test::read(ones.span()) == std::vector<float>(5, 9));
+                          world.barrier();
+
+                          if (rank == 0) nccl.send(ones.view(), 2);
+                          if (rank == 2) nccl.receive(data.view(), 0);
+                          world.barrier();
+                        },
+                        {"rank 0 called send(5 x float32) to rank 2",
+                         "rank 2 called receive(1001 x float32) from rank 0"});
+}
+
 TEST_CASE("a rank that unwinds lets the collectives that it has enqueued finish") {
   if (!test::can_run_nccl(2)) return;
   test::on_threads(2, [](ddp::World& world) {

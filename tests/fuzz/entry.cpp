@@ -13,7 +13,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* bytes, std::size_t siz
     const std::map<std::string_view, bool (*)(std::string_view)> targets{
         {"safetensors", test::fuzz_safetensors},
         {"manifest", test::fuzz_manifest},
-        {"token_file", test::fuzz_token_file}};
+        {"token_file", test::fuzz_token_file},
+        {"wire", test::fuzz_wire}};
     const char* name = std::getenv("DDP_FUZZ_TARGET");  // NOLINT(concurrency-mt-unsafe)
     return targets.at(name != nullptr ? name : "");
   }();

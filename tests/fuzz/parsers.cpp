@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -10,6 +11,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ddp/checkpoint/format/manifest.hpp"
@@ -17,7 +19,12 @@
 #include "ddp/checkpoint/format/tensor_file.hpp"
 #include "ddp/data/token_file.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/posix/socket.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/cluster/handshake.hpp"
+#include "ddp/world/cluster/messages.hpp"
+#include "ddp/world/cluster/roster.hpp"
+#include "ddp/world/heartbeat.hpp"
 
 namespace test {
 namespace {
@@ -69,6 +76,42 @@ bool fuzz_token_file(std::string_view bytes) {
   std::vector<std::int32_t> tokens(static_cast<std::size_t>(file->size()));
   file->read(0, tokens, std::int64_t{1} << 32U);
   return true;
+}
+
+bool fuzz_wire(std::string_view bytes) {
+  namespace detail = ddp::detail;
+  const std::span<const std::byte> wire =
+      std::as_bytes(std::span{bytes.data(), std::min<std::size_t>(bytes.size(), 1U << 15U)});
+  const auto socket_with_them = [&] {
+    auto [ours, theirs] = detail::socket_pair();
+    abort_unless(detail::send_some(theirs, wire) == wire.size());
+    return std::move(ours);
+  };
+
+  detail::FileDescriptor visitor = socket_with_them();
+  if (detail::Incoming<detail::Response> response; response.read(visitor))
+    abort_unless(!response.message().is_valid({}, {}));
+
+  detail::HeartbeatLink link{{1, socket_with_them()}};
+  link.receive({});
+  abort_unless(link.failure().size() <= detail::max_failure_bytes);
+  abort_unless(
+      !detail::describe_others({link.latest().awaited, {0, link.latest().progress}}).empty());
+
+  if (wire.size() < sizeof(detail::Welcome)) return false;
+  const auto welcome = detail::read_as<detail::Welcome>(wire);
+  const std::span<const std::byte> rest = wire.subspan(sizeof welcome);
+  try {
+    constexpr int ranks = 5;
+    if (rest.size() < welcome.roster_bytes(ranks)) return false;
+    const detail::Topology topology =
+        detail::decode_roster(welcome, ranks, rest.first(welcome.roster_bytes(ranks)));
+    for (const std::vector<int>& machine : topology.ranks_by_machine())
+      abort_unless(!machine.empty() && !topology.describe(machine.back()).empty());
+    return true;
+  } catch (const ddp::Error&) {
+    return false;
+  }
 }
 
 }  // namespace test

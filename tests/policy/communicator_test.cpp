@@ -2,65 +2,32 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include <doctest/doctest.h>
 
-#include "ddp/detail/posix/tcp.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/communicator/shared_memory.hpp"
 #include "ddp/policy/communicator/tcp_ring.hpp"
 
 #include "tests/support/checks.hpp"
+#include "tests/support/cluster.hpp"
+#include "tests/support/collectives.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace {
 
 using test::check_all_throw;
+using test::check_collectives;
 using test::same_bits;
-using test::whole_noise;
-
-template <class T>
-std::vector<T> sum_over_ranks(int ranks, std::size_t size) {
-  std::vector<T> total(size);
-  for (int rank = 0; rank < ranks; ++rank) {
-    const std::vector<T> part = whole_noise<T>(rank, size);
-    for (std::size_t i = 0; i < size; ++i) total[i] += part[i];
-  }
-  return total;
-}
-
-template <class T>
-void check_collectives(auto& communicator, ddp::World& world, std::span<T> data) {
-  CAPTURE(data.size());
-  const int rank = world.rank();
-  const int ranks = world.size();
-  const std::vector<T> own = whole_noise<T>(rank, data.size());
-  const std::vector<T> total = sum_over_ranks<T>(ranks, data.size());
-
-  std::ranges::copy(own, data.begin());
-  communicator.all_reduce(data);
-  CHECK(same_bits(data, total));
-
-  std::ranges::copy(own, data.begin());
-  const std::span<T> shard = communicator.reduce_scatter(data);
-  CHECK(same_bits(shard, ddp::shard_of(std::span{total}, rank, ranks)));
-
-  std::ranges::fill(data, T{77});
-  std::ranges::copy(ddp::shard_of(std::span{total}, rank, ranks), shard.begin());
-  communicator.all_gather(data);
-  CHECK(same_bits(data, total));
-
-  std::ranges::copy(own, data.begin());
-  communicator.broadcast(data, ranks / 2);
-  CHECK(same_bits(data, whole_noise<T>(ranks / 2, data.size())));
-}
 
 TEST_CASE_TEMPLATE("all four collectives, at sizes that take every route", Communicator,
                    ddp::SharedMemory, ddp::TcpRing, ddp::Host) {
@@ -210,33 +177,128 @@ TEST_CASE("more shared memory than the machine has is refused, and the job goes 
   });
 }
 
-TEST_CASE("a ring listens only on loopback, drops strangers, and stops once it is closed") {
-  using namespace ddp::detail;
-  {
-    const FileDescriptor listener = listen_on_loopback();
-    const SocketAddress address = SocketAddress::of(listener);
-    CHECK((address == SocketAddress::loopback(address.port())));
-    const FileDescriptor stranger = connect_to(address);
-    const FileDescriptor neighbour = connect_to(address);
-    FileDescriptor accepted;
-    while (!accepted.is_open()) accepted = accept_from(listener, SocketAddress::of(neighbour));
-    std::array<std::byte, 1> byte{};
-    while (receive_some(stranger, byte) == 0) {
-    }
-    CHECK(!receive_some(stranger, byte).has_value());
-    CHECK(receive_some(neighbour, byte).has_value());
+TEST_CASE("Host and the ring work across equal, unequal and interleaved machines") {
+  for (const std::string_view hosts : {"ab", "aabb", "aaabcc", "abcab", "abcdefghijk"}) {
+    CAPTURE(hosts);
+    test::on_hosts(hosts, [&](ddp::World& world) {
+      const char own = hosts[static_cast<std::size_t>(world.rank())];
+      CHECK(world.local_size() == std::ranges::count(hosts, own));
+      CHECK(world.local_rank() == std::count(hosts.begin(), hosts.begin() + world.rank(), own));
+      ddp::Host host{world};
+      ddp::TcpRing ring{world};
+      const ddp::Memory shared = host.allocate(sizeof(float) * 70'001);
+      for (const std::size_t size : {0U, 1U, 37U, 2048U, 2049U, 70'001U}) {
+        std::vector<double> wide(size / 4);
+        check_collectives(host, world, std::span{wide});
+        check_collectives(ring, world, std::span{wide});
+        check_collectives(host, world, shared.as<float>().first(size));
+      }
+    });
   }
+}
+
+TEST_CASE("16-bit sums cross unequal machines") {
+  test::on_hosts("abbcb", [](ddp::World& world) {
+    ddp::Host host{world};
+    for (const std::size_t size : {5U, 700'001U}) {
+      std::vector<ddp::float16> data(size);
+      for (std::size_t i = 0; i < size; ++i) data[i] = static_cast<int>(i % 100) + world.rank();
+      std::vector<ddp::float16> scattered = data;
+      host.all_reduce(data);
+      CHECK(std::ranges::all_of(
+          data, [i = 0](float x) mutable { return x == static_cast<float>(i++ % 100 * 5 + 10); }));
+      CHECK(same_bits(host.reduce_scatter(scattered), ddp::shard_of(data, world.rank(), 5)));
+    }
+  });
+}
+
+TEST_CASE(
+    "across machines, calls that differ are named, and so is a communicator that cannot cross") {
+  const auto unlike = [](ddp::World& world) {
+    std::vector<float> data(world.rank() < 2 ? 10 : 100'000);
+    ddp::Host{world}.all_reduce(data);
+  };
+  for (const std::string& error : test::errors_of(test::job_on("aabb"), unlike))
+    test::check_mentions(error, {"different calls", "10 x float32", "100000 x float32"});
+  for (const std::string& error :
+       test::errors_of(test::job_on("ab"), [](ddp::World& world) { ddp::SharedMemory{world}; }))
+    test::check_mentions(error, {"needs all ranks on one machine"});
+}
+
+TEST_CASE("on one machine, nothing listens beyond loopback") {
   test::on_threads(3, [](ddp::World& world) {
     const ddp::TcpRing ring{world};
     world.barrier();
-    for (int file = 0; file < 256 && world.rank() == 0; ++file) {
+    int listeners = 0;
+    for (int file = 0; file < 256; ++file) {
       int is_listening = 0;
+      sockaddr_storage storage{};
+      auto* address = reinterpret_cast<sockaddr*>(&storage);
       socklen_t size = sizeof is_listening;
-      ::getsockopt(file, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &size);
-      CHECK(is_listening == 0);
+      if (::getsockopt(file, SOL_SOCKET, SO_ACCEPTCONN, &is_listening, &size) != 0 ||
+          is_listening == 0)
+        continue;
+      size = sizeof storage;
+      ::getsockname(file, address, &size);
+      listeners += ddp::detail::SocketAddress::from(address)
+                           .value_or(ddp::detail::SocketAddress::any(true))
+                           .is_loopback()
+                       ? 1
+                       : 100;
     }
+    CHECK(listeners == 3);
     world.barrier();
   });
+}
+
+TEST_CASE_TEMPLATE("any two ranks can send and receive", Communicator, ddp::SharedMemory,
+                   ddp::TcpRing, ddp::Host) {
+  test::on_threads(3, [](ddp::World& world) {
+    Communicator communicator{world};
+    for (const std::size_t size : {0U, 5U, 300'001U}) test::check_sends(communicator, world, size);
+  });
+}
+
+TEST_CASE("a small send waits for nobody, and stays with its communicator") {
+  test::on_hosts("aab", [](ddp::World& world) {
+    ddp::Host first{world};
+    ddp::Host second{world};
+    const int next = (world.rank() + 1) % 3;
+    first.send(std::array{1, next}, next);
+    second.send(std::array{2, next}, next);
+    world.barrier();
+    std::array<int, 2> arrived{};
+    second.receive(arrived, (world.rank() + 2) % 3);
+    CHECK(arrived == std::array{2, world.rank()});
+    first.receive(arrived, (world.rank() + 2) % 3);
+    CHECK(arrived == std::array{1, world.rank()});
+  });
+}
+
+TEST_CASE("a send that does not fit, never comes or has no peer is an error") {
+  check_all_throw(2,
+                  [](ddp::World& world) {
+                    ddp::Host host{world};
+                    std::vector<float> data(world.rank() == 0 ? 100 : 98);
+                    world.rank() == 0 ? host.send(data, 1) : host.receive(data, 0);
+                    world.barrier();
+                  },
+                  {"rank 0 called send(100 x float32) to rank 1, but rank 1 called receive(98 x "
+                   "float32) from rank 0"});
+  for (const int waiter : {0, 2}) {
+    const auto body = [&](ddp::World& world) {
+      ddp::Host host{world};
+      std::array<int, 1> data{};
+      if (world.rank() == waiter) host.receive(data, 1);
+      world.barrier();
+    };
+    for (const std::string& error :
+         test::errors_of(test::job_on("aaa"), body, {.timeout = std::chrono::seconds{1}}))
+      test::check_mentions(
+          error, {"called receive(1 x int32) from rank 1", "rank 1 on host a called barrier"});
+  }
+  check_all_throw(2, [](ddp::World& world) { ddp::Host{world}.send(std::array{1}, world.rank()); },
+                  {"needs another rank from 0 to 1"});
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ cc_library(
     testonly = True,
     srcs = [
         "checks.cpp",
+        "cluster.cpp",
         "files.cpp",
         "main.cpp",
         "ranks.cpp",

@@ -4,6 +4,7 @@ load("//tests:defs.bzl", "ddp_test", "unified_tests")
 # These know their device only through tests/support/platform.hpp.
 ON_ANY_DEVICE = [
     "misuse_test",
+    "observer_test",
     "optimizer_test",
     "overlap_test",
     "precision_test",
@@ -15,6 +16,7 @@ ON_ANY_DEVICE = [
 
 ON_THE_HOST = ON_ANY_DEVICE + [
     "replica_test",
+    "straggler_test",
     "traffic_test",
 ]
 

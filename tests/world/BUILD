@@ -1,5 +1,25 @@
-load("//tests:defs.bzl", "ddp_test")
+load("@rules_cc//cc:defs.bzl", "cc_test")
+load("//tests:defs.bzl", "unified_tests")
 
-ddp_test(name = "world_test")
+TESTS = [
+    "cluster_test",
+    "launch_test",
+    "split_test",
+    "world_test",
+]
 
-ddp_test(name = "launch_test")
+unified_tests(
+    name = "cases",
+    srcs = [name + ".cpp" for name in TESTS],
+    deps = ["//tests/fuzz:parsers"],
+)
+
+[
+    cc_test(
+        name = name,
+        size = "small",
+        args = ["--source-file=*/%s.cpp" % name],
+        deps = [":cases"],
+    )
+    for name in TESTS
+]

@@ -122,9 +122,11 @@ TEST_CASE_TEMPLATE("a rank that is killed in a step is named by the others at on
     });
     const std::string rank = "rank " + std::to_string(victim);
     CHECK(status == 128 + SIGKILL);
-    const std::string survivor = "survivor: " + rank + " died\n";
-    CHECK(errors == ddp::detail::concat(survivor, survivor, "ddp: ", rank,
-                                        " was killed by signal 9 (Killed)\n"));
+    const std::string survivor = errors.substr(0, errors.find('\n') + 1);
+    const std::string opening = "survivor: " + rank + " died; its last call was ";
+    CHECK(survivor.starts_with(opening));
+    CHECK(errors.substr(survivor.size()).starts_with(opening));
+    CHECK(errors.ends_with("\nddp: " + rank + " was killed by signal 9 (Killed)\n"));
   }
 }
 

@@ -14,6 +14,8 @@ class Supervisor;
 struct DeviceContext {
   Supervisor* supervisor = nullptr;
   CUstream_st* compute_stream = nullptr;
+  /// Whether the communicator may be called from a thread other than the trainer's.
+  bool may_overlap = true;
 };
 
 /// The most that a step will ask of the device, which then allocates nothing in one.

@@ -10,6 +10,7 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/thread.hpp"
+#include "ddp/detail/timesheet.hpp"
 
 namespace ddp::detail {
 
@@ -18,7 +19,10 @@ class Worker {
  public:
   using Task = FunctionRef<void()>;
 
-  Worker() : thread_{start_helper_thread("ddp-reduce", [this] { run(); })} {}
+  /// Without a thread, the tasks run when they are awaited, on the thread that waits.
+  explicit Worker(bool has_thread = true) {
+    if (has_thread) thread_ = start_helper_thread("ddp-reduce", [this] { run(); });
+  }
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
@@ -28,7 +32,7 @@ class Worker {
       stopping_ = true;
     }
     submitted_.notify_one();
-    thread_.join();
+    if (thread_.joinable()) thread_.join();
   }
 
   /// What `task` refers to must live until `drain` returns. Tasks are numbered from 0 since then.
@@ -43,35 +47,44 @@ class Worker {
   /// Waits for one task, and throws if any has failed.
   void await(std::size_t number) {
     std::unique_lock lock{mutex_};
-    progressed_.wait(lock, [&] { return done_ > number; });
+    await_count(lock, number + 1);
     if (failure_) std::rethrow_exception(failure_);
   }
 
   /// Waits for all tasks, and returns the first exception. Tasks after that one were dropped.
   std::exception_ptr drain() {
     std::unique_lock lock{mutex_};
-    progressed_.wait(lock, [&] { return done_ == queue_.size(); });
+    await_count(lock, queue_.size());
     queue_.clear();  // It keeps its capacity, so later steps allocate nothing.
     done_ = 0;
     return std::exchange(failure_, nullptr);
   }
 
  private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  void await_count(Lock& lock, std::size_t count) {
+    const Spell spell{Activity::waiting};
+    while (done_ < count) thread_.joinable() ? progressed_.wait(lock) : run_next(lock);
+  }
+
   void run() {
-    std::unique_lock lock{mutex_};
-    while (true) {
+    for (Lock lock{mutex_};; run_next(lock)) {
       submitted_.wait(lock, [&] { return stopping_ || done_ < queue_.size(); });
       if (stopping_) return;
-      if (!failure_) {
-        const Task task = queue_[done_];
-        lock.unlock();
-        std::exception_ptr failure = attempt(task);
-        lock.lock();
-        failure_ = std::move(failure);
-      }
-      ++done_;
-      progressed_.notify_all();
     }
+  }
+
+  void run_next(Lock& lock) {
+    if (!failure_) {
+      const Task task = queue_[done_];
+      lock.unlock();
+      std::exception_ptr failure = attempt(task);
+      lock.lock();
+      failure_ = std::move(failure);
+    }
+    ++done_;
+    progressed_.notify_all();
   }
 
   static std::exception_ptr attempt(Task task) {

@@ -13,6 +13,8 @@ struct Sharding {};
 struct Clipping {};
 struct Schedule {};
 struct Stream {};
+/// The one role that any number of policies may have.
+struct Observer {};
 
 }  // namespace ddp::role
 

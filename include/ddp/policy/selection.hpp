@@ -26,13 +26,27 @@ template <class Role, class First, class... Rest>
 struct Select<Role, First, Rest...>
     : std::conditional_t<Fills<First, Role>, std::type_identity<First>, Select<Role, Rest...>> {};
 
+/// Adds to `Found` each of `Policies` that fills `Role`, once.
+template <class Role, class Found, class... Policies>
+struct SelectAll : std::type_identity<Found> {};
+
+template <class Role, class... Found, class First, class... Rest>
+struct SelectAll<Role, TypeList<Found...>, First, Rest...>
+    : SelectAll<Role,
+                std::conditional_t<Fills<First, Role> && !OneOf<First, Found...>,
+                                   TypeList<Found..., First>, TypeList<Found...>>,
+                Rest...> {};
+
 template <class Policy, class... Others>
 void check_policy() {
   if constexpr (!HasKnownRole<Policy>) {
     static_assert(never<Policy>,
                   "ddp: this type is not a policy. Pass a shipped one such as ddp::AdamW, or give "
                   "yours a role: `using Role = ddp::role::Optimizer;`.");
-  } else if constexpr ((HasRole<Others, typename Policy::Role> || ...)) {
+  } else if constexpr (HasRole<Policy, role::Observer> && OneOf<Policy, Others...>) {
+    static_assert(never<Policy>, "ddp: two observers have the same type. Remove one of them.");
+  } else if constexpr (!HasRole<Policy, role::Observer> &&
+                       (HasRole<Others, typename Policy::Role> || ...)) {
     static_assert(never<Policy>, "ddp: two policies have the same role. Remove one of them.");
   } else if constexpr (!Fills<Policy, typename Policy::Role>) {
     Requirements<typename Policy::Role>::template explain<Policy>();

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/bytes.hpp"
@@ -16,6 +17,8 @@
 #include "ddp/policy/sharding/concept.hpp"
 #include "ddp/step/backend.hpp"
 #include "ddp/step/backward.hpp"
+#include "ddp/step/checksums.hpp"
+#include "ddp/step/finished_step.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/named.hpp"
@@ -142,6 +145,12 @@ class Replica {
     if (!scope.is_filling()) return;
     stores_.values.publish();
     await_device();
+  }
+
+  /// Of the values that every rank has a copy of.
+  [[nodiscard]] std::vector<TensorChecksum> checksums() const {
+    return S::shards_values ? std::vector<TensorChecksum>{}
+                            : checksums_of(*site_.layout, site_.backend->space());
   }
 
   [[nodiscard]] MemoryReport memory() const {

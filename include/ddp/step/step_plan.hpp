@@ -84,8 +84,9 @@ class StepPlan {
       if (i < rate) {
         copy_bytes(bytes_of(ours + theirs), &total[i * sizeof(double)]);
       } else if (!nearly_equal(ours, theirs)) {
-        supervisor.fail(concat("the ranks differ: ", name_of(i), " is ", ours, " on rank 0, but ",
-                               theirs, " on rank ", rank));
+        supervisor.fail(concat("the ranks differ: ", name_of(i), " is ", ours, " on ",
+                               supervisor.topology().describe(0), ", but ", theirs, " on ",
+                               supervisor.topology().describe(rank)));
       }
     }
   }

@@ -31,7 +31,8 @@ class TypedBackend final : public Backend {
  public:
   TypedBackend(Supervisor& supervisor, C& communicator, Stream compute)
       : supervisor_{&supervisor},
-        device_{DeviceContext{&supervisor, compute.handle}},
+        may_overlap_{Channel<C>::may_overlap(communicator)},
+        device_{DeviceContext{&supervisor, compute.handle, may_overlap_}},
         channel_{communicator, device_} {}
 
   [[nodiscard]] MemorySpace space() const override { return device_.space(); }
@@ -46,6 +47,8 @@ class TypedBackend final : public Backend {
     Task& task = tasks_[started_];
     task.exchange = exchange;
     device_.communicate(task);
+    // Without overlap a task runs only when it is awaited, and not every rank awaits every gather.
+    if (!may_overlap_ && exchange.kind == Exchange::Kind::all_gather) device_.await_task(started_);
     return started_++;
   }
 
@@ -142,6 +145,7 @@ class TypedBackend final : public Backend {
   }
 
   Supervisor* supervisor_;
+  bool may_overlap_;
   std::deque<Task> tasks_;
   std::size_t started_ = 0;
   typename C::Device device_;

@@ -10,6 +10,7 @@
 
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/world/topology.hpp"
 
 namespace ddp::detail {
 
@@ -40,10 +41,14 @@ class CallName {
 struct Call {
   static constexpr int unstated = -1;
   static constexpr int any_count = -2;
+  /// Values of `object`, for a call of the world that a group came from, and the reverse.
+  static constexpr int outside_group = -1;
+  static constexpr int inside_group = -2;
 
   CallName name{};
   DataType type{};
   std::int64_t count = unstated;
+  /// Or the peer, of a send or a receive.
   std::int32_t root = unstated;
   /// Which of a world's trainers and communicators was called; 0 for the world itself.
   std::int32_t object = 0;
@@ -55,20 +60,25 @@ static_assert(std::has_unique_object_representations_v<Call>, "a Call is sent as
 /// The last call of every rank that ends in good order.
 inline constexpr Call exit_call{.name = "exit"};
 
+inline constexpr CallName send_name = "send";
+
 inline void append(std::string& text, const Call& call) {
   text += call.name.view();
   if (call.count == Call::any_count) text += concat("(array of ", call.type, ")");
   if (call.count >= 0) text += concat("(", call.count, " x ", call.type, ")");
-  if (call.root != Call::unstated) text += concat(" from rank ", call.root);
+  if (call.root != Call::unstated)
+    text += concat(call.name == send_name ? " to rank " : " from rank ", call.root);
+  if (call.object == Call::outside_group) text += " outside the group";
+  if (call.object == Call::inside_group) text += " of a group";
 }
 
-inline std::string describe_mismatch(int rank, const Call& call, int other_rank,
-                                     const Call& other_call) {
+inline std::string describe_mismatch(const Topology& topology, int rank, const Call& call,
+                                     int other_rank, const Call& other_call) {
   const bool look_alike = concat(call) == concat(other_call);
   const auto side = [&](int who, const Call& what) {
-    if (what == exit_call) return concat("rank ", who, " has finished");
+    if (what == exit_call) return concat(topology.describe(who), " has finished");
     const std::string object = look_alike ? concat(" on object ", what.object) : "";
-    return concat("rank ", who, " called ", what, object);
+    return concat(topology.describe(who), " called ", what, object);
   };
   const std::string ours = side(rank, call);
   const std::string theirs = side(other_rank, other_call);

@@ -15,21 +15,17 @@
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/posix/poll.hpp"
 #include "ddp/detail/posix/socket.hpp"
+#include "ddp/detail/posix/tcp.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/link.hpp"
 
 namespace ddp::detail {
 
-/// The rank that has made the fewest calls.
-struct Laggard {
-  std::int64_t rank = 0;
-  Progress progress{};
-};
-
 /// The only message of the liveness protocol: all that the sender knows.
 struct Heartbeat {
   Progress progress{};
-  Laggard laggard{};  // Only the hub can tell.
+  /// From the hub: the receiver's partner, or else the rank that has made the fewest calls.
+  RankProgress awaited{};
   /// The length of the text that follows, which says why the job failed. 0 while all is well.
   std::uint64_t failure_bytes = 0;
 };
@@ -72,6 +68,7 @@ class HeartbeatLink {
 
   [[nodiscard]] int peer() const { return link_.peer; }
   [[nodiscard]] bool is_open() const { return link_.socket.is_open(); }
+  [[nodiscard]] bool is_delivering() const { return detail::is_delivering(link_.socket); }
   [[nodiscard]] pollfd has_news() const { return readable(link_.socket); }
   [[nodiscard]] Seconds silence() const { return silence_; }
   [[nodiscard]] const Heartbeat& latest() const { return latest_; }

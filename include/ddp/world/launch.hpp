@@ -1,12 +1,17 @@
 #pragma once
 
+#include <cstdlib>
 #include <iostream>
+#include <optional>
 #include <utility>
 
 #include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/notice.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/cluster/join.hpp"
+#include "ddp/world/link.hpp"
 #include "ddp/world/local_job.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
@@ -16,8 +21,28 @@ namespace ddp {
 
 namespace detail {
 
+/// Runs as one rank of the job that the environment describes, if it describes one.
+inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
+                                          FunctionRef<int(World&)> body) {
+  try {
+    std::optional<Membership> member = join_from_environment(options.timeout);
+    if (!member) return std::nullopt;
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): `launch` comes before any thread.
+    if (member->topology.hosts.size() == 1) ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+    RankRecord record{};
+    World world{std::move(*member), options};
+    run_rank_as_process(world, body, record);
+    if (record.status != 0) std::cerr << concat("ddp: ", record.failure.data(), "\n");
+    return as_exit_status(record.status);
+  } catch (const Error& error) {
+    std::cerr << concat("ddp: ", error.what(), "\n");
+    return EXIT_FAILURE;
+  }
+}
+
 inline int run_processes(const LaunchOptions& options, FunctionRef<int(World&)> body) {
   validate(options);
+  if (const std::optional<int> status = run_as_one_rank(options, body)) return *status;
   Notice notice;
   for (int restarts = 0;; ++restarts) {
     LocalJob job{options, restarts, notice, body};
@@ -34,6 +59,9 @@ inline int run_processes(const LaunchOptions& options, FunctionRef<int(World&)> 
 /// Forks `options.ranks` processes and runs `function(world)` in each. Call it before starting
 /// threads. No rank outlives this call or the calling process. SIGTERM and SIGUSR1 are passed on to
 /// the ranks, and end the calling process only if the ranks do not then succeed.
+///
+/// Under torchrun, mpirun or srun, or with RANK and WORLD_SIZE set, it forks nothing: this process
+/// joins that job as one rank, and restarts are the launcher's business.
 ///
 /// Returns an exit status for `main`: 0 if every rank succeeded. Otherwise it prints the first
 /// failure to standard error. It throws only if the job cannot start.

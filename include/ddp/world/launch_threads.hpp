@@ -39,7 +39,7 @@ inline void run_rank_as_thread(World& world, FunctionRef<int(World&)> body, Firs
     }
   } catch (...) {
     first.keep_current();  // Before the peers hear of it and throw in their turn.
-    supervisor_of(world).report(describe_current_exception(world.rank()));
+    supervisor_of(world).report(describe_current_exception(supervisor_of(world).name()));
   }
 }
 

@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/posix/socket.hpp"
+#include "ddp/world/topology.hpp"
 
 namespace ddp::detail {
 
@@ -24,12 +26,14 @@ struct Membership {
   std::vector<Link> data_links{};
   /// How often the job has been started anew after a failure.
   int restarts = 0;
+  Topology topology{};
 };
 
 /// The memberships of `size` ranks on this machine, by rank. Nothing listens.
 inline std::vector<Membership> connect_locally(int size, int restarts = 0) {
   std::vector<Membership> members(static_cast<std::size_t>(size));
-  for (Membership& member : members) member.restarts = restarts;
+  const Topology topology{.machines = std::vector<int>(members.size()), .key = random_digest()};
+  for (Membership& member : members) member = {.restarts = restarts, .topology = topology};
   Membership& hub = members.front();
   hub.size = size;
   for (int rank = 1; rank < size; ++rank) {

@@ -57,8 +57,13 @@ inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, Ran
     if (record.status != 0) supervisor.report(describe_exit_status(world.rank(), record.status));
   } catch (...) {
     record.status = EXIT_FAILURE;
-    supervisor.report(describe_current_exception(world.rank()));
+    supervisor.report(describe_current_exception(supervisor.name()));
   }
+}
+
+/// The system keeps only the low byte of a status.
+inline int as_exit_status(int status) {
+  return status != 0 && static_cast<unsigned char>(status) == 0 ? EXIT_FAILURE : status;
 }
 
 /// The ranks of a job as processes of this machine. Those still running end with this object.
@@ -84,7 +89,7 @@ class LocalJob {
           run_rank_as_process(world, body, record(rank));
         } catch (...) {
           record(rank).status = EXIT_FAILURE;
-          record(rank).set_failure(describe_current_exception(static_cast<int>(rank)));
+          record(rank).set_failure(describe_current_exception(concat("rank ", rank)));
         }
         record(rank).completed = true;
         return record(rank).status;
@@ -105,8 +110,7 @@ class LocalJob {
     }
     pass_notice_on();
     if (status_ != 0) std::cerr << concat("ddp: ", cause_, "\n");
-    // The system keeps only the low byte of a status.
-    return status_ != 0 && static_cast<unsigned char>(status_) == 0 ? EXIT_FAILURE : status_;
+    return as_exit_status(status_);
   }
 
   /// The signal by which this process was given notice, or 0.

@@ -10,6 +10,7 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/timesheet.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/link.hpp"
@@ -35,9 +36,10 @@ class Star {
 
   /// The result is valid until the next call.
   std::span<const std::byte> combine(const Call& call, std::span<const std::byte> part, Fold fold) {
+    const Spell spell{Activity::waiting};
     supervisor_->enter(call);
     if (in_use_.test_and_set()) {
-      supervisor_->fail(concat("rank ", supervisor_->rank(), " called ", call,
+      supervisor_->fail(concat(supervisor_->name(), " called ", call,
                                " while another of its threads was in a call of the same world"));
     }
     supervisor_->guard([&] {
@@ -57,6 +59,24 @@ class Star {
   /// Returns when every rank has made this call.
   void barrier(const Call& call) {
     combine(call, {}, [](Bytes& /*result*/, int /*rank*/, std::span<const std::byte> /*part*/) {});
+  }
+
+  /// Every rank's part, by rank, until the next call. Each travels behind its length.
+  std::vector<std::span<const std::byte>> gather(const Call& call, std::span<const std::byte> own) {
+    const std::uint64_t length = own.size();
+    Bytes framed(sizeof length + own.size());
+    copy_bytes(bytes_of(length), framed.data());
+    copy_bytes(own, framed.data() + sizeof length);
+    auto rest =
+        combine(call, framed, [](Bytes& result, int /*rank*/, std::span<const std::byte> part) {
+          result.insert(result.end(), part.begin(), part.end());
+        });
+    std::vector<std::span<const std::byte>> parts;
+    while (!rest.empty()) {
+      parts.push_back(rest.subspan(sizeof length, read_as<std::uint64_t>(rest)));
+      rest = rest.subspan(sizeof length + parts.back().size());
+    }
+    return parts;
   }
 
  private:

@@ -6,18 +6,21 @@
 #include <concepts>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "ddp/detail/clock.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/options.hpp"
+#include "ddp/world/topology.hpp"
 #include "ddp/world/verdict.hpp"
 #include "ddp/world/watchdog.hpp"
 
@@ -30,15 +33,15 @@ class CommonError : public Error {
 };
 
 /// "rank 2 failed: <message>", for the exception that is being handled.
-inline std::string describe_current_exception(int rank) {
+inline std::string describe_current_exception(std::string_view rank) {
   try {
     throw;
   } catch (const CommonError& error) {
     return error.what();
   } catch (const std::exception& error) {
-    return concat("rank ", rank, " failed: ", error.what());
+    return concat(rank, " failed: ", error.what());
   } catch (...) {
-    return concat("rank ", rank, " failed: it threw something that is not a std::exception");
+    return concat(rank, " failed: it threw something that is not a std::exception");
   }
 }
 
@@ -47,20 +50,36 @@ inline std::string describe_current_exception(int rank) {
 /// same error. Any thread may use it.
 class Supervisor {
  public:
-  Supervisor(int rank, int size, std::vector<Link> heartbeat_links, const LaunchOptions& options)
+  /// `outer` is for a group: that of the world which was split. A job has one verdict.
+  Supervisor(int rank, Topology topology, std::vector<Link> heartbeat_links,
+             const LaunchOptions& options, std::shared_ptr<Supervisor> outer)
       : rank_{rank},
-        size_{size},
+        topology_{std::move(topology)},
         options_{options},
-        watchdog_{rank, std::move(heartbeat_links), options, log_, verdict_} {}
+        outer_{std::move(outer)},
+        job_{outer_ ? outer_->job_ : this},
+        log_{outer_ ? &outer_->log_ : nullptr},
+        verdict_{outer_ ? outer_->verdict_ : std::make_shared<Verdict>()},
+        watchdog_{rank, topology_, std::move(heartbeat_links),         options,
+                  log_, *verdict_, outer_ ? &job_->watchdog_ : nullptr} {}
 
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
-  ~Supervisor() { log_.record(exit_call); }
+  ~Supervisor() { log_.record_exit(); }
 
   [[nodiscard]] int rank() const { return rank_; }
-  [[nodiscard]] int size() const { return size_; }
+  [[nodiscard]] int size() const { return static_cast<int>(topology_.machines.size()); }
+  [[nodiscard]] int local_rank() const { return topology_.count_beside(rank_, rank_); }
+  [[nodiscard]] int local_size() const { return topology_.count_beside(rank_, size()); }
+  /// This rank, for messages.
+  [[nodiscard]] std::string name() const { return topology_.describe(rank_); }
+  [[nodiscard]] const Topology& topology() const { return topology_; }
+  [[nodiscard]] const LaunchOptions& options() const { return options_; }
+  [[nodiscard]] Seconds timeout() const { return options_.timeout; }
   [[nodiscard]] Seconds busy_timeout() const { return options_.busy_timeout; }
-  [[nodiscard]] const Verdict& verdict() const { return verdict_; }
+  [[nodiscard]] const Verdict& verdict() const { return *verdict_; }
+  /// That of the world of all ranks.
+  [[nodiscard]] const Supervisor& job() const { return *job_; }
 
   /// A number for `Call::object`. Ranks build their objects in one order, so they agree on it.
   std::int32_t next_object() { return ++objects_; }
@@ -72,9 +91,21 @@ class Supervisor {
     if (!UnloggedCalls::active()) log_.record(call);
   }
 
+  /// Runs `body` as `call`, a send or a receive, which concerns only two ranks.
+  void between_two(const Call& call, FunctionRef<void()> body) {
+    throw_if_failed();
+    log_.set_aside(call);
+    body();
+    log_.set_aside({});
+  }
+
   /// Compares calls that have met in the same place, before any data is trusted.
   void expect_same(const Call& own, int peer, const Call& theirs) {
-    if (own != theirs) fail(describe_mismatch(rank_, own, peer, theirs));
+    if (own != theirs) fail_on_mismatch(own, peer, theirs);
+  }
+
+  [[noreturn]] void fail_on_mismatch(const Call& own, int peer, const Call& theirs) {
+    fail(describe_mismatch(topology_, rank_, own, peer, theirs));
   }
 
   /// Runs `body`. If it throws, every rank does, with this rank's number and the message.
@@ -83,51 +114,59 @@ class Supervisor {
     try {
       return std::forward<Body>(body)();
     } catch (...) {
-      std::throw_with_nested(Error{report(describe_current_exception(rank_))});
+      std::throw_with_nested(Error{report(describe_current_exception(name()))});
     }
   }
 
   /// Fails the job, and returns its first failure, which may be another.
   const std::string& report(std::string_view reason) {
-    watchdog_.complain(reason);
-    return verdict_.reason();
+    job_->watchdog_.complain(reason);
+    return verdict_->reason();
   }
 
   [[noreturn]] void fail(std::string_view reason) { throw Error{report(reason)}; }
 
   void throw_if_failed() {
-    if (verdict_.is_settled()) fail(verdict_.reason());
+    if (verdict_->is_settled()) fail(verdict_->reason());
   }
 
   /// For a data link that has closed. The peer may only be leaving because of a third rank, so
   /// the watchdog gets time to find the cause.
   [[noreturn]] void fail_on_lost_link(int peer) {
-    verdict_.wait(std::min<Seconds>(options_.timeout, std::chrono::seconds{5}));
-    fail(concat("rank ", rank_, " lost its connection to rank ", peer));
+    verdict_->wait(std::min<Seconds>(options_.timeout, std::chrono::seconds{5}));
+    fail(concat(name(), " lost its connection to ", topology_.describe(peer)));
   }
 
   /// Throws if the job has failed, or if `waited` is too long even for a peer that is alive.
   void check_wait(Seconds waited) {
     throw_if_failed();
-    if (waited < options_.busy_timeout) return;
+    if (waited < std::min(options_.timeout, options_.busy_timeout)) return;
     const Progress own = log_.progress();
-    const Laggard laggard = watchdog_.laggard();
+    const auto [awaited, stranded_for] = watchdog_.outlook();
+    const auto peer = static_cast<int>(awaited.rank);
+    // What a partner sent before it went on has had all that time to arrive.
+    if (own.partner() && stranded_for > options_.timeout)
+      fail_on_mismatch(own.aside, peer, awaited.progress.last);
+    if (waited < options_.busy_timeout) return;
+
     const std::string complaint =
-        concat("rank ", rank_, " has waited ", options_.busy_timeout.count(), " s");
-    if (laggard.progress.calls >= own.calls) {
-      fail(concat(complaint, " for its peers, which are alive; its last call was ", own.last));
+        concat(name(), " has waited ", options_.busy_timeout.count(), " s");
+    if (own.partner() != peer && awaited.progress.calls >= own.calls) {
+      fail(concat(complaint, " for its peers, which are alive; its last call was ", own.latest()));
     }
-    fail(concat(complaint, " in ", own.last, " for rank ", laggard.rank,
-                ", which is alive but busy; its last call was ", laggard.progress.last));
+    fail(concat(complaint, " in ", own.latest(), " for ", topology_.describe(peer),
+                ", which is alive but busy; its last call was ", awaited.progress.latest()));
   }
 
  private:
   int rank_;
-  int size_;
+  Topology topology_;
   LaunchOptions options_;
+  std::shared_ptr<Supervisor> outer_;
+  Supervisor* job_;
   std::atomic<std::int32_t> objects_ = 0;
   CallLog log_;
-  Verdict verdict_;
+  std::shared_ptr<Verdict> verdict_;
   Watchdog watchdog_;
 };
 

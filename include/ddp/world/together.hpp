@@ -37,7 +37,7 @@ auto make_together(World& world, const Call& call, Make make) {
   try {
     result.emplace(make());
   } catch (...) {
-    complaint = describe_current_exception(world.rank());
+    complaint = describe_current_exception(supervisor_of(world).name());
   }
   throw_if_any_complains(world, call, complaint);
   return std::move(result).value();
@@ -60,8 +60,9 @@ inline void require_same_text(World& world, const Call& call, const std::string&
   while (complaint.empty() && !(theirs.empty() && ours.empty())) {
     const std::string_view expected = take_line(theirs);
     if (const std::string_view found = take_line(ours); found != expected) {
-      complaint = concat("the ranks differ: rank 0 has ", expected, ", but rank ", world.rank(),
-                         " has ", found);
+      const Supervisor& supervisor = supervisor_of(world);
+      complaint = concat("the ranks differ: ", supervisor.topology().describe(0), " has ", expected,
+                         ", but ", supervisor.name(), " has ", found);
     }
   }
   throw_if_any_complains(world, call, complaint);

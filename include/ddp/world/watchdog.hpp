@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstddef>
 #include <exception>
 #include <mutex>
 #include <optional>
@@ -22,6 +23,7 @@
 #include "ddp/world/heartbeat.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/options.hpp"
+#include "ddp/world/topology.hpp"
 #include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
@@ -30,16 +32,19 @@ namespace ddp::detail {
 /// one dies, falls silent, fails or makes a different call.
 ///
 /// The hub judges: the others send it their complaints and take its verdict, so every rank names
-/// the same first failure. A rank judges for itself only when the hub is gone.
+/// the same first failure. A rank judges for itself only when the hub is gone. A group's watchdog
+/// only compares calls, and takes its complaints to the job's, its chief.
 class Watchdog {
  public:
-  Watchdog(int rank, std::vector<Link> links, const LaunchOptions& options, const CallLog& log,
-           Verdict& verdict)
+  Watchdog(int rank, const Topology& topology, std::vector<Link> links,
+           const LaunchOptions& options, const CallLog& log, Verdict& verdict, Watchdog* chief)
       : rank_{rank},
+        topology_{&topology},
         timeout_{options.timeout},
         period_{std::min({longest_period, options.timeout / 8, options.busy_timeout / 8})},
         log_{&log},
-        verdict_{&verdict} {
+        verdict_{&verdict},
+        chief_{chief} {
     links_.reserve(links.size());
     for (Link& link : links) links_.emplace_back(std::move(link));
     conditions_.resize(links_.size() + 1);
@@ -73,109 +78,156 @@ class Watchdog {
     wake_.set();
   }
 
+  struct Outlook {
+    /// See `Heartbeat::awaited`.
+    RankProgress awaited;
+    /// How long this rank's partner in a send or a receive has been in a later collective call.
+    Seconds stranded_for;
+  };
+
   /// As of the last heartbeats.
-  [[nodiscard]] Laggard laggard() const {
+  [[nodiscard]] Outlook outlook() const {
     const std::lock_guard lock{mutex_};
-    return laggard_;
+    return outlook_;
   }
 
  private:
   static constexpr Seconds longest_period = std::chrono::milliseconds{100};
   /// How long a complaint waits for the hub's verdict, which comes at once unless it is frozen.
   static constexpr Seconds hearing_time = std::chrono::seconds{2};
+  static constexpr Seconds unwinding_time = std::chrono::seconds{1};
+  /// How long the last heartbeat may take to cross the network. It waits for no process.
+  static constexpr Seconds delivery_time = std::chrono::milliseconds{500};
+
+  [[nodiscard]] bool is_delivering() const {
+    return std::any_of(links_.begin(), links_.end(),
+                       [](const HeartbeatLink& link) { return link.is_delivering(); });
+  }
 
   void run() {
     try {
       for (Stopwatch since_beat; watch(period_ - since_beat.elapsed());) {
         if (since_beat.elapsed() < period_) continue;
         since_beat = {};
-        for (HeartbeatLink& link : links_) link.send_routine(heartbeat());
+        for (HeartbeatLink& link : links_) link.send_routine(heartbeat_for(link));
       }
     } catch (const std::exception& error) {
-      verdict_->settle(concat("rank ", rank_, " failed: ", error.what()));
+      verdict_->settle(concat(topology_->describe(rank_), " failed: ", error.what()));
     }
     announce(verdict_->is_settled() ? verdict_->reason() : "");
+    for (const Stopwatch watch; watch.elapsed() < delivery_time && is_delivering();)
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
   }
 
   /// Listens for up to `limit`, and judges what it heard. Returns whether to go on.
   bool watch(Seconds limit) {
-    listen(limit);
-    const std::lock_guard lock{mutex_};
-    find_laggard();
+    const Seconds lap = listen(limit);
+    std::unique_lock lock{mutex_};
+    look_around(lap);
     for (const HeartbeatLink& link : links_) judge(link);
-    if (!complaint_.empty() && !verdict_->is_settled()) {
-      const bool is_judge = rank_ == 0 || !links_.front().is_open();
-      if (is_judge) {
-        verdict_->settle(complaint_);
-      } else if (!std::exchange(complaint_sent_, true)) {
-        announce(complaint_);
-      }
-    }
-    return !stopping_ && !verdict_->is_settled();
+    const bool is_stopping = stopping_;
+    const std::string complaint = complaint_;
+    lock.unlock();
+    if (!complaint.empty() && !verdict_->is_settled()) lodge(complaint);
+    return !is_stopping && !verdict_->is_settled();
   }
 
-  void listen(Seconds limit) {
+  /// Returns the time since the last call.
+  Seconds listen(Seconds limit) {
     std::transform(links_.begin(), links_.end(), conditions_.begin(),
                    [](const HeartbeatLink& link) { return link.has_news(); });
     conditions_.back() = wake_.is_set();
     sleep_until_any(conditions_, limit);
     wake_.clear();
-    const Seconds waited = since_listening_.lap(2 * period_);
-    for (HeartbeatLink& link : links_) link.receive(waited);
+    const Seconds lap = since_listening_.lap(2 * period_);
+    for (HeartbeatLink& link : links_) link.receive(lap);
+    return lap;
+  }
+
+  void lodge(const std::string& complaint) {
+    if (chief_ != nullptr) {
+      chief_->complain(complaint);
+    } else if (rank_ == 0 || !links_.front().is_open()) {
+      verdict_->settle(complaint);
+    } else if (!std::exchange(complaint_sent_, true)) {
+      announce(complaint);
+    }
   }
 
   void judge(const HeartbeatLink& link) {
     const Progress& peer = link.latest().progress;
     if (!link.failure().empty()) return verdict_->settle(link.failure());
-    if (!link.has_finished()) {
-      if (!link.is_open()) {
-        return verdict_->settle(concat("rank ", link.peer(), " died"));
-      }
-      if (link.silence() > timeout_) {
-        return verdict_->settle(concat("rank ", link.peer(), " has been silent for ",
-                                       timeout_.count(), " s; its last call was ", peer.last));
-      }
+    if (chief_ == nullptr && !link.has_finished()) {
+      if (!link.is_open()) return condemn(link, " died");
+      if (link.silence() > timeout_)
+        return condemn(link, concat(" has been silent for ", timeout_.count(), " s"));
     }
     const std::optional<Call> own = log_->conflict_with(peer);
-    if (own && complaint_.empty()) {
-      complaint_ = describe_mismatch(rank_, *own, link.peer(), peer.last);
+    // A rank may have left its group by an exception, which then gets time to be reported.
+    const bool may_be_unwinding =
+        chief_ != nullptr &&
+        (own == exit_call || (link.has_finished() && link.silence() < unwinding_time));
+    if (own && complaint_.empty() && !may_be_unwinding) {
+      complaint_ = describe_mismatch(*topology_, rank_, *own, link.peer(), peer.last);
     }
   }
 
-  void find_laggard() {
-    if (rank_ != 0) {
-      laggard_ = links_.front().latest().laggard;
-      return;
+  void condemn(const HeartbeatLink& link, std::string_view fate) {
+    std::vector<RankProgress> others{{rank_, log_->progress()}};
+    for (const HeartbeatLink& other : links_) {
+      if (&other != &link) others.push_back({other.peer(), other.latest().progress});
     }
-    laggard_ = {0, log_->progress()};
+    verdict_->settle(concat(topology_->describe(link.peer()), fate, "; its last call was ",
+                            link.latest().progress, describe_others(others)));
+  }
+
+  void look_around(Seconds lap) {
+    const Progress own = log_->progress();
+    laggard_ = {rank_, own};
     for (const HeartbeatLink& link : links_) {
       const Progress& peer = link.latest().progress;
       if (peer.calls < laggard_.progress.calls) laggard_ = {link.peer(), peer};
     }
+    const RankProgress awaited = rank_ == 0 ? awaited_by(own) : links_.front().latest().awaited;
+    const bool is_stranded = own.partner() == awaited.rank && awaited.progress.calls > own.calls;
+    outlook_ = {awaited, is_stranded ? outlook_.stranded_for + lap : Seconds{}};
   }
 
-  [[nodiscard]] Heartbeat heartbeat() const { return {log_->progress(), laggard_}; }
+  /// On the hub, whose links are in rank order.
+  [[nodiscard]] RankProgress awaited_by(const Progress& waiter) const {
+    const int partner = waiter.partner().value_or(-1);
+    if (partner < 0 || partner > std::ssize(links_)) return laggard_;
+    if (partner == 0) return {0, log_->progress()};
+    return {partner, links_[static_cast<std::size_t>(partner) - 1].latest().progress};
+  }
+
+  [[nodiscard]] Heartbeat heartbeat_for(const HeartbeatLink& link) const {
+    return {log_->progress(), rank_ == 0 ? awaited_by(link.latest().progress) : RankProgress{}};
+  }
 
   void announce(std::string_view failure) const {
-    for (const HeartbeatLink& link : links_) link.send(heartbeat(), failure);
+    for (const HeartbeatLink& link : links_) link.send(heartbeat_for(link), failure);
   }
 
   int rank_;
+  const Topology* topology_;
   Seconds timeout_;
   Seconds period_;
   const CallLog* log_;
   Verdict* verdict_;
+  Watchdog* chief_;
   Event wake_;
 
   // Only the thread uses these.
   std::vector<HeartbeatLink> links_;
   std::vector<pollfd> conditions_;
   LapTimer since_listening_;
+  RankProgress laggard_;
   bool complaint_sent_ = false;
 
   mutable std::mutex mutex_;
   std::string complaint_;
-  Laggard laggard_;  // Only the thread writes it.
+  Outlook outlook_{};
   bool stopping_ = false;
 
   std::thread thread_;

@@ -3,6 +3,8 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -12,11 +14,14 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
+#include "ddp/world/cluster/join.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/payload.hpp"
+#include "ddp/world/split.hpp"
 #include "ddp/world/star.hpp"
 #include "ddp/world/supervisor.hpp"
+#include "ddp/world/switchboard.hpp"
 
 namespace ddp {
 
@@ -26,6 +31,8 @@ namespace detail {
 
 inline Supervisor& supervisor_of(World& world);
 inline Star& star_of(World& world);
+/// Collective the first time, since a world listens only once it may be called.
+inline Switchboard& switchboard_of(World& world);
 
 inline int checked_root(Count root, int size) {
   if (root < 0 || root >= size) {
@@ -44,16 +51,27 @@ inline int checked_root(Count root, int size) {
 class World {
  public:
   /// `launch` and `launch_threads` make worlds.
-  World(detail::Membership member, const LaunchOptions& options)
-      : supervisor_{member.rank, member.size, std::move(member.heartbeat_links), options},
-        star_{supervisor_, std::move(member.data_links)},
+  World(detail::Membership member, const LaunchOptions& options,
+        std::shared_ptr<detail::Supervisor> outer = {})
+      : supervisor_{std::make_shared<detail::Supervisor>(member.rank, std::move(member.topology),
+                                                         std::move(member.heartbeat_links), options,
+                                                         std::move(outer))},
+        star_{*supervisor_, std::move(member.data_links)},
         restarts_{member.restarts} {}
 
-  [[nodiscard]] int rank() const { return supervisor_.rank(); }
-  [[nodiscard]] int size() const { return supervisor_.size(); }
-  /// This rank's number among those on its machine. A launched job has one machine.
-  [[nodiscard]] int local_rank() const { return rank(); }
-  [[nodiscard]] int local_size() const { return size(); }
+  /// For a program with its own `main`: joins the job of torchrun, mpirun or srun, or the one that
+  /// RANK and WORLD_SIZE describe. Outside any it is a world of one rank. Only the timeouts count.
+  static World from_environment(const LaunchOptions& options = {}) {
+    detail::validate(options);
+    std::optional<detail::Membership> member = detail::join_from_environment(options.timeout);
+    return {member ? std::move(*member) : std::move(detail::connect_locally(1).front()), options};
+  }
+
+  [[nodiscard]] int rank() const { return supervisor_->rank(); }
+  [[nodiscard]] int size() const { return supervisor_->size(); }
+  /// This rank's number among those on its machine.
+  [[nodiscard]] int local_rank() const { return supervisor_->local_rank(); }
+  [[nodiscard]] int local_size() const { return supervisor_->local_size(); }
   /// How often this job has been started anew after a failure.
   [[nodiscard]] int restarts() const { return restarts_; }
 
@@ -102,22 +120,35 @@ class World {
   template <detail::Payload T>
   [[nodiscard]] std::vector<detail::Received<T>> all_gather(const T& x) {
     std::vector<detail::Received<T>> gathered;
-    for (const ByteSpan part : gather_bytes(detail::call_on_any_length("all_gather", x),
+    for (const ByteSpan part : star_.gather(detail::call_on_any_length("all_gather", x),
                                             std::as_bytes(detail::elements_of(x)))) {
       gathered.push_back(detail::decode<T>(part));
     }
     return gathered;
   }
 
+  /// A world of the ranks that give the same `color`, numbered by `key` and then by their ranks
+  /// here. It shares this world's fate: a failure in any group ends the whole job.
+  [[nodiscard]] World split(Count color, Count key = 0) {
+    const detail::Group group = detail::find_group(star_, rank(), color, key);
+    return supervisor_->guard([&] {
+      detail::Membership member =
+          detail::connect_group(supervisor_->topology(), detail::switchboard_of(*this), group);
+      member.restarts = restarts_;
+      return World{std::move(member), supervisor_->options(), supervisor_};
+    });
+  }
+
   /// Throws the job's failure, if there is one. Collective calls do so by themselves; this is for
   /// long computations, and for the waiting loops of a communicator. Any thread may call it.
-  void throw_if_failed() const { supervisor_.throw_if_failed(); }
+  void throw_if_failed() const { supervisor_->throw_if_failed(); }
 
  private:
   using ByteSpan = std::span<const std::byte>;
 
   friend detail::Supervisor& detail::supervisor_of(World& world);
   friend detail::Star& detail::star_of(World& world);
+  friend detail::Switchboard& detail::switchboard_of(World& world);
 
   template <class T, class Operation>
   detail::Received<T> reduce(detail::CallName name, const T& x, Operation operation) {
@@ -133,32 +164,22 @@ class World {
     return detail::decode<T>(star_.combine(detail::call_on<Element>(name, own.size()), own, fold));
   }
 
-  /// Each part travels behind its length, and the hub joins them.
-  std::vector<ByteSpan> gather_bytes(const detail::Call& call, ByteSpan own) {
-    const std::uint64_t length = own.size();
-    detail::Bytes framed(sizeof length + own.size());
-    detail::copy_bytes(detail::bytes_of(length), framed.data());
-    detail::copy_bytes(own, framed.data() + sizeof length);
-    ByteSpan rest = star_.combine(call, framed, [](detail::Bytes& result, int, ByteSpan part) {
-      result.insert(result.end(), part.begin(), part.end());
-    });
-    std::vector<ByteSpan> parts;
-    while (!rest.empty()) {
-      parts.push_back(rest.subspan(sizeof length, detail::read_as<std::uint64_t>(rest)));
-      rest = rest.subspan(sizeof length + parts.back().size());
-    }
-    return parts;
-  }
-
-  mutable detail::Supervisor supervisor_;  // It synchronises itself.
+  std::shared_ptr<detail::Supervisor> supervisor_;  // Its groups keep it alive.
   detail::Star star_;
+  std::unique_ptr<detail::Switchboard> switchboard_;
   int restarts_;
 };
 
 namespace detail {
 
-inline Supervisor& supervisor_of(World& world) { return world.supervisor_; }
+inline Supervisor& supervisor_of(World& world) { return *world.supervisor_; }
 inline Star& star_of(World& world) { return world.star_; }
+
+inline Switchboard& switchboard_of(World& world) {
+  if (!world.switchboard_)
+    world.switchboard_ = std::make_unique<Switchboard>(*world.supervisor_, world.star_);
+  return *world.switchboard_;
+}
 
 }  // namespace detail
 }  // namespace ddp

@@ -1,86 +1,71 @@
 #pragma once
 
-#include <arpa/inet.h>
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <cstdint>
 #include <utility>
 
 #include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/posix/socket_address.hpp"
+#include "ddp/detail/text.hpp"
 
 namespace ddp::detail {
 
-using Port = std::uint16_t;
-
-/// An IPv4 address in the form that the socket calls take.
-class SocketAddress {
- public:
-  static SocketAddress loopback(Port port) {
-    SocketAddress result;
-    result.address_.sin_family = AF_INET;
-    result.address_.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-    result.address_.sin_port = htons(port);
-    return result;
-  }
-
-  static SocketAddress of(const FileDescriptor& socket) {
-    SocketAddress result;
-    socklen_t length = size;
-    if (::getsockname(socket.number(), result.get(), &length) != 0) {
-      throw_system_error("read a socket's address");
-    }
-    return result;
-  }
-
-  [[nodiscard]] Port port() const { return ntohs(address_.sin_port); }
-  sockaddr* get() { return reinterpret_cast<sockaddr*>(&address_); }
-  static constexpr socklen_t size = sizeof(sockaddr_in);
-
-  friend bool operator==(const SocketAddress& a, const SocketAddress& b) {
-    return a.address_.sin_addr.s_addr == b.address_.sin_addr.s_addr && a.port() == b.port();
-  }
-
- private:
-  sockaddr_in address_{};
-};
-
-inline FileDescriptor tcp_socket() {
-  return {::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "create a TCP socket"};
+inline void set_option(const FileDescriptor& socket, int level, int option, int value) {
+  ::setsockopt(socket.number(), level, option, &value, sizeof value);
 }
 
-/// Listens on a free port of the loopback interface.
-inline FileDescriptor listen_on_loopback() {
-  FileDescriptor socket = tcp_socket();
-  if (::bind(socket.number(), SocketAddress::loopback(0).get(), SocketAddress::size) != 0 ||
-      ::listen(socket.number(), SOMAXCONN) != 0) {
-    throw_system_error("listen on the loopback interface");
-  }
+/// None if the machine lacks the address's family. Accepted sockets inherit its options.
+inline FileDescriptor tcp_socket(const SocketAddress& address) {
+  const int result = ::socket(address.is_ipv6() ? AF_INET6 : AF_INET,
+                              SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+  if (result < 0 && errno == EAFNOSUPPORT) return {};
+  FileDescriptor socket{result, "create a TCP socket"};
+  set_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   return socket;
 }
 
-/// Starts to connect, and returns at once. What is sent meanwhile waits for the connection.
-inline FileDescriptor connect_to(SocketAddress address) {
-  FileDescriptor socket = tcp_socket();
-  const int enabled = 1;
-  if (::setsockopt(socket.number(), IPPROTO_TCP, TCP_NODELAY, &enabled, sizeof enabled) != 0 ||
-      (::connect(socket.number(), address.get(), SocketAddress::size) != 0 &&
-       errno != EINPROGRESS)) {
-    throw_system_error("connect to a peer");
-  }
-  return socket;
+/// None if the port is taken, or the address is not this machine's. Port 0 is any free one.
+inline FileDescriptor try_to_listen(const SocketAddress& address) {
+  FileDescriptor socket = tcp_socket(address);
+  if (!socket.is_open()) return {};
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);  // The last job's connections may linger.
+  if (address.is_ipv6()) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (address.pass_to(::bind, socket) == 0 && ::listen(socket.number(), SOMAXCONN) == 0)
+    return socket;
+  if (const int code = errno; code != EADDRINUSE && code != EADDRNOTAVAIL)
+    throw_system_error(concat("listen on ", address), code);
+  return {};
 }
 
-/// The next waiting connection, or none. One that is not from `expected` is dropped.
-inline FileDescriptor accept_from(const FileDescriptor& listener, const SocketAddress& expected) {
-  SocketAddress caller;
-  socklen_t length = SocketAddress::size;
-  const int result = ::accept4(listener.number(), caller.get(), &length, SOCK_CLOEXEC);
-  if (result < 0 && (errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)) return {};
-  FileDescriptor socket{result, "accept a connection"};
-  return caller == expected ? std::move(socket) : FileDescriptor{};
+/// Starts to connect, and returns at once. None if that fails at once.
+inline FileDescriptor connect_to(const SocketAddress& address) {
+  FileDescriptor socket = tcp_socket(address);
+  const bool has_begun =
+      socket.is_open() && (address.pass_to(::connect, socket) == 0 || errno == EINPROGRESS);
+  return has_begun ? std::move(socket) : FileDescriptor{};
+}
+
+/// The next waiting connection, or none. The errors of a connection that has failed are not ours.
+inline FileDescriptor accept_next(const FileDescriptor& listener) {
+  const int result = ::accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC);
+  if (result < 0 && errno != EMFILE && errno != ENFILE && errno != ENOMEM) return {};
+  return {result, "accept a connection"};
+}
+
+/// Whether the peer's kernel has yet to confirm something. Closing a TCP socket that has unread
+/// data resets it, which would drop that.
+inline bool is_delivering(const FileDescriptor& socket) {
+  tcp_info info{};
+  socklen_t length = sizeof info;
+  int bytes = 0;
+  return ::getsockopt(socket.number(), IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
+         info.tcpi_state == TCP_ESTABLISHED && ::ioctl(socket.number(), SIOCOUTQ, &bytes) == 0 &&
+         bytes > 0;
 }
 
 }  // namespace ddp::detail

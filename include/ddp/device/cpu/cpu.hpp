@@ -28,7 +28,8 @@ namespace ddp {
 /// members are for the trainer: see `detail::Device`.
 class Cpu {
  public:
-  explicit Cpu(const detail::DeviceContext& context = {}) {
+  explicit Cpu(const detail::DeviceContext& context = {})
+      : worker_{std::make_unique<detail::Worker>(context.may_overlap)} {
     if (context.compute_stream != nullptr) {
       detail::throw_error("a ddp::Stream needs a communicator for CUDA, such as ddp::Nccl");
     }
@@ -84,7 +85,7 @@ class Cpu {
   detail::Decision finish() { return decision_; }
 
  private:
-  std::unique_ptr<detail::Worker> worker_ = std::make_unique<detail::Worker>();
+  std::unique_ptr<detail::Worker> worker_;
   std::span<const double> coefficients_;
   detail::Decision decision_;
 };

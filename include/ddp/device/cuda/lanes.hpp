@@ -9,6 +9,7 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/timesheet.hpp"
 #include "ddp/device/cuda/poll.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/worker.hpp"
@@ -75,15 +76,17 @@ class Lanes {
     const NvtxRange range{"ddp::wait"};
     is_joined_ = false;
     all_done_.record(compute());
+    const Spell catching_up{Activity::compute};
     poll_until([&] { return own_work_done_.is_reached(); },
                [&](Seconds waited) {
                  supervisor_->throw_if_failed();
                  if (waited < supervisor_->busy_timeout()) return;
-                 supervisor_->fail(concat("the GPU of rank ", supervisor_->rank(),
+                 supervisor_->fail(concat("the GPU of ", supervisor_->name(),
                                           " has not finished its own work in ",
                                           supervisor_->busy_timeout().count(), " s"));
                });
     supervisor_->enter({.name = "the wait for its GPU"});
+    const Spell for_the_peers{Activity::waiting};
     poll_until([&] { return all_done_.is_reached(); },
                [&](Seconds waited) { supervisor_->check_wait(waited); });
   }

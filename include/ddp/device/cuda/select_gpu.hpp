@@ -42,16 +42,18 @@ inline std::string too_few_gpus(int gpus, int ranks) {
 /// allocating device memory or creating streams.
 ///
 /// That is GPU `local_rank()`, or the only one that the rank sees, as under a scheduler that shows
-/// each rank its own. Every rank throws if there is no driver, or if two ranks would share a GPU.
+/// each rank its own. A split does not change it. Every rank throws if there is no driver, or if
+/// two ranks would share a GPU.
 inline int select_gpu(World& world) {
   const detail::Call call{.name = "select_gpu"};
+  const detail::Supervisor& job = detail::supervisor_of(world).job();
   using Identity = std::array<char, sizeof(cudaUUID_t)>;
   const std::vector<Identity> gpus = world.all_gather(detail::make_together(world, call, [&] {
     const int visible = detail::visible_gpus();
-    if (visible != 1 && visible < world.local_size()) {
-      throw detail::CommonError{detail::too_few_gpus(visible, world.local_size())};
+    if (visible != 1 && visible < job.local_size()) {
+      throw detail::CommonError{detail::too_few_gpus(visible, job.local_size())};
     }
-    const int gpu = visible == 1 ? 0 : world.local_rank();
+    const int gpu = visible == 1 ? 0 : job.local_rank();
     detail::use_gpu(gpu);
     cudaDeviceProp properties{};
     detail::check_cuda(cudaGetDeviceProperties(&properties, gpu), "read a GPU's properties");
@@ -60,7 +62,7 @@ inline int select_gpu(World& world) {
   const bool is_shared =
       std::count(gpus.begin(), gpus.end(), gpus[static_cast<std::size_t>(world.rank())]) > 1;
   detail::throw_if_any_complains(world, call,
-                                 is_shared ? detail::too_few_gpus(1, world.local_size()) : "");
+                                 is_shared ? detail::too_few_gpus(1, job.local_size()) : "");
   return detail::current_gpu();
 }
 

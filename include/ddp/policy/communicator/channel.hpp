@@ -34,6 +34,14 @@ class Channel {
     if constexpr (IsStreamed<C>) stream_ = Stream{device.communication_stream()};
   }
 
+  static bool may_overlap(const C& communicator) {
+    if constexpr (requires { communicator.may_overlap(); }) {
+      return communicator.may_overlap();
+    } else {
+      return true;
+    }
+  }
+
   Memory allocate(std::size_t bytes) {
     if constexpr (requires { communicator_->allocate(bytes); }) {
       return communicator_->allocate(bytes);

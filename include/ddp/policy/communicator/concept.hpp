@@ -50,6 +50,7 @@ concept HasBroadcast = (IsStreamed<P> && requires(P& policy, std::span<std::byte
 /// - `Memory allocate(std::size_t bytes)`, for zeroed memory that it can reduce in place;
 /// - `void reduce_bucket(const GradientBucket<T>&)`, to treat gradients apart from exact data;
 /// - `reduce_scatter` and `all_gather`, as the shipped ones have, which halve sharding's traffic;
+/// - `bool may_overlap() const`, on the host: false keeps all calls on the trainer's own thread;
 /// - `void throw_if_failed()`, if enqueued work can fail later, and `void abort()` to stop it.
 template <class P>
 concept Communicator = detail::HasRole<P, role::Communicator> && detail::HasDevice<P> &&

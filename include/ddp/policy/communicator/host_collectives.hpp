@@ -7,16 +7,20 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/data_type.hpp"
+#include "ddp/detail/timesheet.hpp"
 #include "ddp/device/cpu/cpu.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
 #include "ddp/policy/communicator/shard.hpp"
+#include "ddp/policy/communicator/transport/courier.hpp"
 #include "ddp/policy/communicator/transport/operation.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/world/call.hpp"
+#include "ddp/world/link.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/supervisor.hpp"
+#include "ddp/world/transfer.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -29,9 +33,14 @@ concept WritableArray = PlainArray<R> && std::ranges::borrowed_range<R> &&
 template <class R>
 concept SummableArray = WritableArray<R> && Summable<std::ranges::range_value_t<R>>;
 
-/// The collectives of every host communicator, over a `Transport` that moves bytes.
+/// A transport with a route of its own between two ranks. The others leave that to TCP.
+template <class Transport>
+concept CarriesParcels =
+    requires(Transport& transport, std::span<std::byte> bytes) { transport.receive(bytes, 0); };
+
+/// The calls of every host communicator, over a `Transport` that moves bytes.
 ///
-/// Building one is collective, and so is each call. The calls work in place, on arrays of one
+/// Building one is collective, and so are most calls. Those work in place, on arrays of one
 /// size on all ranks, and return when this rank's result is complete. One thread at a time.
 template <class Transport>
 class HostCollectives {
@@ -70,11 +79,37 @@ class HostCollectives {
   template <WritableArray Array>
   void broadcast(Array&& data, Count root = 0) {
     Operation operation = describe("broadcast", data);
-    operation.call.root = checked_root(root, supervisor_->size());
+    operation.root = operation.call.root = checked_root(root, supervisor_->size());
     run(operation);
   }
 
+  /// Not collective. Fills `data` from the next `send` of rank `from`, which must have its size.
+  template <WritableArray Array>
+  void receive(Array&& data, Count from) {
+    const Operation operation = describe("receive", data);
+    courier_.receive(operation.call, from, [&](const Link& link) {
+      if constexpr (CarriesParcels<Transport>) {
+        transport_.receive(operation.data, link.peer);
+      } else {
+        receive_all(*supervisor_, link, operation.data);
+      }
+    });
+  }
+
   // NOLINTEND(cppcoreguidelines-missing-std-forward)
+
+  /// Not collective. Returns when `data` may change, which may be only once rank `to` receives it.
+  template <PlainArray Array>
+  void send(const Array& data, Count to) {
+    const std::span<const std::byte> bytes = std::as_bytes(elements_of(data));
+    courier_.send(call_for(send_name, data), to, [&](const Link& link) {
+      if constexpr (CarriesParcels<Transport>) {
+        transport_.send(bytes, link.peer);
+      } else {
+        send_all(*supervisor_, link, bytes);
+      }
+    });
+  }
 
   /// Zeroed memory on which the collectives are fastest.
   [[nodiscard]] Memory allocate(Count bytes) {
@@ -87,7 +122,8 @@ class HostCollectives {
   HostCollectives(World& world, CallName name)
       : supervisor_{&supervisor_of(world)},
         object_{supervisor_->next_object()},
-        transport_{connect(world, name)} {}
+        transport_{connect(world, name)},
+        courier_{supervisor_->guard([&] { return Courier{world}; })} {}
 
   [[nodiscard]] const Transport& transport() const { return transport_; }
 
@@ -97,16 +133,23 @@ class HostCollectives {
     return supervisor_of(world).guard([&] { return Transport{world}; });
   }
 
-  template <class Array>
-  [[nodiscard]] Operation describe(CallName name, Array& data) const {
-    using Element = std::ranges::range_value_t<Array>;
-    const auto bytes = std::as_writable_bytes(std::span<Element>{data});
-    Call call = call_on<Element>(name, bytes.size());
+  template <PlainArray Array>
+  [[nodiscard]] Call call_for(CallName name, const Array& data) const {
+    Call call = call_on<ElementOf<Array>>(name, elements_of(data).size_bytes());
     call.object = object_;
-    return {.call = call, .data = bytes, .element_bytes = sizeof(Element)};
+    return call;
+  }
+
+  template <class Array>
+  [[nodiscard]] Operation describe(CallName name, Array& array) const {
+    const std::span<std::ranges::range_value_t<Array>> data{array};
+    return {.call = call_for(name, data),
+            .data = std::as_writable_bytes(data),
+            .element_bytes = sizeof(data.front())};
   }
 
   void run(const Operation& operation) {
+    const Spell spell{Activity::waiting};
     supervisor_->enter(operation.call);
     if (supervisor_->size() > 1) transport_.run(operation);
   }
@@ -114,6 +157,7 @@ class HostCollectives {
   Supervisor* supervisor_;
   std::int32_t object_;
   Transport transport_;
+  Courier courier_;
 };
 
 }  // namespace ddp::detail

@@ -260,4 +260,14 @@ ncclResult_t ncclBroadcast(const void* send, void* receive, std::size_t count, n
   return request({Kind::broadcast, count, type, root}, ncclSum, send, receive, handle, stream);
 }
 
+ncclResult_t ncclSend(const void* send, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t handle, cudaStream_t stream) {
+  return request({Kind::send, count, type, peer}, ncclSum, send, nullptr, handle, stream);
+}
+
+ncclResult_t ncclRecv(void* receive, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t handle, cudaStream_t stream) {
+  return request({Kind::receive, count, type, peer}, ncclSum, nullptr, receive, handle, stream);
+}
+
 // NOLINTEND(*-declaration-parameter-name)

@@ -11,12 +11,21 @@ namespace cuda_model {
 /// What every rank must give alike to one of NCCL's collectives. Only sums are modelled. Those of
 /// 16-bit numbers are rounded at each addition, as NCCL's are.
 struct Signature {
-  enum class Kind : std::uint8_t { all_reduce, reduce, reduce_scatter, all_gather, broadcast };
+  enum class Kind : std::uint8_t {
+    all_reduce,
+    reduce,
+    reduce_scatter,
+    all_gather,
+    broadcast,
+    send,
+    receive
+  };
 
   Kind kind = Kind::all_reduce;
   /// As in the call: for each rank, in a reduce-scatter and an all-gather.
   std::size_t count = 0;
   ncclDataType_t type = ncclUint8;
+  /// Or the peer, of a send or a receive.
   int root = 0;
 
   friend bool operator==(const Signature&, const Signature&) = default;

@@ -19,6 +19,8 @@
 
 namespace cuda_model {
 
+constexpr int max_ranks = 8;
+
 struct Member::Seat {
   enum class Stage : std::uint8_t { absent, present, leaving, aborted };
 
@@ -27,6 +29,8 @@ struct Member::Seat {
   /// How many collectives this rank has posted its input for, and made its output of.
   std::atomic<std::uint64_t> posted;
   std::atomic<std::uint64_t> finished;
+  /// Whether `input` holds a send that its peer has yet to take.
+  std::array<std::atomic<bool>, max_ranks> has_parcel_for;
   Signature signature;
   alignas(std::max_align_t) std::array<std::byte, std::size_t{8} << 20U> input;
 };
@@ -34,8 +38,6 @@ struct Member::Seat {
 namespace {
 
 using ddp::detail::MemoryFile;
-
-constexpr int max_ranks = 8;
 
 std::map<std::string, MemoryFile>& meeting_places() {
   static auto& files =
@@ -83,6 +85,9 @@ ncclResult_t Member::connection() const {
 
 std::array<Task, 2> Member::tasks_for(const Collective& collective, Mishap mishap,
                                       AddressSpace& memory) {
+  if (collective.signature.kind == Signature::Kind::send) return tasks_for_send(collective, memory);
+  if (collective.signature.kind == Signature::Kind::receive)
+    return tasks_for_receive(collective, memory);
   const std::shared_ptr<Member> self = shared_from_this();
   const std::uint64_t number = ++issued_;
   const bool hangs = mishap == Mishap::silence || mishap == Mishap::broken_link;
@@ -91,8 +96,7 @@ std::array<Task, 2> Member::tasks_for(const Collective& collective, Mishap misha
   const auto once_all = [=](std::atomic<std::uint64_t> Seat::* counter, std::uint64_t count) {
     return [=] {
       const auto has_come = [&](const Seat& seat) { return seat.*counter >= count; };
-      return self->own().stage == Seat::Stage::aborted ||
-             (!hangs && std::ranges::all_of(self->seats(), has_come));
+      return self->is_aborted() || (!hangs && std::ranges::all_of(self->seats(), has_come));
     };
   };
   const bool is_corrupt = mishap == Mishap::corruption;
@@ -104,8 +108,46 @@ std::array<Task, 2> Member::tasks_for(const Collective& collective, Mishap misha
         once_all(&Seat::posted, number)}}};
 }
 
-void Member::post(const Collective& collective, AddressSpace& memory, const Actor& actor) {
-  if (own().stage == Seat::Stage::aborted) return;
+bool Member::is_aborted() const { return own().stage == Seat::Stage::aborted; }
+
+/// It holds its stream up until the peer has received.
+std::array<Task, 2> Member::tasks_for_send(const Collective& send, AddressSpace& memory) {
+  const std::shared_ptr<Member> self = shared_from_this();
+  std::atomic<bool>* is_waiting =
+      &own().has_parcel_for.at(static_cast<std::size_t>(send.signature.root));
+  const auto is_input_free = [self, earlier = issued_] {
+    return self->is_aborted() || std::ranges::all_of(self->seats(), [&](const Seat& seat) {
+             return seat.finished >= earlier;
+           });
+  };
+  const auto offer = [=, &memory](const Actor& actor) {
+    if (self->is_aborted()) return;
+    self->stage_input(send, memory, actor);
+    *is_waiting = true;
+  };
+  return {{{"a send", offer, is_input_free},
+           {"a send", [](const Actor& /*actor*/) {},
+            [=] { return self->is_aborted() || !*is_waiting; }}}};
+}
+
+std::array<Task, 2> Member::tasks_for_receive(const Collective& receive, AddressSpace& memory) {
+  const std::shared_ptr<Member> self = shared_from_this();
+  Seat* sender = &seats()[static_cast<std::size_t>(receive.signature.root)];
+  std::atomic<bool>* is_waiting = &sender->has_parcel_for.at(static_cast<std::size_t>(rank_));
+  const auto take = [=, &memory](const Actor& actor) {
+    if (self->is_aborted()) return;
+    if (sender->signature.count != receive.signature.count ||
+        sender->signature.type != receive.signature.type)
+      fault("a send and its receive differ in count or type");
+    const std::size_t bytes = receive.output_bytes();
+    std::memcpy(memory.reach(receive.receive, bytes, Access::write, actor), sender->input.data(),
+                bytes);
+  };
+  return {{{"a receive", take, [=] { return self->is_aborted() || *is_waiting; }},
+           {"a receive", [self, is_waiting](const Actor& /*actor*/) { *is_waiting = false; }}}};
+}
+
+void Member::stage_input(const Collective& collective, AddressSpace& memory, const Actor& actor) {
   const std::size_t bytes = collective.input_bytes();
   if (bytes > own().input.size())
     fault("a collective of ", bytes, " bytes is too large for the model");
@@ -113,6 +155,11 @@ void Member::post(const Collective& collective, AddressSpace& memory, const Acto
     std::memcpy(own().input.data(), memory.reach(collective.send, bytes, Access::read, actor),
                 bytes);
   own().signature = collective.signature;
+}
+
+void Member::post(const Collective& collective, AddressSpace& memory, const Actor& actor) {
+  if (is_aborted()) return;
+  stage_input(collective, memory, actor);
   ++own().posted;
 }
 
@@ -121,10 +168,10 @@ void Member::finish(const Collective& collective, bool is_corrupt, AddressSpace&
   const std::size_t bytes = collective.output_bytes();
   std::byte* output =
       bytes > 0 ? memory.reach(collective.receive, bytes, Access::write, actor) : nullptr;
-  const bool is_aborted = own().stage == Seat::Stage::aborted;
-  if (is_aborted || is_corrupt) {
+  const bool was_aborted = is_aborted();
+  if (was_aborted || is_corrupt) {
     std::fill_n(output, bytes, std::byte{0x3c});
-    if (is_aborted) return;
+    if (was_aborted) return;
     error_ = ncclInternalError;
   } else {
     std::vector<const std::byte*> inputs;

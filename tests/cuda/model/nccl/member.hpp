@@ -54,6 +54,11 @@ class Member : public std::enable_shared_from_this<Member> {
 
   [[nodiscard]] std::span<Seat> seats() const;
   [[nodiscard]] Seat& own() const;
+  [[nodiscard]] bool is_aborted() const;
+  [[nodiscard]] std::array<Task, 2> tasks_for_send(const Collective& send, AddressSpace& memory);
+  [[nodiscard]] std::array<Task, 2> tasks_for_receive(const Collective& receive,
+                                                      AddressSpace& memory);
+  void stage_input(const Collective& collective, AddressSpace& memory, const Actor& actor);
   void post(const Collective& collective, AddressSpace& memory, const Actor& actor);
   void finish(const Collective& collective, bool is_corrupt, AddressSpace& memory,
               const Actor& actor);

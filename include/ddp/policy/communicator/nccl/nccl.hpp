@@ -23,10 +23,12 @@
 #include "ddp/model/device_span.hpp"
 #include "ddp/policy/communicator/nccl/session.hpp"
 #include "ddp/policy/communicator/shard.hpp"
+#include "ddp/policy/communicator/transport/courier.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/policy/stream/stream.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
+#include "ddp/world/link.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/world.hpp"
 
@@ -65,7 +67,7 @@ struct NcclOptions {
 
 /// Collectives on the ranks' GPUs, over the routes that NCCL finds best.
 ///
-/// Building one is collective, and calls `select_gpu`. So is each call. It works in place, on
+/// Building one is collective, and calls `select_gpu`. So are most calls. Each works in place, on
 /// device memory of one size on all ranks. Like a kernel, it is ordered on the stream that it is
 /// given, and returns before it is done. One thread at a time.
 class Nccl {
@@ -76,7 +78,8 @@ class Nccl {
   explicit Nccl(World& world, const NcclOptions& options = {})
       : world_{&world},
         object_{detail::supervisor_of(world).next_object()},
-        session_{std::make_unique<detail::NcclSession>(world, options.init_timeout)} {}
+        session_{std::make_unique<detail::NcclSession>(world, options.init_timeout)},
+        courier_{world} {}
 
   /// Replaces `data` by its sum over all ranks.
   template <detail::SummableDeviceArray Array>
@@ -132,6 +135,28 @@ class Nccl {
         from);
   }
 
+  /// Not collective. Its stream waits until rank `to` receives it.
+  template <detail::DeviceArray Array>
+  void send(Array data, Count to, Stream stream = {}) {
+    courier_.send(describe(detail::send_name, data), to, [&](const detail::Link& link) {
+      enqueue(data, stream, [&](ncclComm_t communicator) {
+        return ncclSend(data.data(), data.size_bytes(), ncclUint8, link.peer, communicator,
+                        stream.handle);
+      });
+    });
+  }
+
+  /// Not collective. Returns once rank `from` has called `send`, with an array of this size.
+  template <detail::DeviceArray Array>
+  void receive(Array data, Count from, Stream stream = {}) {
+    courier_.receive(describe("receive", data), from, [&](const detail::Link& link) {
+      enqueue(data, stream, [&](ncclComm_t communicator) {
+        return ncclRecv(data.data(), data.size_bytes(), ncclUint8, link.peer, communicator,
+                        stream.handle);
+      });
+    });
+  }
+
   /// Zeroed memory on this rank's GPU.
   [[nodiscard]] Memory allocate(Count bytes) const {
     if (bytes < 0) detail::throw_error("cannot allocate ", bytes, " bytes");
@@ -178,19 +203,29 @@ class Nccl {
     return result == ncclSuccess || result == ncclInProgress ? closed : result;
   }
 
+  /// A trainer has checked its own memory, and compared its own calls, beforehand.
+  template <class Array>
+  [[nodiscard]] detail::Call describe(detail::CallName name, const Array& data) const {
+    detail::Call call = detail::call_on<detail::ElementIn<Array>>(name, data.size_bytes());
+    call.object = object_;
+    if (!detail::UnloggedCalls::active() && data.size() > 0 &&
+        detail::gpu_holding(data.data(), session_->gpu()) != session_->gpu()) {
+      detail::throw_error(call, " needs memory on this rank's GPU");
+    }
+    return call;
+  }
+
   template <class Array>
   void run(detail::CallName name, const Array& data, Stream stream,
            detail::NcclSession::Collective collective, int root = detail::Call::unstated) {
-    detail::Call call = detail::call_on<detail::ElementIn<Array>>(name, data.size_bytes());
+    detail::Call call = describe(name, data);
     call.root = root;
-    call.object = object_;
-    // NCCL hangs or crashes on calls that differ. A trainer has compared its own beforehand.
-    if (!detail::UnloggedCalls::active()) {
-      if (data.size() > 0 && detail::gpu_holding(data.data(), session_->gpu()) != session_->gpu()) {
-        detail::throw_error(call, " needs memory on this rank's GPU");
-      }
-      detail::star_of(*world_).barrier(call);
-    }
+    // NCCL hangs or crashes on calls that differ.
+    if (!detail::UnloggedCalls::active()) detail::star_of(*world_).barrier(call);
+    enqueue(data, stream, collective);
+  }
+
+  void enqueue(const auto& data, Stream stream, detail::NcclSession::Collective collective) {
     session_->throw_if_failed();
     if (data.size() > 0) session_->enqueue(stream.handle, collective);
   }
@@ -198,6 +233,7 @@ class Nccl {
   World* world_;
   std::int32_t object_;
   std::unique_ptr<detail::NcclSession> session_;
+  detail::Courier courier_;
 };
 
 }  // namespace ddp

@@ -86,7 +86,7 @@ class NcclSession {
   }
 
   void abort() {
-    supervisor_->report(concat("rank ", supervisor_->rank(), " aborted its NCCL communicator"));
+    supervisor_->report(concat(supervisor_->name(), " aborted its NCCL communicator"));
     stop_collectives();
   }
 
@@ -107,7 +107,7 @@ class NcclSession {
     const Stopwatch watch;
     const auto check_deadline = [&](Seconds /*in_this_call*/) {
       if (watch.elapsed() > timeout) {
-        supervisor_->report(concat("rank ", supervisor_->rank(), " could not connect NCCL in ",
+        supervisor_->report(concat(supervisor_->name(), " could not connect NCCL in ",
                                    timeout.count(), " s; NCCL_DEBUG=INFO shows what it tried"));
       }
       throw_if_failed();
@@ -149,8 +149,7 @@ class NcclSession {
 
   /// A broken connection is mostly a symptom. The watchdog gets time to name the rank that died.
   void report(ncclResult_t error) {
-    const std::string reason =
-        concat("rank ", supervisor_->rank(), " failed: ", describe_nccl_error(error));
+    const std::string reason = concat(supervisor_->name(), " failed: ", describe_nccl_error(error));
     if (error == ncclRemoteError || error == ncclSystemError)
       supervisor_->verdict().wait(deference);
     supervisor_->report(reason);
@@ -194,7 +193,7 @@ class NcclSession {
         if (finished_ < seen) supervisor_->check_wait(unchanged);
       }
     } catch (...) {
-      supervisor_->report(describe_current_exception(supervisor_->rank()));
+      supervisor_->report(describe_current_exception(supervisor_->name()));
       stop_collectives();
     }
   }

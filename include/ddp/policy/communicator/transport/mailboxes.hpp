@@ -10,6 +10,7 @@
 #include "ddp/policy/communicator/transport/shared_block.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
+#include "ddp/world/topology.hpp"
 #include "ddp/world/wait.hpp"
 #include "ddp/world/world.hpp"
 
@@ -43,8 +44,12 @@ class Mailboxes {
     alignas(Memory::alignment) std::array<std::byte, payload_bytes> payload;
   };
 
-  explicit Mailboxes(World& world)
-      : supervisor_{&supervisor_of(world)}, block_{share_memory(world, 2 * sizeof(Box))} {}
+  /// Ranks are known here by their places in `machine`.
+  Mailboxes(World& world, const Group& machine)
+      : supervisor_{&supervisor_of(world)},
+        own_{machine.own},
+        ranks_{machine.size()},
+        block_{share_memory(world, machine, 2 * sizeof(Box))} {}
 
   /// A copy would count rounds of its own in the same boxes.
   Mailboxes(const Mailboxes&) = delete;
@@ -53,7 +58,7 @@ class Mailboxes {
   Mailboxes& operator=(Mailboxes&&) = default;
   ~Mailboxes() = default;
 
-  [[nodiscard]] Box& outbox() const { return box(supervisor_->rank(), round_ + 1); }
+  [[nodiscard]] Box& outbox() const { return box(own_, round_ + 1); }
   [[nodiscard]] Box& inbox(int rank) const { return box(rank, round_); }
 
   /// A barrier that publishes all that this rank wrote before it.
@@ -61,7 +66,7 @@ class Mailboxes {
     Box& own = outbox();
     own.round = ++round_;
     if (own.sleepers > 0) futex_wake_all(own.round);
-    for (int rank = 0; rank < supervisor_->size(); ++rank) await(inbox(rank));
+    for (int rank = 0; rank < ranks_; ++rank) await(inbox(rank));
   }
 
  private:
@@ -84,6 +89,8 @@ class Mailboxes {
   }
 
   Supervisor* supervisor_;
+  int own_;
+  int ranks_;
   SharedBlock block_;
   std::uint32_t round_ = 0;
 };

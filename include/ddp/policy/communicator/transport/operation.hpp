@@ -28,7 +28,7 @@ struct Widening {
 };
 
 /// One collective on host memory, without its element type. All-reduce is reduce-scatter and then
-/// all-gather, so two flags describe all three. With neither, it is a broadcast from `call.root`.
+/// all-gather, so two flags describe all three. With neither, it is a broadcast.
 struct Operation {
   Call call;
   std::span<std::byte> data;
@@ -39,6 +39,8 @@ struct Operation {
   const Widening* widening = nullptr;
   /// If set, each rank's shard is then copied to all ranks.
   bool gathers = false;
+  /// Of a broadcast: its place in the group that runs this.
+  int root = 0;
 
   template <class T>
   void sum_as() {
@@ -52,6 +54,11 @@ struct Operation {
 
   [[nodiscard]] bool reduces() const { return sum != nullptr; }
   [[nodiscard]] bool is_broadcast() const { return !reduces() && !gathers; }
+
+  /// A broadcast of `part`, as one stage of the same call.
+  [[nodiscard]] Operation broadcast_of(std::span<std::byte> part, int from) const {
+    return {.call = call, .data = part, .root = from};
+  }
 
   /// `shard_of`, in bytes.
   [[nodiscard]] std::span<std::byte> shard(int rank, int ranks) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -7,17 +8,16 @@
 #include <utility>
 
 #include "ddp/detail/bytes.hpp"
-#include "ddp/detail/posix/file_descriptor.hpp"
-#include "ddp/detail/posix/poll.hpp"
-#include "ddp/detail/posix/tcp.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/policy/communicator/transport/operation.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/supervisor.hpp"
+#include "ddp/world/switchboard.hpp"
+#include "ddp/world/topology.hpp"
 #include "ddp/world/transfer.hpp"
-#include "ddp/world/wait.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -26,37 +26,41 @@ namespace ddp::detail {
 /// the one before. A reduce-scatter or an all-gather takes W - 1 hops of one shard each.
 class RingTransport {
  public:
-  /// The listener exists only during this call, and only on the loopback interface. The world
-  /// tells each rank where its neighbour calls from, so a stranger's connection is dropped.
-  explicit RingTransport(World& world)
-      : supervisor_{&supervisor_of(world)}, next_{neighbour(1)}, previous_{neighbour(-1)} {
-    if (world.size() == 1) return;
-    const FileDescriptor listener = listen_on_loopback();
-    const auto listeners = world.all_gather(SocketAddress::of(listener));
-    next_.socket = connect_to(listeners[static_cast<std::size_t>(next_.peer)]);
-    const auto callers = world.all_gather(SocketAddress::of(next_.socket));
-    const SocketAddress& caller = callers[static_cast<std::size_t>(previous_.peer)];
-    previous_.socket = accept_from(listener, caller);
-    for (Wait wait{*supervisor_}; !previous_.socket.is_open();) {
-      wait.for_sockets(readable(listener));
-      previous_.socket = accept_from(listener, caller);
-    }
+  /// The part of an operation's data that ends at, or comes from, a place in the ring.
+  using Shards = FunctionRef<std::span<std::byte>(int place)>;
+
+  /// Collective over the world. Only the ranks of `ring` may run anything.
+  RingTransport(World& world, Group ring)
+      : supervisor_{&supervisor_of(world)}, ring_{std::move(ring)} {
+    Switchboard& switchboard = switchboard_of(world);
+    const Switchboard::Line line = switchboard.next_line();
+    if (ring_.size() == 1 || ring_.own < 0) return;
+    next_ = switchboard.call(ring_.rank_at(neighbour(1)), line);
+    previous_ = switchboard.answer(ring_.rank_at(neighbour(-1)), line);
+    scratch_ = allocate_on_host(2 * piece_bytes);
   }
+
+  explicit RingTransport(World& world)
+      : RingTransport{world, Group::of_all(world.rank(), world.size())} {}
 
   static Memory allocate(std::size_t bytes) { return allocate_on_host(bytes); }
 
   void run(const Operation& operation) {
+    run(operation, [&](int place) { return operation.shard(place, ring_.size()); });
+  }
+
+  void run(const Operation& operation, Shards shards) {
     Call theirs;
     pass_on(bytes_of(operation.call), writable_bytes_of(theirs));
     supervisor_->expect_same(operation.call, previous_.peer, theirs);
 
     if (operation.is_broadcast()) broadcast(operation);
     if (operation.widening != nullptr) {
-      reduce_scatter_widened(operation);
+      reduce_scatter_widened(operation, shards);
     } else if (operation.reduces()) {
-      reduce_scatter(operation);
+      reduce_scatter(operation, shards);
     }
-    if (operation.gathers) all_gather(operation);
+    if (operation.gathers) all_gather(shards);
   }
 
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
@@ -66,11 +70,7 @@ class RingTransport {
   static constexpr std::size_t piece_bytes = std::size_t{256} << 10U;
 
   [[nodiscard]] int neighbour(int distance) const {
-    return (supervisor_->rank() + distance + supervisor_->size()) % supervisor_->size();
-  }
-
-  [[nodiscard]] std::span<std::byte> shard(const Operation& operation, int distance) const {
-    return operation.shard(neighbour(distance), supervisor_->size());
+    return (ring_.own + distance + ring_.size()) % ring_.size();
   }
 
   Transfer start_sending(std::span<const std::byte> bytes) {
@@ -85,11 +85,11 @@ class RingTransport {
   }
 
   /// Shard s sets out from rank s + 1, gains each rank's part on its way, and ends at rank s.
-  void reduce_scatter(const Operation& operation) {
+  void reduce_scatter(const Operation& operation, Shards shards) {
     const std::span<std::byte> scratch = scratch_.as<std::byte>();
-    for (int hop = 1; hop < supervisor_->size(); ++hop) {
-      Transfer transfer = start_sending(shard(operation, -hop));
-      const std::span<std::byte> arriving = shard(operation, -hop - 1);
+    for (int hop = 1; hop < ring_.size(); ++hop) {
+      Transfer transfer = start_sending(shards(neighbour(-hop)));
+      const std::span<std::byte> arriving = shards(neighbour(-hop - 1));
       for (std::size_t done = 0; done < arriving.size(); done += piece_bytes) {
         const std::span<std::byte> piece = window(arriving, done, piece_bytes);
         transfer.receive(previous_, scratch.first(piece.size()));
@@ -102,20 +102,22 @@ class RingTransport {
 
   /// The same for 16-bit numbers. After the first hop the partial sums travel as `float`s, so that
   /// each sum is rounded once. They need room of their own, so a piece goes round at a time.
-  void reduce_scatter_widened(const Operation& operation) {
+  void reduce_scatter_widened(const Operation& operation, Shards shards) {
     constexpr std::size_t narrow_bytes = piece_bytes / 2;
+    std::size_t longest = 0;
+    for (int place = 0; place < ring_.size(); ++place)
+      longest = std::max(longest, shards(place).size());
     const Widening& widening = *operation.widening;
     std::span<std::byte> sums = scratch_.as<std::byte>().first(piece_bytes);
     std::span<std::byte> spare = scratch_.as<std::byte>().last(piece_bytes);
-    for (std::size_t done = 0; done < operation.shard(0, supervisor_->size()).size();
-         done += narrow_bytes) {
+    for (std::size_t done = 0; done < longest; done += narrow_bytes) {
       const auto piece = [&](int distance) {
-        return window(shard(operation, distance), done, narrow_bytes);
+        return window(shards(neighbour(distance)), done, narrow_bytes);
       };
       const auto pair = [](void* to, const void* from, std::span<std::byte> narrow) {
         return Segments::of(to, from, std::ssize(narrow) / 2);
       };
-      for (int hop = 1; hop < supervisor_->size(); ++hop) {
+      for (int hop = 1; hop < ring_.size(); ++hop) {
         const std::span<std::byte> own = piece(-hop - 1);
         if (hop == 1) {
           pass_on(piece(-1), spare.first(own.size()));
@@ -130,9 +132,9 @@ class RingTransport {
     }
   }
 
-  void all_gather(const Operation& operation) {
-    for (int hop = 1; hop < supervisor_->size(); ++hop) {
-      pass_on(shard(operation, 1 - hop), shard(operation, -hop));
+  void all_gather(Shards shards) {
+    for (int hop = 1; hop < ring_.size(); ++hop) {
+      pass_on(shards(neighbour(1 - hop)), shards(neighbour(-hop)));
     }
   }
 
@@ -140,15 +142,16 @@ class RingTransport {
   void broadcast(const Operation& operation) {
     for (std::size_t done = 0; done < operation.data.size(); done += piece_bytes) {
       const std::span<std::byte> piece = window(operation.data, done, piece_bytes);
-      if (supervisor_->rank() != operation.call.root) receive_all(*supervisor_, previous_, piece);
-      if (next_.peer != operation.call.root) start_sending(piece).finish();
+      if (ring_.own != operation.root) receive_all(*supervisor_, previous_, piece);
+      if (neighbour(1) != operation.root) start_sending(piece).finish();
     }
   }
 
   Supervisor* supervisor_;
+  Group ring_;
   Link next_;
   Link previous_;
-  Memory scratch_ = allocate_on_host(2 * piece_bytes);
+  Memory scratch_;
   std::int64_t bytes_sent_ = 0;
 };
 

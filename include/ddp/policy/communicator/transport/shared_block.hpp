@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/posix/mapping.hpp"
@@ -13,11 +14,12 @@
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/together.hpp"
+#include "ddp/world/topology.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
-/// Zeroed memory with an equal part for each rank, all of which every rank can reach.
+/// Zeroed memory with an equal part for each rank of a machine, all of which each can reach.
 struct SharedBlock {
   std::shared_ptr<std::byte> start;
   /// From one rank's part to the next.
@@ -28,24 +30,25 @@ struct SharedBlock {
   }
 };
 
-/// Collective. Rank 0 makes the file, and each rank reserves its own part, so that those pages
-/// are near the core that will use them most.
-inline SharedBlock share_memory(World& world, std::size_t bytes) {
+/// Collective over the world, for a block on each machine. The first of `machine`'s ranks makes the
+/// file, and each reserves its own part, so that those pages are near the core that will use them
+/// most.
+inline SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes) {
   const Call call{.name = "allocate", .count = static_cast<std::int64_t>(bytes)};
-  const auto ranks = static_cast<std::size_t>(world.size());
+  const std::size_t ranks = machine.ranks.size();
   const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1), page_bytes());
 
   std::optional<MemoryFile> file;
-  const std::string path = world.broadcast(make_together(world, call, [&] {
+  const std::vector<std::string> paths = world.all_gather(make_together(world, call, [&] {
     if (stride > physical_memory_bytes() / ranks) {
       throw_error("cannot reserve ", bytes, " bytes of shared memory for each of ", ranks,
                   " ranks: this machine has ", physical_memory_bytes());
     }
-    return world.rank() == 0 ? file.emplace(MemoryFile::create(stride * ranks)).path() : "";
+    return machine.own == 0 ? file.emplace(MemoryFile::create(stride * ranks)).path() : "";
   }));
   return make_together(world, call, [&] {
-    const MemoryFile own = MemoryFile::open(path);
-    own.reserve(stride * static_cast<std::size_t>(world.rank()), stride);
+    const MemoryFile own = MemoryFile::open(paths[static_cast<std::size_t>(machine.rank_at(0))]);
+    own.reserve(stride * static_cast<std::size_t>(machine.own), stride);
     return SharedBlock{own.map(), stride};
   });
 }

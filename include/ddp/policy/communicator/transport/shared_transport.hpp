@@ -4,14 +4,17 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/transport/mailboxes.hpp"
 #include "ddp/policy/communicator/transport/operation.hpp"
 #include "ddp/policy/communicator/transport/shared_block.hpp"
 #include "ddp/world/supervisor.hpp"
+#include "ddp/world/topology.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -23,21 +26,26 @@ namespace ddp::detail {
 /// piece by piece.
 class SharedTransport {
  public:
-  explicit SharedTransport(World& world)
+  /// Collective over the world. From here on, ranks are known by their places in `machine`.
+  SharedTransport(World& world, Group machine)
       : world_{&world},
-        rank_{world.rank()},
-        ranks_{world.size()},
-        mailboxes_{world},
+        machine_{std::move(machine)},
+        rank_{machine_.own},
+        ranks_{machine_.size()},
+        mailboxes_{world, machine_},
         copies_(static_cast<std::size_t>(ranks_)) {}
 
+  explicit SharedTransport(World& world) : SharedTransport{world, whole_world(world)} {}
+
   Memory allocate(std::size_t bytes) {
-    const SharedBlock block = share_memory(*world_, bytes);
+    const SharedBlock block = share_memory(*world_, machine_, bytes);
     std::erase_if(allocations_, [](const Allocation& old) { return old.owner.expired(); });
     allocations_.push_back({next_id_++, block.start, block.part(rank_), block.stride});
     return {{block.start, block.part(rank_)}, bytes};
   }
 
   void run(const Operation& operation) {
+    if (ranks_ == 1) return;
     const bool is_small = operation.data.size() * copies_.size() <= small_bytes;
     const Allocation* block = is_small ? nullptr : allocation_holding(operation.data);
     const SharedLocation location =
@@ -52,7 +60,7 @@ class SharedTransport {
     bool is_shared = block != nullptr;
     for (int rank = 0; rank < ranks_; ++rank) {
       const Mailboxes::Box& peer = mailboxes_.inbox(rank);
-      supervisor_of(*world_).expect_same(operation.call, rank, peer.call);
+      supervisor_of(*world_).expect_same(operation.call, machine_.rank_at(rank), peer.call);
       is_shared = is_shared && peer.location == location;
     }
 
@@ -82,6 +90,14 @@ class SharedTransport {
     }
   };
 
+  static Group whole_world(World& world) {
+    if (const Topology& topology = supervisor_of(world).topology(); topology.hosts.size() > 1) {
+      throw CommonError{concat("ddp::SharedMemory needs all ranks on one machine, but the job has ",
+                               topology.hosts.size(), "; use ddp::Host")};
+    }
+    return Group::of_all(world.rank(), world.size());
+  }
+
   [[nodiscard]] const Allocation* allocation_holding(std::span<const std::byte> data) const {
     for (const Allocation& block : allocations_) {
       const std::size_t offset = block.offset_of(data);
@@ -108,7 +124,7 @@ class SharedTransport {
   /// A broadcast or an all-gather, when `copies_` point at each rank's whole array.
   void read_copies(const Operation& operation) {
     for (int rank = 0; rank < ranks_; ++rank) {
-      if (rank == rank_ || (operation.is_broadcast() && rank != operation.call.root)) continue;
+      if (rank == rank_ || (operation.is_broadcast() && rank != operation.root)) continue;
       const auto part = operation.is_broadcast() ? operation.data : operation.shard(rank, ranks_);
       copy_bytes({copy_of(rank) + operation.offset_of(part), part.size()}, part.data());
     }
@@ -167,7 +183,7 @@ class SharedTransport {
   }
 
   void broadcast_in_pieces(const Operation& operation) {
-    const int root = operation.call.root;
+    const int root = operation.root;
     for (std::size_t done = 0; done < operation.data.size(); done += Mailboxes::payload_bytes) {
       const auto piece = window(operation.data, done, Mailboxes::payload_bytes);
       if (rank_ == root) copy_bytes(piece, mailboxes_.outbox().payload.data());
@@ -185,6 +201,7 @@ class SharedTransport {
   }
 
   World* world_;
+  Group machine_;
   int rank_;
   int ranks_;
   Mailboxes mailboxes_;

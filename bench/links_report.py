@@ -1,0 +1,74 @@
+"""Sets the links so that the gradients take as long as the backward pass, and measures on them."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+
+from bench.report import Command, positive
+
+HOSTS = ("a", "b")
+DDP: Command = ["bazel-bin/bench/across_hosts"]
+PYTORCH: Command = [sys.executable, "-m", "bench.peers.pytorch_across_hosts"]
+# What each of two ranks sends in an all-reduce.
+GRADIENT_BITS = 8 * 1024**2 * 32
+
+
+def seconds_of(program: Command, *works: str) -> list[float]:
+    """Runs a rank on each host, each with a core of its own."""
+    job = {"WORLD_SIZE": "2", "MASTER_ADDR": "10.1.0.1", "MASTER_PORT": "29500"}
+    job |= {"DDP_SECRET": "sesame", "GLOO_SOCKET_IFNAME": "eth0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    cores = sorted(os.sched_getaffinity(0))
+    ranks = [
+        subprocess.Popen(
+            ["ip", "netns", "exec", host, "taskset", "-c", str(cores[rank]), *program, *works],
+            env={**os.environ, **job, "RANK": str(rank)},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for rank, host in enumerate(HOSTS)
+    ]
+    outputs = [rank.communicate()[0] for rank in ranks]
+    if any(rank.returncode != 0 for rank in ranks):
+        sys.exit(f"{' '.join(program)} failed")
+    return [float(line) for line in outputs[0].split()]
+
+
+def limit_links(bits_per_second: float) -> None:
+    bucket = ["rate", f"{bits_per_second:.0f}bit", "burst", "256kb", "latency", "50ms"]
+    for host in HOSTS:
+        subprocess.run(["tc", "-n", host, "qdisc", "replace", "dev", "eth0", "root", "tbf", *bucket], check=True)
+
+
+def measure(rate: float) -> dict[str, float]:
+    backward, reducing, step, serial = seconds_of(DDP, "backward", "all_reduce", "step", "step_without_overlap")
+    gloo_reducing, pytorch_step = seconds_of(PYTORCH, "all_reduce", "step")
+    return {
+        "The backward pass, ms": backward * 1e3,
+        "The all-reduce, ms": reducing * 1e3,
+        "The ring's share of the link's rate, %": GRADIENT_BITS / reducing / rate * 100,
+        "Gloo's share of it, %": GRADIENT_BITS / gloo_reducing / rate * 100,
+        "A step without `ready`, ms": serial * 1e3,
+        "A step, ms": step * 1e3,
+        "Hidden, of the shorter of the first two, %": (serial - step) / min(backward, reducing) * 100,
+        "PyTorch DDP's step, ms": pytorch_step * 1e3,
+        "Its ratio to ddp's, %": pytorch_step / step * 100,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/links", description=__doc__)
+    parser.add_argument("--repeats", type=positive, default=3, help="[3]")
+    repeats = parser.parse_args().repeats
+    rate = GRADIENT_BITS / seconds_of(DDP, "backward")[0]
+    limit_links(rate)
+    runs = [measure(rate) for _ in range(repeats)]
+    print(f"| At {rate / 1e6:.0f} Mbit/s | Median (range) |\n| --- | --- |")
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        print(f"| {name} | {statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f}) |")
+
+
+if __name__ == "__main__":
+    main()

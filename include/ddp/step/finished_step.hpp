@@ -1,0 +1,44 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/step/step_report.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp {
+
+/// Where one rank's time went, from the end of a step to the end of the next.
+struct StepTimes {
+  /// Outside the trainer: loading data, logging, evaluating.
+  std::chrono::duration<double> outside{};
+  /// In closures, and on CUDA until the GPU has caught up with them.
+  std::chrono::duration<double> compute{};
+  /// For other ranks and the network, in any call. On CUDA the update's kernels count here too.
+  std::chrono::duration<double> waiting{};
+  /// The norm and the optimizer.
+  std::chrono::duration<double> update{};
+};
+
+struct TensorChecksum {
+  std::string_view name;
+  std::uint32_t crc32c = 0;
+};
+
+/// What an observer is told after each step. It is valid during that call.
+struct FinishedStep {  // NOLINT(cppcoreguidelines-pro-type-member-init): only a trainer makes one.
+  World& world;        // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  /// The trainer's `steps()`, which counts this one if it updated.
+  std::int64_t steps;
+  StepReport report;
+  /// This rank's.
+  StepTimes times;
+  /// Reads this rank's copy of every parameter. Under `Zero3` there are no copies, and it gives
+  /// none.
+  detail::FunctionRef<std::vector<TensorChecksum>()> checksums;
+};
+
+}  // namespace ddp

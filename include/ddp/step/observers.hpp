@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstddef>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "ddp/detail/meta.hpp"
+#include "ddp/detail/timesheet.hpp"
+#include "ddp/policy/observer/concept.hpp"
+#include "ddp/policy/selection.hpp"
+#include "ddp/step/finished_step.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// Cuts a thread's timesheet into steps.
+class StepTimer {
+ public:
+  /// Since the last call. A step that follows a move to another thread counts as none.
+  StepTimes lap() {
+    Timesheet& sheet = Timesheet::of_this_thread();
+    const Timesheet::Totals before = std::exchange(totals_, sheet.totals());
+    if (std::exchange(thread_, std::this_thread::get_id()) != std::this_thread::get_id()) return {};
+    const auto spent = [&](Activity activity) {
+      const auto index = static_cast<std::size_t>(activity);
+      return totals_[index] - before[index];
+    };
+    return {spent(Activity::outside), spent(Activity::compute), spent(Activity::waiting),
+            spent(Activity::update)};
+  }
+
+ private:
+  std::thread::id thread_;
+  Timesheet::Totals totals_{};
+};
+
+template <class List>
+class Observers;
+
+/// A trainer's observers.
+template <Observer... Watchers>
+class Observers<TypeList<Watchers...>> {
+ public:
+  static constexpr bool are_any = sizeof...(Watchers) > 0;
+
+  /// See `take_policy`.
+  template <class... Given>
+  static Observers take([[maybe_unused]] World& world, [[maybe_unused]] Given&... given) {
+    return Observers{std::tuple<Watchers...>{take_policy<Watchers, Given...>(world, given...)...}};
+  }
+
+  /// The first step's time counts from here.
+  void start() {
+    if constexpr (are_any) timer_.lap();
+  }
+
+  void tell(FinishedStep step) {
+    step.times = timer_.lap();
+    (std::get<Watchers>(watchers_).after_step(std::as_const(step)), ...);
+  }
+
+  template <OneOf<Watchers...> Watcher>
+  [[nodiscard]] Watcher& get() {
+    return std::get<Watcher>(watchers_);
+  }
+
+ private:
+  explicit Observers(std::tuple<Watchers...> watchers) : watchers_{std::move(watchers)} {}
+
+  std::tuple<Watchers...> watchers_;
+  StepTimer timer_;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,67 @@
+// What the real launchers start: `job STEPS [OPTION...]`. Its gradients are whole numbers, so its
+// weights have the same bits however its ranks are arranged.
+#include <signal.h>  // NOLINT(modernize-deprecated-headers): <csignal> need not declare POSIX.
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <iostream>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+namespace {
+
+struct Model {
+  ddp::Parameter<float> w{{250'000}};
+  void visit_parameters(auto&& visit) { visit("w", w); }
+};
+
+void train(ddp::World& world, std::int64_t steps, const std::function<void()>& after_first_step) {
+  Model model;
+  ddp::Trainer trainer{model, world, ddp::ReplicaCheck{.every_steps = 5}};
+  ddp::Sampler sampler{world, {.samples = 1000, .global_batch = 24}};
+  while (trainer.steps() < steps) {
+    const std::vector<std::int64_t> ids = sampler.next();
+    trainer.step([&](ddp::Backward& /*pass*/) {
+      for (const std::int64_t id : ids) {
+        for (std::int64_t i = id; float& gradient : model.w.grad())
+          gradient += static_cast<float>(i++ % 7 - 3);
+      }
+      return ddp::Loss{.count = ids.size()};
+    });
+    if (trainer.steps() == 1) after_first_step();
+  }
+  const int machines = world.sum(world.local_rank() == 0 ? 1 : 0);
+  const std::span<const float> weights = model.w.value();
+  const std::size_t hash = std::hash<std::string_view>{}(
+      {reinterpret_cast<const char*>(weights.data()), weights.size_bytes()});
+  if (world.rank() == 0) {
+    std::cout << ddp::detail::concat("ranks ", world.size(), ", machines ", machines, ", restarts ",
+                                     world.restarts(), ", weights ", hash, "\n")
+              << std::flush;
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const auto has = [&](std::string_view option) {
+    return std::ranges::count(arguments, option) > 0;
+  };
+  const std::chrono::seconds timeout{has("impatient") ? 3 : 60};
+  return ddp::launch({.ranks = 3, .timeout = timeout}, [&](ddp::World& world) {
+    train(world, std::stoll(arguments.at(0)), [&] {
+      if (has("announce") && world.rank() == 0) std::cout << "running\n" << std::flush;
+      if (has("die_once") && world.rank() == 1 && world.restarts() == 0)
+        ::kill(::getpid(), SIGKILL);
+    });
+  });
+}

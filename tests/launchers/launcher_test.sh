@@ -1,0 +1,54 @@
+#!/usr/bin/env bash
+# launcher_test.sh JOB KIND LAUNCHER: under a real launcher, the job gets the weights that it gets alone.
+set -euo pipefail
+
+job=$1 kind=$2 launcher=$3
+export HOME=$TEST_TMPDIR DDP_SECRET=sesame
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+port=$((10000 + RANDOM % 9000))
+short=$("$job" 6) long=$("$job" 40)
+
+# expect RANKS MACHINES RESTARTS REFERENCE COMMAND...
+expect() {
+  local wanted="ranks $1, machines $2, restarts $3, weights ${4##* }" output
+  output=$("${@:5}") && [[ $output == "$wanted" ]] && return
+  echo "${*:5}: wanted '$wanted', got '$output'" >&2
+  return 1
+}
+
+# Two jobs at the same time, which would not get their own weights if they mixed.
+expect_two_jobs() {
+  expect 2 1 0 "$long" "$@" "$job" 40 &
+  expect 2 1 0 "$short" "$@" "$job" 6
+  wait $!
+}
+
+test_variables() {
+  local rank others=()
+  export WORLD_SIZE=4 MASTER_ADDR=localhost MASTER_PORT=$port
+  for rank in 1 2 3; do
+    RANK=$rank DDP_HOST_NAME=b "$job" 6 &
+    others+=($!)
+  done
+  expect 4 2 0 "$short" "$launcher" RANK=0 DDP_HOST_NAME=a "$job" 6
+  for rank in "${others[@]}"; do wait "$rank"; done
+}
+
+test_torchrun() {
+  local run=("$launcher" --no-python --master-addr 127.0.0.1 --master-port "$port")
+  expect 4 1 1 "$short" "${run[@]}" --nproc-per-node 4 --max-restarts 1 "$job" 6 die_once
+  run+=(--nnodes 2 --nproc-per-node 2)
+  DDP_HOST_NAME=b "${run[@]}" --node-rank 1 "$job" 6 &
+  expect 4 2 0 "$short" env DDP_HOST_NAME=a "${run[@]}" --node-rank 0 "$job" 6
+  wait $!
+}
+
+test_open_mpi() {
+  expect 4 1 0 "$short" "$launcher" -n 4 "$job" 6
+  expect_two_jobs "$launcher" -n 2
+  ! "$launcher" -n 3 "$job" 6 die_once
+}
+
+test_mpich() { test_open_mpi; }
+
+"test_$kind"

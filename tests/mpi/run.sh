@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# run.sh MPIRUN mpi|huge CASES EXAMPLE. A process can start MPI once, so each suite is a job.
+set -euo pipefail
+
+mpirun=$1 cases=$3 example=$4
+export HOME=$TEST_TMPDIR DDP_SECRET=sesame
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+
+# suite NAME [RANKS]: under mpirun, if ranks are given. A suite without a case fails.
+suite() {
+  local output status=0
+  output=$(${2:+"$mpirun" -n "$2"} "$cases" "--test-suite=$1" 2>&1) || status=$?
+  echo "$output"
+  ((status == 0)) && ! grep -qE 'test cases: +0 ' <<<"$output"
+}
+
+if [[ $2 == huge ]]; then
+  suite huge 2
+  exit
+fi
+
+suite "started by ddp" 3
+suite "started for one thread" 3 | grep -F "started without MPI_THREAD_MULTIPLE"
+suite "without mpirun"
+"$mpirun" -n 2 "$example"
+
+# The survivors must leave MPI's call, and must not wait in MPI_Finalize.
+if output=$(suite "a rank fails" 3); then exit 1; fi
+grep -E "survivor: rank 1 on host .* failed: no luck" <<<"$output"

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ddp/world/cluster/environment.hpp"
+#include "ddp/world/options.hpp"
+
+#include "tests/support/ranks.hpp"
+
+namespace test {
+
+/// The environments of a job on loopback, with a name of its own. Each letter of `hosts` is a rank,
+/// on the make-believe machine of that name.
+std::vector<ddp::detail::JobEnvironment> job_on(std::string_view hosts);
+
+/// Joins each environment on a thread, and runs `body`. Returns each one's error, or "no error".
+std::vector<std::string> errors_of(const std::vector<ddp::detail::JobEnvironment>& job,
+                                   const Rank& body, const ddp::LaunchOptions& options = {});
+
+/// Checks that no rank fails.
+void on_hosts(std::string_view hosts, const Rank& body);
+
+}  // namespace test

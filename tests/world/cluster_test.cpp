@@ -1,0 +1,304 @@
+// Joining a job that a launcher has started. Threads on loopback stand for its processes and
+// machines.
+#include "tests/support/cluster.hpp"
+
+#include <signal.h>  // NOLINT(modernize-deprecated-headers): <csignal> need not declare POSIX.
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstring>
+#include <initializer_list>
+#include <map>
+#include <optional>
+#include <random>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <doctest/doctest.h>
+
+#include "ddp/detail/posix/child_process.hpp"
+#include "ddp/detail/posix/tcp.hpp"
+#include "ddp/detail/sha256.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/world/cluster/environment.hpp"
+#include "ddp/world/cluster/join.hpp"
+#include "ddp/world/world.hpp"
+
+#include "tests/fuzz/parsers.hpp"
+#include "tests/support/checks.hpp"
+#include "tests/support/files.hpp"
+
+namespace {
+
+namespace detail = ddp::detail;
+using namespace std::chrono_literals;
+using detail::JobEnvironment;
+using test::check_mentions;
+using Variables = std::map<std::string, std::string>;
+using Job = std::vector<JobEnvironment>;
+
+std::string hex(const detail::Digest& digest) {
+  std::string text;
+  for (const std::byte byte : digest)
+    detail::append_hex(text, std::to_integer<unsigned char>(byte));
+  return text;
+}
+
+TEST_CASE("SHA-256 and HMAC have the values of FIPS 180-4 and RFC 4231") {
+  CHECK(hex(detail::sha256("abc")) ==
+        "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+  CHECK(hex(detail::sha256("abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq")) ==
+        "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
+  detail::Digest key{};
+  std::memcpy(key.data(), "Jefe", 4);
+  const std::string_view message = "what do ya want for nothing?";
+  CHECK(hex(detail::hmac(key, {std::as_bytes(std::span{message})})) ==
+        "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
+}
+
+std::optional<JobEnvironment> job_in(Variables variables, const Variables& outer = {}) {
+  variables.insert(outer.begin(), outer.end());
+  return detail::EnvironmentReader{[&](const char* name) {
+           return variables.contains(name) ? variables[name].c_str() : nullptr;
+         }}
+      .read();
+}
+
+/// "rank/size at address", or "none".
+std::string place_in(const Variables& variables, const Variables& outer = {}) {
+  const std::optional<JobEnvironment> job = job_in(variables, outer);
+  return job ? detail::concat(job->rank, "/", job->size, " at ", job->address) : "none";
+}
+
+TEST_CASE("the innermost launcher counts, and a batch script or a shell is none") {
+  const Variables batch{{"SLURM_JOB_ID", "7"},
+                        {"SLURM_PROCID", "0"},
+                        {"SLURM_NTASKS", "8"},
+                        {"SLURM_JOB_NODELIST", "gpu[06-09]"}};
+  Variables step{{"SLURM_PROCID", "3"},
+                 {"SLURM_STEP_NUM_TASKS", "4"},
+                 {"SLURM_STEP_NUM_NODES", "2"},
+                 {"SLURM_STEP_NODELIST", "gpu[08-09]"}};
+  step.insert(batch.begin(), batch.end());
+  CHECK(place_in({}) == "none");
+  CHECK(place_in({{"WORLD_SIZE", "8"}}, batch) == "none");
+  CHECK(place_in({{"SLURM_STEP_NUM_TASKS", "1"}, {"SLURM_PTY_PORT", "1"}}, batch) == "none");
+  CHECK(place_in(step) == "3/4 at gpu08");
+  CHECK(place_in({{"MASTER_ADDR", "head"}}, step) == "3/4 at head");
+  CHECK(place_in({{"SLURM_STEP_NUM_NODES", "1"}}, step) == "3/4 at ");
+  CHECK(place_in({{"PMI_RANK", "3"}, {"PMI_SIZE", "4"}}, step) == "3/4 at gpu08");
+  CHECK(place_in(
+            {{"PMI_RANK", "5"}, {"PMI_SIZE", "6"}, {"MPI_LOCALNRANKS", "2"}, {"MASTER_PORT", "9"}},
+            step) == "5/6 at gpu06");
+  CHECK(place_in(
+            {{"OMPI_COMM_WORLD_RANK", "5"}, {"OMPI_COMM_WORLD_SIZE", "6"}, {"PMIX_NAMESPACE", "n"}},
+            step) == "5/6 at gpu06");
+  CHECK(
+      place_in({{"RANK", "9"}, {"WORLD_SIZE", "16"}, {"MASTER_ADDR", "::1"}, {"MASTER_PORT", "9"}},
+               step) == "9/16 at ::1");
+  CHECK(detail::first_host_of("rack-a[07,12-14]n[1-2]-ib,b3") == "rack-a07n1-ib");
+  CHECK(detail::first_host_of("a-1,b[2-3]") == "a-1");
+}
+
+TEST_CASE("a wrong or missing variable is named") {
+  const Variables sound{
+      {"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "9"}};
+  const auto error_with = [&](const char* name, const char* value) {
+    return test::error_of([&] { job_in({{name, value}}, sound); });
+  };
+  check_mentions(error_with("RANK", "2"), {"RANK must be a number from 0 to 1, not '2'"});
+  check_mentions(error_with("WORLD_SIZE", "2 "), {"WORLD_SIZE must be"});
+  check_mentions(error_with("MASTER_PORT", "70000"), {"MASTER_PORT must be"});
+  check_mentions(error_with("MASTER_PORT", ""), {"set MASTER_PORT"});
+  check_mentions(error_with("MASTER_ADDR", ""), {"set MASTER_ADDR"});
+}
+
+void add_ranks(ddp::World& world) {
+  const int sum = world.sum(world.rank());
+  CHECK(sum == world.size() * (world.size() - 1) / 2);
+}
+
+void check_all_mention(const std::vector<std::string>& errors,
+                       std::initializer_list<std::string_view> parts) {
+  for (const std::string& error : errors) check_mentions(error, parts);
+}
+
+detail::Port port_of(const detail::FileDescriptor& listener) {
+  return detail::SocketAddress::of(listener).value_or(detail::SocketAddress{}).port;
+}
+
+TEST_CASE(
+    "the ranks meet though something else listens on MASTER_PORT, unless the job has no name") {
+  const detail::FileDescriptor agent = detail::try_to_listen({});
+  Job job;
+  for (const char* rank : {"0", "1", "2"}) {
+    job.push_back(job_in({{"RANK", rank},
+                          {"WORLD_SIZE", "3"},
+                          {"MASTER_ADDR", "localhost"},
+                          {"MASTER_PORT", std::to_string(port_of(agent))},
+                          {"TORCHELASTIC_USE_AGENT_STORE", "True"}})
+                      .value_or(JobEnvironment{}));
+  }
+  const test::CapturedErrors warnings;
+  check_all_mention(test::errors_of(job, add_ranks), {"no error"});
+  CHECK(!detail::accept_next(agent).is_open());
+  check_mentions(warnings.text(), {"DDP_SECRET is not set"});
+
+  for (JobEnvironment& rank : job) rank.is_port_held = false;
+  check_all_mention(test::errors_of(job, add_ranks), {"no error"});
+  job.front().id.clear();
+  check_all_mention(test::errors_of({job.front()}, add_ranks), {"choose another MASTER_PORT"});
+}
+
+TEST_CASE("two jobs, and two attempts at one, do not mix on the same port") {
+  const detail::FileDescriptor agent = detail::try_to_listen({});
+  Job all;
+  for (const auto& [run, restarts] : {std::pair{"none", "0"}, {"none", "1"}, {"other", "2"}}) {
+    for (const char* rank : {"2", "1", "0"}) {
+      all.push_back(job_in({{"RANK", rank},
+                            {"WORLD_SIZE", "3"},
+                            {"LOCAL_WORLD_SIZE", "3"},
+                            {"MASTER_PORT", std::to_string(port_of(agent))},
+                            {"DDP_SECRET", "s"},
+                            {"TORCHELASTIC_RUN_ID", run},
+                            {"TORCHELASTIC_RESTART_COUNT", restarts}})
+                        .value_or(JobEnvironment{}));
+    }
+  }
+  check_all_mention(test::errors_of(all,
+                                    [](ddp::World& world) {
+                                      CHECK(world.all_gather(world.restarts()) ==
+                                            std::vector<int>(3, world.restarts()));
+                                    }),
+                    {"no error"});
+}
+
+TEST_CASE("an absent rank is named on every rank") {
+  Job job = test::job_on("abc");
+  job.pop_back();
+  check_all_mention(test::errors_of(job, add_ranks, {.timeout = 1500ms}),
+                    {"rank 2 has not come", "1.5 s"});
+  check_all_mention(test::errors_of({job.back()}, add_ranks, {.timeout = 50ms}),
+                    {"rank 0 has not answered at 'localhost', ports"});
+}
+
+TEST_CASE("ranks that disagree about the job are told so") {
+  Job job = test::job_on("ab");
+  job[1].size = 3;
+  check_mentions(test::errors_of(job, add_ranks, {.timeout = 1s}).front(),
+                 {"world size of 2", "rank 1 on host b has 3"});
+  job = test::job_on("abc");
+  job[2].rank = 1;
+  check_mentions(test::errors_of(job, add_ranks, {.timeout = 1s}).front(),
+                 {"has the rank of a process on host"});
+  job = test::job_on("ab");
+  job[1].secret = "open barley";
+  const std::vector<std::string> errors = test::errors_of(job, add_ranks, {.timeout = 1s});
+  check_mentions(errors[0], {"rank 1 has not come"});
+  check_mentions(errors[1], {"DDP_SECRET must be the same"});
+  job[0].interface = "absent0";
+  check_all_mention(test::errors_of({job[0]}, add_ranks),
+                    {"no network interface 'absent0'", "'lo'"});
+}
+
+TEST_CASE("a job runs over IPv6") {
+  const std::vector<detail::SocketAddress> loopback = detail::resolve("::1");
+  if (loopback.empty() || !detail::try_to_listen(loopback.front()).is_open()) {
+    MESSAGE("skipped: this machine has no IPv6");
+    return;
+  }
+  Job job = test::job_on("ab");
+  for (JobEnvironment& rank : job) rank.address = "[::1]";
+  check_all_mention(test::errors_of(job,
+                                    [](ddp::World& world) {
+                                      CHECK(detail::supervisor_of(world).topology().address ==
+                                            detail::resolve("::1").front());
+                                    }),
+                    {"no error"});
+}
+
+TEST_CASE("a gate drops garbage, floods, silence and replays, and still lets its own in") {
+  detail::FileDescriptor listener = detail::try_to_listen({});
+  const std::array address{detail::SocketAddress{}.at(port_of(listener))};
+  const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
+  detail::Gate gate{std::move(listener), credentials};
+  const auto is_dropped_after = [&](std::span<const std::byte> bytes) {
+    const detail::FileDescriptor stranger = detail::connect_to(address.front());
+    for (std::array<std::byte, 256> ignored{}; detail::receive_some(stranger, ignored);
+         bytes = bytes.subspan(detail::send_some(stranger, bytes).value_or(0))) {
+      if (!gate.admit().empty()) return false;
+    }
+    return true;
+  };
+  CHECK(is_dropped_after(std::vector<std::byte>(1U << 22U, std::byte{0xff})));
+  CHECK(is_dropped_after(detail::bytes_of(
+      detail::Response::to(detail::Challenge::from(credentials), {}, credentials))));
+
+  std::vector<detail::FileDescriptor> silent;
+  while (silent.size() < detail::Gate::max_pending + 20) {
+    silent.push_back(detail::connect_to(address.front()));
+    CHECK(gate.admit().empty());
+  }
+  std::vector<pollfd> watched;
+  gate.add_conditions(watched);
+  CHECK(watched.size() <= detail::Gate::max_pending + 1);
+
+  std::vector<int> admitted;
+  for (detail::Caller caller{address, {.rank = 5}, credentials}; !caller.advance().is_open();) {
+    for (const detail::Gate::Arrival& arrival : gate.admit())
+      admitted.push_back(arrival.introduction.rank);
+  }
+  CHECK(admitted == std::vector{5});
+}
+
+TEST_CASE("a caller does not trust a listener that cannot prove the secret") {
+  const detail::FileDescriptor listener = detail::try_to_listen({});
+  const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
+  detail::Caller caller{std::array{detail::SocketAddress{}.at(port_of(listener))}, {}, credentials};
+  detail::FileDescriptor impostor;
+  while (!impostor.is_open()) impostor = detail::accept_next(listener);
+  detail::send_some(impostor, detail::bytes_of(detail::Challenge::from(credentials)));
+  detail::send_some(impostor, detail::Digest{});
+  bool was_fooled = false;
+  while (!was_fooled && !caller.was_refused()) was_fooled = caller.advance().is_open();
+  CHECK(!was_fooled);
+}
+
+TEST_CASE("a dead or a frozen rank is named with its host, and with every rank's last call") {
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    Job job = test::job_on("aabc");
+    const ddp::LaunchOptions options{.timeout = signal == SIGKILL ? 1h : 2s};
+    const auto body = [&](ddp::World& world) {
+      world.barrier();
+      if (world.rank() == 2) static_cast<void>(::raise(signal));
+      add_ranks(world);
+    };
+    const detail::ChildProcess victim{
+        [&] { return static_cast<int>(test::errors_of({job[2]}, body, options).size()); }};
+    job.erase(job.begin() + 2);
+    const std::vector<std::string> errors = test::errors_of(job, body, options);
+    check_all_mention(errors, {signal == SIGKILL ? "rank 2 on host b died"
+                                                 : "rank 2 on host b has been silent for 2 s",
+                               "its last call was"});
+    if (signal == SIGSTOP)
+      check_all_mention(errors, {"ranks 0-1, 3 were in sum(1 x int32) (call 2)"});
+  }
+}
+
+TEST_CASE("the wire's checks hold on noise") {
+  std::mt19937 random{1};  // NOLINT(cert-msc32-c, cert-msc51-cpp)
+  int rosters = 0;
+  for (int trial = 0; trial < 2000; ++trial) {
+    std::string bytes(random() % 1500, '\0');
+    for (char& byte : bytes) byte = static_cast<char>(random() % 40 == 0 ? random() % 3 : 0);
+    rosters += test::fuzz_wire(bytes) ? 1 : 0;
+  }
+  CHECK(rosters > 0);
+}
+
+}  // namespace
