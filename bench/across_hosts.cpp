@@ -41,7 +41,7 @@ class Mlp {
   void backward(ddp::Backward* pass) {
     error_ = signals_.back();
     for (std::size_t i = depth; i-- > 0;) {
-      masked_ = (signals_[i + 1].array() > 0).select(error_, 0);
+      masked_ = error_.array() * (signals_[i + 1].array() > 0).cast<float>();
       matrix(layers_[i].grad()).noalias() += masked_ * signals_[i].transpose();
       if (pass != nullptr) pass->ready(layers_[i]);
       if (i > 0) error_.noalias() = matrix(layers_[i].value()).transpose() * masked_;
@@ -77,14 +77,17 @@ void measure(ddp::World& world, std::span<char*> names) {
       {"step", [&] { step(true); }},
       {"step_without_overlap", [&] { step(false); }}};
   model.forward();
-  for (const char* name : names) {
-    const double seconds = bench::median_of_trials(
-        [&] {
-          world.barrier();
-          return world.max(bench::seconds_of(works.at(name)));
-        },
-        7);
-    if (world.rank() == 0) std::cout << seconds << '\n';
+  // The works take turns, since the machine's speed drifts.
+  std::vector<std::vector<double>> results(names.size());
+  for (int trial = 0; trial < 10; ++trial) {
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      world.barrier();
+      const double seconds = world.max(bench::seconds_of(works.at(names[i])));
+      if (trial > 0) results[i].push_back(seconds);
+    }
+  }
+  for (const std::vector<double>& times : results) {
+    if (world.rank() == 0) std::cout << bench::median_of(times) << '\n';
   }
 }
 

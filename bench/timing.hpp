@@ -14,14 +14,18 @@ double seconds_of(const auto& work) {
   return std::chrono::duration<double>{std::chrono::steady_clock::now() - start}.count();
 }
 
+inline double median_of(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
 /// The median result of `trial()`, after a few trials to warm up. bench/peers/pytorch.py does
 /// alike.
 double median_of_trials(const auto& trial, std::size_t trials = 21) {
   for (std::size_t i = 0; i <= trials / 10; ++i) trial();
   std::vector<double> results(trials);
   std::ranges::generate(results, trial);
-  std::ranges::sort(results);
-  return results[trials / 2];
+  return median_of(results);
 }
 
 }  // namespace bench

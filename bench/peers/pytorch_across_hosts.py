@@ -31,7 +31,7 @@ def main() -> None:
         "step": step,
     }
     for name in sys.argv[1:]:
-        seconds = median_seconds(lambda: None, works[name], trials=7)
+        seconds = median_seconds(lambda: None, works[name], trials=9)
         if dist.get_rank() == 0:
             print(seconds)
     dist.barrier()

@@ -128,28 +128,34 @@ template <class Numbers>
 constexpr std::array by_sharding{train<Numbers, ddp::Replicated>, train<Numbers, ddp::Zero1>,
                                  train<Numbers, ddp::Zero2>, train<Numbers, ddp::Zero3>};
 
+/// Refuses sizes that would end in the kernel killing a rank.
+void require_memory(const Flags& flags, const ddp::World& world) {
+  const double machine =
+      static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
+  // Each rank draws all the weights before they are sharded, so those are whole even under Zero3.
+  const std::int64_t weight = static_cast<Precision>(flags.precision) == Precision::fp32 ? 4 : 2;
+  const std::array<std::int64_t, 4> whole{16, 2 * weight, weight, weight};
+  const double needed = flags.sizes.training_bytes(world.size(), flags.batch, flags.context,
+                                                   whole.at(flags.sharding)) *
+                        world.local_size() / world.size();
+  if (needed <= machine) return;
+  throw common::UsageError{"these sizes need about " + std::to_string(std::llround(needed / 1e9)) +
+                           " GB of memory, and this machine has " +
+                           std::to_string(std::llround(machine / 1e9)) + " GB"};
+}
+
 void run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world) {
+  require_memory(flags, world);
+  if (world.rank() == 0 && world.restarts() == 0) {
+    std::cout << "training " << flags.sizes.parameters() << " parameters on " << data.describe()
+              << ", on " << world.size() << (world.size() == 1 ? " rank\n" : " ranks\n");
+  }
   constexpr std::array by_precision{by_sharding<ddp::Fp32>, by_sharding<ddp::Bf16>,
                                     by_sharding<ddp::Fp16>};
   // NOLINTNEXTLINE(misc-const-correctness): the call through a pointer writes to it.
   Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
             static_cast<Precision>(flags.precision)};
   by_precision.at(flags.precision).at(flags.sharding)(model, data, flags, world);
-}
-
-/// Refuses sizes that would end in the kernel killing a rank.
-void require_memory(const Flags& flags) {
-  const double machine =
-      static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
-  // Each rank draws all the weights before they are sharded, so those are whole even under Zero3.
-  const std::int64_t weight = static_cast<Precision>(flags.precision) == Precision::fp32 ? 4 : 2;
-  const std::array<std::int64_t, 4> whole{16, 2 * weight, weight, weight};
-  const double needed =
-      flags.sizes.training_bytes(flags.ranks, flags.batch, flags.context, whole.at(flags.sharding));
-  if (needed <= machine) return;
-  throw common::UsageError{"these sizes need about " + std::to_string(std::llround(needed / 1e9)) +
-                           " GB of memory, and this machine has " +
-                           std::to_string(std::llround(machine / 1e9)) + " GB"};
 }
 
 std::unique_ptr<const common::Dataset> open_data(const Flags& flags) {
@@ -171,16 +177,8 @@ int run(common::Arguments arguments) {
   Flags flags = *parsed;
   const std::unique_ptr<const common::Dataset> data = open_data(flags);
   flags.sizes.vocabulary = data->vocabulary();
-  require_memory(flags);
   return ddp::launch({.ranks = flags.ranks, .max_restarts = flags.max_restarts},
-                     [&](ddp::World& world) {
-                       if (world.rank() == 0 && world.restarts() == 0) {
-                         std::cout << "training " << flags.sizes.parameters() << " parameters on "
-                                   << data->describe() << ", on " << world.size()
-                                   << (world.size() == 1 ? " rank\n" : " ranks\n");
-                       }
-                       run_rank(*data, flags, world);
-                     });
+                     [&](ddp::World& world) { run_rank(*data, flags, world); });
 }
 
 }  // namespace

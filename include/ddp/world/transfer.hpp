@@ -29,22 +29,36 @@ class Transfer {
         wait = Wait{*supervisor_};
       } else {
         wait.for_sockets(readable(from.socket),
-                         outgoing_.empty() ? Wait::no_socket : writable(to_->socket));
+                         is_idle() ? Wait::no_socket : writable(to_->socket));
       }
     }
   }
 
-  /// Sends the rest.
-  void finish() {
+  /// Queues more, as a second array. Until `turn`, each piece must lie right behind the last.
+  void queue(std::span<const std::byte> piece) {
+    queued_ = queued_.empty() ? piece : std::span{queued_.data(), queued_.size() + piece.size()};
+  }
+
+  /// Sends the rest of the first array. What is left of the second takes its place.
+  void turn() {
     while (!outgoing_.empty()) {
       for (Wait wait{*supervisor_}; send_what_fits() == 0;) wait.for_sockets(writable(to_->socket));
     }
+    std::swap(outgoing_, queued_);
+  }
+
+  /// Sends the rest.
+  void finish() {
+    while (!is_idle()) turn();
   }
 
  private:
+  [[nodiscard]] bool is_idle() const { return outgoing_.empty() && queued_.empty(); }
+
   std::size_t send_what_fits() {
-    const std::size_t sent = checked(send_some(to_->socket, outgoing_), *to_);
-    outgoing_ = outgoing_.subspan(sent);
+    std::span<const std::byte>& bytes = outgoing_.empty() ? queued_ : outgoing_;
+    const std::size_t sent = checked(send_some(to_->socket, bytes), *to_);
+    bytes = bytes.subspan(sent);
     return sent;
   }
 
@@ -56,6 +70,7 @@ class Transfer {
   Supervisor* supervisor_;
   const Link* to_;
   std::span<const std::byte> outgoing_;
+  std::span<const std::byte> queued_;
 };
 
 inline void send_all(Supervisor& supervisor, const Link& to, std::span<const std::byte> bytes) {

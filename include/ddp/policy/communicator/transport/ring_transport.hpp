@@ -50,17 +50,18 @@ class RingTransport {
   }
 
   void run(const Operation& operation, Shards shards) {
-    Call theirs;
-    pass_on(bytes_of(operation.call), writable_bytes_of(theirs));
-    supervisor_->expect_same(operation.call, previous_.peer, theirs);
-
-    if (operation.is_broadcast()) broadcast(operation);
-    if (operation.widening != nullptr) {
+    const int last_sum = ring_.size() - 1;
+    if (operation.is_broadcast()) {
+      compare_calls(operation.call);
+      broadcast(operation);
+    } else if (operation.widening != nullptr) {
+      compare_calls(operation.call);
       reduce_scatter_widened(operation, shards);
-    } else if (operation.reduces()) {
-      reduce_scatter(operation, shards);
+      if (operation.gathers) circulate(operation, shards, last_sum + 1, 2 * last_sum);
+    } else {
+      circulate(operation, shards, operation.reduces() ? 1 : last_sum + 1,
+                operation.gathers ? 2 * last_sum : last_sum);
     }
-    if (operation.gathers) all_gather(shards);
   }
 
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
@@ -70,7 +71,7 @@ class RingTransport {
   static constexpr std::size_t piece_bytes = std::size_t{256} << 10U;
 
   [[nodiscard]] int neighbour(int distance) const {
-    return (ring_.own + distance + ring_.size()) % ring_.size();
+    return (ring_.own + distance + 2 * ring_.size()) % ring_.size();
   }
 
   Transfer start_sending(std::span<const std::byte> bytes) {
@@ -84,24 +85,52 @@ class RingTransport {
     transfer.finish();
   }
 
-  /// Shard s sets out from rank s + 1, gains each rank's part on its way, and ends at rank s.
-  void reduce_scatter(const Operation& operation, Shards shards) {
-    const std::span<std::byte> scratch = scratch_.as<std::byte>();
-    for (int hop = 1; hop < ring_.size(); ++hop) {
-      Transfer transfer = start_sending(shards(neighbour(-hop)));
+  void expect_same_call(Transfer& transfer, const Call& call) {
+    Call theirs;
+    transfer.receive(previous_, writable_bytes_of(theirs));
+    supervisor_->expect_same(call, previous_.peer, theirs);
+  }
+
+  void compare_calls(const Call& call) {
+    Transfer transfer = start_sending(bytes_of(call));
+    expect_same_call(transfer, call);
+    transfer.finish();
+  }
+
+  /// Shard s sets out from rank s + 1. In hops 1 to W - 1 it gains each rank's part and reaches
+  /// rank s, and in hops W to 2W - 2 it goes on to the others. Each piece is passed on as soon as
+  /// it has come, so that the link does not stand idle between two hops.
+  void circulate(const Operation& operation, Shards shards, int first_hop, int last_hop) {
+    Transfer transfer = start_sending(bytes_of(operation.call));
+    const auto pass = [&](std::span<const std::byte> bytes) {
+      bytes_sent_ += std::ssize(bytes);
+      transfer.queue(bytes);
+    };
+    pass(shards(neighbour(-first_hop)));
+    expect_same_call(transfer, operation.call);
+    for (int hop = first_hop; hop <= last_hop; ++hop) {
+      transfer.turn();
       const std::span<std::byte> arriving = shards(neighbour(-hop - 1));
       for (std::size_t done = 0; done < arriving.size(); done += piece_bytes) {
         const std::span<std::byte> piece = window(arriving, done, piece_bytes);
-        transfer.receive(previous_, scratch.first(piece.size()));
-        const std::array<std::byte*, 2> terms{scratch.data(), piece.data()};
-        operation.sum({terms, std::span{terms}.last(1), piece.size() / operation.element_bytes});
+        hop < ring_.size() ? receive_and_add(transfer, operation, piece)
+                           : transfer.receive(previous_, piece);
+        if (hop < last_hop) pass(piece);
       }
-      transfer.finish();
     }
+    transfer.finish();
   }
 
-  /// The same for 16-bit numbers. After the first hop the partial sums travel as `float`s, so that
-  /// each sum is rounded once. They need room of their own, so a piece goes round at a time.
+  void receive_and_add(Transfer& transfer, const Operation& operation, std::span<std::byte> piece) {
+    const std::span<std::byte> term = scratch_.as<std::byte>().first(piece.size());
+    transfer.receive(previous_, term);
+    const std::array<std::byte*, 2> terms{term.data(), piece.data()};
+    operation.sum({terms, std::span{terms}.last(1), piece.size() / operation.element_bytes});
+  }
+
+  /// The first W - 1 hops for 16-bit numbers. After the first hop the partial sums travel as
+  /// `float`s, so that each sum is rounded once. They need room of their own, so a piece goes round
+  /// at a time.
   void reduce_scatter_widened(const Operation& operation, Shards shards) {
     constexpr std::size_t narrow_bytes = piece_bytes / 2;
     std::size_t longest = 0;
@@ -129,12 +158,6 @@ class RingTransport {
         widening.add(pair(sums.data(), own.data(), own));
       }
       widening.narrow(pair(piece(0).data(), sums.data(), piece(0)));
-    }
-  }
-
-  void all_gather(Shards shards) {
-    for (int hop = 1; hop < ring_.size(); ++hop) {
-      pass_on(shards(neighbour(1 - hop)), shards(neighbour(-hop)));
     }
   }
 
