@@ -202,7 +202,10 @@ class Watchdog {
   }
 
   [[nodiscard]] Heartbeat heartbeat_for(const HeartbeatLink& link) const {
-    return {log_->progress(), rank_ == 0 ? awaited_by(link.latest().progress) : RankProgress{}};
+    Heartbeat heartbeat{log_->progress()};
+    // nvcc 13.0 crashes on this as a conditional expression.
+    if (rank_ == 0) heartbeat.awaited = awaited_by(link.latest().progress);
+    return heartbeat;
   }
 
   void announce(std::string_view failure) const {
