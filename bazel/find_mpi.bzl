@@ -1,24 +1,29 @@
 """Finds an MPI library through its compiler wrapper. Downloads nothing."""
 
-_FOUND = """\
+_PACKAGE = """\
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
-cc_library(
-    name = "mpi",
-    hdrs = glob(["include/*"]),
-    includes = ["include"],
-    linkopts = %r,
-    visibility = ["//visibility:public"],
+package(default_visibility = ["//visibility:public"])
+
+filegroup(
+    name = "headers",
+    srcs = glob(["include/*"], allow_empty = True),
 )
 """
 
-_ABSENT = """\
-load("@rules_cc//cc:defs.bzl", "cc_library")
+_FOUND = _PACKAGE + """
+cc_library(
+    name = "mpi",
+    hdrs = [":headers"],
+    includes = ["include"],
+    linkopts = %r,
+)
+"""
 
+_ABSENT = _PACKAGE + """
 cc_library(
     name = "mpi",
     target_compatible_with = ["@platforms//:incompatible"],
-    visibility = ["//visibility:public"],
 )
 """
 

@@ -18,7 +18,7 @@ namespace {
 
 constexpr std::size_t depth = 8;
 constexpr int width = 1024;
-constexpr int rows = 1024;
+constexpr int batch = 1024;
 
 /// Linear layers with ReLUs. The loss is half the squared output.
 class Mlp {
@@ -54,7 +54,7 @@ class Mlp {
   }
 
   std::vector<ddp::Parameter<float>> layers_{depth, ddp::Parameter<float>{{width, width}}};
-  std::vector<Eigen::MatrixXf> signals_{depth + 1, Eigen::MatrixXf::Random(width, rows)};
+  std::vector<Eigen::MatrixXf> signals_{depth + 1, Eigen::MatrixXf::Random(width, batch)};
   Eigen::MatrixXf error_;
   Eigen::MatrixXf masked_;
 };
@@ -68,7 +68,7 @@ void measure(ddp::World& world, std::span<char*> names) {
     trainer.step([&](ddp::Backward& pass) {
       model.forward();
       model.backward(announces ? &pass : nullptr);
-      return ddp::Loss{.count = rows};
+      return ddp::Loss{.count = batch};
     });
   };
   const std::map<std::string, std::function<void()>> works{

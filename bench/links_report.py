@@ -38,11 +38,16 @@ def seconds_of(program: Command, *works: str) -> list[float]:
 def limit_links(bits_per_second: float) -> None:
     bucket = ["rate", f"{bits_per_second:.0f}bit", "burst", "256kb", "latency", "50ms"]
     for host in HOSTS:
-        subprocess.run(["tc", "-n", host, "qdisc", "replace", "dev", "eth0", "root", "tbf", *bucket], check=True)
+        subprocess.run(
+            ["tc", "-n", host, "qdisc", "replace", "dev", "eth0", "root", "tbf", *bucket],
+            check=True,
+        )
 
 
 def measure(rate: float) -> dict[str, float]:
-    backward, reducing, step, serial = seconds_of(DDP, "backward", "all_reduce", "step", "step_without_overlap")
+    backward, reducing, step, serial = seconds_of(
+        DDP, "backward", "all_reduce", "step", "step_without_overlap"
+    )
     gloo_reducing, pytorch_step = seconds_of(PYTORCH, "all_reduce", "step")
     return {
         "The backward pass, ms": backward * 1e3,
@@ -51,7 +56,9 @@ def measure(rate: float) -> dict[str, float]:
         "Gloo's share of it, %": GRADIENT_BITS / gloo_reducing / rate * 100,
         "A step without `ready`, ms": serial * 1e3,
         "A step, ms": step * 1e3,
-        "Hidden, of the shorter of the first two, %": (serial - step) / min(backward, reducing) * 100,
+        "Hidden, of the shorter of the first two, %": (serial - step)
+        / min(backward, reducing)
+        * 100,
         "PyTorch DDP's step, ms": pytorch_step * 1e3,
         "Its ratio to ddp's, %": pytorch_step / step * 100,
     }
@@ -67,7 +74,9 @@ def main() -> None:
     print(f"| At {rate / 1e6:.0f} Mbit/s | Median (range) |\n| --- | --- |")
     for name in runs[0]:
         values = [run[name] for run in runs]
-        print(f"| {name} | {statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f}) |")
+        print(
+            f"| {name} | {statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f}) |"
+        )
 
 
 if __name__ == "__main__":

@@ -34,4 +34,5 @@ int main(int argc, char** argv) {
   const int status = ddp::launch(1, [](ddp::World& world) { return train(world) ? 0 : 1; });
   if (status != 0) MPI_Abort(MPI_COMM_WORLD, status);
   MPI_Finalize();
+  return status;
 }

@@ -15,7 +15,9 @@ def main() -> None:
     dist.init_process_group("gloo")
     layers = (part for _ in range(8) for part in (nn.Linear(1024, 1024, bias=False), nn.ReLU(True)))
     model = nn.Sequential(*layers)
-    replica = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=4, gradient_as_bucket_view=True)
+    replica = nn.parallel.DistributedDataParallel(
+        model, bucket_cap_mb=4, gradient_as_bucket_view=True
+    )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
     inputs = torch.rand(1024, 1024) * 2 - 1
     gradients = torch.zeros(8 * 1024 * 1024)

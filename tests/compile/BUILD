@@ -6,7 +6,10 @@ compiler_test(
     data = ["mistakes.cpp"],
 )
 
-compiler_test(name = "headers_alone_test")
+compiler_test(
+    name = "headers_alone_test",
+    data = ["@ddp_mpi//:headers"],
+)
 
 ddp_test(
     name = "link_test",

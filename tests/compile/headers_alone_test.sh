@@ -1,12 +1,15 @@
 #!/usr/bin/env bash
-# Each header compiles with nothing before it but what it includes, and only eigen.hpp needs more
-# than the system has. The headers that need CUDA or MPI have such a check among their own tests.
+# Each header compiles with nothing before it but what it includes, and only those for Eigen and MPI
+# need more than the system has. The headers that need CUDA have such a check among their own tests.
 set -euo pipefail
 
 compiler=$1
 eigen=$PWD/${2%/Eigen/Core}
+mpi=$(find "$TEST_SRCDIR" -path '*ddp_mpi/include/mpi.h' -printf %h -quit)
+skipped='cuda|nccl'
+[[ -n $mpi ]] || { skipped+='|/mpi[./]' && echo "skipped: the headers that need MPI"; }
 cd include
-mapfile -t headers < <(find ddp -name '*.hpp' | grep -vE 'cuda|nccl|/mpi[./]' | sort)
+mapfile -t headers < <(find ddp -name '*.hpp' | grep -vE "$skipped" | sort)
 
 # Prints chains of headers, of which each includes, perhaps indirectly, all those before it. So one
 # compilation checks a whole chain.
@@ -41,6 +44,7 @@ checked=0
 while read -ra chain; do
   flags=(-std=c++20 -Wall -Wextra -Wpedantic -Wshadow -Wconversion -Werror -I.)
   [[ ${chain[-1]} != ddp/eigen.hpp ]] || flags+=(-isystem "$eigen")
+  [[ ${chain[-1]} != */mpi[./]* ]] || flags+=(-isystem "$mpi")
   printf '#include <%s>\n' "${chain[@]}" | "$compiler" "${flags[@]}" -fsyntax-only -x c++ -
   ((checked += ${#chain[@]}))
 done < <(chains "${headers[@]}")

@@ -80,8 +80,8 @@ bool fuzz_token_file(std::string_view bytes) {
 
 bool fuzz_wire(std::string_view bytes) {
   namespace detail = ddp::detail;
-  const std::span<const std::byte> wire =
-      std::as_bytes(std::span{bytes.data(), std::min<std::size_t>(bytes.size(), 1U << 15U)});
+  bytes = bytes.substr(0, 1U << 15U);
+  const std::span<const std::byte> wire = std::as_bytes(std::span{bytes});
   const auto socket_with_them = [&] {
     auto [ours, theirs] = detail::socket_pair();
     abort_unless(detail::send_some(theirs, wire) == wire.size());

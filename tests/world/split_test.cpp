@@ -26,7 +26,7 @@ TEST_CASE("a group has the ranks of one colour, by key and then by rank") {
     CHECK(halves.all_gather(rank) == (rank % 2 == 0 ? std::vector{2, 4, 0} : std::vector{1, 3}));
     CHECK(halves.local_size() == 1);
 
-    ddp::World reversed = world.split(0, -rank);
+    const ddp::World reversed = world.split(0, -rank);
     CHECK(reversed.rank() == 4 - rank);
     CHECK(reversed.local_rank() == (rank == 0 || rank == 2 ? 1 : 0));
     CHECK(world.split(rank).sum(rank) == rank);

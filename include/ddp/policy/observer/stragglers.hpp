@@ -123,7 +123,7 @@ class Stragglers {
       return detail::concat("ddp: step ", step.steps, ": ",
                             detail::supervisor_of(step.world).topology().describe(straggler.rank));
     };
-    if (now && !(before && before->rank == now->rank && before->cause == now->cause)) {
+    if (now && (!before || before->rank != now->rank || before->cause != now->cause)) {
       *options_.log << detail::concat(opening(*now), " holds the others up by ",
                                       std::round(now->delay.count() * 1e4) / 10, " ms a step, ",
                                       places[static_cast<std::size_t>(now->cause)], "\n");

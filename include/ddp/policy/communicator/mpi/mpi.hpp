@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ddp/policy/communicator/host_collectives.hpp"
+#include "ddp/policy/communicator/mpi/library.hpp"
 #include "ddp/policy/communicator/mpi/mpi_transport.hpp"
 #include "ddp/world/world.hpp"
 
@@ -17,7 +18,10 @@ class Mpi : public detail::HostCollectives<detail::MpiTransport<>> {
 
   /// Whether gradients travel during the backward pass, which needs `MPI_THREAD_MULTIPLE`. Without
   /// it, a trainer calls MPI only from the thread that calls the trainer.
-  [[nodiscard]] bool may_overlap() const { return transport().may_overlap(); }
+  [[nodiscard]] bool may_overlap() const { return may_overlap_; }
+
+ private:
+  bool may_overlap_ = detail::MpiLibrary::allows_concurrent_calls();
 };
 
 }  // namespace ddp

@@ -31,8 +31,6 @@ class MpiTransport {
 
   static Memory allocate(std::size_t bytes) { return allocate_on_host(bytes); }
 
-  [[nodiscard]] bool may_overlap() const { return session_->may_overlap(); }
-
   void run(const Operation& operation) {
     // MPI hangs or crashes on calls that differ. A trainer has compared its own beforehand.
     if (!UnloggedCalls::active()) {

@@ -37,8 +37,7 @@ class MpiSession {
         world.all_gather(make_together(world, {.name = "Mpi"}, [&] { return enrol(); }));
     connect(ranks);
     check_mpi(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
-    may_overlap_ = MpiLibrary::allows_concurrent_calls();
-    if (!may_overlap_ && world.rank() == 0) warn_once();
+    if (!MpiLibrary::allows_concurrent_calls() && world.rank() == 0) warn_once();
   }
 
   MpiSession(const MpiSession&) = delete;
@@ -47,8 +46,6 @@ class MpiSession {
   ~MpiSession() {
     if (MpiLibrary::is_usable()) MPI_Comm_free(&communicator_);
   }
-
-  [[nodiscard]] bool may_overlap() const { return may_overlap_; }
 
   /// Starts a non-blocking call, and drives it to its end. MPI moves data only while it is asked,
   /// and a blocking call could not be left when a peer dies.
@@ -133,7 +130,6 @@ class MpiSession {
   Supervisor* supervisor_;
   Verdict::Subscription failure_;
   MPI_Comm communicator_ = MPI_COMM_NULL;
-  bool may_overlap_ = false;
 };
 
 }  // namespace ddp::detail
