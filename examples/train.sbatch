@@ -5,4 +5,4 @@
 #SBATCH --signal=USR1@120
 
 export DDP_SECRET=$(head -c 32 /dev/urandom | base64)
-srun "$@"
+srun --kill-on-bad-exit=1 "$@"

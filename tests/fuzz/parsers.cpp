@@ -25,6 +25,7 @@
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/cluster/roster.hpp"
 #include "ddp/world/heartbeat.hpp"
+#include "ddp/world/star.hpp"
 
 namespace test {
 namespace {
@@ -91,6 +92,17 @@ bool fuzz_wire(std::string_view bytes) {
   detail::FileDescriptor visitor = socket_with_them();
   if (detail::Incoming<detail::Response> response; response.read(visitor))
     abort_unless(!response.message().is_valid({}, {}));
+
+  detail::FileDescriptor listener = socket_with_them();
+  if (detail::Incoming<detail::Challenge> challenge; challenge.read(listener))
+    abort_unless(!challenge.message().is_from(detail::Credentials::of("job", {})));
+
+  try {
+    for (const std::span<const std::byte> part : detail::split_frames(wire))
+      abort_unless(part.data() + part.size() <= wire.data() + wire.size());
+  } catch (const ddp::Error& error) {
+    abort_unless(*error.what() != '\0');
+  }
 
   detail::HeartbeatLink link{{1, socket_with_them()}};
   link.receive({});

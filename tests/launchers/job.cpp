@@ -12,6 +12,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include <ddp/ddp.hpp>
@@ -49,6 +50,19 @@ void train(ddp::World& world, std::int64_t steps, const std::function<void()>& a
   }
 }
 
+/// Rank 0 is done, rank 1 dies, rank 2 waits for it, and rank 3 is stuck.
+void fall_apart(ddp::World& world) {
+  ddp::Host host{world};
+  world.barrier();
+  std::vector<int> message(1);
+  if (world.rank() == 1) {
+    std::this_thread::sleep_for(std::chrono::milliseconds{200});
+    ::kill(::getpid(), SIGKILL);
+  }
+  if (world.rank() == 2) host.receive(message, 1);
+  if (world.rank() == 3) ::pause();
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -58,6 +72,7 @@ int main(int argc, char** argv) {
   };
   const std::chrono::seconds timeout{has("impatient") ? 3 : 60};
   return ddp::launch({.ranks = 3, .timeout = timeout}, [&](ddp::World& world) {
+    if (has("fall_apart")) return fall_apart(world);
     train(world, std::stoll(arguments.at(0)), [&] {
       if (has("announce") && world.rank() == 0) std::cout << "running\n" << std::flush;
       if (has("die_once") && world.rank() == 1 && world.restarts() == 0)

@@ -32,6 +32,10 @@ test_variables() {
   done
   expect 4 2 0 "$short" "$launcher" RANK=0 DDP_HOST_NAME=a "$job" 6
   for rank in "${others[@]}"; do wait "$rank"; done
+
+  for rank in 0 1 2 3; do RANK=$rank "$job" impatient fall_apart 2>"$TEST_TMPDIR/$rank" & done
+  wait
+  for rank in 2 3; do grep -E "rank 1 on host .* died" "$TEST_TMPDIR/$rank"; done
 }
 
 test_torchrun() {
@@ -46,7 +50,9 @@ test_torchrun() {
 test_open_mpi() {
   expect 4 1 0 "$short" "$launcher" -n 4 "$job" 6
   expect_two_jobs "$launcher" -n 2
-  ! "$launcher" -n 3 "$job" 6 die_once
+  # The shell outlives the killed rank, so that the launcher leaves the others time to speak.
+  "$launcher" -n 3 bash -c '"$@" || sleep 1' - "$job" 6 die_once 2>"$TEST_TMPDIR/errors"
+  grep -E "rank 1 on host .* died" "$TEST_TMPDIR/errors"
 }
 
 test_mpich() { test_open_mpi; }

@@ -5,7 +5,11 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
 #include <iostream>
+#include <iterator>
 #include <span>
 #include <string>
 #include <thread>
@@ -142,8 +146,18 @@ TEST_CASE("the others wait for a bucket that never comes" * doctest::test_suite(
       return ddp::Loss{.count = 1};
     });
   });
-  std::cout << "survivor: " + error + "\n" << std::flush;
-  CHECK(error == "no error");  // It fails, for the status with which a real program would end.
+  std::cout << ddp::detail::concat("rank ", world.rank(), " heard: ", error, "\n") << std::flush;
+  // The first process to end makes mpirun kill the others.
+  std::ofstream{"out/" + std::to_string(world.rank())}.close();
+  while (std::distance(std::filesystem::directory_iterator{"out"}, {}) < world.size())
+    std::this_thread::yield();
+}
+
+TEST_CASE("a process that exits does not wait for MPI" * doctest::test_suite("a rank exits")) {
+  ddp::World world = ddp::World::from_environment();
+  const ddp::Mpi mpi{world};
+  if (world.rank() == 1) std::exit(3);  // NOLINT(concurrency-mt-unsafe)
+  test::check_mentions(test::error_of([&] { world.barrier(); }), {"rank 1", "died"});
 }
 
 TEST_CASE("the last of 2^31 + 5 elements is summed" * doctest::test_suite("huge")) {

@@ -2,7 +2,8 @@
 # run.sh MPIRUN mpi|huge CASES EXAMPLE. A process can start MPI once, so each suite is a job.
 set -euo pipefail
 
-mpirun=$1 cases=$3 example=$4
+mpirun=$1 cases=$PWD/$3 example=$PWD/$4
+cd "$TEST_TMPDIR"
 export HOME=$TEST_TMPDIR DDP_SECRET=sesame
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
 export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
@@ -25,6 +26,8 @@ suite "started for one thread" 3 | grep -F "started without MPI_THREAD_MULTIPLE"
 suite "without mpirun"
 "$mpirun" -n 2 "$example"
 
-# The survivors must leave MPI's call, and must not wait in MPI_Finalize.
-if output=$(suite "a rank fails" 3); then exit 1; fi
-grep -E "survivor: rank 1 on host .* failed: no luck" <<<"$output"
+# Both would hang: the survivors in MPI's call, and the rank that exits in MPI_Finalize.
+mkdir out
+output=$(suite "a rank fails" 3) || true
+for rank in 0 1 2; do grep -E "rank $rank heard: rank 1 on host .* failed: no luck" <<<"$output"; done
+! suite "a rank exits" 2

@@ -4,6 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/posix/socket_address.hpp"
 #include "ddp/world/cluster/environment.hpp"
 #include "ddp/world/options.hpp"
 
@@ -18,6 +20,10 @@ std::vector<ddp::detail::JobEnvironment> job_on(std::string_view hosts);
 /// Joins each environment on a thread, and runs `body`. Returns each one's error, or "no error".
 std::vector<std::string> errors_of(const std::vector<ddp::detail::JobEnvironment>& job,
                                    const Rank& body, const ddp::LaunchOptions& options = {});
+
+inline ddp::detail::Port port_of(const ddp::detail::FileDescriptor& listener) {
+  return ddp::detail::SocketAddress::of(listener).value_or(ddp::detail::SocketAddress{}).port;
+}
 
 /// Checks that no rank fails.
 void on_hosts(std::string_view hosts, const Rank& body);

@@ -123,6 +123,21 @@ TEST_CASE("a rank 20% slower than the rest is named within 50 steps, whenever it
   }
 }
 
+TEST_CASE("a loader that stalls at every third step is named") {
+  test::on_threads(3, [](ddp::World& world) {
+    ddp::Stragglers stragglers{{.log = nullptr}};
+    const auto no_checksums = [] { return std::vector<ddp::TensorChecksum>{}; };
+    for (int step = 1; step <= 25; ++step) {
+      const bool stalls = world.rank() == 1 && step % 3 == 0;
+      stragglers.after_step(
+          {world, step, {}, {.outside = stalls ? 60ms : 5ms, .compute = 10ms}, no_checksums});
+    }
+    const ddp::Straggler straggler = stragglers.report().straggler.value_or(ddp::Straggler{});
+    CHECK(straggler.rank == 1);
+    CHECK(straggler.cause == Cause::outside);
+  });
+}
+
 TEST_CASE("an even job raises no alarm, however noisy") {
   for (const int ranks : {1, 2, 8}) {
     test::on_threads(ranks, [](ddp::World& world) {

@@ -5,6 +5,7 @@ TESTS = [
     "cluster_test",
     "launch_test",
     "split_test",
+    "wire_test",
     "world_test",
 ]
 

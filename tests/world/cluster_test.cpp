@@ -5,17 +5,13 @@
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): <csignal> need not declare POSIX.
 #include <unistd.h>
 
-#include <array>
 #include <chrono>
-#include <cstddef>
-#include <cstring>
 #include <initializer_list>
 #include <map>
 #include <optional>
-#include <random>
-#include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -23,13 +19,10 @@
 
 #include "ddp/detail/posix/child_process.hpp"
 #include "ddp/detail/posix/tcp.hpp"
-#include "ddp/detail/sha256.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/world/cluster/environment.hpp"
 #include "ddp/world/cluster/join.hpp"
 #include "ddp/world/world.hpp"
 
-#include "tests/fuzz/parsers.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"
 
@@ -41,25 +34,6 @@ using detail::JobEnvironment;
 using test::check_mentions;
 using Variables = std::map<std::string, std::string>;
 using Job = std::vector<JobEnvironment>;
-
-std::string hex(const detail::Digest& digest) {
-  std::string text;
-  for (const std::byte byte : digest)
-    detail::append_hex(text, std::to_integer<unsigned char>(byte));
-  return text;
-}
-
-TEST_CASE("SHA-256 and HMAC have the values of FIPS 180-4 and RFC 4231") {
-  CHECK(hex(detail::sha256("abc")) ==
-        "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
-  CHECK(hex(detail::sha256("abcdbcdecdefdefgefghfghighijhijkijkljklmklmnlmnomnopnopq")) ==
-        "248d6a61d20638b8e5c026930c3e6039a33ce45964ff2167f6ecedd419db06c1");
-  detail::Digest key{};
-  std::memcpy(key.data(), "Jefe", 4);
-  const std::string_view message = "what do ya want for nothing?";
-  CHECK(hex(detail::hmac(key, {std::as_bytes(std::span{message})})) ==
-        "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
-}
 
 std::optional<JobEnvironment> job_in(Variables variables, const Variables& outer = {}) {
   variables.insert(outer.begin(), outer.end());
@@ -92,9 +66,8 @@ TEST_CASE("the innermost launcher counts, and a batch script or a shell is none"
   CHECK(place_in({{"MASTER_ADDR", "head"}}, step) == "3/4 at head");
   CHECK(place_in({{"SLURM_STEP_NUM_NODES", "1"}}, step) == "3/4 at ");
   CHECK(place_in({{"PMI_RANK", "3"}, {"PMI_SIZE", "4"}}, step) == "3/4 at gpu08");
-  CHECK(place_in(
-            {{"PMI_RANK", "5"}, {"PMI_SIZE", "6"}, {"MPI_LOCALNRANKS", "2"}, {"MASTER_PORT", "9"}},
-            step) == "5/6 at gpu06");
+  CHECK(place_in({{"PMI_RANK", "5"}, {"PMI_SIZE", "6"}, {"MPI_LOCALNRANKS", "2"}}, step) ==
+        "5/6 at gpu06");
   CHECK(place_in(
             {{"OMPI_COMM_WORLD_RANK", "5"}, {"OMPI_COMM_WORLD_SIZE", "6"}, {"PMIX_NAMESPACE", "n"}},
             step) == "5/6 at gpu06");
@@ -128,10 +101,6 @@ void check_all_mention(const std::vector<std::string>& errors,
   for (const std::string& error : errors) check_mentions(error, parts);
 }
 
-detail::Port port_of(const detail::FileDescriptor& listener) {
-  return detail::SocketAddress::of(listener).value_or(detail::SocketAddress{}).port;
-}
-
 TEST_CASE(
     "the ranks meet though something else listens on MASTER_PORT, unless the job has no name") {
   const detail::FileDescriptor agent = detail::try_to_listen({});
@@ -140,7 +109,7 @@ TEST_CASE(
     job.push_back(job_in({{"RANK", rank},
                           {"WORLD_SIZE", "3"},
                           {"MASTER_ADDR", "localhost"},
-                          {"MASTER_PORT", std::to_string(port_of(agent))},
+                          {"MASTER_PORT", std::to_string(test::port_of(agent))},
                           {"TORCHELASTIC_USE_AGENT_STORE", "True"}})
                       .value_or(JobEnvironment{}));
   }
@@ -163,7 +132,7 @@ TEST_CASE("two jobs, and two attempts at one, do not mix on the same port") {
       all.push_back(job_in({{"RANK", rank},
                             {"WORLD_SIZE", "3"},
                             {"LOCAL_WORLD_SIZE", "3"},
-                            {"MASTER_PORT", std::to_string(port_of(agent))},
+                            {"MASTER_PORT", std::to_string(test::port_of(agent))},
                             {"DDP_SECRET", "s"},
                             {"TORCHELASTIC_RUN_ID", run},
                             {"TORCHELASTIC_RESTART_COUNT", restarts}})
@@ -175,6 +144,23 @@ TEST_CASE("two jobs, and two attempts at one, do not mix on the same port") {
                                       CHECK(world.all_gather(world.restarts()) ==
                                             std::vector<int>(3, world.restarts()));
                                     }),
+                    {"no error"});
+}
+
+TEST_CASE("machines that have counted different restarts meet, and take the highest count") {
+  const std::string run = test::job_on("a").front().id;
+  Job job;
+  for (const char* number : {"0", "1", "2"}) {
+    job.push_back(job_in({{"RANK", number},
+                          {"WORLD_SIZE", "3"},
+                          {"LOCAL_WORLD_SIZE", "1"},
+                          {"MASTER_ADDR", "localhost"},
+                          {"DDP_SECRET", "s"},
+                          {"TORCHELASTIC_RUN_ID", run},
+                          {"TORCHELASTIC_RESTART_COUNT", number}})
+                      .value_or(JobEnvironment{}));
+  }
+  check_all_mention(test::errors_of(job, [](ddp::World& world) { CHECK(world.restarts() == 2); }),
                     {"no error"});
 }
 
@@ -190,15 +176,15 @@ TEST_CASE("an absent rank is named on every rank") {
 TEST_CASE("ranks that disagree about the job are told so") {
   Job job = test::job_on("ab");
   job[1].size = 3;
-  check_mentions(test::errors_of(job, add_ranks, {.timeout = 1s}).front(),
-                 {"world size of 2", "rank 1 on host b has 3"});
+  check_all_mention(test::errors_of(job, add_ranks), {"world size of 2", "rank 1 on host b has 3"});
   job = test::job_on("abc");
   job[2].rank = 1;
-  check_mentions(test::errors_of(job, add_ranks, {.timeout = 1s}).front(),
-                 {"has the rank of a process on host"});
+  check_all_mention(test::errors_of(job, add_ranks), {"has the rank of a process on host"});
   job = test::job_on("ab");
   job[1].secret = "open barley";
+  const test::CapturedErrors warnings;
   const std::vector<std::string> errors = test::errors_of(job, add_ranks, {.timeout = 1s});
+  check_mentions(warnings.text(), {"warning: rank 0 at", "has refused rank 1"});
   check_mentions(errors[0], {"rank 1 has not come"});
   check_mentions(errors[1], {"DDP_SECRET must be the same"});
   job[0].interface = "absent0";
@@ -222,53 +208,6 @@ TEST_CASE("a job runs over IPv6") {
                     {"no error"});
 }
 
-TEST_CASE("a gate drops garbage, floods, silence and replays, and still lets its own in") {
-  detail::FileDescriptor listener = detail::try_to_listen({});
-  const std::array address{detail::SocketAddress{}.at(port_of(listener))};
-  const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
-  detail::Gate gate{std::move(listener), credentials};
-  const auto is_dropped_after = [&](std::span<const std::byte> bytes) {
-    const detail::FileDescriptor stranger = detail::connect_to(address.front());
-    for (std::array<std::byte, 256> ignored{}; detail::receive_some(stranger, ignored);
-         bytes = bytes.subspan(detail::send_some(stranger, bytes).value_or(0))) {
-      if (!gate.admit().empty()) return false;
-    }
-    return true;
-  };
-  CHECK(is_dropped_after(std::vector<std::byte>(1U << 22U, std::byte{0xff})));
-  CHECK(is_dropped_after(detail::bytes_of(
-      detail::Response::to(detail::Challenge::from(credentials), {}, credentials))));
-
-  std::vector<detail::FileDescriptor> silent;
-  while (silent.size() < detail::Gate::max_pending + 20) {
-    silent.push_back(detail::connect_to(address.front()));
-    CHECK(gate.admit().empty());
-  }
-  std::vector<pollfd> watched;
-  gate.add_conditions(watched);
-  CHECK(watched.size() <= detail::Gate::max_pending + 1);
-
-  std::vector<int> admitted;
-  for (detail::Caller caller{address, {.rank = 5}, credentials}; !caller.advance().is_open();) {
-    for (const detail::Gate::Arrival& arrival : gate.admit())
-      admitted.push_back(arrival.introduction.rank);
-  }
-  CHECK(admitted == std::vector{5});
-}
-
-TEST_CASE("a caller does not trust a listener that cannot prove the secret") {
-  const detail::FileDescriptor listener = detail::try_to_listen({});
-  const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
-  detail::Caller caller{std::array{detail::SocketAddress{}.at(port_of(listener))}, {}, credentials};
-  detail::FileDescriptor impostor;
-  while (!impostor.is_open()) impostor = detail::accept_next(listener);
-  detail::send_some(impostor, detail::bytes_of(detail::Challenge::from(credentials)));
-  detail::send_some(impostor, detail::Digest{});
-  bool was_fooled = false;
-  while (!was_fooled && !caller.was_refused()) was_fooled = caller.advance().is_open();
-  CHECK(!was_fooled);
-}
-
 TEST_CASE("a dead or a frozen rank is named with its host, and with every rank's last call") {
   for (const int signal : {SIGKILL, SIGSTOP}) {
     Job job = test::job_on("aabc");
@@ -290,15 +229,23 @@ TEST_CASE("a dead or a frozen rank is named with its host, and with every rank's
   }
 }
 
-TEST_CASE("the wire's checks hold on noise") {
-  std::mt19937 random{1};  // NOLINT(cert-msc32-c, cert-msc51-cpp)
-  int rosters = 0;
-  for (int trial = 0; trial < 2000; ++trial) {
-    std::string bytes(random() % 1500, '\0');
-    for (char& byte : bytes) byte = static_cast<char>(random() % 40 == 0 ? random() % 3 : 0);
-    rosters += test::fuzz_wire(bytes) ? 1 : 0;
+TEST_CASE("a group finds its own dead or frozen rank once rank 0 has left") {
+  for (const int signal : {SIGKILL, SIGSTOP}) {
+    Job job = test::job_on("abb");
+    const ddp::LaunchOptions options{.timeout = 2s};
+    const auto body = [&](ddp::World& world) {
+      ddp::World group = world.split(world.rank() > 0);
+      if (world.rank() == 0) return;
+      std::this_thread::sleep_for(200ms);
+      if (world.rank() == 2) static_cast<void>(::raise(signal));
+      group.barrier();
+    };
+    const detail::ChildProcess victim{
+        [&] { return static_cast<int>(test::errors_of({job[2]}, body, options).size()); }};
+    job.pop_back();
+    check_mentions(test::errors_of(job, body, options).back(),
+                   {"rank 2 on host b", signal == SIGKILL ? " died" : " has been silent"});
   }
-  CHECK(rosters > 0);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -30,8 +31,8 @@ TEST_CASE("a group has the ranks of one colour, by key and then by rank") {
     CHECK(reversed.rank() == 4 - rank);
     CHECK(reversed.local_rank() == (rank == 0 || rank == 2 ? 1 : 0));
     CHECK(world.split(rank).sum(rank) == rank);
-    ddp::World nested = world.split(rank < 4 ? 0 : 1).split(rank / 2);
-    CHECK(nested.sum(rank) == std::vector{1, 5, 4}[static_cast<unsigned>(rank / 2)]);
+    const auto nested = std::make_unique<ddp::World>(world.split(rank < 4).split(rank / 2));
+    CHECK(nested->sum(rank) == std::vector{1, 5, 4}[static_cast<unsigned>(rank / 2)]);
   });
 }
 

@@ -90,7 +90,7 @@ class CallLog {
 
   void record_exit() {
     const std::lock_guard lock{mutex_};
-    append(exit_call);
+    if (!has_exited()) append(exit_call);
   }
 
   /// See `Progress::aside`. An empty call clears it.
@@ -125,6 +125,8 @@ class CallLog {
  private:
   [[nodiscard]] bool is_home() const { return std::this_thread::get_id() == home_; }
 
+  [[nodiscard]] bool has_exited() const { return recent_[calls_ % recent_.size()] == exit_call; }
+
   void append(const Call& call) {
     recent_[++calls_ % recent_.size()] = call;
     aside_ = {};
@@ -132,7 +134,7 @@ class CallLog {
 
   void append_here_and_in_groups(Call call) {  // NOLINT(misc-no-recursion)
     const std::lock_guard lock{mutex_};
-    if (recent_[calls_ % recent_.size()] == exit_call) return;
+    if (has_exited()) return;
     append(call);
     call.object = Call::outside_group;
     for (CallLog* group : groups_) {

@@ -8,13 +8,16 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/notice.hpp"
+#include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/cluster/exit_deadline.hpp"
 #include "ddp/world/cluster/join.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/local_job.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
+#include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -31,7 +34,13 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
     if (member->topology.hosts.size() == 1) ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
     RankRecord record{};
     World world{std::move(*member), options};
+    Supervisor& supervisor = supervisor_of(world);
+    const ExitDeadline deadline{supervisor.verdict(), options.timeout + options.grace};
     run_rank_as_process(world, body, record);
+    if (world.rank() == 0) {
+      const SignalsBlocked until_the_end;  // Dying of a notice would cut the others' saves short.
+      supervisor.outlast_peers();
+    }
     if (record.status != 0) std::cerr << concat("ddp: ", record.failure.data(), "\n");
     return as_exit_status(record.status);
   } catch (const Error& error) {
@@ -61,7 +70,7 @@ inline int run_processes(const LaunchOptions& options, FunctionRef<int(World&)> 
 /// the ranks, and end the calling process only if the ranks do not then succeed.
 ///
 /// Under torchrun, mpirun or srun, or with RANK and WORLD_SIZE set, it forks nothing: this process
-/// joins that job as one rank, and restarts are the launcher's business.
+/// joins that job as one rank, and restarts are the launcher's business. Rank 0 returns last.
 ///
 /// Returns an exit status for `main`: 0 if every rank succeeded. Otherwise it prints the first
 /// failure to standard error. It throws only if the job cannot start.

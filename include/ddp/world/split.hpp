@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
+#include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/sha256.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/star.hpp"
@@ -34,6 +35,7 @@ inline Membership connect_group(const Topology& outer, Switchboard& switchboard,
                                 const Group& group) {
   Membership member{
       .rank = group.own, .size = group.size(), .topology = outer.restricted_to(group)};
+  if (group.own == 0) allow_more_open_files(2 * group.ranks.size());
   for (std::vector<Link>* links : {&member.heartbeat_links, &member.data_links}) {
     const Switchboard::Line line = switchboard.next_line();
     member.topology.key = hmac(member.topology.key, {bytes_of(line)});

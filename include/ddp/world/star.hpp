@@ -21,6 +21,19 @@ namespace ddp::detail {
 
 using Bytes = std::vector<std::byte>;
 
+/// The parts of a message in which each stands behind its length.
+inline std::vector<std::span<const std::byte>> split_frames(std::span<const std::byte> rest) {
+  constexpr std::size_t prefix = sizeof(std::uint64_t);
+  std::vector<std::span<const std::byte>> parts;
+  while (!rest.empty()) {
+    if (rest.size() < prefix || read_as<std::uint64_t>(rest) > rest.size() - prefix)
+      throw_error("a peer sent a message that is cut short");
+    parts.push_back(rest.subspan(prefix, read_as<std::uint64_t>(rest)));
+    rest = rest.subspan(prefix + parts.back().size());
+  }
+  return parts;
+}
+
 /// The world's own collective, for small and exact data on the host: every rank sends its part to
 /// the hub, which folds the parts in rank order and sends the result back. Once its buffers have
 /// grown to a message's size, it allocates nothing.
@@ -67,16 +80,10 @@ class Star {
     Bytes framed(sizeof length + own.size());
     copy_bytes(bytes_of(length), framed.data());
     copy_bytes(own, framed.data() + sizeof length);
-    auto rest =
+    return split_frames(
         combine(call, framed, [](Bytes& result, int /*rank*/, std::span<const std::byte> part) {
           result.insert(result.end(), part.begin(), part.end());
-        });
-    std::vector<std::span<const std::byte>> parts;
-    while (!rest.empty()) {
-      parts.push_back(rest.subspan(sizeof length, read_as<std::uint64_t>(rest)));
-      rest = rest.subspan(sizeof length + parts.back().size());
-    }
-    return parts;
+        }));
   }
 
  private:

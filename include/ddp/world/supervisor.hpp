@@ -99,6 +99,12 @@ class Supervisor {
     log_.set_aside({});
   }
 
+  /// For rank 0 when it has made its last call. The others need it as their judge.
+  void outlast_peers() {
+    log_.record_exit();
+    watchdog_.outlast_neighbours(options_.busy_timeout);
+  }
+
   /// Compares calls that have met in the same place, before any data is trusted.
   void expect_same(const Call& own, int peer, const Call& theirs) {
     if (own != theirs) fail_on_mismatch(own, peer, theirs);

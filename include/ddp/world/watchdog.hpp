@@ -3,6 +3,8 @@
 #include <poll.h>
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <exception>
@@ -33,7 +35,7 @@ namespace ddp::detail {
 ///
 /// The hub judges: the others send it their complaints and take its verdict, so every rank names
 /// the same first failure. A rank judges for itself only when the hub is gone. A group's watchdog
-/// only compares calls, and takes its complaints to the job's, its chief.
+/// takes its complaints to the job's, its chief, and only compares calls while that has a hub.
 class Watchdog {
  public:
   Watchdog(int rank, const Topology& topology, std::vector<Link> links,
@@ -44,7 +46,8 @@ class Watchdog {
         period_{std::min({longest_period, options.timeout / 8, options.busy_timeout / 8})},
         log_{&log},
         verdict_{&verdict},
-        chief_{chief} {
+        chief_{chief},
+        is_alone_{links.empty()} {
     links_.reserve(links.size());
     for (Link& link : links) links_.emplace_back(std::move(link));
     conditions_.resize(links_.size() + 1);
@@ -76,6 +79,13 @@ class Watchdog {
     }
     verdict_->settle(reason);
     wake_.set();
+  }
+
+  /// Goes on judging until the neighbours have finished, the job has failed, or `limit` has passed.
+  void outlast_neighbours(Seconds limit) const {
+    std::array conditions{became_alone_.is_set(), verdict_->settled()};
+    for (const Stopwatch watch; !is_alone_ && !verdict_->is_settled() && watch.elapsed() < limit;)
+      sleep_until_any(conditions, limit - watch.elapsed());
   }
 
   struct Outlook {
@@ -157,7 +167,7 @@ class Watchdog {
   void judge(const HeartbeatLink& link) {
     const Progress& peer = link.latest().progress;
     if (!link.failure().empty()) return verdict_->settle(link.failure());
-    if (chief_ == nullptr && !link.has_finished()) {
+    if ((chief_ == nullptr || chief_->is_alone_) && !link.has_finished()) {
       if (!link.is_open()) return condemn(link, " died");
       if (link.silence() > timeout_)
         return condemn(link, concat(" has been silent for ", timeout_.count(), " s"));
@@ -188,6 +198,10 @@ class Watchdog {
       const Progress& peer = link.latest().progress;
       if (peer.calls < laggard_.progress.calls) laggard_ = {link.peer(), peer};
     }
+    is_alone_ = std::all_of(links_.begin(), links_.end(), [&](const HeartbeatLink& link) {
+      return link.has_finished() && (rank_ == 0 || !link.is_open());
+    });
+    if (is_alone_) became_alone_.set();
     const RankProgress awaited = rank_ == 0 ? awaited_by(own) : links_.front().latest().awaited;
     const bool is_stranded = own.partner() == awaited.rank && awaited.progress.calls > own.calls;
     outlook_ = {awaited, is_stranded ? outlook_.stranded_for + lap : Seconds{}};
@@ -220,6 +234,9 @@ class Watchdog {
   Verdict* verdict_;
   Watchdog* chief_;
   Event wake_;
+  /// Whether all neighbours have left in good order. The hub may have finished, and still judge.
+  std::atomic<bool> is_alone_;
+  Event became_alone_;
 
   // Only the thread uses these.
   std::vector<HeartbeatLink> links_;

@@ -56,8 +56,15 @@ class World {
       : supervisor_{std::make_shared<detail::Supervisor>(member.rank, std::move(member.topology),
                                                          std::move(member.heartbeat_links), options,
                                                          std::move(outer))},
-        star_{*supervisor_, std::move(member.data_links)},
+        star_{std::make_unique<detail::Star>(*supervisor_, std::move(member.data_links))},
         restarts_{member.restarts} {}
+
+  /// Requires that nothing has been made on it yet.
+  World(World&&) = default;
+  World(const World&) = delete;
+  World& operator=(World&&) = delete;
+  World& operator=(const World&) = delete;
+  ~World() = default;
 
   /// For a program with its own `main`: joins the job of torchrun, mpirun or srun, or the one that
   /// RANK and WORLD_SIZE describe. Outside any it is a world of one rank. Only the timeouts count.
@@ -76,7 +83,7 @@ class World {
   [[nodiscard]] int restarts() const { return restarts_; }
 
   /// Returns when every rank has called it.
-  void barrier() { star_.barrier({.name = "barrier"}); }
+  void barrier() { star_->barrier({.name = "barrier"}); }
 
   /// The element-wise sum, added in rank order.
   template <detail::NumericPayload T>
@@ -111,7 +118,7 @@ class World {
     call.root = detail::checked_root(root, size());
     const ByteSpan own = rank() == call.root ? std::as_bytes(detail::elements_of(x)) : ByteSpan{};
     return detail::decode<T>(
-        star_.combine(call, own, [&](detail::Bytes& result, int from, ByteSpan part) {
+        star_->combine(call, own, [&](detail::Bytes& result, int from, ByteSpan part) {
           if (from == call.root) result.assign(part.begin(), part.end());
         }));
   }
@@ -120,8 +127,8 @@ class World {
   template <detail::Payload T>
   [[nodiscard]] std::vector<detail::Received<T>> all_gather(const T& x) {
     std::vector<detail::Received<T>> gathered;
-    for (const ByteSpan part : star_.gather(detail::call_on_any_length("all_gather", x),
-                                            std::as_bytes(detail::elements_of(x)))) {
+    for (const ByteSpan part : star_->gather(detail::call_on_any_length("all_gather", x),
+                                             std::as_bytes(detail::elements_of(x)))) {
       gathered.push_back(detail::decode<T>(part));
     }
     return gathered;
@@ -130,13 +137,17 @@ class World {
   /// A world of the ranks that give the same `color`, numbered by `key` and then by their ranks
   /// here. It shares this world's fate: a failure in any group ends the whole job.
   [[nodiscard]] World split(Count color, Count key = 0) {
-    const detail::Group group = detail::find_group(star_, rank(), color, key);
+    const detail::Group group = detail::find_group(*star_, rank(), color, key);
     return supervisor_->guard([&] {
       detail::Membership member =
           detail::connect_group(supervisor_->topology(), detail::switchboard_of(*this), group);
       member.restarts = restarts_;
       return World{std::move(member), supervisor_->options(), supervisor_};
     });
+  }
+
+  [[nodiscard]] World split(std::same_as<bool> auto color, Count key = 0) {
+    return split(int{color}, key);
   }
 
   /// Throws the job's failure, if there is one. Collective calls do so by themselves; this is for
@@ -161,11 +172,11 @@ class World {
         detail::copy_bytes(detail::bytes_of(folded), &result[i * sizeof(Element)]);
       }
     };
-    return detail::decode<T>(star_.combine(detail::call_on<Element>(name, own.size()), own, fold));
+    return detail::decode<T>(star_->combine(detail::call_on<Element>(name, own.size()), own, fold));
   }
 
   std::shared_ptr<detail::Supervisor> supervisor_;  // Its groups keep it alive.
-  detail::Star star_;
+  std::unique_ptr<detail::Star> star_;
   std::unique_ptr<detail::Switchboard> switchboard_;
   int restarts_;
 };
@@ -173,11 +184,11 @@ class World {
 namespace detail {
 
 inline Supervisor& supervisor_of(World& world) { return *world.supervisor_; }
-inline Star& star_of(World& world) { return world.star_; }
+inline Star& star_of(World& world) { return *world.star_; }
 
 inline Switchboard& switchboard_of(World& world) {
   if (!world.switchboard_)
-    world.switchboard_ = std::make_unique<Switchboard>(*world.supervisor_, world.star_);
+    world.switchboard_ = std::make_unique<Switchboard>(*world.supervisor_, *world.star_);
   return *world.switchboard_;
 }
 

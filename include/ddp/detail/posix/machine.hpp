@@ -44,11 +44,11 @@ inline std::string describe_machine() {
   return text;
 }
 
-/// Raises the soft limit on open files to `count`, as far as the hard one allows.
-inline void allow_open_files(std::size_t count) {
+/// Raises the soft limit on open files by `count`, as far as the hard one allows.
+inline void allow_more_open_files(std::size_t count) {
   rlimit limit{};
-  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= count) return;
-  limit.rlim_cur = std::min<rlim_t>(count, limit.rlim_max);
+  if (::getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur += std::min<rlim_t>(count, limit.rlim_max - limit.rlim_cur);
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 

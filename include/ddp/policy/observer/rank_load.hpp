@@ -4,7 +4,9 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/clock.hpp"
@@ -12,21 +14,25 @@
 
 namespace ddp::detail {
 
-inline Seconds median_of(std::vector<Seconds> times) {
-  const auto middle = times.begin() + (std::ssize(times) - 1) / 2;
-  std::nth_element(times.begin(), middle, times.end());
-  return *middle;
+/// The time that a `share` of the others do not exceed.
+inline Seconds quantile_of(std::vector<Seconds> times, double share) {
+  const auto place =
+      times.begin() + static_cast<std::ptrdiff_t>(static_cast<double>(times.size() - 1) * share);
+  std::nth_element(times.begin(), place, times.end());
+  return *place;
 }
 
-/// What a rank tells the others of some steps. Medians pass over the odd slow step, such as one
-/// with a checkpoint.
+inline Seconds median_of(std::vector<Seconds> times) { return quantile_of(std::move(times), 0.5); }
+
+/// What a rank tells the others of some steps. An upper quartile passes over the odd slow step,
+/// such as one with a checkpoint, but not over a loader that stalls at every third.
 struct RankLoad {
   static constexpr std::array parts{&StepTimes::outside, &StepTimes::compute, &StepTimes::waiting,
                                     &StepTimes::update};
 
   StepTimes mean{};
-  StepTimes median{};
-  /// The median of all but the waiting, and that estimate's standard error.
+  StepTimes upper_quartile{};
+  /// The upper quartile of all but the waiting, and that estimate's standard error.
   Seconds busy{};
   Seconds error{};
 
@@ -41,15 +47,18 @@ struct RankLoad {
       return step.outside + step.compute + step.update;
     };
     const auto count = static_cast<double>(steps.size());
-    RankLoad load{.busy = median_of(each(busy_time))};
+    RankLoad load{.busy = quantile_of(each(busy_time), 0.75)};
     for (const auto part : parts) {
-      load.median.*part = median_of(each([&](const StepTimes& step) { return step.*part; }));
+      load.upper_quartile.*part =
+          quantile_of(each([&](const StepTimes& step) { return step.*part; }), 0.75);
       for (const StepTimes& step : steps) load.mean.*part += step.*part / count;
     }
-    // For normal noise, sigma is 1.48 median deviations, and a median errs by 1.25 sigma / sqrt(n).
+    // For normal noise, sigma is 1.48 median deviations, and a quartile errs by 1.36 sigma /
+    // sqrt(n).
+    const Seconds median = median_of(each(busy_time));
     const Seconds deviation = median_of(
-        each([&](const StepTimes& step) { return std::chrono::abs(busy_time(step) - load.busy); }));
-    load.error = 1.48 * 1.25 * deviation / std::sqrt(count);
+        each([&](const StepTimes& step) { return std::chrono::abs(busy_time(step) - median); }));
+    load.error = 1.48 * 1.36 * deviation / std::sqrt(count);
     return load;
   }
 };

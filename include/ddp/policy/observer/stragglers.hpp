@@ -39,7 +39,7 @@ struct Straggler {
   int rank = 0;
   /// The part of `StepTimes` in which it loses most.
   Cause cause = Cause::compute;
-  /// What it adds to a step.
+  /// What it adds to a step, by the upper quartile of its times.
   std::chrono::duration<double> delay{};
 };
 
@@ -108,7 +108,8 @@ class Stragglers {
       return std::nullopt;
 
     const auto excess = [&](detail::Seconds StepTimes::* part) {
-      return suspect.median.*part - usual([&](const auto& load) { return load.median.*part; });
+      return suspect.upper_quartile.*part -
+             usual([&](const auto& load) { return load.upper_quartile.*part; });
     };
     const std::array by_cause{excess(&StepTimes::outside), excess(&StepTimes::compute),
                               excess(&StepTimes::update)};

@@ -122,9 +122,12 @@ class EnvironmentReader {
         place("RANK", "WORLD_SIZE", text("LOCAL_WORLD_SIZE") == text("WORLD_SIZE"), "");
     job.is_port_held = text("TORCHELASTIC_USE_AGENT_STORE") == "True";
     job.restarts = count_or_zero("TORCHELASTIC_RESTART_COUNT");
-    // The run's id may be "none", and the launcher outlives a restart.
+    // The run's id may be "none", and the launcher outlives a restart. But each machine counts only
+    // the restarts that it caused. There, all have ended their old ranks before any starts new
+    // ones.
     if (job.is_port_held || has("TORCHELASTIC_RUN_ID"))
-      job.id = concat("torchrun ", text("TORCHELASTIC_RUN_ID"), " ", job.restarts);
+      job.id = concat("torchrun ", text("TORCHELASTIC_RUN_ID"), " ",
+                      job.address.empty() ? job.restarts : 0);
     return job;
   }
 
@@ -148,6 +151,8 @@ class EnvironmentReader {
         ::getsockopt(count_or_zero("PMI_FD"), SOL_SOCKET, SO_PEERCRED, &proxy, &length) == 0 &&
         proxy.pid > 0) {
       job.id = concat("mpich ", proxy.pid);
+    } else if (is_slurm_step()) {
+      job.id = slurm_step_id();
     }
     return job;
   }
@@ -159,12 +164,17 @@ class EnvironmentReader {
            !(has("SLURM_PTY_PORT") && text("SLURM_STEP_NUM_TASKS") == "1");
   }
 
+  [[nodiscard]] std::string slurm_step_id() const {
+    return concat("slurm ", text("SLURM_JOB_ID"), ".", text("SLURM_STEP_ID"), " ",
+                  text("SLURM_RESTART_COUNT"));
+  }
+
   [[nodiscard]] JobEnvironment from_srun() const {
     JobEnvironment job =
         place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", text("SLURM_STEP_NUM_NODES") == "1",
               first_host_of(text("SLURM_STEP_NODELIST")));
     job.restarts = count_or_zero("SLURM_RESTART_COUNT");
-    job.id = concat("slurm ", text("SLURM_JOB_ID"), ".", text("SLURM_STEP_ID"), " ", job.restarts);
+    job.id = slurm_step_id();
     return job;
   }
 

@@ -56,6 +56,7 @@ struct Introduction {
   std::int32_t size = 0;
   /// Tells apart several connections between the same two ranks.
   std::int32_t line = 0;
+  std::int32_t restarts = 0;
   HostName host{};
   Digest machine{};
 };

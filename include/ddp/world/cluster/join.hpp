@@ -37,13 +37,21 @@ inline FileDescriptor call_reception(const Venue& venue, std::vector<SocketAddre
       throw_error("cannot find rank 0 at ", venue.describe(), ": the name does not resolve");
     std::this_thread::sleep_for(std::chrono::milliseconds{250});
   }
+  bool has_warned = false;
   for (Caller caller{addresses, venue.introduction(line), venue.credentials()};; nap_on(caller)) {
     if (FileDescriptor socket = caller.advance(); socket.is_open()) return socket;
-    if (watch.elapsed() < timeout) continue;
-    if (caller.was_refused())
-      throw_error("rank 0 at ", venue.describe(), " has refused rank ", venue.job().rank,
-                  "; DDP_SECRET must be the same on every rank");
-    throw_error("rank 0 has not answered at ", venue.describe(), " within ", timeout.count(), " s");
+    const bool is_late = watch.elapsed() > timeout;
+    if (caller.was_refused()) {
+      const std::string refusal =
+          concat("rank 0 at ", venue.describe(), " has refused rank ", venue.job().rank,
+                 "; DDP_SECRET must be the same on every rank");
+      if (is_late) throw Error{refusal};
+      // It may have been another job's. But a launcher may kill this rank before its timeout.
+      if (!std::exchange(has_warned, true)) std::cerr << concat("ddp: warning: ", refusal, "\n");
+    }
+    if (is_late)
+      throw_error("rank 0 has not answered at ", venue.describe(), " within ", timeout.count(),
+                  " s");
   }
 }
 
@@ -66,6 +74,7 @@ inline Membership attend(const Venue& venue, Seconds timeout) {
     throw Error{complaint};
   std::vector<std::byte> roster(welcome.roster_bytes(member.size));
   receive(roster);
+  member.restarts = welcome.restarts;
   member.topology = decode_roster(welcome, member.size, roster);
   member.heartbeat_links.push_back({0, std::move(beats)});
   member.data_links.push_back({0, std::move(data)});
@@ -83,7 +92,6 @@ inline Membership join_job(const JobEnvironment& job, Seconds timeout, int meeti
                         " could join the job\n");
   }
   Membership member = job.rank == 0 ? Reception{venue, timeout}.hold() : attend(venue, timeout);
-  member.restarts = job.restarts;
   member.topology.address = chosen.value_or(member.topology.address).at(0);
   member.topology.key = venue.credentials().key;
   return member;

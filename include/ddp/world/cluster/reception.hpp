@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -38,24 +40,21 @@ class Reception {
   Reception(const Venue& venue, Seconds timeout)
       : venue_{&venue}, timeout_{timeout}, seats_(static_cast<std::size_t>(venue.job().size)) {
     seats_.front().introduction = venue.introduction();
-    allow_open_files(2 * seats_.size() + Gate::max_pending + 512);
+    allow_more_open_files(2 * seats_.size() + Gate::max_pending);
   }
 
   /// If the meeting fails, those who have come hear why.
   Membership hold() {
-    try {
-      await_everyone();
-    } catch (const Error& error) {
-      const Welcome refusal{.complaint = decltype(refusal.complaint)::of(error.what())};
-      for (const Seat& seat : seats_) send_some(seat.lines[data_line], bytes_of(refusal));
-      throw;
-    }
+    if (seats_.size() > 1) await_everyone();
     Membership member{.size = venue_->job().size, .topology = survey()};
+    for (const Seat& seat : seats_)
+      member.restarts = std::max(member.restarts, seat.introduction.restarts);
     const std::vector<std::byte> roster = encode_roster(member.topology);
     for (int rank = 1; rank < member.size; ++rank) {
       Seat& seat = seats_[static_cast<std::size_t>(rank)];
       const Welcome welcome{.address = reachable(seat.address, member.topology),
-                            .machines = static_cast<std::uint32_t>(member.topology.hosts.size())};
+                            .machines = static_cast<std::uint32_t>(member.topology.hosts.size()),
+                            .restarts = member.restarts};
       // A rank that has gone since is found by the watchdog, which tells the others.
       if (move_within(timeout_, seat.lines[data_line], bytes_of(welcome)))
         move_within(timeout_, seat.lines[data_line], std::span{roster});
@@ -66,6 +65,8 @@ class Reception {
   }
 
  private:
+  static constexpr Seconds closing_time = std::chrono::milliseconds{500};
+
   struct Seat {
     Introduction introduction;
     SocketAddress address;
@@ -73,21 +74,34 @@ class Reception {
   };
 
   void await_everyone() {
-    if (seats_.size() == 1) return;
     Gate gate{venue_->listen(), venue_->credentials()};
-    std::size_t missing = 2 * (seats_.size() - 1);
-    for (const Stopwatch watch; missing > 0; nap_on(gate)) {
-      if (watch.elapsed() > timeout_)
-        throw_error(describe_absent(), " not come to ", venue_->describe(), " within ",
-                    timeout_.count(), " s");
-      for (Gate::Arrival& arrival : gate.admit()) {
-        seat(std::move(arrival));
-        --missing;
+    std::vector<Gate::Arrival> arrivals;
+    try {
+      std::size_t missing = 2 * (seats_.size() - 1);
+      for (const Stopwatch watch; missing > 0; missing -= arrivals.size()) {
+        if (watch.elapsed() > timeout_)
+          throw_error(describe_absent(), " not come to ", venue_->describe(), " within ",
+                      timeout_.count(), " s");
+        nap_on(gate);
+        arrivals = gate.admit();
+        for (Gate::Arrival& arrival : arrivals) seat(arrival);
       }
+    } catch (const Error& error) {
+      turn_away(gate, std::move(arrivals), {.complaint = Welcome::Complaint::of(error.what())});
+      throw;
     }
   }
 
-  void seat(Gate::Arrival arrival) {
+  /// The gate stays open a little, since the rank at fault has a second line to connect.
+  void turn_away(Gate& gate, std::vector<Gate::Arrival> arrivals, const Welcome& refusal) const {
+    for (const Seat& seat : seats_) send_some(seat.lines[data_line], bytes_of(refusal));
+    for (const Stopwatch watch; watch.elapsed() < closing_time; arrivals = gate.admit()) {
+      for (const Gate::Arrival& arrival : arrivals) send_some(arrival.socket, bytes_of(refusal));
+      nap_on(gate);
+    }
+  }
+
+  void seat(Gate::Arrival& arrival) {
     const Introduction& caller = arrival.introduction;
     const std::string who = concat("rank ", caller.rank, " on host ", caller.host.text());
     if (caller.size != std::ssize(seats_) || caller.rank < 1 || caller.rank >= caller.size ||

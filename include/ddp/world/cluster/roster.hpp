@@ -17,10 +17,14 @@ namespace ddp::detail {
 /// What rank 0 tells each rank at the end of a meeting. Unless it has a complaint, the roster
 /// follows: the machine of each rank, and then the name of each machine.
 struct Welcome {
-  WireText<510> complaint{};
+  using Complaint = WireText<510>;
+
+  Complaint complaint{};
   /// The receiver's, as the others can reach it.
   SocketAddress address{};
   std::uint32_t machines = 0;
+  /// The most that any rank has counted.
+  std::int32_t restarts = 0;
 
   /// Throws if no job of `ranks` ranks has such a roster.
   [[nodiscard]] std::size_t roster_bytes(int ranks) const {

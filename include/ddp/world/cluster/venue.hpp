@@ -41,7 +41,8 @@ class Venue {
 
   [[nodiscard]] Introduction introduction(std::int32_t line = 0) const {
     const std::string host = job_.host.empty() ? host_name() : job_.host;
-    return {job_.rank, job_.size, line, HostName::of(host), sha256(host + describe_machine())};
+    return {job_.rank,     job_.size,          line,
+            job_.restarts, HostName::of(host), sha256(host + describe_machine())};
   }
 
   /// Where rank 0 may be. None while its name does not resolve.

@@ -20,9 +20,11 @@ class MpiLibrary {
     if (ask_mpi(MPI_Initialized) != 0) return;
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
-    static_cast<void>(std::atexit([] {
-      if (is_usable()) MPI_Finalize();
-    }));
+    // A process that fails must not wait for the others.
+    const auto finalize = [](int status, void* /*argument*/) {
+      if (status == 0 && is_usable()) MPI_Finalize();
+    };
+    ::on_exit(finalize, nullptr);
   }
 
   /// After a failure, calls may be left that will never end, and `MPI_Finalize` would wait for

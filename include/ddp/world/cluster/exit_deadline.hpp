@@ -1,0 +1,47 @@
+#pragma once
+
+#include <array>
+#include <cstdlib>
+#include <iostream>
+#include <thread>
+
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/posix/poll.hpp"
+#include "ddp/detail/posix/thread.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/world/verdict.hpp"
+
+namespace ddp::detail {
+
+/// Ends the process if this still lives `limit` after the job has failed. A rank that is stuck in
+/// its own code never hears of the failure, and not every launcher kills it.
+class ExitDeadline {
+ public:
+  ExitDeadline(const Verdict& verdict, Seconds limit)
+      : thread_{start_helper_thread("ddp-deadline",
+                                    [this, &verdict, limit] { watch(verdict, limit); })} {}
+
+  ExitDeadline(const ExitDeadline&) = delete;
+  ExitDeadline& operator=(const ExitDeadline&) = delete;
+
+  ~ExitDeadline() {
+    stop_.set();
+    thread_.join();
+  }
+
+ private:
+  void watch(const Verdict& verdict, Seconds limit) const {
+    for (std::array conditions{stop_.is_set(), verdict.settled()}; !verdict.is_settled();) {
+      sleep_until_any(conditions, Seconds::max());
+      if (conditions.front().revents != 0) return;
+    }
+    if (stop_.wait(limit)) return;
+    std::cerr << concat("ddp: ", verdict.reason(), "\n");
+    std::_Exit(EXIT_FAILURE);
+  }
+
+  Event stop_;
+  std::thread thread_;
+};
+
+}  // namespace ddp::detail
