@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <random>
 #include <span>
 #include <string>
@@ -20,6 +21,7 @@
 #include "ddp/detail/posix/tcp.hpp"
 #include "ddp/detail/sha256.hpp"
 #include "ddp/detail/utf8.hpp"
+#include "ddp/world/call_log.hpp"
 #include "ddp/world/cluster/join.hpp"
 #include "ddp/world/world.hpp"
 
@@ -147,6 +149,12 @@ TEST_CASE("an oversized frame from a rank is refused before anything is allocate
   detail::send_some(peer, detail::bytes_of(std::uint64_t{1} << 60U));
   ddp::World world{std::move(members[0]), {}};
   test::check_mentions(test::error_of([&] { world.barrier(); }), {"the world's limit is"});
+}
+
+TEST_CASE("a list of ranks takes any number that a heartbeat may hold") {
+  using Limits = std::numeric_limits<std::int64_t>;
+  CHECK(detail::describe_others({{1}, {2}, {Limits::max()}, {Limits::min()}}) ==
+        "; ranks 1-2, 9223372036854775807, -9223372036854775808 were in launch (call 0)");
 }
 
 TEST_CASE("the wire's checks hold on noise") {

@@ -39,6 +39,11 @@ inline void append(std::string& text, const Progress& progress) {
 struct RankProgress {
   std::int64_t rank = 0;
   Progress progress{};
+
+  /// A rank from the wire may be any number, so this must not overflow.
+  [[nodiscard]] bool follows(const RankProgress& other) const {
+    return rank > other.rank && rank - 1 == other.rank;
+  }
 };
 
 /// "; ranks 0-2, 4 were in step (call 57); rank 3 was in barrier (call 56)", for ranks in order.
@@ -51,7 +56,7 @@ inline std::string describe_others(std::vector<RankProgress> ranks) {
     for (auto first = ranks.begin();
          (first = std::find_if(first, ranks.end(), is_there)) != ranks.end();) {
       auto last = first;
-      while (last + 1 != ranks.end() && is_there(last[1]) && last[1].rank == last->rank + 1) ++last;
+      while (last + 1 != ranks.end() && is_there(last[1]) && last[1].follows(*last)) ++last;
       list += concat(list.empty() ? "" : ", ", first->rank,
                      last > first ? concat("-", last->rank) : "");
       first = last + 1;
