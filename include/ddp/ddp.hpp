@@ -41,6 +41,8 @@
 #include "ddp/policy/schedule/warmup.hpp"
 #include "ddp/policy/sharding/stages.hpp"
 #include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/summation/fastest.hpp"
+#include "ddp/policy/summation/reproducible.hpp"
 #include "ddp/trainer.hpp"
 #include "ddp/world/launch.hpp"
 #include "ddp/world/launch_threads.hpp"

@@ -19,6 +19,8 @@
 #include "ddp/policy/sharding/stages.hpp"
 #include "ddp/policy/stream/concept.hpp"
 #include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/summation/concept.hpp"
+#include "ddp/policy/summation/fastest.hpp"
 
 namespace ddp::detail {
 
@@ -35,11 +37,12 @@ struct WithDefaults {
   using Sharding = For<role::Sharding, Replicated>;
   using Clipping = For<role::Clipping, NoClipping>;
   using Schedule = For<role::Schedule, ConstantRate>;
+  using Summation = For<role::Summation, Fastest>;
   using Observers = typename SelectAll<role::Observer, TypeList<>, Policies...>::type;
 
   /// But for the observers, in which ranks may differ.
   using All = TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping,
-                       Schedule, Stream>;
+                       Schedule, Summation, Stream>;
 };
 
 }  // namespace ddp::detail

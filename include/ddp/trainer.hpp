@@ -20,9 +20,11 @@
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/defaults.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/detail/result_within.hpp"
 #include "ddp/detail/timesheet.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/tensor.hpp"
@@ -43,6 +45,7 @@
 #include "ddp/step/saved_policies.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/summing.hpp"
 #include "ddp/step/tally.hpp"
 #include "ddp/step/typed_backend.hpp"
 #include "ddp/step/value_guard.hpp"
@@ -63,6 +66,7 @@ class Trainer {
   using Chosen = detail::WithDefaults<Policies...>;
   using Numbers = typename Chosen::Precision;
   using Stage = typename Chosen::Sharding;
+  using Summing = detail::Summing<typename Chosen::Summation>;
   using Observers = detail::Observers<typename Chosen::Observers>;
 
  public:
@@ -81,6 +85,7 @@ class Trainer {
         schedule_{detail::take_policy<typename Chosen::Schedule, Given...>(world, given...)},
         observers_{Observers::template take<Given...>(world, given...)},
         loss_scale_{detail::take_policy<Numbers, Given...>(world, given...)},
+        summing_{detail::take_policy<typename Chosen::Summation, Given...>(world, given...)},
         blueprint_{
             survey(detail::ModelRef{model},
                    detail::take_policy<typename Chosen::BucketPolicy, Given...>(world, given...))},
@@ -202,13 +207,18 @@ class Trainer {
   friend detail::StateAccess;
 
   using Rule = detail::RuleOf<Optimizer>;
-  using Backend = detail::TypedBackend<Communicator, Rule, typename Numbers::Value,
-                                       typename Numbers::Wire, Stage::shards_state>;
+  using Value = typename Numbers::Value;
+  using Wire = typename Summing::template WireFor<typename Numbers::Wire>;
+  using Backend = detail::TypedBackend<Communicator, Rule, Value, Wire, Stage::shards_state>;
 
   void run(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
     const detail::Spell spell{detail::Activity::compute};
     require_no_values_lent("a step");
-    tally_.add(replica_.run({closure, is_last, loss_scale_.value()}));
+    const float loss_scale = loss_scale_.value();
+    const Loss loss =
+        replica_.run({closure, is_last, loss_scale, summing_.gradient_scale(loss_scale)});
+    tally_.add(loss);
+    summing_.add(loss);
   }
 
   StepReport conclude(bool has_run_last) {
@@ -219,8 +229,12 @@ class Trainer {
       require_no_values_lent("a step");
       replica_.complete_gradients(has_run_last);
       propose(blueprint_.placement);
-      plan_.agree(*world_, call("step"), tally_.loss());
-      decision = replica_.update(plan_, loss_scale);
+      plan_.agree(*world_, call("step"), summing_.take_share(*world_, call("step")));
+      decision = replica_.update(plan_, summing_.gradient_scale(loss_scale));
+      if constexpr (std::same_as<Wire, detail::Fixed>) {
+        if (!detail::is_finite(decision.grad_norm))
+          summing_.require_in_range(*world_, call("step"), replica_.out_of_range());
+      }
     });
     loss_scale_.follow(decision);
     tally_.close(decision);
@@ -279,9 +293,11 @@ class Trainer {
     scope.is_filling() ? guarded(emit_tensors) : emit_tensors();
     if (scope.is_filling()) ++rewrites_;
     if (scope.is_for_weights()) return;
-    const StateVisitor visit{scope.in(detail::Section::optimizer).below("trainer")};
+    const detail::Scope books = scope.in(detail::Section::optimizer).below("trainer");
+    const StateVisitor visit{books};
     visit("", tally_);
     visit("", loss_scale_);
+    summing_.emit(books);
     detail::visit_rate(visit, optimizer_, initial_lr_);
     detail::visit_policies(visit, optimizer_, clipping_, schedule_, communicator_);
   }
@@ -295,18 +311,21 @@ class Trainer {
     const detail::Call building = call("Trainer");
     detail::Blueprint blueprint = detail::make_together(*world_, building, [&] {
       detail::Layout layout{model};
-      detail::require_types(layout.tensors(), detail::formats_of<Numbers>());
+      detail::require_types(layout.tensors(), detail::formats_of<Value, Wire>());
       if (Stage::shards_gradients) detail::require_parameters(layout.tensors());
       loss_scale_.validate();
+      summing_.validate();
       const auto share =
           Stage::shards_state ? detail::Share{world_->rank(), world_->size()} : detail::Share{};
-      detail::Placement placement{layout.tensors(), buckets, detail::formats_of<Numbers>(), share};
+      detail::Placement placement{layout.tensors(), buckets, detail::formats_of<Value, Wire>(),
+                                  share};
       propose(placement);
       return detail::Blueprint{std::move(layout), std::move(placement)};
     });
     detail::require_same_text(*world_, building,
                               detail::describe_policies(typename Chosen::All{}) +
-                                  loss_scale_.describe() + blueprint.describe());
+                                  loss_scale_.describe() + summing_.describe() +
+                                  blueprint.describe());
     plan_.agree(*world_, building, Loss{});
     return blueprint;
   }
@@ -343,6 +362,7 @@ class Trainer {
   typename Chosen::Schedule schedule_;
   Observers observers_;
   detail::LossScale loss_scale_;
+  Summing summing_;
   detail::Tally tally_;
   detail::StepPlan plan_;
   detail::Blueprint blueprint_;

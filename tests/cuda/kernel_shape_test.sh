@@ -7,12 +7,12 @@ check() {
   awk '
     function fail(reason) { print FILENAME ": " name ": " reason; failed = 1 }
     function close_kernel() {
-      if (name !~ /(update|tile|zero|move)_kernel/) return
+      if (name !~ /(update|tile|zero|move|encode|squares)_kernel/) return
       ++kernels
       # An update moves the value, the gradient and each state. Rule<Optimizer, States, ...>
       arrays = match(name, /Lm[0-9]ELm/) ? substr(name, RSTART + 2, 1) + 1 : 1
       if (loads < (name ~ /update/ ? arrays + 1 : name !~ /zero/)) fail("too few 128-bit loads")
-      if (stores < (name ~ /tile/ ? 0 : arrays)) fail("too few 128-bit stores")
+      if (stores < (name ~ /tile|squares/ ? 0 : arrays)) fail("too few 128-bit stores")
       if (loose) fail("arithmetic that could be fused, flushed or approximated")
     }
     /\.entry/ { close_kernel(); name = $0; loads = stores = loose = 0 }

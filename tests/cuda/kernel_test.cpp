@@ -100,6 +100,57 @@ TEST_CASE("the norm and the update have the CPU's bits, for a user's rule too") 
   check_bits<float, ddp::bfloat16>(ddp::AdamW{});
 }
 
+/// The integers, the norm and the values of an update with the sum of two gradients.
+template <class D, class Value>
+std::vector<double> exact_update(ddp::World& world) {
+  using T = Wide<Value>;
+  constexpr std::int64_t capacity = 10'000;
+  D device{DeviceContext{&supervisor_of(world)}};
+  const MemorySpace space = device.space();
+  const ddp::Memory values = upload(space, test::noise<Value>(0, capacity));
+  const ddp::Memory gradients = upload(space, test::noise<Value>(1, capacity));
+  const ddp::Memory integers = space.allocate(capacity * sizeof(Fixed));
+  const ddp::Memory state = space.allocate(capacity * sizeof(T) * 3);
+  const ddp::Memory ledger = space.allocate(sizeof(Ledger));
+  const ddp::Memory sum = space.allocate(sizeof(double));
+
+  SegmentTable encoding;
+  SegmentTable updating;
+  for (std::int64_t start = 0; const std::int64_t size : {1000, 1, 8203, 2, 3, 16}) {
+    Fixed* terms = integers.as<Fixed>().data() + encoding.size();
+    encoding.add({terms, gradients.as<Value>().data() + start, size});
+    updating.add({values.as<Value>().data() + start, terms, size});
+    start += size;
+  }
+  encoding.upload(space);
+  updating.upload(space);
+  device.prepare({updating.size(), RuleOf<ddp::AdamW>::coefficients});
+
+  Ledger* books = ledger.as<Ledger>().data();
+  device.template encode<Value, Store::assign>(encoding.all(), {0x1p46, books});
+  device.template encode<Value, Store::add>(encoding.all(), {0x1p7, books});
+  device.measure_exactly(updating.all(), books);
+  device.close(books, sum.as<double>().data());
+  device.decide(sum.as<double>().data(), {.count = 0x3p46, .max_norm = 2});
+  device.template set_coefficients<T>(ddp::AdamW{}.coefficients({1, 0.01, true}));
+  device.template update<RuleOf<ddp::AdamW>, Value, Fixed>(
+      {updating.all(), state.as<T>().data(), capacity});
+  const Decision decision = device.finish();
+  CHECK(decision.update);
+  std::vector<double> results{decision.grad_norm};
+  for (const Fixed x : test::read(integers.as<Fixed>())) results.push_back(static_cast<double>(x));
+  for (const T x : test::read(values.as<Value>())) results.push_back(x);
+  return results;
+}
+
+TEST_CASE_TEMPLATE("sums in fixed point, their norm and their update have the CPU's bits", Value,
+                   float, double, ddp::float16) {
+  test::on_threads(1, [](ddp::World& world) {
+    CHECK(test::same_bits(exact_update<ddp::Cuda, Value>(world),
+                          exact_update<ddp::Cpu, Value>(world)));
+  });
+}
+
 TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once") {
   test::on_threads(1, [](ddp::World& world) {
     std::vector<float> elements = test::noise(1, 9 * norm_tile);

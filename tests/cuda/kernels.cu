@@ -1,4 +1,5 @@
 // The library's kernels for all that the tests train with, so that the tests need no nvcc.
+#include <cstdint>
 #include <tuple>
 
 #include "ddp/device/cuda/kernels/launch.cuh"
@@ -21,6 +22,9 @@ template <class T>
 constexpr std::tuple of_type{&launch_zero<T>, &launch_measure<T>, moves<T, T>, moves<T, Wide<T>>,
                              moves<Wide<T>, T>};
 
+template <class T>
+constexpr std::tuple encoders{&launch_encode<T, Store::assign>, &launch_encode<T, Store::add>};
+
 template <class Optimizer, class Value, class Grad = Value>
 constexpr auto update = &launch_update<RuleOf<Optimizer>, Value, Grad>;
 
@@ -30,6 +34,16 @@ using ddp::float16;
 /// Taking a launcher's address makes the compiler emit it, with its kernel.
 const void* launchers() {
   static constexpr std::tuple all{&launch_decide<void>,
+                                  &launch_measure_exactly<void>,
+                                  &launch_close<void>,
+                                  &launch_move<std::uint64_t, std::uint64_t, Store::assign>,
+                                  &launch_move<std::uint64_t, std::uint64_t, Store::add>,
+                                  encoders<float>,
+                                  encoders<double>,
+                                  encoders<float16>,
+                                  update<ddp::AdamW, float, Fixed>,
+                                  update<ddp::AdamW, double, Fixed>,
+                                  update<ddp::AdamW, float16, Fixed>,
                                   of_type<float>,
                                   of_type<double>,
                                   of_type<bfloat16>,

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <mutex>
 #include <numeric>
 #include <ranges>
 #include <set>
@@ -43,6 +44,36 @@ TEST_CASE("global batches do not depend on the number of ranks") {
   const ddp::SamplerOptions options{.samples = std::size_t{23}, .global_batch = 5U, .seed = 9};
   const std::vector<Ids> alone = global_batches(1, options, 12);
   for (const int ranks : {2, 3, 8}) CHECK(global_batches(ranks, options, 12) == alone);
+}
+
+TEST_CASE("micro-batches are dealt out whole, and are the same on any number of ranks") {
+  const auto micro_batches = [](int ranks) {
+    std::vector<Ids> all;  // Each is an index, and then its samples.
+    test::on_threads(ranks, [&](ddp::World& world) {
+      ddp::Sampler sampler{world,
+                           {.samples = 9, .global_batch = 7, .shuffle = false, .micro_batch = 3}};
+      for (int i = 0; i < 3; ++i) {
+        ddp::Sampler twin = sampler;
+        Ids own;
+        for (const auto& [ids, index] : sampler.next_micro_batches()) {
+          own.insert(own.end(), ids.begin(), ids.end());
+          Ids entry{index};
+          entry.insert(entry.end(), ids.begin(), ids.end());
+          static std::mutex mutex;
+          const std::lock_guard lock{mutex};
+          all.push_back(entry);
+        }
+        CHECK(own == twin.next());
+      }
+    });
+    std::ranges::sort(all);
+    return all;
+  };
+  for (const int ranks : {1, 2, 3, 8}) {
+    CHECK(micro_batches(ranks) ==
+          std::vector<Ids>{
+              {0, 0, 1, 2}, {3, 3, 4, 5}, {6, 6}, {7, 7, 8}, {9, 0, 1, 2}, {12, 3, 4, 5}, {15, 6}});
+  }
 }
 
 TEST_CASE("without shuffling the order is plain, and an epoch's last batch is short") {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include <doctest/doctest.h>
@@ -159,6 +160,36 @@ TEST_CASE("only a non-finite element stops an update") {
       CHECK(!decide(squares_of(elements), {.count = 1, .max_norm = 1}).update);
     }
   });
+}
+
+TEST_CASE_TEMPLATE("every path rounds to the nearest integers, and notes those that are none", T,
+                   float, double) {
+  std::vector<T> numbers = test::noise<T>(1, 37);
+  std::vector<Fixed> expected(48);
+  for (std::size_t i = 0; i < numbers.size(); ++i)
+    expected[i] = std::llrint(numbers[i] * 0x1p46) + std::llrint(numbers[i] * 0x1p14);
+  on_each_path([&] {
+    std::vector<Fixed> integers(48, 1);
+    const Segments segments = Segments::of(integers.data(), numbers.data(), 37);
+    Ledger ledger;
+    encode_sources<T, Store::assign>(segments, {0x1p46, &ledger});
+    encode_sources<T, Store::add>(segments, {0x1p14, &ledger});
+    CHECK(integers == expected);
+    CHECK(ledger.close() == 0);
+
+    const T kept = std::exchange(numbers[35], 2);
+    encode_sources<T, Store::assign>(segments, {0x1p46, &ledger, 100});
+    numbers[35] = kept;
+    CHECK(!is_finite(ledger.close()));
+    CHECK(ledger.last_culprit == 136);
+  });
+}
+
+TEST_CASE("the squares of the largest integers add up without a wrap") {
+  const std::vector<Fixed> integers(1024, std::numeric_limits<Fixed>::min());
+  Ledger ledger;
+  add_squares(Segments::of(nullptr, integers.data(), 1024), ledger);
+  CHECK(ledger.close() == 0x1p136);
 }
 
 TEST_CASE("zeroing, also past the cache, clears a run at any address and nothing beside it") {

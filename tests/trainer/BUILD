@@ -8,6 +8,7 @@ ON_ANY_DEVICE = [
     "optimizer_test",
     "overlap_test",
     "precision_test",
+    "reproducible_test",
     "resume_test",
     "sharding_test",
     "stages_test",

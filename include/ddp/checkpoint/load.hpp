@@ -186,6 +186,7 @@ class Load {
   }
 
   void fill(Entry entry) {
+    if (entry.is_optional && !file(entry.section).table().find(entry.name)) return;
     const StoredTensor& stored = match(entry);
     if (entry.resize)
       entry.piece = {(*entry.resize)(static_cast<std::size_t>(stored.shape.front())), 0,

@@ -32,6 +32,8 @@ struct LoaderOptions {
 /// What a loader's function may be told beside the sample numbers.
 struct BatchContext {
   std::int64_t epoch = 0;
+  /// The same samples, as `Sampler::next_micro_batches` gives them.
+  std::vector<MicroBatch> micro_batches{};
 };
 
 namespace detail {
@@ -42,10 +44,11 @@ template <class F>
 concept FetchFunction =
     std::invocable<F&, SampleIds> || std::invocable<F&, SampleIds, const BatchContext&>;
 
+/// `start` is about to give `ids`.
 template <FetchFunction F>
-auto fetch_batch(F& function, SampleIds ids, const BatchContext& context) {
+auto fetch_batch(F& function, SampleIds ids, Sampler start) {
   if constexpr (std::invocable<F&, SampleIds, const BatchContext&>) {
-    return function(ids, context);
+    return function(ids, BatchContext{start.epoch(), start.next_micro_batches()});
   } else {
     return function(ids);
   }
@@ -62,7 +65,8 @@ auto fetch_batch(F& function, SampleIds ids, const BatchContext& context) {
 template <detail::FetchFunction Function>
 class Loader {
  public:
-  using Batch = decltype(detail::fetch_batch(std::declval<Function&>(), {}, {}));
+  using Batch =
+      decltype(detail::fetch_batch(std::declval<Function&>(), {}, std::declval<Sampler>()));
 
   static constexpr int max_prefetch = 4096;
 
@@ -156,7 +160,7 @@ class Loader {
 
   void run(Job& job) {
     try {
-      job.batch.emplace(detail::fetch_batch(function_, job.ids, {.epoch = job.before.epoch()}));
+      job.batch.emplace(detail::fetch_batch(function_, job.ids, job.before));
     } catch (...) {
       job.failure = std::current_exception();
     }

@@ -23,8 +23,20 @@ struct SamplerOptions {
   bool shuffle = true;
   /// Whether an epoch leaves out its last batch if that is short.
   bool drop_last = false;
+  /// Each batch is cut into micro-batches of this many samples, which are dealt out whole.
+  Count micro_batch = 1;
 
   friend bool operator==(const SamplerOptions&, const SamplerOptions&) = default;
+};
+
+/// Some samples of a batch. It is the same on any number of ranks.
+struct MicroBatch {
+  std::vector<std::int64_t> ids{};
+  /// For seeding. No other of the run has it: it is the place of its first sample, counted through
+  /// all epochs.
+  std::int64_t index = 0;
+
+  friend bool operator==(const MicroBatch&, const MicroBatch&) = default;
 };
 
 class EvaluationPass;
@@ -38,15 +50,15 @@ class Sampler {
   Sampler(const World& world, const SamplerOptions& options)
       : world_{&world}, options_{options}, initial_batch_{options.global_batch} {
     if (options.samples < 1) throw_not_positive("samples", options.samples);
+    if (options.micro_batch < 1) throw_not_positive("micro_batch", options.micro_batch);
     set_global_batch(options.global_batch);
   }
 
   /// This rank's part of the next global batch. The parts, in rank order, make up the batch. They
-  /// differ in length by at most one, and may be empty.
+  /// differ in length by at most one micro-batch, and may be empty.
   [[nodiscard]] std::vector<std::int64_t> next() {
-    const auto batch = std::min<std::int64_t>(options_.global_batch, options_.samples - position_);
-    const std::int64_t first = position_ + part_start(batch, world_->rank());
-    const std::int64_t last = position_ + part_start(batch, world_->rank() + 1);
+    const std::int64_t first = part_start(world_->rank());
+    const std::int64_t last = part_start(world_->rank() + 1);
 
     const detail::Permutation order{static_cast<std::uint64_t>(options_.samples),
                                     detail::mix_bits(static_cast<std::uint64_t>(options_.seed)) +
@@ -58,9 +70,25 @@ class Sampler {
           options_.shuffle ? static_cast<std::int64_t>(order(static_cast<std::uint64_t>(i))) : i);
     }
 
-    position_ += batch;
+    position_ += batch_size();
     end_epoch_if_spent();
     return part;
+  }
+
+  /// The same part, as its micro-batches. Only the last of a batch may be short.
+  [[nodiscard]] std::vector<MicroBatch> next_micro_batches() {
+    // Without sign, since a data set may be as large as its type allows.
+    const std::uint64_t first =
+        static_cast<std::uint64_t>(epoch_) * static_cast<std::uint64_t>(options_.samples) +
+        static_cast<std::uint64_t>(part_start(world_->rank()));
+    std::vector<MicroBatch> pieces;
+    for (std::uint64_t place = first; const std::int64_t id : next()) {
+      if (pieces.empty() || std::ssize(pieces.back().ids) == options_.micro_batch)
+        pieces.push_back({.index = static_cast<std::int64_t>(place)});
+      pieces.back().ids.push_back(id);
+      ++place;
+    }
+    return pieces;
   }
 
   /// The epoch of the next batch, from 0.
@@ -109,8 +137,16 @@ class Sampler {
     detail::throw_error("a sampler's '", option, "' must be at least 1, not ", value);
   }
 
-  [[nodiscard]] std::int64_t part_start(std::int64_t batch, std::int64_t rank) const {
-    return batch / world_->size() * rank + std::min(rank, batch % world_->size());
+  [[nodiscard]] std::int64_t batch_size() const {
+    return std::min<std::int64_t>(options_.global_batch, options_.samples - position_);
+  }
+
+  /// The position at which a rank's part of the next batch starts.
+  [[nodiscard]] std::int64_t part_start(std::int64_t rank) const {
+    const std::int64_t pieces = (batch_size() - 1) / options_.micro_batch + 1;
+    const std::int64_t before =
+        pieces / world_->size() * rank + std::min(rank, pieces % world_->size());
+    return position_ + (before < pieces ? before * options_.micro_batch : batch_size());
   }
 
   void end_epoch_if_spent() {
@@ -167,9 +203,11 @@ class EvaluationPass {
 };
 
 inline EvaluationPass Sampler::evaluation_pass() const {
-  return EvaluationPass{Sampler{
-      *world_,
-      {.samples = options_.samples, .global_batch = options_.global_batch, .shuffle = false}}};
+  return EvaluationPass{Sampler{*world_,
+                                {.samples = options_.samples,
+                                 .global_batch = options_.global_batch,
+                                 .shuffle = false,
+                                 .micro_batch = options_.micro_batch}}};
 }
 
 }  // namespace ddp

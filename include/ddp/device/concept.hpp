@@ -7,6 +7,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
 
@@ -19,7 +20,7 @@ namespace ddp::detail {
 /// also has `update<Rule, Value, Grad>(const UpdateJob&)`, which follows the last `decide`.
 template <class D>
 concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task, Segments segments,
-                          double* sum) {
+                          double* sum, Ledger* ledger) {
   D{DeviceContext{}};
   device.prepare(Workload{});
 
@@ -43,9 +44,17 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task
   device.template move<float, float, Store::assign>(segments);
   // Writes the sum of the squares of the sources, taken in the order of `norm_order.hpp`.
   device.template measure<float>(segments, sum, Store::assign);
+  // Writes the sources to the targets, which are padded, as terms: see `fixed_point.hpp`.
+  device.template encode<float, Store::assign>(segments, Encoding{});
+  // Adds the squares of the sources, which are `Fixed`, to a ledger's.
+  device.measure_exactly(segments, ledger);
+  device.close(ledger, sum);
   device.decide(sum, DecisionInputs{});
   // Those of each group in turn. They must last until `finish`.
   device.template set_coefficients<float>(std::span<const double>{});
+  // Both lanes must be idle, and nothing may be communicated until `finish`. Up to then the work
+  // is done even if the job fails.
+  device.seal();
   // Waits for both lanes, and returns the last decision.
   { device.finish() } -> std::same_as<Decision>;
 };

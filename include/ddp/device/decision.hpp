@@ -10,7 +10,7 @@ namespace ddp::detail {
 
 /// What the host knows of a step before the gradient's norm is known.
 struct DecisionInputs {
-  /// Of samples, times the loss scale.
+  /// Of samples, times the gradient's scale.
   double count = 0;
   double max_norm = 0;
   /// The largest number of the type in which the update computes.

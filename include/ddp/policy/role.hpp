@@ -12,6 +12,7 @@ struct Precision {};
 struct Sharding {};
 struct Clipping {};
 struct Schedule {};
+struct Summation {};
 struct Stream {};
 /// The one role that any number of policies may have.
 struct Observer {};

@@ -7,6 +7,7 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
@@ -19,7 +20,7 @@ struct Exchange {
   enum class Kind : std::uint8_t {
     /// Sums a bucket of gradients: all of it, or under sharding at least this rank's part.
     reduce,
-    /// Sums one `double`.
+    /// Sums the numbers that the norm is kept in: `double`, or under `Reproducible` `Fixed`.
     sum,
     all_gather,
     /// From rank 0.
@@ -56,12 +57,18 @@ class Backend {
   virtual void await(Ticket ticket) = 0;
   virtual void await_all() = 0;
   virtual void abandon() = 0;
+  /// Waits as `finish` does, and then seals the device.
+  virtual void seal() = 0;
   virtual Decision finish() = 0;
 
   virtual void zero(const Segments& segments, DataType type) = 0;
   /// `Store::add` needs a wide `to`.
   virtual void move(const Segments& segments, DataType to, DataType from, Store how) = 0;
   virtual void measure(const Segments& segments, DataType type, double* sum, Store how) = 0;
+  virtual void encode(const Segments& segments, DataType from, Store how,
+                      const Encoding& encoding) = 0;
+  virtual void measure_exactly(const Segments& segments, Ledger* ledger) = 0;
+  virtual void close(Ledger* ledger, double* sum) = 0;
   virtual void decide(const double* sum, double count, double max_norm,
                       std::span<const double> coefficients) = 0;
   virtual void update(const UpdateJob& job, DataType value) = 0;

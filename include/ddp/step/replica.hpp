@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -25,6 +26,7 @@
 #include "ddp/step/placement.hpp"
 #include "ddp/step/readiness.hpp"
 #include "ddp/step/residence.hpp"
+#include "ddp/step/state/fixed_point_sum.hpp"
 #include "ddp/step/state/saved_tensors.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/state/stores.hpp"
@@ -43,6 +45,8 @@ struct Pass {
   /// Whether it is this rank's last in the step.
   bool is_last = true;
   float loss_scale = 1;
+  /// The reduced gradient is to be the true sum times this.
+  double gradient_scale = 1;
 };
 
 /// One rank's training state, and the moves of data that a step makes on it. The trainer says
@@ -52,10 +56,10 @@ class Replica {
  public:
   /// Collective. It only allocates, so nothing is in flight if it throws.
   Replica(const Site& site, RuleSize rule)
-      : site_{site},
-        stores_{site},
+      : site_{with_fixed_point(site)},
+        stores_{site_},
         updater_{
-            site, rule,
+            site_, rule,
             [&](const Slot& slot, std::int64_t index) { return stores_.values.at(slot, index); },
             [&](const Bucket& bucket) { return stores_.gradients.reduced(bucket); }} {}
 
@@ -84,6 +88,7 @@ class Replica {
 
   /// Collective if gradients are sharded.
   Loss run(const Pass& pass) {
+    if (fixed_point_) fixed_point_->set_factor(pass.gradient_scale / pass.loss_scale);
     if constexpr (S::shards_gradients) does_any_rank_run(true);
     return run_here(pass);
   }
@@ -99,15 +104,21 @@ class Replica {
     }
     supervisor_of(*site_.world).enter(site_.call("step"));
     stores_.gradients.complete();
+    if (fixed_point_) fixed_point_->share_faults();
   }
 
   /// Collective. One pass over memory for the norm of the reduced gradient, and one for the rest.
-  Decision update(const StepPlan& plan, double loss_scale) {
-    const std::span<std::byte> sum_of_squares = updater_.measure();
-    if constexpr (S::shards_state) site_.backend->run({Exchange::Kind::sum, sum_of_squares});
-    updater_.update(plan, loss_scale);
+  Decision update(const StepPlan& plan, double gradient_scale) {
+    updater_.measure(S::shards_state);
+    updater_.update(plan, gradient_scale);
     stores_.values.publish();
     return site_.backend->finish();
+  }
+
+  /// After an update without a finite norm: the tensor that this rank could not make integers of.
+  [[nodiscard]] const std::string* out_of_range() const {
+    const Slot* slot = fixed_point_ ? fixed_point_->find_culprit(*site_.placement) : nullptr;
+    return slot != nullptr ? &site_.tensor(*slot).name : nullptr;
   }
 
   /// Collective. Runs `body` while the listed values exist, and keeps what rank 0 wrote to them.
@@ -162,6 +173,12 @@ class Replica {
   }
 
  private:
+  Site with_fixed_point(Site site) {
+    if (site.placement->formats().front().is_fixed_point())
+      site.fixed_point = &fixed_point_.emplace(*site.backend, *site.placement);
+    return site;
+  }
+
   [[nodiscard]] ParameterMemory memory_for(const Bucket& bucket, const Slot& slot) const {
     ParameterMemory memory{
         .value = stores_.values.memory_of(slot), .grad = {}, .space = site_.backend->space()};
@@ -246,6 +263,7 @@ class Replica {
     }
   }
 
+  std::optional<FixedPointSum> fixed_point_;
   Site site_;
   Stores<S> stores_;
   Updater updater_;

@@ -9,7 +9,7 @@
 
 namespace ddp::detail {
 
-/// The books of a trainer: this rank's micro-batches in the open step, and the steps before it.
+/// The books of a trainer: whether a step is open, and the steps before it.
 class Tally {
  public:
   static constexpr int max_non_finite_steps = 100;
@@ -18,14 +18,11 @@ class Tally {
     if (!is_non_negative(loss.count)) {
       throw_error("a loss's count must be finite and at least 0, not ", double{loss.count});
     }
-    loss_.sum += loss.sum;
-    loss_.count += loss.count;
     is_open_ = true;
   }
 
   /// Whether the gradients hold micro-batches that no step has applied yet.
   [[nodiscard]] bool is_open() const { return is_open_; }
-  [[nodiscard]] const Loss& loss() const { return loss_; }
   [[nodiscard]] std::int64_t updates() const { return updates_; }
 
   void visit_state(auto&& visit) {
@@ -35,7 +32,6 @@ class Tally {
 
   /// Ends the step. All ranks have the same decision, so all throw if one does.
   void close(const Decision& decision) {
-    loss_ = {};
     is_open_ = false;
     if (decision.update) {
       ++updates_;
@@ -47,7 +43,6 @@ class Tally {
   }
 
  private:
-  Loss loss_;
   bool is_open_ = false;
   std::int64_t updates_ = 0;
   int non_finite_steps_ = 0;

@@ -1,15 +1,18 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <deque>
 #include <limits>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
@@ -25,7 +28,7 @@
 namespace ddp::detail {
 
 /// Turns the types that a `Backend` is given back into static ones. A precision has at most two:
-/// `Short`, and the `Long` that it is computed in.
+/// `Short`, and the `Long` that it is computed in. Only a `Fixed` wire gets the kernels for that.
 template <Communicator C, class Rule, class Value, class Wire, bool IsSharded>
 class TypedBackend final : public Backend {
  public:
@@ -65,9 +68,15 @@ class TypedBackend final : public Backend {
     device_.abandon_communication();
   }
 
+  void seal() override {
+    finish();
+    device_.seal();
+    is_sealed_ = true;
+  }
+
   Decision finish() override {
     const Decision decision = device_.finish();
-    channel_.throw_if_failed();
+    if (!std::exchange(is_sealed_, false)) channel_.throw_if_failed();
     return decision;
   }
 
@@ -76,12 +85,33 @@ class TypedBackend final : public Backend {
   }
 
   void move(const Segments& segments, DataType to, DataType from, Store how) override {
+    if constexpr (is_fixed && IsSharded) {
+      if (is<Fixed>(to)) return move_integers(segments, how);
+    }
     is<Long>(from) ? move_from<Long>(segments, to, how) : move_from<Short>(segments, to, how);
   }
 
   void measure(const Segments& segments, DataType type, double* sum, Store how) override {
-    is<Wire>(type) ? device_.template measure<Wire>(segments, sum, how)
-                   : device_.template measure<MixedWire>(segments, sum, how);
+    if constexpr (!is_fixed) {
+      is<Wire>(type) ? device_.template measure<Wire>(segments, sum, how)
+                     : device_.template measure<MixedWire>(segments, sum, how);
+    }
+  }
+
+  void encode(const Segments& segments, DataType from, Store how,
+              const Encoding& encoding) override {
+    if constexpr (is_fixed) {
+      is<Long>(from) ? encode_from<Long>(segments, how, encoding)
+                     : encode_from<Short>(segments, how, encoding);
+    }
+  }
+
+  void measure_exactly(const Segments& segments, Ledger* ledger) override {
+    if constexpr (is_fixed) device_.measure_exactly(segments, ledger);
+  }
+
+  void close(Ledger* ledger, double* sum) override {
+    if constexpr (is_fixed) device_.close(ledger, sum);
   }
 
   void decide(const double* sum, double count, double max_norm,
@@ -96,10 +126,12 @@ class TypedBackend final : public Backend {
   }
 
  private:
+  static constexpr bool is_fixed = std::same_as<Wire, Fixed>;
+
   using Long = Wide<Value>;
-  using Short = std::conditional_t<Narrow<Value>, Value, Wire>;
+  using Short = std::conditional_t<Narrow<Value> || is_fixed, Value, Wire>;
   /// Of the `float` tensors among 16-bit ones, if there can be any.
-  using MixedWire = std::conditional_t<Narrow<Value>, Long, Wire>;
+  using MixedWire = std::conditional_t<Narrow<Value> && !is_fixed, Long, Wire>;
 
   /// A failure in the communication lane must reach the peers without waiting for the closure.
   struct Task {
@@ -126,6 +158,19 @@ class TypedBackend final : public Backend {
                  : device_.template move<Short, From, Store::assign>(segments);
   }
 
+  /// Without sign, since what stands for a fault may wrap around.
+  void move_integers(const Segments& segments, Store how) {
+    using Word = std::make_unsigned_t<Fixed>;
+    how == Store::add ? device_.template move<Word, Word, Store::add>(segments)
+                      : device_.template move<Word, Word, Store::assign>(segments);
+  }
+
+  template <class From>
+  void encode_from(const Segments& segments, Store how, const Encoding& encoding) {
+    how == Store::add ? device_.template encode<From, Store::add>(segments, encoding)
+                      : device_.template encode<From, Store::assign>(segments, encoding);
+  }
+
   template <class T>
   void reduce(const Exchange& exchange) {
     channel_.template reduce<IsSharded>(
@@ -138,9 +183,11 @@ class TypedBackend final : public Backend {
       is<Wire>(exchange.type) ? reduce<Wire>(exchange) : reduce<MixedWire>(exchange);
     } else if (exchange.kind == Kind::broadcast) {
       channel_.broadcast(exchange.data, 0);
+    } else if (exchange.kind == Kind::sum) {
+      if constexpr (IsSharded || is_fixed)
+        channel_.all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(exchange.data));
     } else if constexpr (IsSharded) {
-      exchange.kind == Kind::sum ? channel_.all_reduce(view_as<double>(exchange.data))
-                                 : channel_.all_gather(exchange.data, supervisor_->size());
+      channel_.all_gather(exchange.data, supervisor_->size());
     }
   }
 
@@ -148,6 +195,7 @@ class TypedBackend final : public Backend {
   bool may_overlap_;
   std::deque<Task> tasks_;
   std::size_t started_ = 0;
+  bool is_sealed_ = false;
   typename C::Device device_;
   Channel<C> channel_;
 };

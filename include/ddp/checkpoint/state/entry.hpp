@@ -53,6 +53,8 @@ struct Entry {
   std::optional<FunctionRef<std::byte*(std::size_t length)>> resize{};
   /// A scratch value that steers the visit, and so is read while a load only checks.
   bool is_read_early = false;
+  /// Whether a load leaves it alone if it was not saved.
+  bool is_optional = false;
 
   /// A type that the format lacks, such as `long double`, is stored as a further dimension of
   /// bytes.

@@ -43,6 +43,7 @@ class Scope {
 
   explicit Scope(const Walk& walk) : walk_{&walk} {}
 
+  [[nodiscard]] bool is_saving() const { return walk_->purpose == Walk::Purpose::save; }
   [[nodiscard]] bool is_filling() const { return walk_->purpose == Walk::Purpose::fill; }
   [[nodiscard]] bool is_for_weights() const { return walk_->is_for_weights; }
   [[nodiscard]] Section section() const { return section_; }
@@ -122,11 +123,12 @@ class Scope {
 
   /// Saves `number`, or returns the one that was saved.
   [[nodiscard]] std::int64_t recall(std::string_view part, std::int64_t number) const {
-    emit({.name = std::string{part},
-          .type = data_type_of<std::int64_t>(),
-          .piece = {writable_bytes_of(number).data(), 0, 1},
-          .is_read_early = true});
-    return number;
+    return recall(part, number, /*is_optional=*/false);
+  }
+
+  /// The same, but a load that finds none returns `number`.
+  [[nodiscard]] std::int64_t recall_if_saved(std::string_view part, std::int64_t number) const {
+    return recall(part, number, /*is_optional=*/true);
   }
 
   [[nodiscard]] std::string recall(std::string text) const {
@@ -143,6 +145,16 @@ class Scope {
   }
 
  private:
+  [[nodiscard]] std::int64_t recall(std::string_view part, std::int64_t number,
+                                    bool is_optional) const {
+    emit({.name = std::string{part},
+          .type = data_type_of<std::int64_t>(),
+          .piece = {writable_bytes_of(number).data(), 0, 1},
+          .is_read_early = true,
+          .is_optional = is_optional});
+    return number;
+  }
+
   [[nodiscard]] MemorySpace space_of(std::string_view part, const Tensor& tensor) const {
     if (tensor.value.size() != tensor.bytes()) {
       throw_error(Quoted{below(part).name_},

@@ -7,12 +7,14 @@
 #include <span>
 
 #include "ddp/device/context.hpp"
+#include "ddp/device/cpu/fixed_point.hpp"
 #include "ddp/device/cpu/move.hpp"
 #include "ddp/device/cpu/norm.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/update.hpp"
 #include "ddp/device/cpu/zero.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/ieee_mode.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
@@ -66,6 +68,20 @@ class Cpu {
     *sum = detail::sum_of_squares<T>(segments) + (how == detail::Store::add ? *sum : 0);
   }
 
+  template <class From, detail::Store How>
+  static void encode(const detail::Segments& segments, const detail::Encoding& encoding) {
+    detail::encode_sources<From, How>(segments, encoding);
+  }
+
+  static void measure_exactly(const detail::Segments& segments, detail::Ledger* ledger) {
+    detail::add_squares(segments, *ledger);
+  }
+
+  static void close(detail::Ledger* ledger, double* sum) {
+    const detail::IeeeMode mode;
+    *sum = ledger->close();
+  }
+
   void decide(const double* sum_of_squares, const detail::DecisionInputs& inputs) {
     const detail::IeeeMode mode;
     decision_ = detail::decide(*sum_of_squares, inputs);
@@ -82,6 +98,7 @@ class Cpu {
     if (decision_.update) detail::run_simd(kernel);
   }
 
+  static void seal() {}
   detail::Decision finish() { return decision_; }
 
  private:

@@ -54,23 +54,12 @@ struct SumOfSquaresKernel {
  private:
   template <class Isa>
   DDP_INLINE static void add_granule(const T* elements, double* sums) {
-    if constexpr (Narrow<T>) {
-      using Floats = Pack<float, Isa>;
-      std::array<float, granule> wide{};
-      DDP_UNROLL
-      for (std::size_t k = 0; k < granule; k += Floats::lanes)
-        Floats::load(elements + k).store(&wide[k]);
-      add_squares<Pack<double, Isa>>(wide.data(), sums);
-    } else {
-      add_squares<Pack<double, Isa>>(elements, sums);
-    }
-  }
-
-  template <class Number>
-  DDP_INLINE static void add_squares(const Wide<T>* elements, double* sums) {
+    using Number = Pack<double, Isa>;
+    std::array<float, granule> spare{};
+    const Wide<T>* wide = widen_all<Isa>(elements, spare);
     DDP_UNROLL
     for (std::size_t k = 0; k < granule; k += Number::lanes) {
-      const Number x = Number::widen(elements + k);
+      const Number x = Number::widen(wide + k);
       (Number::load(sums + k) + x * x).store(sums + k);
     }
   }

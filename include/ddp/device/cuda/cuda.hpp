@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <span>
 #include <string_view>
+#include <utility>
 
 #include <cuda_runtime_api.h>
 
@@ -14,6 +15,7 @@
 #include "ddp/device/cuda/memory.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/ieee_mode.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
@@ -75,8 +77,26 @@ class Cuda {
     detail::launch_measure<T>(segments, tiles_.as<double>().data(), sum, how, lanes_.compute());
   }
 
+  template <class From, detail::Store How>
+  void encode(const detail::Segments& segments, const detail::Encoding& encoding) {
+    const detail::NvtxRange range{"ddp::pack"};
+    detail::launch_encode<From, How>(segments, encoding, lanes_.compute());
+  }
+
+  template <class Unused = void>
+  void measure_exactly(const detail::Segments& segments, detail::Ledger* ledger) {
+    const detail::NvtxRange range{"ddp::norm"};
+    detail::launch_measure_exactly<Unused>(segments, ledger, lanes_.compute());
+  }
+
+  template <class Unused = void>
+  void close(detail::Ledger* ledger, double* sum) {
+    detail::launch_close<Unused>(ledger, sum, lanes_.compute());
+  }
+
   void decide(const double* sum_of_squares, const detail::DecisionInputs& inputs) {
-    detail::launch_decide({sum_of_squares, inputs, &mail(), decision()}, lanes_.compute());
+    detail::launch_decide({sum_of_squares, inputs, &mail(), decision(), is_sealed_},
+                          lanes_.compute());
   }
 
   /// The last step's copy has left the pinned memory, since the host has waited since.
@@ -99,7 +119,13 @@ class Cuda {
         {job, coefficients_.as<std::byte>().data(), decision()}, lanes_.compute());
   }
 
+  void seal() { is_sealed_ = true; }
+
   detail::Decision finish() {
+    if (std::exchange(is_sealed_, false)) {
+      lanes_.finish_own_work();
+      return mail().decision;
+    }
     lanes_.finish();
     failure_.catch_up();  // The GPU may have skipped the update because of a failure.
     supervisor_->throw_if_failed();
@@ -121,6 +147,7 @@ class Cuda {
   Memory staged_coefficients_;
   detail::Lanes lanes_;
   detail::Verdict::Subscription failure_;
+  bool is_sealed_ = false;
 };
 
 }  // namespace ddp

@@ -80,15 +80,20 @@ class Lanes {
     poll_until([&] { return own_work_done_.is_reached(); },
                [&](Seconds waited) {
                  supervisor_->throw_if_failed();
-                 if (waited < supervisor_->busy_timeout()) return;
-                 supervisor_->fail(concat("the GPU of ", supervisor_->name(),
-                                          " has not finished its own work in ",
-                                          supervisor_->busy_timeout().count(), " s"));
+                 require_patience(waited);
                });
     supervisor_->enter({.name = "the wait for its GPU"});
     const Spell for_the_peers{Activity::waiting};
     poll_until([&] { return all_done_.is_reached(); },
                [&](Seconds waited) { supervisor_->check_wait(waited); });
+  }
+
+  /// The same if nothing was communicated since, so that no peer can hold the GPU up.
+  void finish_own_work() {
+    const NvtxRange range{"ddp::wait"};
+    all_done_.record(compute());
+    poll_until([&] { return all_done_.is_reached(); },
+               [&](Seconds waited) { require_patience(waited); });
   }
 
  private:
@@ -107,6 +112,13 @@ class Lanes {
       done.record(lanes->communication());
     }
   };
+
+  void require_patience(Seconds waited) const {
+    if (waited < supervisor_->busy_timeout()) return;
+    supervisor_->fail(concat("the GPU of ", supervisor_->name(),
+                             " has not finished its own work in ",
+                             supervisor_->busy_timeout().count(), " s"));
+  }
 
   void join(const GpuEvent& communicated) {
     if (!std::exchange(is_joined_, true)) own_work_done_.record(compute());

@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 
@@ -21,6 +22,16 @@ template <class T>
 void launch_measure(const Segments& segments, double* tiles, double* sum, Store how,
                     cudaStream_t stream);
 
+template <class From, Store How>
+void launch_encode(const Segments& segments, const Encoding& encoding, cudaStream_t stream);
+
+/// These are templates like the others, since a plain kernel cannot be defined in a header.
+template <class = void>
+void launch_measure_exactly(const Segments& segments, Ledger* ledger, cudaStream_t stream);
+
+template <class = void>
+void launch_close(Ledger* ledger, double* sum, cudaStream_t stream);
+
 /// What the host and the GPU tell each other in a step. It is pinned.
 struct StepMail {
   /// Not 0 once the job has failed. Then an aborted collective may have left any numbers.
@@ -33,9 +44,10 @@ struct DecideArguments {
   DecisionInputs inputs;
   StepMail* mail = nullptr;
   Decision* decision = nullptr;
+  /// Whether the sums are known to be sound, so that a failure need not stop the update.
+  bool is_sealed = false;
 };
 
-/// A template like the others, since a plain kernel cannot be defined in a header.
 template <class = void>
 void launch_decide(const DecideArguments& arguments, cudaStream_t stream);
 

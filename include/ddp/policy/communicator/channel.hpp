@@ -58,7 +58,7 @@ class Channel {
       static_assert(
           never<C>,
           "ddp: this communicator's all_reduce does not take the type of the gradients, or "
-          "double for a sharded norm. Make it `template <class T> void all_reduce(std::span<T>)`.");
+          "of the norm. Make it `template <class T> void all_reduce(std::span<T>)`.");
     }
   }
 

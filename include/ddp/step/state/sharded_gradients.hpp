@@ -91,7 +91,7 @@ class ShardedGradients {
       Memory original =
           std::exchange(buffer.memory, pool_.take(bucket.format.wire.size_of(bucket.size)));
       sent = {buffer.memory.as<std::byte>().data(), bucket.size, bucket.format.wire};
-      transfer(*site_.backend, unconverted, sent);
+      convert(bucket, unconverted, sent);
       pool_.give_back(std::move(original));
     }
     buffer.ticket =
@@ -146,7 +146,14 @@ class ShardedGradients {
     }
   };
 
-  static bool needs_sums(const Bucket& bucket) { return bucket.format.wire != bucket.format.wide; }
+  static bool needs_sums(const Bucket& bucket) {
+    return bucket.format.wire.bytes < bucket.format.wide.bytes;
+  }
+
+  void convert(const Bucket& bucket, const Array& from, const Array& to) const {
+    if (!bucket.format.is_fixed_point()) return transfer(*site_.backend, from, to);
+    site_.fixed_point->encode(bucket, Segments::of(to.data, from.data, to.size), Store::assign);
+  }
 
   [[nodiscard]] Array as_array(const Bucket& bucket) const {
     return {buffers_[bucket.index].memory.as<std::byte>().data(), bucket.size, bucket.format.value};

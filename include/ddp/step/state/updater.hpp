@@ -17,6 +17,7 @@
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/placement.hpp"
 #include "ddp/step/segment_table.hpp"
+#include "ddp/step/state/fixed_point_sum.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/step_plan.hpp"
@@ -39,6 +40,7 @@ class Updater {
 
   Updater(const Site& site, RuleSize rule, ValueAt value_at, Reduced reduced)
       : backend_{site.backend},
+        fixed_point_{site.fixed_point},
         states_{rule.states},
         holdings_(site.layout->tensors().size()),
         sum_of_squares_{backend_->space().allocate(sizeof(double))} {
@@ -63,20 +65,21 @@ class Updater {
     }
   }
 
-  /// The first pass over memory. The ranks' results add up to the square of the norm.
-  std::span<std::byte> measure() {
+  /// The first pass over memory, for the norm. Collective if each rank has only a part.
+  void measure(bool is_part) {
+    if (fixed_point_ != nullptr) return measure_exactly(is_part);
     Store how = Store::assign;
     for (const Kind& kind : kinds_) {
       if (how == Store::add && kind.updating.size() == 0) continue;
       backend_->measure(kind.updating.all(), kind.format.wire, sum_of_squares_.as<double>().data(),
                         std::exchange(how, Store::add));
     }
-    return sum_of_squares_.as<std::byte>();
+    if (is_part) backend_->run({Exchange::Kind::sum, sum_of_squares_.as<std::byte>()});
   }
 
-  /// The second.
-  void update(const StepPlan& plan, double loss_scale) {
-    backend_->decide(sum_of_squares_.as<double>().data(), plan.total().count * loss_scale,
+  /// The second. The reduced gradient is `scale` times the true sum.
+  void update(const StepPlan& plan, double scale) {
+    backend_->decide(sum_of_squares_.as<double>().data(), plan.total().count * scale,
                      plan.max_norm(), plan.coefficients());
     for (const Kind& kind : kinds_) {
       backend_->update({kind.updating.all(), kind.state.as<std::byte>().data(), kind.pitch()},
@@ -133,6 +136,12 @@ class Updater {
     std::int64_t offset = 0;
   };
 
+  void measure_exactly(bool is_part) {
+    for (const Kind& kind : kinds_) fixed_point_->measure(kind.updating.all());
+    if (is_part) fixed_point_->share_squares();
+    fixed_point_->close(sum_of_squares_.as<double>().data());
+  }
+
   /// A rank's part starts at a granule, so the pieces of tensors in it do too.
   std::vector<Segment> list_updating(const Site& site, Kind& kind, ValueAt value_at,
                                      Reduced reduced) {
@@ -163,6 +172,7 @@ class Updater {
   }
 
   Backend* backend_;
+  const FixedPointSum* fixed_point_;
   std::size_t states_;
   std::vector<Holding> holdings_;  // By tensor.
   Memory sum_of_squares_;

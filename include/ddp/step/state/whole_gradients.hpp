@@ -54,11 +54,11 @@ class WholeGradients {
 
   [[nodiscard]] Array reduced(const Bucket& bucket) const { return wire_[bucket].own_part(bucket); }
 
-  /// Before each closure. Wide gradients go on adding up where they are.
+  /// Before each closure. Wide gradients in floating point go on adding up where they are.
   void begin_pass() {
     const std::span<const Format> formats = site_.placement->formats();
     for (std::size_t kind = 0; kind < formats.size(); ++kind) {
-      if (held_passes_ == 0 || formats[kind].has_master())
+      if (held_passes_ == 0 || formats[kind].has_master() || formats[kind].is_fixed_point())
         site_.backend->zero(zeroing_[kind].all(), formats[kind].value);
     }
   }
@@ -66,14 +66,20 @@ class WholeGradients {
   /// After a closure that is not the step's last. 16-bit gradients are added up as `float`s.
   void hold() {
     for (const Bucket& bucket : site_.buckets()) {
-      if (bucket.format.has_master()) add_to_sums(bucket);
+      if (bucket.format.is_fixed_point()) {
+        encode(bucket);
+      } else if (bucket.format.has_master()) {
+        add_to_sums(bucket);
+      }
     }
     ++held_passes_;
   }
 
   /// In the step's last closure, once the bucket's gradients are final. It returns at once.
   void send(const Bucket& bucket) {
-    if (held_passes_ > 0 && bucket.format.has_master()) {
+    if (bucket.format.is_fixed_point()) {
+      encode(bucket);
+    } else if (held_passes_ > 0 && bucket.format.has_master()) {
       add_to_sums(bucket);
       transfer(*site_.backend, sums_[bucket], wire_[bucket]);
     } else {
@@ -106,10 +112,16 @@ class WholeGradients {
                                     : site_.tensor(slot).grad.data();
   }
 
+  [[nodiscard]] Store summing() const { return held_passes_ > 0 ? Store::add : Store::assign; }
+
+  void encode(const Bucket& bucket) const {
+    site_.fixed_point->encode(bucket, packing_.part(bucket.index), summing());
+  }
+
   void add_to_sums(const Bucket& bucket) {
     if (!sums_.exists()) make_sums();
     site_.backend->move(summing_.part(bucket.index), bucket.format.wide, bucket.format.value,
-                        held_passes_ > 0 ? Store::add : Store::assign);
+                        summing());
   }
 
   void make_sums() {

@@ -124,6 +124,8 @@ std::span<const Opcode> integer_opcodes() {
       {"rem", "",
        integer<[](Type type, Word a, Word b, Word) { return a - divide(type, a, b, 0) * b; }>},
       {"neg", "", integer<[](Type, Word a, Word, Word) { return -a; }>},
+      {"abs", "",
+       integer<[](Type type, Word a, Word, Word) { return is_less(type, a, 0) ? -a : a; }>},
       {"min", "",
        integer<[](Type type, Word a, Word b, Word) { return is_less(type, a, b) ? a : b; }>},
       {"max", "",

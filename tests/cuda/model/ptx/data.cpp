@@ -1,4 +1,5 @@
 // PTX's instructions that move and convert data.
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -99,14 +100,21 @@ void store(const Instruction& instruction, Warp& warp, LaneMask lanes) {
   });
 }
 
-void atomic_add(const Instruction& instruction, Warp& warp, LaneMask lanes) {
-  if (!instruction.type.is_floating() || instruction.type.bits != 32)
+/// The sum of `float`s, or the sum or the maximum of unsigned 64-bit integers.
+void atomic(const Instruction& instruction, Warp& warp, LaneMask lanes) {
+  const Type type = instruction.type;
+  const bool adds = instruction.has("add");
+  if (type.is_floating() ? type.bits != 32 || !adds : type.bits != 64 || type.is_signed())
     fault("not modelled: ", instruction.text);
   const Location location{instruction, warp, 1, 1};
   for_each_lane(lanes, [&](std::size_t lane) {
-    auto& number = *reinterpret_cast<float*>(location.reach(lane, Access::write));
-    const float sum = number + as<float>(warp.operand(instruction, 2)[lane]);
-    warp.operand(instruction, 0)[lane] = bits_of(std::exchange(number, sum));
+    std::byte* place = location.reach(lane, Access::write);
+    const Word old = read_word(place, type.bits / 8);
+    const Word term = warp.operand(instruction, 2)[lane];
+    Word result = adds ? old + term : std::max(old, term);
+    if (type.is_floating()) result = bits_of(as<float>(old) + as<float>(term));
+    std::memcpy(place, &result, type.bits / 8);
+    warp.operand(instruction, 0)[lane] = old;
   });
 }
 
@@ -180,7 +188,7 @@ std::span<const Opcode> data_opcodes() {
   static constexpr auto table = std::to_array<Opcode>({
       {"ld", "global shared param volatile nc v2 v4", load},
       {"st", "global shared wb v2 v4", store},
-      {"atom", "global add", atomic_add},
+      {"atom", "global add max", atomic},
       {"mov", "", move},
       {"cvta", "to global", move},
       {"selp", "", select},

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -69,11 +70,19 @@ class alignas(Isa::vector_bytes) Pack {
   /// Reads `lanes` elements of a type that `T` holds exactly.
   template <std::floating_point Source>
   DDP_INLINE static Pack widen(const Source* from) {
-    typename VectorOf<Source, lanes>::Type narrow;
-    std::memcpy(&narrow, from, sizeof narrow);
-    Pack pack;
-    pack.vector_ = __builtin_convertvector(narrow, Vector);
-    return pack.pinned();
+    return convert(from);
+  }
+
+  /// Reads `lanes` integers, each rounded to the nearest `T`.
+  DDP_INLINE static Pack load(const std::int64_t* from)
+    requires std::floating_point<T>
+  {
+    return convert(from);
+  }
+
+  template <class Integers>
+  DDP_INLINE void store_bits(Integers& to) const {
+    to = Integers(vector_);
   }
 
   DDP_INLINE void store(T* to, std::size_t count = lanes) const {
@@ -157,6 +166,15 @@ class alignas(Isa::vector_bytes) Pack {
  private:
   static constexpr Lane sign_bit = std::numeric_limits<Lane>::min();
 
+  template <class Source>
+  DDP_INLINE static Pack convert(const Source* from) {
+    typename VectorOf<Source, lanes>::Type source;
+    std::memcpy(&source, from, sizeof source);
+    Pack pack;
+    pack.vector_ = __builtin_convertvector(source, Vector);
+    return pack.pinned();
+  }
+
   DDP_INLINE Pack& pinned() {
     Isa::pin(vector_);
     return *this;
@@ -169,5 +187,19 @@ class alignas(Isa::vector_bytes) Pack {
 
   Vector vector_{};
 };
+
+/// `Size` elements as `Wide<T>`s: in `spare` if they are narrow, and else where they are.
+template <class Isa, class T, std::size_t Size>
+DDP_INLINE const Wide<T>* widen_all(const T* elements, std::array<float, Size>& spare) {
+  if constexpr (Narrow<T>) {
+    using Floats = Pack<float, Isa>;
+    DDP_UNROLL
+    for (std::size_t k = 0; k < Size; k += Floats::lanes)
+      Floats::load(elements + k).store(&spare[k]);
+    return spare.data();
+  } else {
+    return elements;
+  }
+}
 
 }  // namespace ddp::detail

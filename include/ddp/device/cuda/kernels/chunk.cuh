@@ -57,7 +57,7 @@ struct alignas(uint4) Chunk {
   [[nodiscard]] __device__ Chunk<To, Lanes> as() const {
     Chunk<To, Lanes> converted;
 #pragma unroll
-    for (int i = 0; i < Lanes; ++i) converted.lane[i] = lane[i];
+    for (int i = 0; i < Lanes; ++i) converted.lane[i] = static_cast<To>(lane[i]);
     return converted;
   }
 

@@ -10,11 +10,13 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/cuda/kernels/chunk.cuh"
 #include "ddp/device/cuda/kernels/cursor.cuh"
+#include "ddp/device/cuda/kernels/fixed_point.cuh"
 #include "ddp/device/cuda/kernels/move.cuh"
 #include "ddp/device/cuda/kernels/norm.cuh"
 #include "ddp/device/cuda/kernels/update.cuh"
 #include "ddp/device/cuda/launchers.hpp"
 #include "ddp/device/cuda/runtime.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/norm_order.hpp"
 #include "ddp/device/segment.hpp"
 
@@ -60,6 +62,22 @@ void launch_measure(const Segments& segments, double* tiles, double* sum, Store 
   launch_kernel(tile_kernel<T>, {divide_up<std::int64_t>(count, tiles_per_block)}, stream, segments,
                 tiles);
   launch_kernel(total_kernel<>, {.threads = warp_threads}, stream, tiles, count, sum, how);
+}
+
+template <class From, Store How>
+void launch_encode(const Segments& segments, const Encoding& encoding, cudaStream_t stream) {
+  launch_kernel(encode_kernel<From, How>, grid_for<lanes_of<From>>(segments), stream, segments,
+                encoding);
+}
+
+template <class Unused>
+void launch_measure_exactly(const Segments& segments, Ledger* ledger, cudaStream_t stream) {
+  launch_kernel(squares_kernel<Unused>, grid_for<square_lanes>(segments), stream, segments, ledger);
+}
+
+template <class Unused>
+void launch_close(Ledger* ledger, double* sum, cudaStream_t stream) {
+  launch_kernel(close_kernel<Unused>, {.threads = 1}, stream, ledger, sum);
 }
 
 template <class Unused>

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <concepts>
+
 #include "ddp/device/cuda/kernels/chunk.cuh"
 #include "ddp/device/cuda/kernels/cursor.cuh"
 #include "ddp/device/cuda/kernels/rounded.cuh"
@@ -21,8 +23,13 @@ __global__ void __launch_bounds__(block_threads) move_kernel(Segments segments) 
     if constexpr (How == Store::add) {
       const auto old = Chunk<To, lanes>::load(at.target<To>(), count);
 #pragma unroll
-      for (int i = 0; i < lanes; ++i)
-        chunk.lane[i] = (Rounded<To>{old.lane[i]} + chunk.lane[i]).number();
+      for (int i = 0; i < lanes; ++i) {
+        if constexpr (std::integral<To>) {
+          chunk.lane[i] += old.lane[i];
+        } else {
+          chunk.lane[i] = (Rounded<To>{old.lane[i]} + chunk.lane[i]).number();
+        }
+      }
     }
     chunk.store(at.target<To>(), count);
   });

@@ -109,8 +109,9 @@ __global__ void total_kernel(const double* tiles, std::int64_t count, double* to
 template <class = void>
 __global__ void decide_kernel(DecideArguments arguments) {
   const volatile int& has_failed = arguments.mail->has_failed;
-  const Decision decision =
-      has_failed != 0 ? Decision{} : decide(*arguments.sum_of_squares, arguments.inputs);
+  const Decision decision = has_failed != 0 && !arguments.is_sealed
+                                ? Decision{}
+                                : decide(*arguments.sum_of_squares, arguments.inputs);
   *arguments.decision = decision;
   arguments.mail->decision = decision;
 }

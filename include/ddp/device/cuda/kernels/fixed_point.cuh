@@ -1,0 +1,119 @@
+/// The kernels of `Reproducible`. Sums of integers have no order, so these may use atomics.
+#pragma once
+
+#include <cstdint>
+
+#include "ddp/detail/numeric.hpp"
+#include "ddp/device/cuda/kernels/chunk.cuh"
+#include "ddp/device/cuda/kernels/cursor.cuh"
+#include "ddp/device/cuda/kernels/rounded.cuh"
+#include "ddp/device/fixed_point.hpp"
+#include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
+
+namespace ddp::detail {
+
+/// The type that CUDA's atomics take.
+__device__ inline unsigned long long* as_atomic(std::uint64_t& word) {
+  return reinterpret_cast<unsigned long long*>(&word);
+}
+
+__device__ inline void note_fault(double x, std::int64_t place, Ledger& ledger) {
+  if (is_finite(x)) {
+    ledger.faults.out_of_range = 1;
+    atomicMax(as_atomic(ledger.culprit), static_cast<unsigned long long>(place) + 1);
+  } else {
+    ledger.faults.non_finite = 1;
+  }
+}
+
+template <class From, Store How>
+__global__ void __launch_bounds__(block_threads)
+    encode_kernel(Segments segments, Encoding encoding) {
+  constexpr int lanes = lanes_of<From>;
+  using Terms = Chunk<std::uint64_t, lanes>;
+  for_each_chunk<lanes>(segments, [&](const Cursor& at, int count) {
+    const auto numbers = Chunk<From>::load(at.source<From>(), count);
+    Terms terms;
+    if constexpr (How == Store::add) terms = Terms::load(at.target<std::uint64_t>());
+#pragma unroll
+    for (int i = 0; i < lanes; ++i) {
+      const Rounded<double> x = static_cast<Wide<From>>(numbers.lane[i]);
+      const std::uint64_t term =
+          opaque_bits((x * encoding.factor + rounder).number()) - rounder_bits;
+      if (!is_term(term)) {
+        note_fault(x.number(), encoding.first_place + at.offset() - segments.start + i,
+                   *encoding.ledger);
+      }
+      terms.lane[i] += term;
+    }
+    terms.store(at.target<std::uint64_t>());  // The targets are padded.
+  });
+}
+
+/// A sum of squares in the digits of a `Ledger`. A warp's share cannot overflow them.
+class SquareDigits {
+ public:
+  __device__ void add_square(Fixed number) {
+    const auto bits = static_cast<std::uint64_t>(number);
+    const std::uint64_t magnitude = number < 0 ? -bits : bits;
+    const std::uint64_t low = magnitude & Ledger::digit_mask;
+    const std::uint64_t high = magnitude >> Ledger::digit_bits;
+    add(0, low * low);
+    add(1, 2 * low * high);
+    add(2, high * high);
+  }
+
+  /// The whole warp calls it.
+  __device__ void fold_into(Ledger& ledger) const {
+    constexpr unsigned whole_warp = ~0U;
+    std::uint64_t carry = 0;
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      std::uint64_t sum = digits_[i];
+#pragma unroll
+      for (unsigned half = warp_threads / 2; half > 0; half /= 2)
+        sum += __shfl_down_sync(whole_warp, sum, half);
+      sum += carry;
+      carry = sum >> Ledger::digit_bits;
+      add_once(ledger.squares[i], sum & Ledger::digit_mask);
+    }
+    add_once(ledger.squares[count], carry);
+  }
+
+ private:
+  static constexpr int count = 4;
+
+  __device__ void add(int digit, std::uint64_t product) {
+    digits_[digit] += product & Ledger::digit_mask;
+    digits_[digit + 1] += product >> Ledger::digit_bits;
+  }
+
+  __device__ static void add_once(std::uint64_t& total, std::uint64_t term) {
+    if (threadIdx.x % warp_threads == 0 && term != 0) atomicAdd(as_atomic(total), term);
+  }
+
+  std::uint64_t digits_[count] = {};  // NOLINT(*-avoid-c-arrays)
+};
+
+/// Wider than a load needs, so that a warp has more to show for its atomics.
+inline constexpr int square_lanes = 8;
+
+template <class = void>
+__global__ void __launch_bounds__(block_threads) squares_kernel(Segments segments, Ledger* ledger) {
+  SquareDigits sum;
+  for_each_chunk<square_lanes>(segments, [&](const Cursor& at, int count) {
+    const auto numbers = Chunk<Fixed, square_lanes>::load(at.source<Fixed>(), count);
+#pragma unroll
+    for (const Fixed number : numbers.lane) sum.add_square(number);
+  });
+  sum.fold_into(*ledger);
+}
+
+/// One thread closes the ledger.
+template <class = void>
+__global__ void close_kernel(Ledger* ledger, double* sum) {
+  *sum = ledger->close();
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,74 @@
+/// The numbers in which `Reproducible` adds gradients, on every device.
+#pragma once
+
+#include <cstdint>
+
+#include "ddp/detail/annotations.hpp"
+#include "ddp/detail/numeric.hpp"
+
+namespace ddp::detail {
+
+using Fixed = std::int64_t;
+
+/// A term lies in [-2^47, 2^47), so no sum of `max_terms` of them wraps around.
+inline constexpr unsigned term_bits = 47;
+inline constexpr std::int64_t max_terms = std::int64_t{1} << (63 - term_bits);
+
+/// Adding this rounds a `double` in the range of terms to an integer, ties to even. The bits of the
+/// sum then exceed `rounder_bits` by that integer. No processor needs a conversion for that.
+inline constexpr double rounder = 0x1.8p52;
+inline constexpr std::uint64_t rounder_bits = 0x4338'0000'0000'0000;
+
+/// Any other `double`, a NaN too, gives a difference for which this does not hold.
+DDP_ANY_DEVICE constexpr bool is_term(std::uint64_t difference) {
+  return (difference + (std::uint64_t{1} << term_bits)) >> (term_bits + 1) == 0;
+}
+
+/// Each count is above 0 if there was such an element.
+struct Faults {
+  Fixed non_finite = 0;
+  Fixed out_of_range = 0;
+};
+
+/// What the kernels note in the course of a step. Ranks add up its integers as they do gradients.
+struct Ledger {
+  static constexpr int digits = 6;
+  static constexpr unsigned digit_bits = 32;
+  static constexpr std::uint64_t digit_mask = 0xffff'ffff;
+
+  /// The exact sum of the squares of the gradient, lowest digit first, with carries left to do.
+  std::uint64_t squares[digits] = {};  // NOLINT(*-avoid-c-arrays): `std::array` is for the host.
+  Faults faults;
+  /// The last place at which this rank found an element out of range, plus 1.
+  std::uint64_t culprit = 0;
+
+  /// Those of the last step that was closed.
+  Faults last_faults;
+  std::uint64_t last_culprit = 0;
+
+  /// Returns the sum of the squares, which is infinite after a fault, and starts the next step.
+  DDP_ANY_DEVICE double close() {
+    for (int i = 1; i < digits; ++i) squares[i] += squares[i - 1] >> digit_bits;
+    double total = 0;
+    for (int i = digits; i-- > 0;) {
+      total = opaque(total * 0x1p32 + static_cast<double>(squares[i] & digit_mask));
+      squares[i] = 0;
+    }
+    last_faults = faults;
+    last_culprit = culprit;
+    faults = {};
+    culprit = 0;
+    return last_faults.non_finite + last_faults.out_of_range > 0 ? infinity() : total;
+  }
+};
+
+/// How one call of a kernel turns gradients into terms.
+struct Encoding {
+  /// A power of two.
+  double factor = 1;
+  Ledger* ledger = nullptr;
+  /// What the ledger calls the place of the first element. Places go on as offsets do.
+  std::int64_t first_place = 0;
+};
+
+}  // namespace ddp::detail
