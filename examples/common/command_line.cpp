@@ -56,6 +56,12 @@ void assign(std::string_view name, const Choice& choice, std::string_view text) 
   throw UsageError{message + "not " + quoted_on_one_line(text)};
 }
 
+void assign(std::string_view name, Switch /*target*/, std::string_view /*text*/) {
+  throw UsageError{std::string{name} + " takes no value"};
+}
+
+void print_default(std::ostream& out, Switch /*target*/) { out << "off"; }
+
 void print_default(std::ostream& out, const Choice& choice) { out << choice.words[*choice.index]; }
 
 void print_default(std::ostream& out, TextFile /*file*/) {
@@ -96,6 +102,11 @@ bool parse(Arguments arguments, std::span<const Flag> flags, std::string_view su
       throw UsageError{"unknown flag " + quoted_on_one_line(name) + "; see --help"};
     }
     const bool is_joined = name.size() < argument.size();
+    if (const Switch* target = std::get_if<Switch>(&flag->target);
+        target != nullptr && !is_joined) {
+      *target->is_on = true;
+      continue;
+    }
     if (!is_joined && ++i == arguments.size()) {
       throw UsageError{std::string{name} + " needs a value"};
     }

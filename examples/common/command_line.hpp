@@ -42,12 +42,17 @@ struct Choice {
   std::span<const std::string_view> words;
 };
 
+/// A flag that takes no value.
+struct Switch {
+  bool* is_on;
+};
+
 struct Flag {
   std::string_view name;
   std::string_view placeholder;
   std::string_view meaning;
   /// Where its value goes, which holds the default until then.
-  std::variant<TextFile, Path, Choice, Integer, Number<double>> target;
+  std::variant<Switch, TextFile, Path, Choice, Integer, Number<double>> target;
 };
 
 using Arguments = std::span<const std::string_view>;

@@ -51,7 +51,11 @@ cc_library(
 
 cc_binary(
     name = "train",
-    srcs = ["train.cpp"],
+    srcs = [
+        "evaluate.cpp",
+        "evaluate.hpp",
+        "train.cpp",
+    ],
     copts = NATIVE,
     data = ["//examples/common:project_text"],
     deps = [

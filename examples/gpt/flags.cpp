@@ -35,6 +35,10 @@ auto table_for(Flags& flags) {
       {"--seed", "N", "decides the weights, the batches and the sample",
        Integer{&flags.seed, 0, any}},
       {"--batch", "N", "sequences in a step, over all ranks", Integer{&flags.batch, 1, 1'000'000}},
+      {"--micro-batch", "N", "sequences in a pass; 0 is all of a rank's, or 3 if --reproducible",
+       Integer{&flags.micro_batch, 0, 1'000'000}},
+      {"--reproducible", "", "gives the same bits on any number of ranks, and prints their hash",
+       common::Switch{&flags.reproducible}},
       {"--lr", "X", "the peak learning rate", common::Number<double>{&flags.lr, 0, 10}},
       {"--precision", "P", "of the weights and gradients: fp32, bf16 or fp16",
        common::Choice{&flags.precision, precisions}},
@@ -53,6 +57,12 @@ auto table_for(Flags& flags) {
       {"--save-every", "N", "updates between checkpoints", Integer{&flags.save_every, 0, any}},
       {"--max-restarts", "N", "how often to restart after a failure",
        Integer{&flags.max_restarts, 0, 1'000'000}},
+      {"--min-ranks", "N", "goes on without lost ranks while this many are left; 0 is never",
+       Integer{&flags.min_ranks, 0, 1024}},
+      {"--replacements", "N", "how many lost ranks to replace",
+       Integer{&flags.replacements, 0, 1'000'000}},
+      {"--timeout", "X", "seconds for which a rank may be frozen",
+       common::Number<double>{&flags.timeout, 0.1, 1e6}},
       {"--init", "FILE", "safetensors weights to start from, such as GPT-2's; they set the sizes",
        Path{&flags.init}},
       {"--export", "FILE", "where to write the final weights as safetensors",
@@ -68,6 +78,9 @@ void require_coherent(common::Arguments arguments, const Flags& flags) {
   require("--held-out", "--tokens");
   require("--vocabulary", "--tokens");
   require("--save-every", "--checkpoint");
+  require("--replacements", "--min-ranks");
+  if (flags.min_ranks > 0 && flags.sharding != 0 && flags.checkpoint.empty())
+    throw common::UsageError{"--min-ranks with --sharding needs --checkpoint, to go back to"};
   if (!flags.data.empty() && !flags.tokens.empty())
     throw common::UsageError{"give --data or --tokens, not both"};
 }
@@ -112,6 +125,7 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
   if (!common::parse(arguments, table_for(flags), summary)) return std::nullopt;
   require_coherent(arguments, flags);
   if (!flags.tokens.empty() && !common::is_given(arguments, "--sample")) flags.sample = 0;
+  if (flags.reproducible && flags.micro_batch == 0) flags.micro_batch = 3;
   flags.sizes.context = flags.context;
   if (!flags.init.empty()) adopt_sizes_of_init(arguments, flags);
   if (flags.sizes.width % flags.sizes.heads != 0) {

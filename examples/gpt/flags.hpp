@@ -32,6 +32,12 @@ struct Flags {
   std::int64_t evaluate = 250'000;
   std::int64_t save_every = 500;
   std::int64_t max_restarts = 0;
+  bool reproducible = false;
+  /// 0 for all of a rank's sequences.
+  std::int64_t micro_batch = 0;
+  std::int64_t min_ranks = 0;
+  std::int64_t replacements = 0;
+  double timeout = 60;
   /// Each is empty for none.
   std::string tokens{};
   std::string held_out{};

@@ -3,15 +3,14 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
-#include <iomanip>
 #include <iostream>
 #include <memory>
 #include <optional>
-#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -21,11 +20,10 @@
 #include "examples/common/command_line.hpp"
 #include "examples/common/corpus.hpp"
 #include "examples/common/dataset.hpp"
-#include "examples/common/printable.hpp"
 #include "examples/common/progress.hpp"
 #include "examples/common/token_files.hpp"
+#include "examples/gpt/evaluate.hpp"
 #include "examples/gpt/flags.hpp"
-#include "examples/gpt/generate.hpp"
 #include "examples/gpt/model.hpp"
 #include "examples/gpt/pretrained.hpp"
 #include "examples/gpt/recipe.hpp"
@@ -33,45 +31,25 @@
 namespace gpt {
 namespace {
 
-/// The ranks share the windows, and add sums and counts, so no token is padded or counted twice.
-double validation_loss(Gpt& model, const common::Dataset& data, const Flags& flags,
-                       ddp::World& world) {
-  const std::int64_t windows =
-      std::min(data.held_out_windows(), (flags.evaluate - 1) / flags.context + 1);
-  const ddp::Sampler sampler{world, {.samples = windows, .global_batch = world.size()}};
-  ddp::Loss own;
-  for (const std::vector<std::int64_t>& ids : sampler.evaluation_pass()) {
-    if (ids.empty()) continue;
-    const ddp::Loss loss = model.loss(data.held_out_window(ids.front()));
-    own.sum += loss.sum;
-    own.count += loss.count;
-  }
-  const double total = world.sum(own.sum);
-  return total / world.sum(own.count);
-}
-
-void evaluate(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
-  const double loss = validation_loss(model, data, flags, world);
-  if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
-  if (world.rank() != 0) return;
-  std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n'
-            << std::flush;
-  if (flags.sample == 0) return;
-  const auto sample = generate(model, data.held_out_window(0).inputs, flags.sample,
-                               static_cast<std::uint64_t>(flags.seed));
-  std::cout << '\n' << common::printable(data.decode(sample)) << '\n';
-}
-
 /// All that a rank has beside its model and trainer.
 struct Feed {
-  using Fetch = std::function<common::Batch(const std::vector<std::int64_t>&)>;
+  using Batches = std::vector<common::Batch>;
+  using Fetch = std::function<Batches(const std::vector<std::int64_t>&, const ddp::BatchContext&)>;
 
   Feed(const common::Dataset& data, const Flags& flags, ddp::World& world)
       : heads{flags.sizes.heads},
-        sampler{
-            world,
-            {.samples = data.training_samples(), .global_batch = flags.batch, .seed = flags.seed}},
-        loader{sampler, [&data](const auto& ids) { return data.training_batch(ids); }} {}
+        sampler{world,
+                {.samples = data.training_samples(),
+                 .global_batch = flags.batch,
+                 .seed = flags.seed,
+                 .micro_batch = std::max<std::int64_t>(flags.micro_batch, 1)}},
+        loader{sampler, [&](const auto& ids, const ddp::BatchContext& context) {
+                 if (flags.micro_batch == 0) return Batches{data.training_batch(ids)};
+                 Batches batches;
+                 for (const ddp::MicroBatch& piece : context.micro_batches)
+                   batches.push_back(data.training_batch(piece.ids));
+                 return batches;
+               }} {}
 
   void visit_state(ddp::StateVisitor& visit) {
     visit.expect("heads", heads);  // No shape would show that it has changed.
@@ -87,18 +65,30 @@ void announce(const ddp::World& world, const char* event, std::int64_t step) {
   if (world.rank() == 0) std::cout << event << " step " << step << '\n' << std::flush;
 }
 
-template <class Numbers, class Sharding>
+/// A rank may have no micro-batch. Its last one overlaps with the reduction.
+ddp::StepReport step(auto& trainer, Gpt& model, const Feed::Batches& batches) {
+  if (batches.empty()) return trainer.step();
+  auto next = batches.begin();
+  const auto closure = [&](ddp::Backward& pass) { return model.backward(*next++, pass); };
+  while (next + 1 != batches.end()) trainer.accumulate(closure);
+  return trainer.step(closure);
+}
+
+template <class... Policies>
 void train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
-  ddp::Trainer<Gpt, Numbers, Sharding, ddp::ClipNorm, ddp::Cosine> trainer{
+  ddp::Trainer<Gpt, Policies..., ddp::ClipNorm, ddp::Cosine> trainer{
       model, world, recipe::optimizer(flags.lr), recipe::clipping, recipe::schedule(flags.steps)};
   Feed feed{data, flags, world};
+  std::optional<ddp::LiveState> live;
   std::optional<ddp::Checkpoints> checkpoints;
-  if (!flags.checkpoint.empty()) {
+  if (flags.checkpoint.empty()) {
+    live.emplace(trainer, feed);
+  } else {
     checkpoints.emplace(
         ddp::CheckpointOptions{.directory = flags.checkpoint, .every_steps = flags.save_every},
         trainer, feed);
   }
-  if (checkpoints && checkpoints->resume()) {
+  if (live ? live->was_restored() : checkpoints->resume()) {
     announce(world, "resumed from", trainer.steps());
   } else if (!flags.init.empty()) {
     // GPT-2's file also holds its attention masks.
@@ -108,9 +98,7 @@ void train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::Wor
 
   common::Progress progress{flags.steps, std::cout, ::isatty(STDOUT_FILENO) == 1, trainer.steps()};
   while (trainer.steps() < flags.steps) {
-    const common::Batch batch = feed.loader.next();
-    const ddp::StepReport report =
-        trainer.step([&](ddp::Backward& pass) { return model.backward(batch, pass); });
+    const ddp::StepReport report = step(trainer, model, feed.loader.next());
     if (report.updated && world.rank() == 0) progress.show(trainer.steps(), report);
     if (checkpoints && checkpoints->after_step().should_stop)
       return announce(world, "\nsaved and stopped at", trainer.steps());
@@ -124,9 +112,15 @@ void train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::Wor
   trainer.with_values([&] { evaluate(model, data, flags, world); });
 }
 
-template <class Numbers>
-constexpr std::array by_sharding{train<Numbers, ddp::Replicated>, train<Numbers, ddp::Zero1>,
-                                 train<Numbers, ddp::Zero2>, train<Numbers, ddp::Zero3>};
+template <class... Policies>
+constexpr std::array by_sharding{train<Policies..., ddp::Replicated>,
+                                 train<Policies..., ddp::Zero1>, train<Policies..., ddp::Zero2>,
+                                 train<Policies..., ddp::Zero3>};
+
+template <class Summation>
+constexpr std::array by_precision{by_sharding<Summation, ddp::Fp32>,
+                                  by_sharding<Summation, ddp::Bf16>,
+                                  by_sharding<Summation, ddp::Fp16>};
 
 /// Refuses sizes that would end in the kernel killing a rank.
 void require_memory(const Flags& flags, const ddp::World& world) {
@@ -135,8 +129,12 @@ void require_memory(const Flags& flags, const ddp::World& world) {
   // Each rank draws all the weights before they are sharded, so those are whole even under Zero3.
   const std::int64_t weight = static_cast<Precision>(flags.precision) == Precision::fp32 ? 4 : 2;
   const std::array<std::int64_t, 4> whole{16, 2 * weight, weight, weight};
-  const double needed = flags.sizes.training_bytes(world.size(), flags.batch, flags.context,
-                                                   whole.at(flags.sharding)) *
+  const std::int64_t at_once = flags.micro_batch == 0
+                                   ? flags.batch
+                                   : std::min(flags.batch, flags.micro_batch * world.size());
+  const std::int64_t integers = flags.reproducible && flags.sharding < 2 ? 8 : 0;
+  const double needed = flags.sizes.training_bytes(world.size(), at_once, flags.context,
+                                                   whole.at(flags.sharding) + integers) *
                         world.local_size() / world.size();
   if (needed <= machine) return;
   throw common::UsageError{"these sizes need about " + std::to_string(std::llround(needed / 1e9)) +
@@ -146,16 +144,16 @@ void require_memory(const Flags& flags, const ddp::World& world) {
 
 void run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world) {
   require_memory(flags, world);
-  if (world.rank() == 0 && world.restarts() == 0) {
+  if (world.rank() == 0 && world.restarts() == 0 && world.generation() == 0) {
     std::cout << "training " << flags.sizes.parameters() << " parameters on " << data.describe()
               << ", on " << world.size() << (world.size() == 1 ? " rank\n" : " ranks\n");
   }
-  constexpr std::array by_precision{by_sharding<ddp::Fp32>, by_sharding<ddp::Bf16>,
-                                    by_sharding<ddp::Fp16>};
+  const auto& trainers =
+      flags.reproducible ? by_precision<ddp::Reproducible> : by_precision<ddp::Fastest>;
   // NOLINTNEXTLINE(misc-const-correctness): the call through a pointer writes to it.
   Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
             static_cast<Precision>(flags.precision)};
-  by_precision.at(flags.precision).at(flags.sharding)(model, data, flags, world);
+  trainers.at(flags.precision).at(flags.sharding)(model, data, flags, world);
 }
 
 std::unique_ptr<const common::Dataset> open_data(const Flags& flags) {
@@ -177,7 +175,11 @@ int run(common::Arguments arguments) {
   Flags flags = *parsed;
   const std::unique_ptr<const common::Dataset> data = open_data(flags);
   flags.sizes.vocabulary = data->vocabulary();
-  return ddp::launch({.ranks = flags.ranks, .max_restarts = flags.max_restarts},
+  return ddp::launch({.ranks = flags.ranks,
+                      .timeout = std::chrono::duration<double>{flags.timeout},
+                      .max_restarts = flags.max_restarts,
+                      .min_ranks = flags.min_ranks,
+                      .replacements = flags.replacements},
                      [&](ddp::World& world) { run_rank(*data, flags, world); });
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "ddp/checkpoint/live/live_state.hpp"
 #include "ddp/checkpoint/manager/checkpoints.hpp"
 #include "ddp/checkpoint/state/per_rank.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"

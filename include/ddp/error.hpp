@@ -13,6 +13,13 @@ class Error : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The ranks of a job with `min_ranks` have changed. Let it leave the rank's function, which
+/// `launch` then calls again with the new world.
+class Regrouped : public Error {
+ public:
+  using Error::Error;
+};
+
 namespace detail {
 
 [[noreturn, gnu::cold, gnu::noinline]] inline void throw_joined(

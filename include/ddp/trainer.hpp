@@ -34,6 +34,7 @@
 #include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/blueprint.hpp"
+#include "ddp/step/commits.hpp"
 #include "ddp/step/formats.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/loss_scale.hpp"
@@ -132,9 +133,11 @@ class Trainer {
       }
       blueprint_.layout.require_unmoved();
       detail::star_of(*world_).barrier(call("values_changed"));
+      if (world_->rank() != 0) commits_.begin_rewrite();
       replica_.values_changed();
       ++rewrites_;
     });
+    supervisor().guard([&] { commits_.end_rewrite(); });
   }
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under
@@ -227,7 +230,10 @@ class Trainer {
     guarded([&] {
       const detail::Spell spell{detail::Activity::update};
       require_no_values_lent("a step");
+      detail::require_keeper_if_elastic(supervisor());
       replica_.complete_gradients(has_run_last);
+      // Once the ranks have agreed, each knows that all have the right sums, and needs no peer.
+      if (commits_.keeper != nullptr) backend_.seal();
       propose(blueprint_.placement);
       plan_.agree(*world_, call("step"), summing_.take_share(*world_, call("step")));
       decision = replica_.update(plan_, summing_.gradient_scale(loss_scale));
@@ -238,6 +244,7 @@ class Trainer {
     });
     loss_scale_.follow(decision);
     tally_.close(decision);
+    supervisor().guard([&] { commits_.commit(); });
     const Loss total = plan_.total();
     const StepReport report{.loss = total.count > 0 ? total.sum / total.count : 0,
                             .count = total.count,
@@ -277,14 +284,15 @@ class Trainer {
             .device = backend_.space(),
             .gpu_of = [this](auto... place) { return backend_.gpu_of(place...); },
             .emit = detail::with_extras(*this, std::forward<Extras>(extras)...),
-            .extras = sizeof...(extras)};
+            .extras = sizeof...(extras),
+            .commits = &commits_};
   }
 
   /// All that a checkpoint keeps of a trainer.
   void emit_state(const detail::Scope& scope) {
     require_idle();
     scope.require_shared_by(*world_);
-    if (tally_.is_open())
+    if (tally_.is_open() && !scope.is_salvaging())
       detail::throw_error("this must come between steps, not after accumulate()");
     require_no_values_lent("a save or a load");
     const std::vector<std::string_view> states(Optimizer::state_names.begin(),
@@ -364,6 +372,7 @@ class Trainer {
   detail::LossScale loss_scale_;
   Summing summing_;
   detail::Tally tally_;
+  detail::Commits commits_;
   detail::StepPlan plan_;
   detail::Blueprint blueprint_;
   Communicator communicator_;

@@ -8,7 +8,10 @@ compiler_test(
 
 compiler_test(
     name = "headers_alone_test",
-    data = ["@ddp_mpi//:headers"],
+    data = [
+        "@ddp_cuda//:headers",
+        "@ddp_mpi//:headers",
+    ],
 )
 
 ddp_test(

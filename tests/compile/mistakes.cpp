@@ -109,6 +109,8 @@ void train(Model& model, ddp::World& world) {
   ddp::Trainer trainer{model, world, Empty<ddp::role::Observer>{}};
 #elif defined(BAD_SHARDING)     // the sharding must be
   ddp::Trainer trainer{model, world, Empty<ddp::role::Sharding>{}};
+#elif defined(BAD_SUMMATION)    // the summation must be
+  ddp::Trainer trainer{model, world, Empty<ddp::role::Summation>{}};
 #else
   ddp::Trainer trainer{model, world, Optimizer{}, Communicator{}, ddp::Replicated{}};
 #endif

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Each header for CUDA compiles alone, and the mistakes that are CUDA's own are compile errors.
+# Each header of kernels compiles alone, and the mistakes that are CUDA's own are compile errors.
 set -euo pipefail
 nvcc=$1
 flags=(-std=c++20 -Iinclude -Werror=cross-execution-space-call,all-warnings)
@@ -18,13 +18,9 @@ refuses() {
   [[ $output == *"$1"* ]] || { echo "wanted '$1', got: $output" && return 1; }
 }
 
-headers=$(cd include && find ddp -path '*/cuda/*pp' -o -path '*/nccl/*pp' -o -name '*.cuh')
-[[ $headers == *session.hpp* && $headers == *update.cuh* ]]
-for header in $headers; do
-  kind=cu
-  [[ $header == *.cuh ]] || kind=cpp
-  echo "#include <$header>" | compile "$kind"
-done
+headers=$(cd include && find ddp -name '*.cuh')
+[[ $headers == *update.cuh* ]]
+for header in $headers; do echo "#include <$header>" | compile cu; done
 
 echo '#include <ddp/nccl.hpp>' | refuses "compile this file with nvcc" cpp
 

@@ -132,7 +132,8 @@ std::vector<double> exact_update(ddp::World& world) {
   device.measure_exactly(updating.all(), books);
   device.close(books, sum.as<double>().data());
   device.decide(sum.as<double>().data(), {.count = 0x3p46, .max_norm = 2});
-  device.template set_coefficients<T>(ddp::AdamW{}.coefficients({1, 0.01, true}));
+  const auto coefficients = ddp::AdamW{}.coefficients({1, 0.01, true});
+  device.template set_coefficients<T>(coefficients);
   device.template update<RuleOf<ddp::AdamW>, Value, Fixed>(
       {updating.all(), state.as<T>().data(), capacity});
   const Decision decision = device.finish();

@@ -16,6 +16,7 @@ ON_ANY_DEVICE = [
 ]
 
 ON_THE_HOST = ON_ANY_DEVICE + [
+    "elastic_test",
     "replica_test",
     "straggler_test",
     "traffic_test",

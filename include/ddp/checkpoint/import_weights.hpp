@@ -159,10 +159,7 @@ inline ImportReport import_state(JobState state, const std::string& path,
     state.walk(Walk::Purpose::check, [&](const Entry& entry) { source->check(entry); });
     report = source->report();
   });
-  // From here on the values are changing, so a failure ends the job.
-  supervisor_of(*state.world).guard([&] {
-    state.walk(Walk::Purpose::fill, [&](const Entry& entry) { source->fill(entry); });
-  });
+  state.rewrite([&](const Entry& entry) { source->fill(entry); });
   errand.settle({});
   return report;
 }

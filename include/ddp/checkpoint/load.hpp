@@ -64,10 +64,7 @@ class Load {
       state_->walk(Walk::Purpose::check, [&](const Entry& entry) { check(entry); });
       for (const Section section : sections) require_all_used(section);
     });
-    // From here on the state is changing, so a failure ends the job.
-    supervisor_of(*state_->world).guard([&] {
-      state_->walk(Walk::Purpose::fill, [&](const Entry& entry) { fill(entry); });
-    });
+    state_->rewrite([&](const Entry& entry) { fill(entry); });
     errand_.settle({});
   }
 

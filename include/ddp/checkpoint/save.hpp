@@ -55,6 +55,7 @@ class Save {
   bool write(Shares shares) {
     attempt([&] {
       require_path(folder_.path());
+      require_warrant();
       make_directories(staging());
       if (rank() == 0) folder_.prepare(token_);
       leave_receipt(write_tensors(shares));
@@ -95,6 +96,8 @@ class Save {
       all[section] = {{"format", "pt"}, {Folder::section_key, std::string{name_of(section)}}};
     return all;
   }
+
+  void require_warrant() const { supervisor_of(errand_.world()).require_warrant(); }
 
   [[nodiscard]] int rank() const { return errand_.world().rank(); }
   [[nodiscard]] int ranks() const { return errand_.world().size(); }
@@ -145,6 +148,7 @@ class Save {
     const File file = File::for_writing(path);
     file.write(0, std::as_bytes(std::span{json}));
     file.sync();
+    require_warrant();
     folder_.commit(token_);
     has_committed_ = true;
   }

@@ -7,12 +7,15 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/meta.hpp"
 #include "ddp/detail/posix/notice.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/cluster/exit_deadline.hpp"
 #include "ddp/world/cluster/join.hpp"
+#include "ddp/world/elastic/cluster_member.hpp"
+#include "ddp/world/elastic/local_crew.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/local_job.hpp"
 #include "ddp/world/options.hpp"
@@ -30,8 +33,7 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
   try {
     std::optional<Membership> member = join_from_environment(options.timeout);
     if (!member) return std::nullopt;
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): `launch` comes before any thread.
-    if (member->topology.hosts.size() == 1) ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);
+    if (member->topology.hosts.size() == 1) keep_nccl_on_loopback();
     RankRecord record{};
     World world{std::move(*member), options};
     Supervisor& supervisor = supervisor_of(world);
@@ -49,18 +51,31 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
   }
 }
 
-inline int run_processes(const LaunchOptions& options, FunctionRef<int(World&)> body) {
-  validate(options);
-  if (const std::optional<int> status = run_as_one_rank(options, body)) return *status;
+template <OneOf<LocalJob, LocalCrew> Job>
+int run_forked(const LaunchOptions& options, FunctionRef<int(World&)> body) {
   Notice notice;
   for (int restarts = 0;; ++restarts) {
-    LocalJob job{options, restarts, notice, body};
+    Job job{options, restarts, notice, body};
     const int status = job.finish();
     if (job.notice() != 0 && status != 0) Notice::act_as_before(job.notice());
     if (status == 0 || job.notice() != 0 || restarts == options.max_restarts) return status;
     std::cerr << concat("ddp: restarting the job (", restarts + 1, " of ", options.max_restarts,
                         ")\n");
   }
+}
+
+inline int run_fixed_job(const LaunchOptions& options, FunctionRef<int(World&)> body) {
+  validate(options);
+  if (const std::optional<int> status = run_as_one_rank(options, body)) return *status;
+  return run_forked<LocalJob>(options, body);
+}
+
+inline int run_elastic_job(const LaunchOptions& options, FunctionRef<int(World&)> body) {
+  validate(options);
+  if (const std::optional<int> status = serve_in_cluster(options, body)) return *status;
+  if (options.min_ranks > options.ranks)
+    throw_error("cannot launch ", options.ranks, " ranks with 'min_ranks' ", options.min_ranks);
+  return run_forked<LocalCrew>(options, body);
 }
 
 }  // namespace detail
@@ -72,17 +87,22 @@ inline int run_processes(const LaunchOptions& options, FunctionRef<int(World&)> 
 /// Under torchrun, mpirun or srun, or with RANK and WORLD_SIZE set, it forks nothing: this process
 /// joins that job as one rank, and restarts are the launcher's business. Rank 0 returns last.
 ///
+/// With `options.min_ranks`, it calls `function` again, with a new world, whenever ranks are lost
+/// or join, until it has returned on all the ranks of one world.
+///
 /// Returns an exit status for `main`: 0 if every rank succeeded. Otherwise it prints the first
 /// failure to standard error. It throws only if the job cannot start.
 template <RankFunction Function>
 int launch(const LaunchOptions& options, Function function) {
-  return detail::run_processes(
-      options, [&](World& world) { return detail::exit_status_of(function, world); });
+  const auto body = [&](World& world) { return detail::exit_status_of(function, world); };
+  return options.min_ranks > 0 ? detail::run_elastic_job(options, body)
+                               : detail::run_fixed_job(options, body);
 }
 
 template <detail::Integer Ranks, RankFunction Function>
 int launch(Ranks ranks, Function function) {
-  return launch({.ranks = ranks}, std::move(function));
+  return detail::run_fixed_job(
+      {.ranks = ranks}, [&](World& world) { return detail::exit_status_of(function, world); });
 }
 
 /// Whether this process has caught SIGTERM or SIGUSR1, in `launch` or for a `Checkpoints`. A job

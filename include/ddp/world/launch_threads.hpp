@@ -66,8 +66,9 @@ inline std::exception_ptr attempt_on_threads(const LaunchOptions& options, int r
   return first.get();
 }
 
-inline void run_threads(const LaunchOptions& options, FunctionRef<int(World&)> body) {
+inline void run_threads(LaunchOptions options, FunctionRef<int(World&)> body) {
   validate(options);
+  options.min_ranks = 0;  // A thread cannot die alone.
   for (int restarts = 0;
        const std::exception_ptr failure = attempt_on_threads(options, restarts, body); ++restarts) {
     if (restarts == options.max_restarts) std::rethrow_exception(failure);

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <utility>
 #include <vector>
 
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/posix/socket.hpp"
+#include "ddp/world/tenure.hpp"
 #include "ddp/world/topology.hpp"
+#include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
 
@@ -27,6 +30,11 @@ struct Membership {
   /// How often the job has been started anew after a failure.
   int restarts = 0;
   Topology topology{};
+
+  // Only the world of all ranks of an elastic job has these.
+  int generation = 0;
+  std::shared_ptr<Verdict> verdict{};
+  Tenure* tenure = nullptr;
 };
 
 /// The memberships of `size` ranks on this machine, by rank. Nothing listens.

@@ -8,7 +8,6 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdlib>
-#include <cstring>
 #include <iostream>
 #include <memory>
 #include <optional>
@@ -61,11 +60,6 @@ inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, Ran
   }
 }
 
-/// The system keeps only the low byte of a status.
-inline int as_exit_status(int status) {
-  return status != 0 && static_cast<unsigned char>(status) == 0 ? EXIT_FAILURE : status;
-}
-
 /// The ranks of a job as processes of this machine. Those still running end with this object.
 class LocalJob {
  public:
@@ -82,8 +76,7 @@ class LocalJob {
         notice.leave_to_parent();
         Membership own = std::move(members[rank]);
         members.clear();  // A link closes with its rank only if no other process holds it.
-        // NCCL would listen on a public interface. The child has one thread, so this is safe.
-        ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
+        keep_nccl_on_loopback();
         try {
           World world{std::move(own), options};
           run_rank_as_process(world, body, record(rank));
@@ -119,7 +112,6 @@ class LocalJob {
  private:
   static constexpr Seconds shortest_nap = std::chrono::microseconds{500};
   static constexpr Seconds longest_nap = std::chrono::milliseconds{20};
-  static constexpr int signal_status_base = 128;  // As shells report a signal.
 
   /// The survivors know only that a rank died. The launcher knows how, so its account wins.
   enum class Evidence : unsigned char { none, hearsay, own_status, sudden_end };
@@ -168,14 +160,9 @@ class LocalJob {
   void examine(std::size_t rank, ChildProcess::Ending ending) {
     const RankRecord& left = record(rank);
     const int number = static_cast<int>(rank);
-    if (ending.signal != 0) {
-      blame(Evidence::sudden_end, signal_status_base + ending.signal,
-            concat("rank ", rank, " was killed by signal ", ending.signal, " (",
-                   ::strsignal(ending.signal), ")"));  // NOLINT(concurrency-mt-unsafe)
-    } else if (!left.completed) {
-      blame(Evidence::sudden_end, ending.status != 0 ? ending.status : EXIT_FAILURE,
-            concat("rank ", rank, " exited with status ", ending.status,
-                   " before its function returned"));
+    if (ending.signal != 0 || !left.completed) {
+      blame(Evidence::sudden_end, ending.as_failure(),
+            concat("rank ", rank, " ", describe_sudden_end(ending)));
     } else if (left.has_failure) {
       job_failure_ = left.failure.data();
       const bool is_cause = job_failure_ == describe_exit_status(number, left.status);

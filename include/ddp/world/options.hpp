@@ -22,6 +22,11 @@ struct LaunchOptions {
   std::chrono::duration<double> grace = std::chrono::seconds{2};
   /// How often a job that fails is started anew, on all ranks.
   Count max_restarts = 0;
+  /// If above 0, the job is elastic: it goes on without ranks that die or freeze, for as long as
+  /// this many are left. See `Regrouped` and `LiveState`.
+  Count min_ranks = 0;
+  /// How many processes `launch` may fork, in all, in place of those that an elastic job loses.
+  Count replacements = 0;
 };
 
 namespace detail {
@@ -33,8 +38,14 @@ inline void validate(const LaunchOptions& options) {
     throw_error("cannot launch ", options.ranks, " ranks: the number must be from 1 to ",
                 max_local_ranks);
   }
-  if (options.max_restarts < 0)
-    throw_error("the launch option 'max_restarts' cannot be ", options.max_restarts);
+  const auto require_not_negative = [](std::string_view name, Count count) {
+    if (count < 0) throw_error("the launch option '", name, "' cannot be ", count);
+  };
+  require_not_negative("max_restarts", options.max_restarts);
+  require_not_negative("min_ranks", options.min_ranks);
+  require_not_negative("replacements", options.replacements);
+  if (options.replacements > 0 && options.min_ranks == 0)
+    throw_error("the launch option 'replacements' needs 'min_ranks'");
   const auto require_positive = [](std::string_view name, Seconds time) {
     if (is_nan(time.count()) || time <= Seconds::zero()) {
       throw_error("the launch option '", name, "' must be positive, not ", time.count(), " s");

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+#include <cstdlib>
 #include <string>
 #include <type_traits>
 
@@ -29,6 +30,17 @@ int exit_status_of(Function& function, World& world) {
 
 inline std::string describe_exit_status(int rank, int status) {
   return concat("rank ", rank, " ended with status ", status);
+}
+
+/// The system keeps only the low byte of a status.
+inline int as_exit_status(int status) {
+  return status != 0 && static_cast<unsigned char>(status) == 0 ? EXIT_FAILURE : status;
+}
+
+/// For a job on one machine, where NCCL would listen on a public interface. Requires that this is
+/// the process's only thread.
+inline void keep_nccl_on_loopback() {
+  ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
 }
 
 }  // namespace detail

@@ -20,6 +20,7 @@
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/options.hpp"
+#include "ddp/world/tenure.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/verdict.hpp"
 #include "ddp/world/watchdog.hpp"
@@ -51,21 +52,24 @@ inline std::string describe_current_exception(std::string_view rank) {
 class Supervisor {
  public:
   /// `outer` is for a group: that of the world which was split. A job has one verdict.
-  Supervisor(int rank, Topology topology, std::vector<Link> heartbeat_links,
-             const LaunchOptions& options, std::shared_ptr<Supervisor> outer)
-      : rank_{rank},
-        topology_{std::move(topology)},
+  /// It takes the topology and the heartbeat links from `member`.
+  Supervisor(Membership& member, const LaunchOptions& options, std::shared_ptr<Supervisor> outer)
+      : rank_{member.rank},
+        topology_{std::move(member.topology)},
         options_{options},
         outer_{std::move(outer)},
         job_{outer_ ? outer_->job_ : this},
+        tenure_{outer_ ? outer_->tenure_ : member.tenure},
         log_{outer_ ? &outer_->log_ : nullptr},
-        verdict_{outer_ ? outer_->verdict_ : std::make_shared<Verdict>()},
-        watchdog_{rank, topology_, std::move(heartbeat_links),         options,
-                  log_, *verdict_, outer_ ? &job_->watchdog_ : nullptr} {}
+        verdict_{outer_ ? outer_->verdict_ : or_new(member.verdict)},
+        watchdog_{rank_, topology_, std::move(member.heartbeat_links),  options,
+                  log_,  *verdict_, outer_ ? &job_->watchdog_ : nullptr} {}
 
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
-  ~Supervisor() { log_.record_exit(); }
+  ~Supervisor() {
+    if (!verdict_->is_regrouping()) log_.record_exit();
+  }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int size() const { return static_cast<int>(topology_.machines.size()); }
@@ -80,6 +84,14 @@ class Supervisor {
   [[nodiscard]] const Verdict& verdict() const { return *verdict_; }
   /// That of the world of all ranks.
   [[nodiscard]] const Supervisor& job() const { return *job_; }
+
+  /// Null unless the job is elastic.
+  [[nodiscard]] Tenure* tenure() const { return tenure_; }
+
+  /// See `Warrant::require`.
+  void require_warrant() const {
+    if (tenure_ != nullptr) tenure_->warrant.require();
+  }
 
   /// A number for `Call::object`. Ranks build their objects in one order, so they agree on it.
   std::int32_t next_object() { return ++objects_; }
@@ -120,7 +132,7 @@ class Supervisor {
     try {
       return std::forward<Body>(body)();
     } catch (...) {
-      std::throw_with_nested(Error{report(describe_current_exception(name()))});
+      rethrow_on_all_ranks();
     }
   }
 
@@ -130,7 +142,10 @@ class Supervisor {
     return verdict_->reason();
   }
 
-  [[noreturn]] void fail(std::string_view reason) { throw Error{report(reason)}; }
+  [[noreturn]] void fail(std::string_view reason) {
+    report(reason);
+    verdict_->raise();
+  }
 
   void throw_if_failed() {
     if (verdict_->is_settled()) fail(verdict_->reason());
@@ -165,11 +180,22 @@ class Supervisor {
   }
 
  private:
+  static std::shared_ptr<Verdict> or_new(std::shared_ptr<Verdict> verdict) {
+    return verdict ? std::move(verdict) : std::make_shared<Verdict>();
+  }
+
+  [[noreturn]] void rethrow_on_all_ranks() {
+    const std::string& reason = report(describe_current_exception(name()));
+    if (verdict_->is_regrouping()) verdict_->raise();
+    std::throw_with_nested(Error{reason});
+  }
+
   int rank_;
   Topology topology_;
   LaunchOptions options_;
   std::shared_ptr<Supervisor> outer_;
   Supervisor* job_;
+  Tenure* tenure_;
   std::atomic<std::int32_t> objects_ = 0;
   CallLog log_;
   std::shared_ptr<Verdict> verdict_;

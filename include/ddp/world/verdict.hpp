@@ -12,26 +12,29 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/posix/poll.hpp"
+#include "ddp/error.hpp"
 
 namespace ddp::detail {
 
-/// Why a job failed. It is settled once and then never changes. Any thread may use it.
+/// Why a job failed, or why its world has to make way for another. It is settled once and then
+/// never changes. Any thread may use it.
 class Verdict {
  public:
   /// Does nothing if the verdict is settled already.
-  void settle(std::string_view reason) {
-    const std::lock_guard lock{mutex_};
-    if (is_settled()) return;
-    reason_ = reason;
-    for (const Subscription* subscription : subscriptions_) subscription->hear_(reason);
-    settled_.store(true, std::memory_order_release);
-    event_.set();
-  }
+  void settle(std::string_view reason) { settle(reason, /*is_regrouping=*/false); }
+  void settle_as_regrouping(std::string_view reason) { settle(reason, /*is_regrouping=*/true); }
 
+  [[nodiscard]] bool is_regrouping() const { return is_settled() && is_regrouping_; }
   [[nodiscard]] bool is_settled() const { return settled_.load(std::memory_order_acquire); }
 
   /// Requires `is_settled()`.
   [[nodiscard]] const std::string& reason() const { return reason_; }
+
+  /// Requires `is_settled()`.
+  [[noreturn]] void raise() const {
+    if (is_regrouping_) throw Regrouped{reason_};
+    throw Error{reason_};
+  }
 
   /// The condition that wakes a sleeper when the verdict is settled.
   [[nodiscard]] pollfd settled() const { return event_.is_set(); }
@@ -66,10 +69,21 @@ class Verdict {
   };
 
  private:
+  void settle(std::string_view reason, bool is_regrouping) {
+    const std::lock_guard lock{mutex_};
+    if (is_settled()) return;
+    reason_ = reason;
+    is_regrouping_ = is_regrouping;
+    for (const Subscription* subscription : subscriptions_) subscription->hear_(reason);
+    settled_.store(true, std::memory_order_release);
+    event_.set();
+  }
+
   mutable std::mutex mutex_;
   mutable std::vector<const Subscription*> subscriptions_;
   std::atomic<bool> settled_ = false;
   std::string reason_;
+  bool is_regrouping_ = false;
   Event event_;
 };
 

@@ -36,6 +36,7 @@ namespace ddp::detail {
 /// The hub judges: the others send it their complaints and take its verdict, so every rank names
 /// the same first failure. A rank judges for itself only when the hub is gone. A group's watchdog
 /// takes its complaints to the job's, its chief, and only compares calls while that has a hub.
+/// In an elastic job every watchdog leaves deaths and silence to the `Crew`.
 class Watchdog {
  public:
   Watchdog(int rank, const Topology& topology, std::vector<Link> links,
@@ -47,6 +48,7 @@ class Watchdog {
         log_{&log},
         verdict_{&verdict},
         chief_{chief},
+        is_elastic_{options.min_ranks > 0},
         is_alone_{links.empty()} {
     links_.reserve(links.size());
     for (Link& link : links) links_.emplace_back(std::move(link));
@@ -124,6 +126,7 @@ class Watchdog {
     } catch (const std::exception& error) {
       verdict_->settle(concat(topology_->describe(rank_), " failed: ", error.what()));
     }
+    if (verdict_->is_regrouping()) return;
     announce(verdict_->is_settled() ? verdict_->reason() : "");
     for (const Stopwatch watch; watch.elapsed() < delivery_time && is_delivering();)
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
@@ -167,7 +170,7 @@ class Watchdog {
   void judge(const HeartbeatLink& link) {
     const Progress& peer = link.latest().progress;
     if (!link.failure().empty()) return verdict_->settle(link.failure());
-    if ((chief_ == nullptr || chief_->is_alone_) && !link.has_finished()) {
+    if (!is_elastic_ && (chief_ == nullptr || chief_->is_alone_) && !link.has_finished()) {
       if (!link.is_open()) return condemn(link, " died");
       if (link.silence() > timeout_)
         return condemn(link, concat(" has been silent for ", timeout_.count(), " s"));
@@ -233,6 +236,7 @@ class Watchdog {
   const CallLog* log_;
   Verdict* verdict_;
   Watchdog* chief_;
+  bool is_elastic_;
   Event wake_;
   /// Whether all neighbours have left in good order. The hub may have finished, and still judge.
   std::atomic<bool> is_alone_;

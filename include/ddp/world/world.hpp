@@ -53,11 +53,10 @@ class World {
   /// `launch` and `launch_threads` make worlds.
   World(detail::Membership member, const LaunchOptions& options,
         std::shared_ptr<detail::Supervisor> outer = {})
-      : supervisor_{std::make_shared<detail::Supervisor>(member.rank, std::move(member.topology),
-                                                         std::move(member.heartbeat_links), options,
-                                                         std::move(outer))},
+      : supervisor_{std::make_shared<detail::Supervisor>(member, options, std::move(outer))},
         star_{std::make_unique<detail::Star>(*supervisor_, std::move(member.data_links))},
-        restarts_{member.restarts} {}
+        restarts_{member.restarts},
+        generation_{member.generation} {}
 
   /// Requires that nothing has been made on it yet.
   World(World&&) = default;
@@ -70,6 +69,9 @@ class World {
   /// RANK and WORLD_SIZE describe. Outside any it is a world of one rank. Only the timeouts count.
   static World from_environment(const LaunchOptions& options = {}) {
     detail::validate(options);
+    if (options.min_ranks > 0)
+      detail::throw_error(
+          "'min_ranks' needs ddp::launch, which can call the rank's function again");
     std::optional<detail::Membership> member = detail::join_from_environment(options.timeout);
     return {member ? std::move(*member) : std::move(detail::connect_locally(1).front()), options};
   }
@@ -81,6 +83,8 @@ class World {
   [[nodiscard]] int local_size() const { return supervisor_->local_size(); }
   /// How often this job has been started anew after a failure.
   [[nodiscard]] int restarts() const { return restarts_; }
+  /// How many ranks a job with `min_ranks` has lost and gained before this world.
+  [[nodiscard]] int generation() const { return generation_; }
 
   /// Returns when every rank has called it.
   void barrier() { star_->barrier({.name = "barrier"}); }
@@ -142,6 +146,7 @@ class World {
       detail::Membership member =
           detail::connect_group(supervisor_->topology(), detail::switchboard_of(*this), group);
       member.restarts = restarts_;
+      member.generation = generation_;
       return World{std::move(member), supervisor_->options(), supervisor_};
     });
   }
@@ -179,6 +184,7 @@ class World {
   std::unique_ptr<detail::Star> star_;
   std::unique_ptr<detail::Switchboard> switchboard_;
   int restarts_;
+  int generation_;
 };
 
 namespace detail {

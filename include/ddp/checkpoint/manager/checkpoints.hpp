@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -11,8 +13,10 @@
 #include <vector>
 
 #include "ddp/checkpoint/errand.hpp"
+#include "ddp/checkpoint/live/live_keeper.hpp"
 #include "ddp/checkpoint/load.hpp"
 #include "ddp/checkpoint/manager/history.hpp"
+#include "ddp/checkpoint/manager/job_notice.hpp"
 #include "ddp/checkpoint/manager/saver.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
@@ -70,8 +74,15 @@ class Checkpoints {
 
   /// Loads the newest sound checkpoint, and warns of each newer one. Returns false if none was ever
   /// completed. Throws if all are damaged, or if the newest sound one does not fit.
+  ///
+  /// In a job with `min_ranks`, the first call also does all that a `LiveState` does, and reads the
+  /// disk only if no rank has the state, or it is sharded.
   bool resume() {
     saver_.confirm();
+    if (!keeper_) {
+      keeper_ = detail::keep_if_elastic(state_);
+      if (keeper_ && keeper_->was_restored()) return resume_live();
+    }
     std::string damage;
     for (const auto& [step, is_torn] : survey()) {
       std::optional<detail::Load> load;
@@ -99,6 +110,7 @@ class Checkpoints {
   /// Call it after each step. It throws if a save in the background has failed.
   [[nodiscard]] CheckpointReport after_step() {
     require_own_directory();
+    if (keeper_) keeper_->commit();
     const unsigned news = gather_news();
     if ((news & has_notice) != 0) return stop();
     if ((news & is_writing) == 0) saver_.confirm();
@@ -152,6 +164,16 @@ class Checkpoints {
     restart_clocks();
   }
 
+  /// A save that the regrouping has cut short is due at once.
+  bool resume_live() {
+    has_other_run_ = false;
+    last_step_ = 0;
+    for (const auto& [step, is_torn] : survey()) {
+      if (!is_torn && step <= now_().step) last_step_ = std::max(last_step_, step);
+    }
+    return true;
+  }
+
   /// What rank 0 sees, the newest first.
   std::vector<Found> survey() {
     std::vector<Found> all;
@@ -167,7 +189,7 @@ class Checkpoints {
   unsigned gather_news() {
     unsigned own = 0;
     if (saver_.is_writing()) own |= is_writing;
-    if (is_stopping_ || notice_.take() != 0) own |= has_notice;
+    if (is_stopping_ || notice_.has_come()) own |= has_notice;
     if (options_.every_time.count() > 0 && since_save_.elapsed() >= options_.every_time)
       own |= is_time_up;
     const auto either = [](detail::Bytes& total, int /*rank*/, std::span<const std::byte> part) {
@@ -214,12 +236,13 @@ class Checkpoints {
     since_save_ = {};
   }
 
-  detail::Notice notice_;
   CheckpointOptions options_;
   detail::JobState state_;
+  detail::JobNotice notice_{detail::supervisor_of(*state_.world)};
   std::function<detail::Moment()> now_;
   detail::History history_{options_.directory};
   detail::Saver saver_{state_, history_, options_.keep};
+  std::unique_ptr<detail::LiveKeeper> keeper_;
   detail::Stopwatch since_save_;
   std::int64_t last_step_ = 0;
   std::optional<detail::Moment> resumed_;

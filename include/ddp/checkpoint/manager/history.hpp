@@ -14,6 +14,7 @@
 
 #include "ddp/checkpoint/format/folder.hpp"
 #include "ddp/checkpoint/format/manifest.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
@@ -57,7 +58,8 @@ class History {
   }
 
   /// After a save of step `saved`, keeps `keep` checkpoints up to it. A failure is only a warning.
-  void tidy(std::int64_t saved, std::int64_t keep) const {
+  /// `require_right` is called before each change.
+  void tidy(std::int64_t saved, std::int64_t keep, FunctionRef<void()> require_right) const {
     try {
       std::vector<std::int64_t> abandoned;
       std::int64_t kept = 1;
@@ -66,13 +68,17 @@ class History {
         if (step > saved && is_sound && is_managed(step)) abandoned.push_back(step);
         if (step >= saved) continue;
         if (is_torn(step) || (kept == keep && is_managed(step))) {
+          require_right();
           Folder{path_of(step)}.remove();
         } else if (is_sound && is_managed(step)) {
           ++kept;
         }
       }
       // The newest goes last, so that a kill leaves one branch of the run or the other.
-      for (; !abandoned.empty(); abandoned.pop_back()) set_aside(abandoned.back());
+      for (; !abandoned.empty(); abandoned.pop_back()) {
+        require_right();
+        set_aside(abandoned.back());
+      }
     } catch (const std::exception& error) {
       warn(error.what());
     }

@@ -88,7 +88,9 @@ class Saver {
  private:
   /// For the rank that has committed.
   void tidy() const {
-    if (moment_) history_->tidy(moment_->step, keep_);
+    if (moment_)
+      history_->tidy(moment_->step, keep_,
+                     [&] { supervisor_of(*state_->world).require_warrant(); });
   }
 
   void write(Save::Shares shares) {

@@ -8,6 +8,7 @@
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory_space.hpp"
+#include "ddp/step/commits.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -21,10 +22,20 @@ struct JobState {
   std::function<int(const void* address, bool is_device_span)> gpu_of;
   std::function<void(const Scope&)> emit;
   std::size_t extras = 0;
+  Commits* commits = nullptr;
   bool is_for_weights = false;
 
   void walk(Walk::Purpose purpose, FunctionRef<void(const Entry&)> sink) const {
     emit(Scope{Walk{purpose, is_for_weights, world, device, gpu_of, sink}});
+  }
+
+  /// Collective. The state is changing meanwhile, so a failure ends the job.
+  void rewrite(FunctionRef<void(const Entry&)> fill) const {
+    supervisor_of(*world).guard([&] {
+      commits->begin_rewrite();
+      walk(Walk::Purpose::fill, fill);
+      commits->end_rewrite();
+    });
   }
 };
 

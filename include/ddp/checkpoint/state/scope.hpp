@@ -24,7 +24,15 @@ namespace ddp::detail {
 /// One walk over a job's state.
 // NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): the functions have no default.
 struct Walk {
-  enum class Purpose : std::uint8_t { save, check, fill };
+  enum class Purpose : std::uint8_t {
+    save,
+    /// A save of all but the trained tensors of the trainer that saves.
+    commit,
+    /// A save for the sake of those tensors, at any point of a step.
+    salvage,
+    check,
+    fill,
+  };
 
   Purpose purpose;
   /// Whether it wants only the values and buffers.
@@ -43,7 +51,11 @@ class Scope {
 
   explicit Scope(const Walk& walk) : walk_{&walk} {}
 
-  [[nodiscard]] bool is_saving() const { return walk_->purpose == Walk::Purpose::save; }
+  [[nodiscard]] bool is_saving() const { return walk_->purpose < Walk::Purpose::check; }
+  [[nodiscard]] bool is_salvaging() const { return walk_->purpose == Walk::Purpose::salvage; }
+  [[nodiscard]] bool wants_trained_tensors() const {
+    return walk_->purpose != Walk::Purpose::commit || depth_ > 0;
+  }
   [[nodiscard]] bool is_filling() const { return walk_->purpose == Walk::Purpose::fill; }
   [[nodiscard]] bool is_for_weights() const { return walk_->is_for_weights; }
   [[nodiscard]] Section section() const { return section_; }

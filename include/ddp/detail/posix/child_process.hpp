@@ -9,14 +9,23 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <iostream>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/text.hpp"
 
 namespace ddp::detail {
+
+inline void flush_output() {
+  std::cout.flush();
+  std::clog.flush();
+  static_cast<void>(std::fflush(nullptr));
+}
 
 /// A forked process. It is killed when this object or the parent ends, however that ends.
 class ChildProcess {
@@ -24,6 +33,12 @@ class ChildProcess {
   struct Ending {
     int status = 0;
     int signal = 0;  // What killed it, or 0.
+
+    /// A status other than 0. Shells report a signal so.
+    [[nodiscard]] int as_failure() const {
+      if (signal != 0) return 128 + signal;
+      return status != 0 ? status : EXIT_FAILURE;
+    }
   };
 
   /// The child runs `body`, which must not throw, and exits with its result. It runs none of the
@@ -43,7 +58,8 @@ class ChildProcess {
 
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;
-  ChildProcess(ChildProcess&& other) noexcept : id_{std::exchange(other.id_, 0)} {}
+  ChildProcess(ChildProcess&& other) noexcept
+      : id_{std::exchange(other.id_, 0)}, has_ended_{other.has_ended_} {}
   ChildProcess& operator=(ChildProcess&&) = delete;
 
   ~ChildProcess() {
@@ -53,7 +69,9 @@ class ChildProcess {
     }
   }
 
-  [[nodiscard]] bool is_running() const { return id_ > 0; }
+  /// It stays valid after the process has ended.
+  [[nodiscard]] pid_t id() const { return id_; }
+  [[nodiscard]] bool is_running() const { return id_ > 0 && !has_ended_; }
 
   void send(int signal) const {
     if (is_running()) ::kill(id_, signal);
@@ -71,20 +89,23 @@ class ChildProcess {
     }
     is_stopped_ = WIFSTOPPED(details);
     if (is_stopped_ || WIFCONTINUED(details)) return std::nullopt;
-    id_ = 0;
+    has_ended_ = true;
     if (WIFSIGNALED(details)) return Ending{.signal = WTERMSIG(details)};
     return Ending{.status = WEXITSTATUS(details)};
   }
 
  private:
-  static void flush_output() {
-    std::cout.flush();
-    std::clog.flush();
-    static_cast<void>(std::fflush(nullptr));
-  }
-
   pid_t id_ = 0;
+  bool has_ended_ = false;
   bool is_stopped_ = false;
 };
+
+/// For a process that did not get to the end of its function.
+inline std::string describe_sudden_end(const ChildProcess::Ending& ending) {
+  if (ending.signal == 0)
+    return concat("exited with status ", ending.status, " before its function returned");
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): a launcher has one thread.
+  return concat("was killed by signal ", ending.signal, " (", ::strsignal(ending.signal), ")");
+}
 
 }  // namespace ddp::detail

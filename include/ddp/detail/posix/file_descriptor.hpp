@@ -1,5 +1,6 @@
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -40,6 +41,10 @@ class FileDescriptor {
   /// Negative if there is none, which `poll` passes over.
   [[nodiscard]] int number() const { return number_; }
   [[nodiscard]] bool is_open() const { return number_ >= 0; }
+
+  [[nodiscard]] FileDescriptor duplicate() const {
+    return {::fcntl(number_, F_DUPFD_CLOEXEC, 0), "duplicate a file descriptor"};
+  }
 
  private:
   int number_ = -1;

@@ -42,8 +42,8 @@ inline std::string too_few_gpus(int gpus, int ranks) {
 /// allocating device memory or creating streams.
 ///
 /// That is GPU `local_rank()`, or the only one that the rank sees, as under a scheduler that shows
-/// each rank its own. A split does not change it. Every rank throws if there is no driver, or if
-/// two ranks would share a GPU.
+/// each rank its own. Neither a split nor a regrouping changes it. Every rank throws if there is no
+/// driver, or if two ranks would share a GPU.
 inline int select_gpu(World& world) {
   const detail::Call call{.name = "select_gpu"};
   const detail::Supervisor& job = detail::supervisor_of(world).job();
@@ -53,7 +53,8 @@ inline int select_gpu(World& world) {
     if (visible != 1 && visible < job.local_size()) {
       throw detail::CommonError{detail::too_few_gpus(visible, job.local_size())};
     }
-    const int gpu = visible == 1 ? 0 : job.local_rank();
+    const int seat = job.tenure() != nullptr ? job.tenure()->seat : job.local_rank();
+    const int gpu = visible == 1 ? 0 : seat;
     detail::use_gpu(gpu);
     cudaDeviceProp properties{};
     detail::check_cuda(cudaGetDeviceProperties(&properties, gpu), "read a GPU's properties");

@@ -31,23 +31,27 @@ class SavedTensors {
         spread_{is_sharded ? Spread::sharded : Spread::replicated} {}
 
   void emit(const Scope& scope, std::span<const std::string_view> state_names) const {
-    emit_model(scope.in(Section::model));
+    if (!scope.wants_trained_tensors()) return emit_buffers(scope.in(Section::model));
+    emit_values(scope.in(Section::model));
+    emit_buffers(scope.in(Section::model));
     if (!scope.is_for_weights()) {
       for (std::size_t i = 0; i < state_names.size(); ++i)
         emit_state(scope.in(Section::optimizer), i, state_names[i]);
       emit_masters(scope.in(Section::optimizer), "master");
     } else if (scope.is_filling()) {
-      emit_masters(scope,
-                   "");  // They are read as the values are, and keep the digits that those lose.
+      // They are read as the values are, and keep the digits that those lose.
+      emit_masters(scope, "");
     }
   }
 
  private:
-  /// The values and the buffers.
-  void emit_model(const Scope& scope) const {
+  void emit_values(const Scope& scope) const {
     for_each_slot([&](const Slot& slot, const Format& format) {
       scope.emit(entry_for(slot, "", format.value, updater_->values_of(slot, value_at_)));
     });
+  }
+
+  void emit_buffers(const Scope& scope) const {
     site_.layout->for_each_buffer([&](const Descriptor& known, const Tensor& now) {
       Entry entry = scope.whole(known.name, now, Spread::from_first_rank);
       entry.aliases = known.aliases;

@@ -39,6 +39,13 @@ struct JobEnvironment {
   /// Each is empty unless the user has chosen one.
   std::string interface{};
   std::string host{};
+  /// The part of `id` that the user has given.
+  std::string users_id{};
+
+  /// Whether the user has said enough for another process to find the job, and to be trusted.
+  [[nodiscard]] bool admits_newcomers() const {
+    return !secret.empty() && (port != 0 || !users_id.empty());
+  }
 };
 
 /// The first host of a Slurm host list, such as `gpu-a[07-09,12]x[1-2],cpu3`.
@@ -67,6 +74,7 @@ class EnvironmentReader {
   /// Empty outside a job. Launchers run inside each other, as torchrun does under srun, and the
   /// innermost is the one that counts. Throws, naming the variable, if one is wrong or missing.
   [[nodiscard]] std::optional<JobEnvironment> read() const {
+    if (is_joining()) throw_error("DDP_JOIN is set, but only a job with 'min_ranks' can be joined");
     std::optional<JobEnvironment> job;
     if (has("RANK") && has("WORLD_SIZE")) {
       job = from_torchrun();
@@ -81,7 +89,19 @@ class EnvironmentReader {
     return job;
   }
 
+  /// Empty unless this process is to join an elastic job that is running.
+  [[nodiscard]] std::optional<JobEnvironment> read_job_to_join() const {
+    if (!is_joining()) return std::nullopt;
+    JobEnvironment job{.address = text("MASTER_ADDR")};
+    add_users_choices(job);
+    if (!job.admits_newcomers())
+      throw_error("DDP_JOIN needs the job's DDP_SECRET, and its MASTER_PORT or DDP_JOB_ID");
+    return job;
+  }
+
  private:
+  [[nodiscard]] bool is_joining() const { return has("DDP_JOIN") && number("DDP_JOIN", 0, 1) == 1; }
+
   [[nodiscard]] std::string text(const char* name) const {
     const char* value = lookup_(name);
     return value != nullptr ? value : "";
@@ -180,7 +200,8 @@ class EnvironmentReader {
 
   void add_users_choices(JobEnvironment& job) const {
     if (has("MASTER_PORT")) job.port = static_cast<Port>(number("MASTER_PORT", 1, 65'535));
-    job.id += text("DDP_JOB_ID");
+    job.users_id = text("DDP_JOB_ID");
+    job.id += job.users_id;
     job.secret = text("DDP_SECRET");
     job.interface = text("DDP_SOCKET_IFNAME");
     job.host = text("DDP_HOST_NAME");

@@ -97,12 +97,16 @@ inline Membership join_job(const JobEnvironment& job, Seconds timeout, int meeti
   return member;
 }
 
+inline int next_meeting_number() {
+  static std::atomic<int> meetings = 0;
+  return meetings++;
+}
+
 /// Joins the job that the environment describes, if there is one.
 inline std::optional<Membership> join_from_environment(Seconds timeout) {
-  static std::atomic<int> meetings = 0;
   const std::optional<JobEnvironment> job = EnvironmentReader{}.read();
   if (!job) return std::nullopt;
-  return join_job(*job, timeout, meetings++);
+  return join_job(*job, timeout, next_meeting_number());
 }
 
 }  // namespace ddp::detail

@@ -18,15 +18,6 @@ __device__ inline unsigned long long* as_atomic(std::uint64_t& word) {
   return reinterpret_cast<unsigned long long*>(&word);
 }
 
-__device__ inline void note_fault(double x, std::int64_t place, Ledger& ledger) {
-  if (is_finite(x)) {
-    ledger.faults.out_of_range = 1;
-    atomicMax(as_atomic(ledger.culprit), static_cast<unsigned long long>(place) + 1);
-  } else {
-    ledger.faults.non_finite = 1;
-  }
-}
-
 template <class From, Store How>
 __global__ void __launch_bounds__(block_threads)
     encode_kernel(Segments segments, Encoding encoding) {
@@ -36,18 +27,27 @@ __global__ void __launch_bounds__(block_threads)
     const auto numbers = Chunk<From>::load(at.source<From>(), count);
     Terms terms;
     if constexpr (How == Store::add) terms = Terms::load(at.target<std::uint64_t>());
+    int last_out_of_range = -1;
+    bool are_finite = true;
 #pragma unroll
     for (int i = 0; i < lanes; ++i) {
       const Rounded<double> x = static_cast<Wide<From>>(numbers.lane[i]);
       const std::uint64_t term =
           opaque_bits((x * encoding.factor + rounder).number()) - rounder_bits;
-      if (!is_term(term)) {
-        note_fault(x.number(), encoding.first_place + at.offset() - segments.start + i,
-                   *encoding.ledger);
-      }
+      are_finite = are_finite && is_finite(x.number());
+      if (!is_term(term)) last_out_of_range = i;
       terms.lane[i] += term;
     }
     terms.store(at.target<std::uint64_t>());  // The targets are padded.
+    Ledger& ledger = *encoding.ledger;
+    if (!are_finite) {
+      ledger.faults.non_finite = 1;
+    } else if (last_out_of_range >= 0) {
+      ledger.faults.out_of_range = 1;
+      const std::int64_t place =
+          encoding.first_place + at.offset() - segments.start + last_out_of_range;
+      atomicMax(as_atomic(ledger.culprit), static_cast<unsigned long long>(place) + 1);
+    }
   });
 }
 

@@ -100,6 +100,8 @@ class MpiSession {
                  "library sees ",
                  processes, " of the job's ", job.size(), " ranks")};
     };
+    if (job.tenure() != nullptr)
+      throw CommonError{"ddp::Mpi cannot outlive a rank; with 'min_ranks', use ddp::Host"};
     if (job.size() > 1 && job.topology().hosts.empty()) refuse(0);
     MpiLibrary::require();
     require_fit_thread();

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <ddp/world/world.hpp>
+
+#include "examples/common/dataset.hpp"
+#include "examples/gpt/flags.hpp"
+#include "examples/gpt/model.hpp"
+
+namespace gpt {
+
+/// Collective. Prints the validation loss, the hash of the weights if the run is reproducible, and
+/// a sample.
+void evaluate(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world);
+
+}  // namespace gpt

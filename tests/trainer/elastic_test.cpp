@@ -1,0 +1,233 @@
+// Jobs that go on without a rank, as processes. Each rank checks its own result.
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <iostream>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include <doctest/doctest.h>
+
+#include "ddp/ddp.hpp"
+
+#include "tests/support/checks.hpp"
+#include "tests/support/files.hpp"
+#include "tests/support/ranks.hpp"
+
+namespace {
+
+using namespace std::chrono_literals;
+using test::check_mentions;
+
+void die() { ::kill(::getpid(), SIGKILL); }
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::logic_error{what};
+}
+
+/// An epoch of four steps, after which each weight is minus the number of updates that its sample
+/// was in. The buffer counts closures.
+struct Census {
+  ddp::Parameter<float> w{{24}};
+  std::int64_t passes = 0;
+
+  void visit_parameters(auto&& visit) {
+    visit("w", w);
+    visit("passes", ddp::buffer(passes));
+  }
+};
+
+/// Is told where a rank is: "closure", "step" after one, or "end".
+using Mishap = std::function<void(const ddp::World&, std::string_view place, std::int64_t step)>;
+
+/// `action`, on one rank of one generation, at one place.
+Mishap once(int rank, std::string_view place, std::int64_t step,
+            const std::function<void()>& action, int generation = 0) {
+  return [=](const ddp::World& world, std::string_view here, std::int64_t now) {
+    if (world.generation() == generation && world.rank() == rank && here == place && now == step)
+      action();
+  };
+}
+
+/// It keeps its state in `directory`, or else only in memory. Rank 0 tells where it starts.
+template <class Stage = ddp::Replicated>
+test::JobResult take_census(const ddp::LaunchOptions& options, const std::vector<Mishap>& mishaps,
+                            const std::string& directory = {}) {
+  return test::on_processes(options, [&](ddp::World& world) {
+    Census model;
+    ddp::Trainer<Census, ddp::Sgd, Stage> trainer{model, world, ddp::Sgd{.lr = 6}};
+    ddp::Sampler sampler{world, {.samples = 24, .global_batch = 6}};
+    std::vector<std::int64_t> begun;
+    std::optional<ddp::LiveState> live;
+    std::optional<ddp::Checkpoints> checkpoints;
+    if (directory.empty()) {
+      live.emplace(trainer, sampler, begun);
+      require(live->was_restored() == (trainer.steps() > 0), "was_restored() is wrong");
+    } else {
+      checkpoints.emplace(
+          ddp::CheckpointOptions{.directory = directory, .every_steps = 2, .background = false},
+          trainer, sampler, begun);
+      checkpoints->resume();
+    }
+    if (world.rank() == 0)
+      std::cerr << ddp::detail::concat(world.size(), " ranks from step ", trainer.steps(), "\n");
+    const auto pass_by = [&](std::string_view place) {
+      for (const Mishap& mishap : mishaps) mishap(world, place, trainer.steps());
+    };
+
+    while (trainer.steps() < 4) {
+      begun.push_back(trainer.steps());
+      const std::vector<std::int64_t> ids = sampler.next();
+      trainer.step([&](ddp::Backward& /*pass*/) {
+        ++model.passes;
+        pass_by("closure");
+        for (const std::int64_t id : ids) model.w.grad()[static_cast<std::size_t>(id)] += 1;
+        return ddp::Loss{.count = ids.size()};
+      });
+      pass_by("step");
+      if (checkpoints && checkpoints->after_step().should_stop) return 0;
+    }
+    pass_by("end");
+    for (const float weight : model.w.value())
+      require(weight == -1, "a sample was lost or repeated");
+    require(model.passes == 4, "a buffer was not taken back");
+    require(begun == std::vector<std::int64_t>{0, 1, 2, 3}, "an extra was not taken back");
+    return 0;
+  });
+}
+
+void check_success(const test::JobResult& job, std::initializer_list<std::string_view> parts) {
+  CHECK_MESSAGE(job.status == 0, job.errors);
+  check_mentions(job.errors, parts);
+}
+
+constexpr ddp::LaunchOptions three{.ranks = 3, .min_ranks = 1};
+
+TEST_CASE("each sample is in exactly one update, whichever rank dies and wherever") {
+  for (const int rank : {0, 2}) {
+    const std::string died = ddp::detail::concat("rank ", rank, " died; going on with 2 ranks");
+    check_success(take_census(three, {once(rank, "closure", 2, die)}),
+                  {"killed by signal 9", died, "2 ranks from step 2"});
+    check_success(take_census(three, {once(rank, "closure", 0, die)}), {"2 ranks from step 0"});
+    check_success(take_census(three, {once(rank, "step", 3, die)}), {died});
+    check_success(take_census(three, {once(rank, "end", 4, die)}), {died});
+  }
+}
+
+TEST_CASE("a job goes on down to its least number of ranks, and no further") {
+  const std::vector mishaps{once(0, "closure", 1, die), once(0, "closure", 3, die, 1)};
+  check_success(take_census(three, mishaps), {"2 ranks from step 1", "1 ranks from step 3"});
+
+  const test::JobResult job = take_census({.ranks = 3, .grace = 50ms, .min_ranks = 2}, mishaps);
+  CHECK(job.status == 128 + SIGKILL);
+  check_mentions(job.errors, {"killed by signal 9 (Killed), which leaves fewer than the 2 ranks"});
+}
+
+TEST_CASE("a frozen rank is dropped, even rank 0 of two") {
+  const auto freeze = [] { ::kill(::getpid(), SIGSTOP); };
+  check_success(
+      take_census({.ranks = 2, .timeout = 1s, .min_ranks = 1}, {once(0, "closure", 1, freeze)}),
+      {"was stopped for 1 s, and killed", "1 ranks from step 1"});
+}
+
+TEST_CASE("a replacement gets the state from a live rank, and can pass it on") {
+  check_success(take_census({.ranks = 2, .min_ranks = 2, .replacements = 2},
+                            {once(0, "closure", 1, die), once(0, "closure", 3, die, 2)}),
+                {"rank 0 died, 1 rank joined", "2 ranks from step 1", "2 ranks from step 3"});
+}
+
+TEST_CASE("an exception or a status of the program's own ends the job, and regroups nothing") {
+  for (const char* place : {"closure", "step"}) {
+    const test::JobResult job =
+        take_census(three, {once(1, place, 2, [] { throw std::runtime_error{"bad batch"}; })});
+    CHECK(job.status == 1);
+    check_mentions(job.errors, {"ddp: rank 1 failed: bad batch"});
+    CHECK(job.errors.find("going on") == std::string::npos);
+  }
+  const test::JobResult job =
+      test::on_processes(three, [](ddp::World& world) { return world.rank() == 2 ? 7 : 0; });
+  CHECK(job.status == 7);
+  CHECK(job.errors == "ddp: rank 2 ended with status 7\n");
+}
+
+TEST_CASE("ranks that make different calls end the job") {
+  const test::JobResult job = test::on_processes(three, [](ddp::World& world) {
+    if (world.rank() == 1) world.barrier();
+    return 0;
+  });
+  CHECK(job.status == 1);
+  check_mentions(job.errors, {"rank 0 has finished", "rank 1 called barrier"});
+}
+
+TEST_CASE("a loss in a group's call regroups the whole job") {
+  check_success(test::on_processes({.ranks = 4, .min_ranks = 1},
+                                   [](ddp::World& world) {
+                                     ddp::World half = world.split(world.rank() % 2);
+                                     if (world.rank() == 3) die();
+                                     half.barrier();
+                                     return half.generation() == world.generation() ? 0 : 1;
+                                   }),
+                {"rank 3 died; going on with 3 ranks"});
+}
+
+TEST_CASE("checkpoints take the live state, and fall back to the disk if that is sharded") {
+  const test::Scratch scratch;
+  const std::vector mishaps{once(0, "closure", 3, die)};
+  check_success(take_census(three, mishaps, scratch / "whole"), {"2 ranks from step 3"});
+  check_success(take_census<ddp::Zero1>(three, mishaps, scratch / "zero"), {"2 ranks from step 2"});
+  CHECK(test::names_in(scratch / "whole") == "step-000000002 step-000000004");
+  check_mentions(take_census<ddp::Zero1>(three, {}).errors, {"sharded", "use ddp::Checkpoints"});
+}
+
+TEST_CASE("a notice outlives a regrouping") {
+  const test::Scratch scratch;
+  const auto give_notice = [] { ::kill(::getpid(), SIGTERM); };
+  const auto die_later = [] {
+    std::this_thread::sleep_for(50ms);
+    die();
+  };
+  check_success(take_census(three, {once(0, "step", 1, give_notice), once(2, "step", 1, die_later)},
+                            scratch.path()),
+                {"2 ranks from step 1"});
+  CHECK(test::names_in(scratch.path()) == "step-000000002");
+}
+
+TEST_CASE("state that could not outlive a rank is refused at the start") {
+  const auto error_of = [](bool is_kept) {
+    return test::on_processes(three,
+                              [&](ddp::World& world) {
+                                Census model;
+                                ddp::Trainer<Census, ddp::Sgd, ddp::Replicated> trainer{model,
+                                                                                        world};
+                                int own = 0;
+                                if (is_kept) const ddp::LiveState live{trainer, ddp::per_rank(own)};
+                                trainer.step();
+                                return 0;
+                              })
+        .errors;
+  };
+  check_mentions(error_of(false), {"needs its state kept", "ddp::LiveState"});
+  check_mentions(error_of(true), {"ddp::per_rank, which cannot outlive a rank"});
+}
+
+TEST_CASE("options that contradict each other are refused") {
+  const auto error_of = [](const ddp::LaunchOptions& options) {
+    return test::error_of([&] { take_census(options, {}); });
+  };
+  check_mentions(error_of({.ranks = 2, .min_ranks = 3}), {"2 ranks with 'min_ranks' 3"});
+  check_mentions(error_of({.min_ranks = -1}), {"'min_ranks' cannot be -1"});
+  check_mentions(error_of({.replacements = 1}), {"'replacements' needs 'min_ranks'"});
+  check_mentions(test::error_of([] { ddp::World::from_environment(three); }),
+                 {"needs ddp::launch"});
+}
+
+}  // namespace
