@@ -45,7 +45,7 @@ nvcc = rule(
         "deps": attr.label_list(providers = [CcInfo], doc = "Whose headers it may include."),
         "flags": attr.string_list(doc = "For nvcc. They say what kind of file to make."),
         "out": attr.output(mandatory = True),
-        "src": attr.label(allow_single_file = [".cu"], mandatory = True),
+        "src": attr.label(allow_single_file = [".cu", ".ptx"], mandatory = True),
     },
     fragments = ["cpp"],
     doc = "Runs nvcc on one file.",

@@ -5,9 +5,14 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 package(default_visibility = ["//visibility:public"])
 
+filegroup(
+    name = "header_files",
+    srcs = glob(["include/*.h", "include/*.hpp", "include/crt/**", "include/nvtx3/**"]) + ["nccl/nccl.h"],
+)
+
 cc_library(
     name = "headers",
-    hdrs = glob(["include/*.h", "include/*.hpp", "include/crt/**", "include/nvtx3/**"]) + ["nccl/nccl.h"],
+    hdrs = [":header_files"],
     includes = ["include", "nccl"],
     linkopts = ["-ldl"],
 )
@@ -23,6 +28,8 @@ cc_library(
 
 _ABSENT = """\
 load("@rules_cc//cc:defs.bzl", "cc_library")
+
+filegroup(name = "header_files", visibility = ["//visibility:public"])
 
 [
     cc_library(

@@ -1,13 +1,15 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("//bazel:flags.bzl", "NATIVE")
 
-# Built with the plain -O2 of Bazel's optimised mode. bench/compare builds the peers.
+# These take long to compile, so they are built only by name, with the plain -O2 of Bazel's optimised
+# mode. bench/compare builds the peers.
 cc_binary(
     name = "measure",
     srcs = [
         "measure.cpp",
         "timing.hpp",
     ],
+    tags = ["manual"],
     deps = ["//:ddp"],
 )
 
@@ -15,10 +17,10 @@ cc_binary(
     name = "memory",
     srcs = ["memory.cpp"],
     copts = ["-Og"],  # It measures no time.
+    tags = ["manual"],
     deps = ["//:ddp"],
 )
 
-# Its matrix products take long to compile, so it is built only by name.
 cc_binary(
     name = "across_hosts",
     srcs = [

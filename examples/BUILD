@@ -1,27 +1,29 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
+load(":defs.bzl", "SMALL_EXAMPLES")
 
-# Each example checks its own result, so each is a test. `bazel run` runs one and shows its output.
+# Each example checks its own result. The README's is a test as it is, and tests/examples runs the
+# others as one program.
+cc_test(
+    name = "linear",
+    size = "small",
+    srcs = ["linear.cpp"],
+    copts = ["-Og"],  # They are tiny, and compile three times as fast so.
+    tags = ["unsanitized"],
+    deps = ["//:eigen"],
+)
+
 [
-    cc_test(
+    cc_binary(
         name = name,
-        size = "small",
         srcs = [name + ".cpp"],
-        copts = ["-Og"],  # They are tiny, and compile three times as fast so.
-        tags = ["unsanitized"],
-        deps = deps,
+        copts = ["-Og"],
+        tags = ["manual"],
+        deps = ["//:ddp"],
     )
-    for name, deps in {
-        "collectives": ["//:ddp"],
-        "linear": ["//:eigen"],
-        "model_forms": ["//:ddp"],
-        "observers": ["//:ddp"],
-        "own_policies": ["//:ddp"],
-        "plain_vectors": ["//:ddp"],
-        "resume": ["//:ddp"],
-        "sharded": ["//:ddp"],
-        "tokens": ["//:ddp"],
-    }.items()
+    for name in SMALL_EXAMPLES
 ]
+
+exports_files([name + ".cpp" for name in SMALL_EXAMPLES])
 
 # tests/mpi starts it.
 cc_binary(

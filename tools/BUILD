@@ -1,4 +1,5 @@
 exports_files([
+    "elastic_soak",
     "soak",
     "unify",
 ])

@@ -29,6 +29,7 @@ cc_library(
 cuda_library(
     name = "program",
     src = "train.cu",
+    flags = ["-Xcompiler=-Og"],  # The host only launches kernels.
     deps = [":model"],
 )
 

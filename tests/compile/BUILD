@@ -9,7 +9,7 @@ compiler_test(
 compiler_test(
     name = "headers_alone_test",
     data = [
-        "@ddp_cuda//:headers",
+        "@ddp_cuda//:header_files",
         "@ddp_mpi//:headers",
     ],
 )

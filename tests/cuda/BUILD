@@ -143,22 +143,29 @@ ARCHITECTURES = [
 ]
 
 [
-    nvcc(
-        name = "kernels_%s_%s" % (architecture, kind),
-        src = "kernels.cu",
-        out = "kernels_%s.%s" % (architecture, kind),
-        flags = [
-            "-arch=sm_" + architecture,
-            "-" + kind,
-            "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror",
-        ],
-        deps = KERNEL_DEPS,
-    )
-    for architecture in ARCHITECTURES
-    for kind in [
-        "cubin",
-        "ptx",
+    [
+        nvcc(
+            name = "ptx_" + architecture,
+            src = "kernels.cu",
+            out = "kernels_%s.ptx" % architecture,
+            flags = [
+                "-arch=sm_" + architecture,
+                "-ptx",
+            ],
+            deps = KERNEL_DEPS,
+        ),
+        nvcc(
+            name = "cubin_" + architecture,
+            src = "kernels_%s.ptx" % architecture,
+            out = "kernels_%s.cubin" % architecture,
+            flags = [
+                "-arch=sm_" + architecture,
+                "-cubin",
+                "-Xptxas=-warn-spills,-warn-lmem-usage,-Werror",
+            ],
+        ),
     ]
+    for architecture in ARCHITECTURES
 ]
 
 sh_test(

@@ -69,6 +69,44 @@ TEST_CASE("a rank that dies or freezes is named, and the others' values are inta
   check_mentions(errors_after(SIGSTOP, ranks), {last + " has been silent"});
 }
 
+/// Rank 0 gets `signal` in the third step of its job's first generation.
+test::JobResult train_through(int signal, const ddp::LaunchOptions& options) {
+  int own_gpu = -1;
+  return on_processes(options, [&](ddp::World& world) {
+    const int gpu = ddp::select_gpu(world);
+    if (own_gpu < 0) own_gpu = gpu;
+    test::Tensors model{{2, 2}};
+    ddp::Trainer<test::Tensors<>, ddp::Nccl> trainer{
+        model, world, ddp::AdamW{.lr = 1, .eps = 0, .weight_decay = 0},
+        ddp::SizedBuckets{.bytes = 1}};
+    const ddp::LiveState live{trainer};
+    std::cerr << "from step " + std::to_string(trainer.steps()) + "\n";
+    while (trainer.steps() < 5) {
+      trainer.step([&](ddp::Backward& pass) {
+        if (world.generation() + world.rank() == 0 && trainer.steps() == 2)
+          ::kill(::getpid(), signal);
+        return model.adding({1, 1, 1, 1})(pass);
+      });
+    }
+    // With a constant gradient, each of Adam's updates is the rate, if its moments are whole.
+    return gpu == own_gpu && test::distance(model.values(), {-5, -5, -5, -5}) < 1e-4 ? 0 : 1;
+  });
+}
+
+TEST_CASE("an elastic job aborts NCCL and starts it anew, each process on its own GPU") {
+  const int ranks = std::min(gpus(), 3);
+  if (ranks < 2) {
+    MESSAGE("skipped: NCCL on 2 ranks needs as many GPUs");
+    return;
+  }
+  for (const test::JobResult& job :
+       {train_through(SIGSTOP, {.ranks = ranks, .timeout = 2s, .min_ranks = 1}),
+        train_through(SIGKILL, {.ranks = ranks, .min_ranks = ranks, .replacements = 1})}) {
+    CHECK_MESSAGE(job.status == 0, job.errors);
+    check_mentions(job.errors, {"rank 0 died", "from step 2"});
+  }
+}
+
 TEST_CASE("more ranks than GPUs get a clear error") {
   const int count = gpus();
   const test::JobResult job =

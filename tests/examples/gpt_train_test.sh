@@ -44,6 +44,17 @@ for choice in fp32:zero1 fp32:zero3 bf16:zero2 fp16:replicated fp16:zero3; do
   awk "BEGIN { exit !(($one - $loss) ^ 2 < $tolerance ^ 2) }" || fail "$choice: $loss against $one"
 done
 
+# With --reproducible not a bit changes.
+hash_with() { "$program" "${tiny[@]}" --steps=20 --reproducible "$@" | grep '^weights hash'; }
+for precision in fp32 bf16 fp16; do
+  alone=$(hash_with --precision=$precision --ranks=1)
+  for choice in 2:zero3 3:replicated 3:zero2 4:zero1 5:replicated; do
+    hash=$(hash_with --precision=$precision "--ranks=${choice%:*}" "--sharding=${choice#*:}")
+    [[ $hash == "$alone" ]] || fail "$precision, $choice: $hash against $alone"
+  done
+done
+[[ $(hash_with --precision=fp16 --seed=1) != "$alone" ]] || fail "the hash ignores the weights"
+
 # 100 tokens are fewer than the 8 ranks' batches would like, and a pipe has no size.
 "$program" "${tiny[@]}" --data <(head -c 100 "my texts/fox ü.txt") --ranks 8 --batch 32 --steps 6 |
   grep '^validation loss' >/dev/null || fail "a small text"
@@ -84,6 +95,8 @@ refuses "unknown flag '--stepz'" --stepz 5
 refuses "--steps needs a value" --steps
 refuses "--steps needs a whole number from 0" --steps 1.5
 refuses "--ranks needs a whole number from 1 to 256, not '0'" --ranks 0
+refuses "--reproducible takes no value" --reproducible=no
+refuses "needs --checkpoint" --min-ranks 1 --sharding zero1
 refuses "--lr needs a number" --lr nan
 refuses "--precision needs one of fp32, bf16, fp16, not 'int8'" --precision int8
 refuses "multiple of --heads" --width 10 --heads 4

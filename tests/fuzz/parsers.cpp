@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
@@ -24,6 +25,7 @@
 #include "ddp/world/cluster/handshake.hpp"
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/cluster/roster.hpp"
+#include "ddp/world/elastic/letter.hpp"
 #include "ddp/world/heartbeat.hpp"
 #include "ddp/world/star.hpp"
 
@@ -43,6 +45,20 @@ std::optional<Parsed> open_as(std::string_view bytes) {
     return Parsed{"/proc/self/fd/" + std::to_string(file.number())};
   } catch (const ddp::Error&) {
     return std::nullopt;
+  }
+}
+
+void take_as_letters(std::span<const std::byte> wire) {
+  const std::array<detail::Member, 2> founders{{{}, {.id = {.first_rank = 1}}}};
+  detail::Roll roll{founders.front().id, founders};
+  try {
+    while (const std::optional<detail::Letter> letter = detail::Letter::take_from(wire)) {
+      roll.receive(letter->report);
+      roll.advance([](const detail::Member& /*peer*/, const detail::Report& /*report*/) {});
+      abort_unless(roll.is_present(founders.front().id));
+    }
+  } catch (const ddp::Error& error) {
+    abort_unless(*error.what() != '\0');
   }
 }
 
@@ -109,6 +125,8 @@ bool fuzz_wire(std::string_view bytes) {
   abort_unless(link.failure().size() <= detail::max_failure_bytes);
   abort_unless(
       !detail::describe_others({link.latest().awaited, {0, link.latest().progress}}).empty());
+
+  take_as_letters(wire);
 
   if (wire.size() < sizeof(detail::Welcome)) return false;
   const auto welcome = detail::read_as<detail::Welcome>(wire);

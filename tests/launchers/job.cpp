@@ -28,6 +28,7 @@ void train(ddp::World& world, std::int64_t steps, const std::function<void()>& a
   Model model;
   ddp::Trainer trainer{model, world, ddp::ReplicaCheck{.every_steps = 5}};
   ddp::Sampler sampler{world, {.samples = 1000, .global_batch = 24}};
+  const ddp::LiveState live{trainer, sampler};
   while (trainer.steps() < steps) {
     const std::vector<std::int64_t> ids = sampler.next();
     trainer.step([&](ddp::Backward& /*pass*/) {
@@ -48,6 +49,10 @@ void train(ddp::World& world, std::int64_t steps, const std::function<void()>& a
                                      world.restarts(), ", weights ", hash, "\n")
               << std::flush;
   }
+}
+
+void await_change(const ddp::World& world) {
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds{5})) world.throw_if_failed();
 }
 
 /// Rank 0 is done, rank 1 dies, rank 2 waits for it, and rank 3 is stuck.
@@ -71,12 +76,16 @@ int main(int argc, char** argv) {
     return std::ranges::count(arguments, option) > 0;
   };
   const std::chrono::seconds timeout{has("impatient") ? 3 : 60};
-  return ddp::launch({.ranks = 3, .timeout = timeout}, [&](ddp::World& world) {
-    if (has("fall_apart")) return fall_apart(world);
-    train(world, std::stoll(arguments.at(0)), [&] {
-      if (has("announce") && world.rank() == 0) std::cout << "running\n" << std::flush;
-      if (has("die_once") && world.rank() == 1 && world.restarts() == 0)
-        ::kill(::getpid(), SIGKILL);
-    });
-  });
+  const int min_ranks = has("elastic") ? 2 : 0;
+  return ddp::launch({.ranks = 3, .timeout = timeout, .min_ranks = min_ranks},
+                     [&](ddp::World& world) {
+                       if (has("fall_apart")) return fall_apart(world);
+                       train(world, std::stoll(arguments.at(0)), [&] {
+                         if (has("announce") && world.rank() == 0)
+                           std::cout << "running\n" << std::flush;
+                         if (world.restarts() + world.generation() > 0) return;
+                         if (has("die_once") && world.rank() == 1) ::kill(::getpid(), SIGKILL);
+                         if (has("await_change")) await_change(world);
+                       });
+                     });
 }

@@ -36,6 +36,50 @@ test_variables() {
   for rank in 0 1 2 3; do RANK=$rank "$job" impatient fall_apart 2>"$TEST_TMPDIR/$rank" & done
   wait
   for rank in 2 3; do grep -E "rank 1 on host .* died" "$TEST_TMPDIR/$rank"; done
+  test_elastic
+}
+
+# Starts three ranks, which wait after their first step until the job changes.
+start_elastic() {
+  local rank
+  ranks=()
+  : >"$TEST_TMPDIR/log"
+  for rank in 0 1 2; do
+    RANK=$rank WORLD_SIZE=3 "$job" 6 elastic impatient announce await_change &>>"$TEST_TMPDIR/log" &
+    ranks+=($!)
+  done
+  until grep -q running "$TEST_TMPDIR/log"; do kill -0 "${ranks[0]}" && sleep 0.02 || return; done
+}
+
+logged() { grep -E "$1" "$TEST_TMPDIR/log" || ! cat "$TEST_TMPDIR/log"; }
+fails() { if "$@"; then return 1; fi; }
+
+test_elastic() {
+  start_elastic
+  fails env DDP_JOIN=1 DDP_SECRET=other "$job" 6 elastic impatient 2>>"$TEST_TMPDIR/log"
+  logged "has another DDP_SECRET"
+  DDP_JOIN=1 DDP_HOST_NAME=b "$job" 6 elastic
+  wait "${ranks[0]}"
+  logged "ranks 4, machines 2, restarts 0, weights ${short##* }"
+  wait
+
+  # When rank 0 wakes up, the others have finished without it.
+  start_elastic
+  kill -STOP "${ranks[0]}"
+  wait "${ranks[1]}" "${ranks[2]}"
+  kill -CONT "${ranks[0]}"
+  fails wait "${ranks[0]}"
+  logged "rank 0 on host .* fell silent; going on with 2 ranks"
+  logged "rank 0 on host .* has been dropped"
+  [[ $(grep ^ranks "$TEST_TMPDIR/log") == "ranks 2, machines 1, restarts 0, weights ${short##* }" ]]
+
+  start_elastic
+  kill -KILL "${ranks[0]}" "${ranks[1]}"
+  fails wait "${ranks[2]}"
+  logged "only 1 of the 2 ranks that it needs"
+
+  fails env DDP_JOIN=1 "$job" 6 2>>"$TEST_TMPDIR/log"
+  logged "only a job with 'min_ranks' can be joined"
 }
 
 test_torchrun() {
@@ -47,7 +91,7 @@ test_torchrun() {
   wait $!
 }
 
-test_open_mpi() {
+test_mpirun() {
   expect 4 1 0 "$short" "$launcher" -n 4 "$job" 6
   expect_two_jobs "$launcher" -n 2
   # The shell outlives the killed rank, so that the launcher leaves the others time to speak.
@@ -55,6 +99,20 @@ test_open_mpi() {
   grep -E "rank 1 on host .* died" "$TEST_TMPDIR/errors"
 }
 
-test_mpich() { test_open_mpi; }
+# survives OPTION...: with these, the launcher leaves the survivors of a kill alone.
+survives() {
+  "$launcher" "$@" -n 3 "$job" 6 elastic die_once &>"$TEST_TMPDIR/log" || true
+  logged "ranks 2, machines 1, restarts 0, weights ${short##* }"
+}
+
+test_open_mpi() {
+  test_mpirun
+  survives --enable-recovery
+}
+
+test_mpich() {
+  test_mpirun
+  survives -disable-auto-cleanup
+}
 
 "test_$kind"

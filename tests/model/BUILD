@@ -1,3 +1,4 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
 load("//tests:defs.bzl", "ddp_test")
 
 ddp_test(
@@ -5,8 +6,12 @@ ddp_test(
     tags = ["single_threaded"],
 )
 
-ddp_test(
+# It builds trainers, so it is compiled with the trainer's tests.
+exports_files(["eigen_test.cpp"])
+
+cc_test(
     name = "eigen_test",
-    tags = ["single_threaded"],
-    deps = ["//:eigen"],
+    size = "small",
+    args = ["--source-file=*/eigen_test.cpp"],
+    deps = ["//tests/trainer:cases"],
 )

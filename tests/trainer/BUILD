@@ -43,9 +43,13 @@ filegroup(
 
 unified_tests(
     name = "cases",
-    srcs = [name + ".cpp" for name in ON_THE_HOST] + ["//tests/checkpoint:sources"],
-    visibility = ["//tests/checkpoint:__pkg__"],
+    srcs = [name + ".cpp" for name in ON_THE_HOST] + [
+        "//tests/checkpoint:sources",
+        "//tests/model:eigen_test.cpp",
+    ],
+    visibility = ["//tests:__subpackages__"],
     deps = [
+        "//:eigen",
         "//tests/checkpoint:support",
         "//tests/fuzz:parsers",
     ],

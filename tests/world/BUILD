@@ -12,7 +12,8 @@ TESTS = [
 
 unified_tests(
     name = "cases",
-    srcs = [name + ".cpp" for name in TESTS],
+    srcs = [name + ".cpp" for name in TESTS] + ["//tests/policy:communicator_test.cpp"],
+    visibility = ["//tests/policy:__pkg__"],
     deps = ["//tests/fuzz:parsers"],
 )
 

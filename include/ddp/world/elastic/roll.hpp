@@ -51,7 +51,7 @@ class Roll {
   }
 
   void receive(const Report& report) {
-    if (is_lost(report.sender)) return;
+    if (report.sender == self_ || is_lost(report.sender)) return;
     const auto drops_this_one = [&](const Member& member) {
       return member.id == self_ && member.fate != Fate::present;
     };
@@ -66,7 +66,7 @@ class Roll {
 
   /// `Fate::dead` says that the peer's end of the link has closed.
   void lose(MemberId peer, Fate fate) {
-    if (!is_present(peer)) return;
+    if (peer == self_ || !is_present(peer)) return;
     const Entry& entry = entries_.at(peer);
     Member member = entry.member;
     member.fate = entry.version > 0 ? fate : Fate::silent;  // It may never have known of this one.

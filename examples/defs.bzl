@@ -1,0 +1,13 @@
+"""The examples that are one file, and need only the core."""
+
+SMALL_EXAMPLES = [
+    "collectives",
+    "elastic",
+    "model_forms",
+    "observers",
+    "own_policies",
+    "plain_vectors",
+    "resume",
+    "sharded",
+    "tokens",
+]
