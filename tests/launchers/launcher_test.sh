@@ -85,6 +85,7 @@ test_elastic() {
 test_torchrun() {
   local run=("$launcher" --no-python --master-addr 127.0.0.1 --master-port "$port")
   expect 4 1 1 "$short" "${run[@]}" --nproc-per-node 4 --max-restarts 1 "$job" 6 die_once
+  expect 2 1 0 "$short" "${run[@]}" --nproc-per-node 3 sh -c '"$@"; true' - "$job" 6 elastic die_once
   run+=(--nnodes 2 --nproc-per-node 2)
   DDP_HOST_NAME=b "${run[@]}" --node-rank 1 "$job" 6 &
   expect 4 2 0 "$short" env DDP_HOST_NAME=a "${run[@]}" --node-rank 0 "$job" 6

@@ -1,0 +1,85 @@
+"""Times the small GPT with and without --reproducible and --min-ranks, and after a kill."""
+
+import argparse
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench.report import Command, positive
+
+TRAIN: Command = ["bazel-bin/examples/gpt/train", "--evaluate", "1", "--sample", "0"]
+
+
+def seconds_per_token(*flags: str) -> float:
+    command = [*TRAIN, "--ranks", "2", "--steps", "60", *flags]
+    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    last = next(line for line in output.splitlines() if line.startswith("step 60/")).split()
+    return 1 / float(last[last.index("tokens/s") - 1])
+
+
+def added_percent(feature: Command, *flags: str) -> float:
+    """The runs stand in mirrored order, which cancels a drift of the machine's speed."""
+    first, second, third, fourth = (
+        seconds_per_token(*flags, *extra) for extra in ([], feature, feature, [])
+    )
+    return ((second + third) / (first + fourth) - 1) * 100
+
+
+def skip_to(lines: Iterator[str], start: str) -> None:
+    if not any(line.startswith(start) for line in lines):
+        sys.exit(f"the job ended without a line that starts with '{start}'")
+
+
+def recovery_ms(victim: int) -> float:
+    """From a kill in mid-step to the end of the survivors' first update."""
+    command = [*TRAIN, "--ranks", "3", "--min-ranks", "2", "--reproducible"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as job:
+        lines = iter(job.stdout or [])
+        skip_to(lines, "step 1/")
+        time.sleep(0.5)
+        ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+        start = time.perf_counter()
+        os.kill(int(ranks[victim]), signal.SIGKILL)
+        skip_to(lines, "resumed from")
+        skip_to(lines, "step ")
+        elapsed = time.perf_counter() - start
+        job.kill()
+    return elapsed * 1e3
+
+
+def measure() -> dict[str, float]:
+    return {
+        "A step, ms": seconds_per_token("--micro-batch", "3") * 12 * 64 * 1e3,
+        **{
+            f"`Reproducible` adds, at micro-batches of {size}, %": added_percent(
+                ["--reproducible"], "--micro-batch", size
+            )
+            for size in ("1", "3", "6")
+        },
+        "`min_ranks` adds, %": added_percent(["--min-ranks", "1"]),
+        "From a kill of rank 0 to the next update, ms": recovery_ms(0),
+        "From a kill of rank 2 to the next update, ms": recovery_ms(2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="bench/elastic", description=__doc__)
+    parser.add_argument("--repeats", type=positive, default=5, help="[5]")
+    runs = [measure() for _ in range(parser.parse_args().repeats)]
+    print("| Work | Median (range) |\n| --- | --- |")
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        print(
+            f"| {name} | {statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f}) |"
+        )
+
+
+if __name__ == "__main__":
+    main()
