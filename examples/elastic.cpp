@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <iostream>
 #include <random>
+#include <stdexcept>
 
 #include <ddp/ddp.hpp>
 
@@ -25,11 +26,17 @@ struct Mean {
   }
 };
 
+void start_at_one(Mean& model, auto& trainer) {
+  model.w.value()[0] = 1;
+  trainer.values_changed();
+}
+
 float train(ddp::World& world) {
   Mean model;
   ddp::Trainer trainer{model, world, ddp::AdamW{.lr = 0.5}, ddp::Reproducible{}};
   ddp::Sampler sampler{world, {.samples = 50, .global_batch = 12, .micro_batch = 2}};
   const ddp::LiveState live{trainer, sampler};
+  if (!live.was_restored()) start_at_one(model, trainer);
   while (trainer.steps() < 100) {
     for (const ddp::MicroBatch& batch : sampler.next_micro_batches()) {
       trainer.accumulate([&](ddp::Backward&) { return model.backward(batch); });
@@ -37,6 +44,7 @@ float train(ddp::World& world) {
     if (world.rank() == 2 && trainer.steps() == 40) static_cast<void>(std::raise(SIGKILL));
     trainer.step();
   }
+  if (world.generation() > 0 && !live.was_restored()) throw std::logic_error{"steps were lost"};
   return model.w.value()[0];
 }
 

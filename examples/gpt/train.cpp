@@ -46,7 +46,7 @@ struct Feed {
         loader{sampler, [&](const auto& ids, const ddp::BatchContext& context) {
                  if (flags.micro_batch == 0) return Batches{data.training_batch(ids)};
                  Batches batches;
-                 for (const ddp::MicroBatch& piece : context.micro_batches)
+                 for (const ddp::MicroBatch& piece : context.micro_batches())
                    batches.push_back(data.training_batch(piece.ids));
                  return batches;
                }} {}

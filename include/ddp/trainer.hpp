@@ -230,7 +230,7 @@ class Trainer {
     guarded([&] {
       const detail::Spell spell{detail::Activity::update};
       require_no_values_lent("a step");
-      detail::require_keeper_if_elastic(supervisor());
+      commits_.require_kept_if_elastic(supervisor());
       replica_.complete_gradients(has_run_last);
       // Once the ranks have agreed, each knows that all have the right sums, and needs no peer.
       if (commits_.keeper != nullptr) backend_.seal();
@@ -292,6 +292,7 @@ class Trainer {
   void emit_state(const detail::Scope& scope) {
     require_idle();
     scope.require_shared_by(*world_);
+    if (scope.is_enrolling()) commits_.is_enrolled = true;
     if (tally_.is_open() && !scope.is_salvaging())
       detail::throw_error("this must come between steps, not after accumulate()");
     require_no_values_lent("a save or a load");

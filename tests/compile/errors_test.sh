@@ -28,6 +28,7 @@ unit | { LC_ALL=C "$compiler" -std=c++20 -Wall -Wextra -Werror -Iinclude -fsynta
     /: In (instantiation|substitution) of|: In .*function|^In file included/ { is_named = 0 }
     { pending = pending $0 "\n"; ++count }
     match($0, /^[A-Z_]+:/) { mistake = substr($0, 1, RLENGTH - 1); is_named = 1 }
+    !is_named && match($0, /with_[A-Z_]+::/) { mistake = substr($0, RSTART + 5, RLENGTH - 7) }
     /error: / { is_named = 1; ++errors[mistake]; said[mistake] = $0 }
     is_named { text[mistake] = text[mistake] pending; lines[mistake] += count; pending = ""; count = 0 }
     END {

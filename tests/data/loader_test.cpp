@@ -25,7 +25,7 @@ TEST_CASE("batches come in the sampler's order from any number of threads") {
     ddp::Sampler reference = sampler;
     const auto fetch = [](const Ids& ids, const ddp::BatchContext& context) {
       std::this_thread::sleep_for(std::chrono::microseconds{ids.front() * 40});
-      return std::make_unique<std::pair<Ids, std::int64_t>>(ids, context.epoch);
+      return std::make_unique<std::pair<Ids, std::int64_t>>(ids, context.epoch());
     };
     ddp::Loader loader{sampler, fetch, {.prefetch = 8, .threads = 3}};
     for (int i = 0; i < 40; ++i) {

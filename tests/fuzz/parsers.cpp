@@ -32,6 +32,8 @@
 namespace test {
 namespace {
 
+namespace detail = ddp::detail;
+
 void abort_unless(bool holds) {
   if (!holds) std::abort();
 }
@@ -96,7 +98,6 @@ bool fuzz_token_file(std::string_view bytes) {
 }
 
 bool fuzz_wire(std::string_view bytes) {
-  namespace detail = ddp::detail;
   bytes = bytes.substr(0, 1U << 15U);
   const std::span<const std::byte> wire = std::as_bytes(std::span{bytes});
   const auto socket_with_them = [&] {

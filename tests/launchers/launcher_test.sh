@@ -5,6 +5,7 @@ set -euo pipefail
 job=$1 kind=$2 launcher=$3
 export HOME=$TEST_TMPDIR DDP_SECRET=sesame
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
+hide_death=(sh -c '"$@"; exit $(($? > 128 ? 0 : $?))' -)
 port=$((10000 + RANDOM % 9000))
 short=$("$job" 6) long=$("$job" 40)
 
@@ -85,7 +86,7 @@ test_elastic() {
 test_torchrun() {
   local run=("$launcher" --no-python --master-addr 127.0.0.1 --master-port "$port")
   expect 4 1 1 "$short" "${run[@]}" --nproc-per-node 4 --max-restarts 1 "$job" 6 die_once
-  expect 2 1 0 "$short" "${run[@]}" --nproc-per-node 3 sh -c '"$@"; true' - "$job" 6 elastic die_once
+  expect 2 1 0 "$short" "${run[@]}" --nproc-per-node 3 "${hide_death[@]}" "$job" 6 elastic die_once
   run+=(--nnodes 2 --nproc-per-node 2)
   DDP_HOST_NAME=b "${run[@]}" --node-rank 1 "$job" 6 &
   expect 4 2 0 "$short" env DDP_HOST_NAME=a "${run[@]}" --node-rank 0 "$job" 6
@@ -102,7 +103,7 @@ test_mpirun() {
 
 # survives OPTION...: with these, the launcher leaves the survivors of a kill alone.
 survives() {
-  "$launcher" "$@" -n 3 "$job" 6 elastic die_once &>"$TEST_TMPDIR/log" || true
+  "$launcher" -n 3 "$@" "$job" 6 elastic die_once &>"$TEST_TMPDIR/log" || true
   logged "ranks 2, machines 1, restarts 0, weights ${short##* }"
 }
 
@@ -113,7 +114,7 @@ test_open_mpi() {
 
 test_mpich() {
   test_mpirun
-  survives -disable-auto-cleanup
+  survives "${hide_death[@]}"
 }
 
 "test_$kind"

@@ -13,6 +13,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <doctest/doctest.h>
@@ -118,9 +119,86 @@ TEST_CASE("each sample is in exactly one update, whichever rank dies and whereve
     check_success(take_census(three, {once(rank, "closure", 2, die)}),
                   {"killed by signal 9", died, "2 ranks from step 2"});
     check_success(take_census(three, {once(rank, "closure", 0, die)}), {"2 ranks from step 0"});
-    check_success(take_census(three, {once(rank, "step", 3, die)}), {died});
-    check_success(take_census(three, {once(rank, "end", 4, die)}), {died});
+    // A step that only the dead rank has finished is made again.
+    for (const auto& [place, step] : {std::pair{"step", 3}, {"end", 4}}) {
+      const test::JobResult job = take_census(three, {once(rank, place, step, die)});
+      check_success(job, {died});
+      const auto starts_from = [&](int start) {
+        return job.errors.find("2 ranks from step " + std::to_string(start)) != std::string::npos;
+      };
+      CHECK((starts_from(step) || starts_from(step - 1)));
+    }
   }
+}
+
+/// Rank 0 dies, and the others wait until they hear of it.
+void lose_rank_0(ddp::World& world) {
+  if (world.rank() == 0) die();
+  for (;; std::this_thread::sleep_for(1ms)) world.throw_if_failed();
+}
+
+using CensusTrainer = ddp::Trainer<Census, ddp::Sgd, ddp::Replicated>;
+
+/// Subtracts 1 from the first weight.
+void descend(CensusTrainer& trainer, Census& model) {
+  trainer.step([&](ddp::Backward& /*pass*/) {
+    model.w.grad()[0] += 1;
+    return ddp::Loss{.count = 1};
+  });
+}
+
+TEST_CASE("all take the latest commit of any survivor, with a second trainer as it was then") {
+  const auto job = [](ddp::World& world) {
+    Census model;
+    Census critic;
+    CensusTrainer trainer{model, world, ddp::Sgd{.lr = 1}};
+    CensusTrainer other{critic, world, ddp::Sgd{.lr = 1}};
+    int mark = 0;
+    ddp::LiveState live{trainer, other, mark};
+    if (world.generation() > 0) {
+      require(trainer.steps() == 1 && model.w.value()[0] == -1, "the step was lost");
+      require(other.steps() == 1 && critic.w.value()[0] == -1, "the other trainer is ahead");
+      require(mark == 7, "an older commit was taken");
+      return 0;
+    }
+    descend(other, critic);
+    descend(trainer, model);
+    if (world.rank() == 2) {
+      mark = 7;
+      live.commit();
+    }
+    descend(other, critic);
+    lose_rank_0(world);
+    return 1;
+  };
+  check_success(test::on_processes(three, job), {"going on with 2 ranks"});
+}
+
+/// An extra that loses a rank in the middle of a load.
+struct Tripwire {
+  ddp::World* world = nullptr;
+
+  void visit_state(const ddp::StateVisitor& visit) const {
+    if (visit.is_loading() && world->generation() == 0) lose_rank_0(*world);
+  }
+};
+
+TEST_CASE("values_changed() commits, and a load that is cut short leaves the commit before it") {
+  const test::Scratch scratch;
+  const auto job = [&](ddp::World& world) {
+    Census model;
+    CensusTrainer trainer{model, world, ddp::Sgd{.lr = 1}};
+    Tripwire tripwire{&world};
+    const ddp::LiveState live{trainer, tripwire};
+    if (world.generation() > 0) return trainer.steps() == 1 && model.w.value()[0] == 5 ? 0 : 1;
+    trainer.save(scratch.path(), tripwire);
+    descend(trainer, model);
+    model.w.value()[0] = world.rank() == 0 ? 5 : 6;
+    trainer.values_changed();
+    trainer.load(scratch.path(), tripwire);
+    return 1;
+  };
+  check_success(test::on_processes(three, job), {"going on with 2 ranks"});
 }
 
 TEST_CASE("a job goes on down to its least number of ranks, and no further") {
@@ -202,21 +280,20 @@ TEST_CASE("a notice outlives a regrouping") {
 }
 
 TEST_CASE("state that could not outlive a rank is refused at the start") {
-  const auto error_of = [](bool is_kept) {
-    return test::on_processes(three,
-                              [&](ddp::World& world) {
-                                Census model;
-                                ddp::Trainer<Census, ddp::Sgd, ddp::Replicated> trainer{model,
-                                                                                        world};
-                                int own = 0;
-                                if (is_kept) const ddp::LiveState live{trainer, ddp::per_rank(own)};
-                                trainer.step();
-                                return 0;
-                              })
-        .errors;
+  const auto error_of = [](auto extra) {
+    const auto job = [&](ddp::World& world) {
+      Census model;
+      Census critic;
+      CensusTrainer trainer{model, world};
+      CensusTrainer forgotten{critic, world};
+      const ddp::LiveState live{trainer, extra};
+      forgotten.step();
+      return 0;
+    };
+    return test::on_processes(three, job).errors;
   };
-  check_mentions(error_of(false), {"needs its state kept", "ddp::LiveState"});
-  check_mentions(error_of(true), {"ddp::per_rank, which cannot outlive a rank"});
+  check_mentions(error_of(0), {"each trainer needs its state kept", "ddp::LiveState"});
+  check_mentions(error_of(ddp::per_rank(0)), {"ddp::per_rank, which cannot outlive a rank"});
 }
 
 TEST_CASE("options that contradict each other are refused") {

@@ -4,6 +4,7 @@ load("//tests:defs.bzl", "unified_tests")
 TESTS = [
     "cluster_test",
     "launch_test",
+    "mesh_test",
     "roll_test",
     "split_test",
     "wire_test",

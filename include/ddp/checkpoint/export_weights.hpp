@@ -92,6 +92,7 @@ inline void export_state(JobState state, const std::string& path, const ExportOp
     });
     errand.together([&] {
       if (!is_first) return;
+      supervisor_of(*state.world).require_warrant();
       rename_path(draft, path);
       sync_directory(parent_of(path));
     });

@@ -30,10 +30,19 @@ struct LoaderOptions {
 };
 
 /// What a loader's function may be told beside the sample numbers.
-struct BatchContext {
-  std::int64_t epoch = 0;
+class BatchContext {
+ public:
+  /// `start` is about to give the samples.
+  explicit BatchContext(const Sampler& start) : start_{start} {}
+
+  [[nodiscard]] std::int64_t epoch() const { return start_.epoch(); }
   /// The same samples, as `Sampler::next_micro_batches` gives them.
-  std::vector<MicroBatch> micro_batches{};
+  [[nodiscard]] std::vector<MicroBatch> micro_batches() const {
+    return Sampler{start_}.next_micro_batches();
+  }
+
+ private:
+  Sampler start_;
 };
 
 namespace detail {
@@ -46,9 +55,9 @@ concept FetchFunction =
 
 /// `start` is about to give `ids`.
 template <FetchFunction F>
-auto fetch_batch(F& function, SampleIds ids, Sampler start) {
+auto fetch_batch(F& function, SampleIds ids, const Sampler& start) {
   if constexpr (std::invocable<F&, SampleIds, const BatchContext&>) {
-    return function(ids, BatchContext{start.epoch(), start.next_micro_batches()});
+    return function(ids, BatchContext{start});
   } else {
     return function(ids);
   }

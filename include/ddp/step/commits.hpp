@@ -23,6 +23,8 @@ class Keeper {
 /// How a trainer reaches its keeper, if it has one.
 struct Commits {
   Keeper* keeper = nullptr;
+  /// It may be as another trainer's extra, which makes no commits of its own.
+  bool is_enrolled = false;
 
   void commit() const {
     if (keeper != nullptr) keeper->commit();
@@ -33,14 +35,16 @@ struct Commits {
   void end_rewrite() const {
     if (keeper != nullptr) keeper->end_rewrite();
   }
-};
 
-/// Without one, a regrouping would quietly start the training anew.
-inline void require_keeper_if_elastic(const Supervisor& supervisor) {
-  if (supervisor.tenure() == nullptr || supervisor.tenure()->keepers_alive > 0) return;
-  throw_error(
-      "a job with 'min_ranks' needs its state kept: before the first step, declare "
-      "`ddp::LiveState live{trainer, sampler};`, or call resume() on a ddp::Checkpoints");
-}
+  /// Or a regrouping would quietly start this trainer anew.
+  void require_kept_if_elastic(const Supervisor& supervisor) const {
+    if (supervisor.tenure() == nullptr || (is_enrolled && supervisor.tenure()->keepers_alive > 0))
+      return;
+    throw_error(
+        "in a job with 'min_ranks', each trainer needs its state kept: before its first step, "
+        "declare "
+        "`ddp::LiveState live{trainer, sampler};`, or call resume() on a ddp::Checkpoints");
+  }
+};
 
 }  // namespace ddp::detail

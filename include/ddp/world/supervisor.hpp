@@ -151,10 +151,16 @@ class Supervisor {
     if (verdict_->is_settled()) fail(verdict_->reason());
   }
 
-  /// For a data link that has closed. The peer may only be leaving because of a third rank, so
-  /// the watchdog gets time to find the cause.
+  /// For a symptom, such as a broken connection. Whoever judges liveness gets time to find the
+  /// cause. In an elastic job that is a whole timeout, since a rank that is silent must not fail
+  /// it.
+  void await_cause(Seconds usual) const {
+    verdict_->wait(tenure_ != nullptr ? 2 * options_.timeout + usual : usual);
+  }
+
+  /// For a data link that has closed. The peer may only be leaving because of a third rank.
   [[noreturn]] void fail_on_lost_link(int peer) {
-    verdict_->wait(std::min<Seconds>(options_.timeout, std::chrono::seconds{5}));
+    await_cause(std::min<Seconds>(options_.timeout, std::chrono::seconds{5}));
     fail(concat(name(), " lost its connection to ", topology_.describe(peer)));
   }
 

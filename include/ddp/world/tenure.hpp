@@ -21,6 +21,8 @@ class Warrant {
  public:
   void extend_to(Clock::time_point time) { end_ = time; }
   void revoke() { is_revoked_ = true; }
+  /// For the end of the job: it stays as it is now.
+  void settle() { Clock::now() > end_.load() ? revoke() : extend_to(Clock::time_point::max()); }
 
   /// Call it right before changing what the job keeps on a disk.
   void require() const {

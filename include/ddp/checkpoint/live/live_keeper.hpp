@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <string>
 #include <utility>
@@ -13,6 +14,7 @@
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/step/commits.hpp"
@@ -27,7 +29,7 @@ namespace ddp::detail {
 ///
 /// A commit copies only what changes before the next one: buffers, counters and extras. The trained
 /// tensors change in an update alone, which is made whole or not at all, and is committed at once.
-/// So they are copied only when the keeper ends.
+/// So they are copied only when the keeper ends, or before something else writes them.
 class LiveKeeper final : public Keeper {
  public:
   /// Collective. Restores the latest commit that any rank has. `state` must outlive it.
@@ -53,14 +55,11 @@ class LiveKeeper final : public Keeper {
     --tenure_->keepers_alive;
     if (!is_replicated_) return;
     state_->commits->keeper = nullptr;
-    if (last_.commits == 0 || !is_whole_) return;
     try {
-      std::size_t bytes = last_.entries.size();
-      for_each_trained([&](const Entry& entry) { bytes += size_of_copy(entry); });
-      last_.entries.reserve(bytes);
-      for_each_trained([&](const Entry& entry) { append_copy(entry, last_.entries); });
-      *kept_ = std::move(last_);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the other ranks have the state too.
+      set_aside();
+    } catch (const std::exception& error) {
+      warn(concat(supervisor_of(*state_->world).name(), " cannot keep its state: ", error.what()));
+    } catch (...) {  // NOLINT(bugprone-empty-catch): it has nothing to say.
     }
   }
 
@@ -74,12 +73,16 @@ class LiveKeeper final : public Keeper {
     copy_the_rest();
   }
 
-  void begin_rewrite() override { is_whole_ = false; }
+  void begin_rewrite() override {
+    set_aside();
+    is_whole_ = false;
+  }
 
   /// What comes before the first step is done again after a regrouping, and needs no commit.
   void end_rewrite() override {
     is_whole_ = true;
     if (last_.commits > 0) commit();
+    *kept_ = {};
   }
 
  private:
@@ -89,7 +92,7 @@ class LiveKeeper final : public Keeper {
     const Supervisor& supervisor = supervisor_of(*state_->world);
     is_replicated_ = make_together(*state_->world, call(), [&] {
       bool is_sharded = false;
-      state_->walk(Walk::Purpose::save, [&](const Entry& entry) {
+      state_->walk(Walk::Purpose::enrol, [&](const Entry& entry) {
         is_sharded = is_sharded || entry.spread == Spread::sharded;
         if (entry.spread != Spread::per_rank) return;
         throw_error(Quoted{entry.name},
@@ -116,6 +119,17 @@ class LiveKeeper final : public Keeper {
     });
     last_.commits = std::exchange(*kept_, {}).commits;
     was_restored_ = true;
+  }
+
+  /// Completes the last commit with the trained tensors, where the next generation finds it.
+  void set_aside() {
+    if (last_.commits == 0 || !is_whole_) return;
+    std::size_t bytes = last_.entries.size();
+    for_each_trained([&](const Entry& entry) { bytes += size_of_copy(entry); });
+    Keepsake whole = last_;
+    whole.entries.reserve(bytes);
+    for_each_trained([&](const Entry& entry) { append_copy(entry, whole.entries); });
+    *kept_ = std::move(whole);
   }
 
   void copy_the_rest() {

@@ -189,7 +189,7 @@ class Checkpoints {
   unsigned gather_news() {
     unsigned own = 0;
     if (saver_.is_writing()) own |= is_writing;
-    if (is_stopping_ || notice_.has_come()) own |= has_notice;
+    if (notice_.has_come()) own |= has_notice;
     if (options_.every_time.count() > 0 && since_save_.elapsed() >= options_.every_time)
       own |= is_time_up;
     const auto either = [](detail::Bytes& total, int /*rank*/, std::span<const std::byte> part) {
@@ -202,7 +202,7 @@ class Checkpoints {
   }
 
   CheckpointReport stop() {
-    if (!std::exchange(is_stopping_, true)) detail::Notice::listen_for_good();
+    notice_.acknowledge();
     try {
       saver_.confirm();
     } catch (const detail::CommonError& error) {
@@ -247,7 +247,6 @@ class Checkpoints {
   std::int64_t last_step_ = 0;
   std::optional<detail::Moment> resumed_;
   bool has_other_run_ = false;
-  bool is_stopping_ = false;
 };
 
 }  // namespace ddp

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
-#include <iostream>
 #include <set>
 #include <string>
 #include <string_view>
@@ -18,11 +17,10 @@
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {
-
-inline void warn(std::string_view message) { std::cerr << concat("ddp: warning: ", message, "\n"); }
 
 /// The checkpoints of one run: a directory for each, named after its step.
 class History {

@@ -26,6 +26,8 @@ namespace ddp::detail {
 struct Walk {
   enum class Purpose : std::uint8_t {
     save,
+    /// A save that tells each trainer that a keeper has it.
+    enrol,
     /// A save of all but the trained tensors of the trainer that saves.
     commit,
     /// A save for the sake of those tensors, at any point of a step.
@@ -52,6 +54,7 @@ class Scope {
   explicit Scope(const Walk& walk) : walk_{&walk} {}
 
   [[nodiscard]] bool is_saving() const { return walk_->purpose < Walk::Purpose::check; }
+  [[nodiscard]] bool is_enrolling() const { return walk_->purpose == Walk::Purpose::enrol; }
   [[nodiscard]] bool is_salvaging() const { return walk_->purpose == Walk::Purpose::salvage; }
   [[nodiscard]] bool wants_trained_tensors() const {
     return walk_->purpose != Walk::Purpose::commit || depth_ > 0;

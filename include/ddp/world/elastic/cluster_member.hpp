@@ -10,6 +10,7 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/socket_address.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/cluster/environment.hpp"
 #include "ddp/world/cluster/join.hpp"
@@ -35,8 +36,7 @@ inline Door door_at(const Venue& venue) {
     try {
       return venue.job().admits_newcomers() ? venue.listen() : FileDescriptor{};
     } catch (const Error& error) {
-      std::cerr << concat("ddp: warning: no rank can join through this machine: ", error.what(),
-                          "\n");
+      warn(concat("no rank can join through this machine: ", error.what()));
       return FileDescriptor{};
     }
   };

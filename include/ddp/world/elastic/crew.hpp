@@ -125,11 +125,8 @@ class Crew {
     const Clock::time_point start = Clock::now();
     const Seconds lap = since_turn_.lap(2 * period());
     mesh_.exchange(lap, [&](const Letter& letter) { hear(letter); });
-    // After a long pause of its own, those whose ends have closed may have finished without it.
-    const bool has_paused = Clock::now() - std::exchange(last_turn_, start) > safe_pause();
-    mesh_.find_lost(rules_.patience, [&](MemberId peer, Fate fate) {
-      roll_.lose(peer, has_paused ? Fate::silent : fate);
-    });
+    if (Clock::now() - std::exchange(last_turn_, start) > safe_pause()) mesh_.doubt_all();
+    mesh_.find_lost(rules_.patience, [&](MemberId peer, Fate fate) { roll_.lose(peer, fate); });
     if (const Verdict* verdict = current_.verdict.get();
         verdict != nullptr && verdict->is_settled() && !verdict->is_regrouping())
       settle(Ending::failed, verdict->reason());
@@ -139,9 +136,12 @@ class Crew {
     if (is_beat_due) since_beat_ = {};
     const Roll::Outcome outcome = roll_.advance(
         [&](const Member& peer, const Report& report) { mesh_.send(peer, {report}); }, is_beat_due);
-    mesh_.keep_only([&](MemberId peer) { return roll_.is_present(peer); });
+    const auto is_present = [&](MemberId peer) { return roll_.is_present(peer); };
+    mesh_.keep_only(is_present);
     act_on(outcome, lap);
-    if (outcome != Roll::Outcome::agreed || ending_ != Ending::none) return;
+    if (outcome != Roll::Outcome::agreed || ending_ != Ending::none ||
+        mesh_.is_in_doubt(is_present))
+      return;
     warrant_->extend_to(start + std::chrono::duration_cast<Clock::duration>(safe_pause()));
     answer_door();
   }
@@ -190,7 +190,7 @@ class Crew {
   void settle(Ending ending, std::string_view reason) {
     if (ending_ != Ending::none) return;
     ending_ = ending;
-    ending == Ending::left_out ? warrant_->revoke() : warrant_->extend_to(Clock::time_point::max());
+    ending == Ending::left_out ? warrant_->revoke() : warrant_->settle();
     if (ending != Ending::finished) failure_.settle(reason);
     if (current_.verdict) {
       ending == Ending::finished ? current_.verdict->settle_as_regrouping("the job has finished")

@@ -26,6 +26,7 @@
 #include "ddp/detail/posix/notice.hpp"
 #include "ddp/detail/posix/tcp.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/world/elastic/enlistment.hpp"
 #include "ddp/world/elastic/service.hpp"
 #include "ddp/world/options.hpp"
@@ -179,7 +180,7 @@ class LocalCrew {
       start(place, [](Service& service) { return service.join({}, std::nullopt); });
     }
     if (has_member && count_running() >= options_.min_ranks) {
-      std::cerr << concat("ddp: warning: ", cause, "\n");
+      warn(cause);
     } else {
       end(status, concat(cause, ", which leaves fewer than the ", options_.min_ranks,
                          " ranks that the job needs"));

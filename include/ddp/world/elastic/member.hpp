@@ -17,6 +17,7 @@ struct MemberId {
   std::uint32_t first_rank = 0;
   std::uint64_t nonce = 0;
 
+  friend bool operator==(const MemberId&, const MemberId&) = default;
   friend auto operator<=>(const MemberId&, const MemberId&) = default;
 };
 

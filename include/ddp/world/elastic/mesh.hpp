@@ -23,6 +23,7 @@
 #include "ddp/world/cluster/handshake.hpp"
 #include "ddp/world/elastic/letter.hpp"
 #include "ddp/world/elastic/member.hpp"
+#include "ddp/world/elastic/probe.hpp"
 
 namespace ddp::detail {
 
@@ -37,6 +38,7 @@ class Mesh {
   /// A letter waits for its connection.
   void send(const Member& peer, const Letter& letter) {
     Line& line = lines_[peer.id];
+    line.address = peer.address;
     if (!std::exchange(line.is_wanted, true) && peer.id < self_ && !line.was_connected)
       line.caller.emplace(std::span{&peer.address, 1}, Introduction{}, credentials_of(peer.id));
     letter.append_to(line.outbox);
@@ -57,6 +59,7 @@ class Mesh {
       std::span<const std::byte> rest = line.inbox;
       while (const std::optional<Letter> letter = Letter::take_from(rest)) {
         line.silence = {};
+        line.is_in_doubt = false;
         hear(*letter);
       }
       line.inbox.erase(line.inbox.begin(), line.inbox.end() - std::ssize(rest));
@@ -64,10 +67,26 @@ class Mesh {
     }
   }
 
-  /// Names each peer whose end has closed, as dead, or who has said nothing for `patience`.
-  void find_lost(Seconds patience, FunctionRef<void(MemberId, Fate)> lose) const {
-    for (const auto& [id, line] : lines_) {
-      if (line.was_connected && !line.socket.is_open()) lose(id, Fate::dead);
+  /// For after a long pause of this process. Until it is heard from again, any peer may have gone
+  /// on without this one, and its end proves nothing.
+  void doubt_all() {
+    for (auto& [id, line] : lines_) line.is_in_doubt = true;
+  }
+
+  [[nodiscard]] bool is_in_doubt(FunctionRef<bool(MemberId)> is_present) const {
+    return std::any_of(lines_.begin(), lines_.end(), [&](const auto& entry) {
+      return entry.second.is_in_doubt && is_present(entry.first);
+    });
+  }
+
+  /// Names each peer whose connection has closed, or who has said nothing for `patience`.
+  void find_lost(Seconds patience, FunctionRef<void(MemberId, Fate)> lose) {
+    for (auto& [id, line] : lines_) {
+      if (line.is_wanted && line.was_connected && !line.socket.is_open()) {
+        if (!line.probe) line.probe.emplace(line.address);
+        if (const std::optional<Fate> fate = line.probe->advance())
+          lose(id, line.is_in_doubt ? Fate::silent : *fate);
+      }
       if (line.silence > patience) lose(id, Fate::silent);
     }
   }
@@ -96,22 +115,26 @@ class Mesh {
     for (const auto& [id, line] : lines_) {
       conditions.push_back(readable(line.socket));
       if (!line.outbox.empty()) conditions.back().events |= POLLOUT;
-      if (!line.caller) continue;
-      line.caller->add_conditions(conditions);
-      limit = std::chrono::milliseconds{20};
+      if (line.caller) line.caller->add_conditions(conditions);
+      if (line.probe) conditions.push_back(line.probe->has_news());
+      if (line.caller || (line.was_connected && !line.socket.is_open()))
+        limit = std::chrono::milliseconds{10};
     }
     return limit;
   }
 
  private:
   struct Line {
+    SocketAddress address;
     std::optional<Caller> caller;
+    std::optional<Probe> probe;
     FileDescriptor socket;
     std::vector<std::byte> inbox;
     std::vector<std::byte> outbox;
     Seconds silence{};
     bool is_wanted = false;
     bool was_connected = false;
+    bool is_in_doubt = false;
 
     void connect(FileDescriptor connection) {
       if (!connection.is_open()) return;

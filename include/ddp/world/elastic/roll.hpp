@@ -64,7 +64,7 @@ class Roll {
     }
   }
 
-  /// `Fate::dead` says that the peer's end of the link has closed.
+  /// `Fate::dead` says that the peer's process has ended, and that its link has given all it had.
   void lose(MemberId peer, Fate fate) {
     if (peer == self_ || !is_present(peer)) return;
     const Entry& entry = entries_.at(peer);

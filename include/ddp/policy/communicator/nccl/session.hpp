@@ -150,8 +150,7 @@ class NcclSession {
   /// A broken connection is mostly a symptom. The watchdog gets time to name the rank that died.
   void report(ncclResult_t error) {
     const std::string reason = concat(supervisor_->name(), " failed: ", describe_nccl_error(error));
-    if (error == ncclRemoteError || error == ncclSystemError)
-      supervisor_->verdict().wait(deference);
+    if (error == ncclRemoteError || error == ncclSystemError) supervisor_->await_cause(deference);
     supervisor_->report(reason);
   }
 
