@@ -290,12 +290,9 @@ class Trainer {
 
   /// All that a checkpoint keeps of a trainer.
   void emit_state(const detail::Scope& scope) {
-    require_idle();
     scope.require_shared_by(*world_);
     if (scope.is_enrolling()) commits_.is_enrolled = true;
-    if (tally_.is_open() && !scope.is_salvaging())
-      detail::throw_error("this must come between steps, not after accumulate()");
-    require_no_values_lent("a save or a load");
+    if (!scope.is_salvaging()) require_between_steps();
     const std::vector<std::string_view> states(Optimizer::state_names.begin(),
                                                Optimizer::state_names.end());
     const auto emit_tensors = [&] { replica_.emit_tensors(scope, states); };
@@ -309,6 +306,13 @@ class Trainer {
     summing_.emit(books);
     detail::visit_rate(visit, optimizer_, initial_lr_);
     detail::visit_policies(visit, optimizer_, clipping_, schedule_, communicator_);
+  }
+
+  void require_between_steps() const {
+    require_idle();
+    if (tally_.is_open())
+      detail::throw_error("this must come between steps, not after accumulate()");
+    require_no_values_lent("a save or a load");
   }
 
   void require_idle() const {

@@ -22,6 +22,7 @@ struct JobState {
   std::function<int(const void* address, bool is_device_span)> gpu_of;
   std::function<void(const Scope&)> emit;
   std::size_t extras = 0;
+  /// The trainer's, if there is one.
   Commits* commits = nullptr;
   bool is_for_weights = false;
 
@@ -32,9 +33,9 @@ struct JobState {
   /// Collective. The state is changing meanwhile, so a failure ends the job.
   void rewrite(FunctionRef<void(const Entry&)> fill) const {
     supervisor_of(*world).guard([&] {
-      commits->begin_rewrite();
+      if (commits != nullptr) commits->begin_rewrite();
       walk(Walk::Purpose::fill, fill);
-      commits->end_rewrite();
+      if (commits != nullptr) commits->end_rewrite();
     });
   }
 };
