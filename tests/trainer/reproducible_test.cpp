@@ -33,6 +33,16 @@ struct Deal {
   int bucket_bytes = 1 << 20;
 };
 
+/// The numbers of this rank's closures in a step. All ranks throw the dice alike.
+std::vector<int> deal_closures(int step, const ddp::World& world, std::mt19937& dice) {
+  std::vector<int> own;
+  for (int number = 7 * step; number < 7 * step + 7; ++number) {
+    if (static_cast<int>(dice() % 1000) % world.size() == world.rank()) own.push_back(number);
+  }
+  std::ranges::shuffle(own, std::mt19937{dice()});
+  return own;
+}
+
 /// The reports and the values of three clipped steps, each of seven closures. Their gradients and
 /// losses span many powers of two, so a sum in floating point would depend on its order.
 template <class Stage, class Precision, class Summation = ddp::Reproducible>
@@ -55,11 +65,7 @@ std::vector<double> run(const Deal& deal, Precision precision = {}) {
     std::mt19937 dice{deal.seed};
     std::vector<double> seen;
     for (int step = 0; step < 3; ++step) {
-      std::vector<int> own;
-      for (int number = 7 * step; number < 7 * step + 7; ++number) {
-        if (static_cast<int>(dice() % 1000) % world.size() == world.rank()) own.push_back(number);
-      }
-      std::ranges::shuffle(own, std::mt19937{deal.seed});
+      const std::vector<int> own = deal_closures(step, world, dice);
       const bool ends_in_step = dice() % 2 == 0 && !own.empty();
       for (std::size_t i = ends_in_step ? 1 : 0; i < own.size(); ++i)
         trainer.accumulate(closure(own[i]));

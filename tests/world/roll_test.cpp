@@ -94,7 +94,7 @@ class Network {
 
   /// Those that are alive. Checks that they agree on just that, and that of any two lists that
   /// were ever agreed, one follows from the other.
-  Nodes survivors() const {
+  [[nodiscard]] Nodes survivors() const {
     Nodes alive;
     for (std::size_t node = 0; node < size(); ++node) {
       if (nodes_[node].is_alive) alive.insert(node);

@@ -73,7 +73,7 @@ struct EncodeKernel {
     Ledger& ledger = *encoding.ledger;
     const std::int64_t first = encoding.first_place + segment.offset - segments.start;
     for (std::int64_t i = 0; i < segment.size; ++i) {
-      const double x = static_cast<Wide<From>>(static_cast<const From*>(segment.source)[i]);
+      const auto x = double{static_cast<Wide<From>>(static_cast<const From*>(segment.source)[i])};
       if (!is_finite(x)) {
         ledger.faults.non_finite = 1;
       } else if (!is_term(opaque_bits(x * encoding.factor + rounder) - rounder_bits)) {

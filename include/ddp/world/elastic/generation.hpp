@@ -108,7 +108,8 @@ class Assembly {
 
   void check_wait(int peer) {
     Verdict& verdict = *generation_->verdict;
-    if ((waited_ += timer_.lap(std::chrono::seconds{1})) > patience_) {
+    waited_ += timer_.lap(std::chrono::seconds{1});
+    if (waited_ > patience_) {
       verdict.settle(concat(generation_->topology().describe(peer),
                             " is alive, but has not come to regroup in ", patience_.count(), " s"));
     }

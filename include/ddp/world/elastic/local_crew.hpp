@@ -56,6 +56,7 @@ class LocalCrew {
               [this] { return door_listener_.duplicate(); }} {
     std::vector<Enlistment> founders;
     std::vector<Member> known;
+    known.reserve(places_.size());
     for (std::uint32_t rank = 0; rank < places_.size(); ++rank)
       known.push_back(founders.emplace_back(Enlistment::of({.id = {.first_rank = rank}})).self);
     for (std::size_t rank = 0; rank < places_.size(); ++rank) {
