@@ -3,14 +3,13 @@
 import argparse
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.report import Command, positive
+from bench.report import Command, positive, print_spreads
 
 TRAIN: Command = ["bazel-bin/examples/gpt/train", "--evaluate", "1", "--sample", "0"]
 
@@ -73,12 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/elastic", description=__doc__)
     parser.add_argument("--repeats", type=positive, default=5, help="[5]")
     runs = [measure() for _ in range(parser.parse_args().repeats)]
-    print("| Work | Median (range) |\n| --- | --- |")
-    for name in runs[0]:
-        values = [run[name] for run in runs]
-        print(
-            f"| {name} | {statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f}) |"
-        )
+    print_spreads("Work", runs, digits=1)
 
 
 if __name__ == "__main__":

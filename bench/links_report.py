@@ -2,11 +2,10 @@
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 
-from bench.report import Command, positive
+from bench.report import Command, positive, print_spreads
 
 HOSTS = ("a", "b")
 DDP: Command = ["bazel-bin/bench/across_hosts"]
@@ -71,12 +70,7 @@ def main() -> None:
     rate = GRADIENT_BITS / seconds_of(DDP, "backward")[0]
     limit_links(rate)
     runs = [measure(rate) for _ in range(repeats)]
-    print(f"| At {rate / 1e6:.0f} Mbit/s | Median (range) |\n| --- | --- |")
-    for name in runs[0]:
-        values = [run[name] for run in runs]
-        print(
-            f"| {name} | {statistics.median(values):.0f} ({min(values):.0f} to {max(values):.0f}) |"
-        )
+    print_spreads(f"At {rate / 1e6:.0f} Mbit/s", runs)
 
 
 if __name__ == "__main__":

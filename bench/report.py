@@ -99,6 +99,14 @@ def compare_gpt(text: Path, steps: int) -> None:
     print(f"\nValidation loss after {steps} steps: {', '.join(losses)}")
 
 
+def print_spreads(heading: str, runs: list[dict[str, float]], digits: int = 0) -> None:
+    print(f"| {heading} | Median (range) |\n| --- | --- |")
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        spread = f"{min(values):.{digits}f} to {max(values):.{digits}f}"
+        print(f"| {name} | {statistics.median(values):.{digits}f} ({spread}) |")
+
+
 def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")

@@ -13,5 +13,6 @@ cc_test(
     name = "eigen_test",
     size = "small",
     args = ["--source-file=*/eigen_test.cpp"],
+    tags = ["single_threaded"],
     deps = ["//tests/trainer:cases"],
 )

@@ -27,6 +27,36 @@ config_setting(
     define_values = {"sanitized": "true"},
 )
 
+config_setting(
+    name = "threads_only",
+    define_values = {
+        "sanitized": "true",
+        "threads_only": "true",
+    },
+)
+
+# These build many trainers, to run what the others run too. The sanitizers leave them out.
+TAGS = {
+    "optimizer_test": ["single_threaded"],
+    "precision_test": ["single_threaded"],
+    "reproducible_test": ["single_threaded"],
+    "resume_test": ["single_threaded"],
+    "stages_test": ["unsanitized"],
+}
+
+filegroup(
+    name = "on_the_host",
+    srcs = select({
+        ":sanitized": [
+            name + ".cpp"
+            for name in ON_THE_HOST
+            if TAGS.get(name) != ["unsanitized"]
+        ] + ["//tests/model:eigen_test.cpp"],
+        ":threads_only": [name + ".cpp" for name in ON_THE_HOST if name not in TAGS],
+        "//conditions:default": [name + ".cpp" for name in ON_THE_HOST] + ["//tests/model:eigen_test.cpp"],
+    }),
+)
+
 filegroup(
     name = "on_any_device",
     srcs = select({
@@ -43,9 +73,9 @@ filegroup(
 
 unified_tests(
     name = "cases",
-    srcs = [name + ".cpp" for name in ON_THE_HOST] + [
+    srcs = [
+        ":on_the_host",
         "//tests/checkpoint:sources",
-        "//tests/model:eigen_test.cpp",
     ],
     visibility = ["//tests:__subpackages__"],
     deps = [
@@ -61,6 +91,7 @@ unified_tests(
         size = "small",
         args = ["--source-file=*/%s.cpp" % name],
         data = ["//tests/reference:optimizers.txt"],
+        tags = TAGS.get(name, []),
         deps = [":cases"],
     )
     for name in ON_THE_HOST
