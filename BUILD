@@ -13,12 +13,17 @@ MPI_HEADERS = [
     "include/ddp/policy/communicator/mpi/**",
 ]
 
+TORCH_HEADERS = [
+    "include/ddp/torch.hpp",
+    "include/ddp/torch/**",
+]
+
 # The core and every host policy. It needs only the standard library and Linux.
 cc_library(
     name = "ddp",
     hdrs = glob(
         ["include/ddp/**/*.hpp"],
-        exclude = ["include/ddp/eigen.hpp"] + CUDA_HEADERS + MPI_HEADERS,
+        exclude = ["include/ddp/eigen.hpp"] + CUDA_HEADERS + MPI_HEADERS + TORCH_HEADERS,
     ),
     linkopts = ["-pthread"],
     # Not `includes`, which would make these system headers and hide their warnings.

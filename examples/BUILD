@@ -18,7 +18,10 @@ cc_test(
         srcs = [name + ".cpp"],
         copts = ["-Og"],
         tags = ["manual"],
-        deps = ["//:ddp"],
+        deps = [
+            "//:ddp",
+            "//examples/policies",
+        ],
     )
     for name in SMALL_EXAMPLES
 ]
@@ -42,6 +45,7 @@ filegroup(
     ]) + [
         "//examples/cuda:sources",
         "//examples/gpt:sources",
+        "//examples/policies:sources",
     ],
     visibility = ["//tests:__subpackages__"],
 )

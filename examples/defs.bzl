@@ -3,6 +3,7 @@
 SMALL_EXAMPLES = [
     "collectives",
     "elastic",
+    "gan",
     "model_forms",
     "observers",
     "own_policies",

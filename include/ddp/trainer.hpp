@@ -27,6 +27,7 @@
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/error.hpp"
+#include "ddp/half.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/observer/concept.hpp"
@@ -43,8 +44,8 @@
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/named.hpp"
 #include "ddp/step/observers.hpp"
-#include "ddp/step/placement.hpp"
 #include "ddp/step/replica.hpp"
+#include "ddp/step/residence.hpp"
 #include "ddp/step/saved_policies.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/step_report.hpp"
@@ -52,6 +53,7 @@
 #include "ddp/step/tally.hpp"
 #include "ddp/step/tuning/bucket_tuner.hpp"
 #include "ddp/step/typed_backend.hpp"
+#include "ddp/step/usage.hpp"
 #include "ddp/step/value_guard.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -98,14 +100,16 @@ class Trainer {
                          detail::take_policy<Stream, Given...>(world, given...)};
         })},
         replica_{supervisor().guard([&] {
+          detail::require_reachable(backend_, blueprint_.layout.tensors());
           return std::make_unique<detail::Replica<Stage>>(
               detail::Site{world_, object_, &backend_, &blueprint_.layout,
                            blueprint_.placement.get()},
-              detail::RuleSize{Rule::states, Rule::coefficients});
+              detail::RuleSize{Rule::states, Rule::coefficients, TensorOptimizer<Optimizer>});
         })} {
     detail::check_policies(detail::TypeList<Policies...>{});
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
                                                         detail::TypeList<Policies...>{});
+    detail::check_same_device<Optimizer, typename Communicator::Device>();
     guard_([&] { replica_->adopt(blueprint_.layout); });
     observers_.start();
   }
@@ -131,16 +135,22 @@ class Trainer {
   /// Collective, between steps. Call it after writing to the values: all ranks take rank 0's.
   void values_changed() {
     guard_([&] {
-      if (tally_.is_open()) {
-        detail::throw_error("values_changed() must come between steps, not after accumulate()");
-      }
-      blueprint_.layout.require_unmoved();
-      detail::star_of(*world_).barrier(call("values_changed"));
+      meet_between_steps("values_changed");
       if (world_->rank() != 0) commits_.begin_rewrite();
       replica_->values_changed();
       ++rewrites_;
     });
     supervisor().guard([&] { commits_.end_rewrite(); });
+  }
+
+  /// Collective, between steps. All ranks take rank 0's buffers, as before an evaluation.
+  void broadcast_buffers() {
+    guard_([&] {
+      meet_between_steps("broadcast_buffers");
+      detail::broadcast_buffers(*world_, backend_, blueprint_.layout);
+      backend_.finish();
+      ++rewrites_;
+    });
   }
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under
@@ -217,7 +227,7 @@ class Trainer {
   using Rule = detail::RuleOf<Optimizer>;
   using Value = typename Numbers::Value;
   using Wire = typename Summing::template WireFor<typename Numbers::Wire>;
-  using Backend = detail::TypedBackend<Communicator, Rule, Value, Wire, Stage::shards_state>;
+  using Backend = detail::TypedBackend<Communicator, detail::KernelRuleOf<Optimizer>, Value, Wire, Stage::shards_state>;
   using Buckets = detail::BucketTuner<typename Chosen::BucketPolicy>;
 
   static constexpr bool is_watched = Observers::are_any || Buckets::can_learn;
@@ -228,7 +238,7 @@ class Trainer {
     begin_step();
     const float loss_scale = loss_scale_.value();
     const Loss loss =
-        replica_->run({closure, is_last, loss_scale, summing_.gradient_scale(loss_scale)});
+        replica_->run({closure, &usage_, is_last, loss_scale, summing_.gradient_scale(loss_scale)});
     tally_.add(loss);
     summing_.add(loss);
   }
@@ -241,35 +251,33 @@ class Trainer {
       guard_.require_no_values_lent("a step");
       commits_.require_kept_if_elastic(supervisor());
       begin_step();
-      replica_->complete_gradients(has_run_last);
+      replica_->complete_gradients(has_run_last, usage_);
       // Once the ranks have agreed, each knows that all have the right sums, and needs no peer.
       if (commits_.keeper != nullptr) backend_.seal();
-      propose(*blueprint_.placement);
+      propose(usage_);
       plan_.agree(*world_, call("step"), summing_.take_share(*world_, call("step")));
-      decision = replica_->update(plan_, summing_.gradient_scale(loss_scale));
+      decision = replica_->template update<detail::Wide<Value>>(optimizer_, plan_, usage_.leave_out(plan_.unused()), summing_.gradient_scale(loss_scale));
       if constexpr (std::same_as<Wire, detail::Fixed>) {
         if (!detail::is_finite(decision.grad_norm))
           summing_.require_in_range(*world_, call("step"), replica_->out_of_range());
       }
     });
+    const StepReport report = plan_.report(decision, loss_scale);
     loss_scale_.follow(decision);
+    usage_.end_step(decision.update);
     tally_.close(decision);
-    supervisor().guard([&] { commits_.commit(); });
-    const Loss total = plan_.total();
-    const StepReport report{.loss = total.count > 0 ? total.sum / total.count : 0,
-                            .count = total.count,
-                            .grad_norm = decision.grad_norm,
-                            .lr = plan_.lr(),
-                            .loss_scale = loss_scale,
-                            .updated = decision.update};
+    supervisor().guard([&] {
+      backend_.end_step(report);
+      commits_.commit();
+    });
     if constexpr (is_watched) end_watched_step(report);
     return report;
   }
 
-  /// Asks what the step that begins is to record.
   void begin_step() {
+    if (tally_.is_open()) return;
+    backend_.begin_step(loss_scale_.value());
     if constexpr (is_watched) {
-      if (tally_.is_open()) return;
       StepNeeds needs = observers_.needs(steps());
       replica_->watch(needs |= {.events = buckets_.is_learning(*world_)});
     }
@@ -280,8 +288,9 @@ class Trainer {
     guard_([&] {
       const detail::StepRecord record = replica_->take_record();
       const auto checksums = [&] { return replica_->checksums(); };
+      const auto lend = [&](auto body) { replica_->with_all_values(body); };
       const auto first = replica_->take_first_gradient(summing_.gradient_scale(report.loss_scale));
-      observers_.tell({*world_, steps(), report, {}, checksums, first, record.events});
+      observers_.tell({*world_, steps(), report, {}, checksums, lend, first, record.events});
       if constexpr (Buckets::can_learn)
         has_moved = buckets_.learn(record, *world_, backend_, blueprint_, replica_, commits_);
     });
@@ -316,8 +325,16 @@ class Trainer {
     visit("", tally_);
     visit("", loss_scale_);
     summing_.emit(books);
+    usage_.emit(books);
     detail::visit_rate(visit, optimizer_, initial_lr_);
     detail::visit_policies(visit, optimizer_, clipping_, schedule_, communicator_);
+  }
+
+  void meet_between_steps(detail::CallName name) {
+    if (tally_.is_open())
+      detail::throw_error(call(name), " must come between steps, not after accumulate()");
+    blueprint_.layout.require_unmoved();
+    detail::star_of(*world_).barrier(call(name));
   }
 
   void require_between_steps() const {
@@ -334,11 +351,12 @@ class Trainer {
       detail::Blueprint own{detail::Layout{model}, detail::formats_of<Value, Wire>(), {}};
       detail::require_types(own.layout.tensors(), own.formats);
       if (Stage::shards_gradients) detail::require_parameters(own.layout.tensors());
+      if (Stage::shards_values) detail::require_no_attendant(own.layout.tensors());
       if (Stage::shards_state) own.share = {world_->rank(), world_->size()};
       loss_scale_.validate();
       summing_.validate();
       own.placement = own.place(buckets_.first_plan(own.gradients()));
-      propose(*own.placement);
+      propose(detail::Usage{own.layout.tensors()});
       return own;
     });
     detail::require_same_text(*world_, building,
@@ -349,8 +367,8 @@ class Trainer {
     return blueprint;
   }
 
-  void propose(const detail::Placement& placement) {
-    plan_.propose(steps(), optimizer_, schedule_, clipping_, placement.groups());
+  void propose(const detail::Usage& usage) {
+    plan_.propose(steps(), optimizer_, schedule_, clipping_, usage);
   }
 
   [[nodiscard]] detail::Supervisor& supervisor() const { return detail::supervisor_of(*world_); }
@@ -372,6 +390,7 @@ class Trainer {
   detail::StepPlan plan_;
   Buckets buckets_;
   detail::Blueprint blueprint_;
+  detail::Usage usage_{blueprint_.layout.tensors()};
   Communicator communicator_;
   Backend backend_;
   detail::CallGuard guard_{supervisor(), backend_};

@@ -7,6 +7,7 @@ package(default_testonly = True)
 
 KERNEL_DEPS = [
     "//:nccl_headers",
+    "//examples/policies",
     "//tests/support:rules",
 ]
 

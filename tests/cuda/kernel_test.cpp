@@ -51,10 +51,11 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
   Value* next = values.as<Value>().data();
   for (const std::int64_t size : {1000, 1, 17'003, 2, 3, 16, 8200}) {
     table.add({std::exchange(next, next + size), gradients.as<Grad>().data() + table.size(), size,
-               size % 2});
+               size % 3});
   }
   table.upload(space);
-  device.prepare({table.size(), 2 * Rule::coefficients});
+  const std::vector<std::int32_t> groups{CoefficientTable::untouched, 1, 0};
+  device.prepare({table.size(), 2 * Rule::coefficients, groups.size()});
 
   std::vector<double> results;
   for (std::int64_t step = 1; step <= 3; ++step) {
@@ -68,7 +69,7 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
     }
     device.template measure<Grad>(table.all(), sum.as<double>().data(), Store::assign);
     device.decide(sum.as<double>().data(), {.count = 3, .max_norm = 2});
-    device.template set_coefficients<T>(coefficients);
+    device.template set_coefficients<T>({coefficients, groups});
     device.template update<Rule, Value, Grad>({table.all(), state.as<T>().data(), capacity});
     const Decision decision = device.finish();
     CHECK(decision.update);
@@ -133,7 +134,7 @@ std::vector<double> exact_update(ddp::World& world) {
   device.close(books, sum.as<double>().data());
   device.decide(sum.as<double>().data(), {.count = 0x3p46, .max_norm = 2});
   const auto coefficients = ddp::AdamW{}.coefficients({1, 0.01, true});
-  device.template set_coefficients<T>(coefficients);
+  device.template set_coefficients<T>({coefficients});
   device.template update<RuleOf<ddp::AdamW>, Value, Fixed>(
       {updating.all(), state.as<T>().data(), capacity});
   const Decision decision = device.finish();
@@ -210,7 +211,8 @@ TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
     gpu.prepare({0, RuleOf<ddp::Sgd>::coefficients});
     gpu.move<float, float, Store::assign>(tail);
     gpu.decide(sum.span().data(), {.count = 1, .max_norm = 1});
-    gpu.set_coefficients<float>(ddp::Sgd{}.coefficients({.lr = 3}));
+    const auto coefficients = ddp::Sgd{}.coefficients({.lr = 3});
+    gpu.set_coefficients<float>({coefficients});
     gpu.update<RuleOf<ddp::Sgd>, float, float>({tail, start_of(velocity)});
     gpu.finish();
     CHECK(test::read(value.span()) == std::vector<float>(21, 2 - 3 * 2));

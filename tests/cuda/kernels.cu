@@ -8,6 +8,7 @@
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
 
+#include "examples/policies/lion.hpp"
 #include "tests/support/rules.hpp"
 
 namespace test {
@@ -61,7 +62,8 @@ const void* launchers() {
                                   update<ddp::Sgd, bfloat16>,
                                   update<ddp::Sgd, float16>,
                                   update<EveryOperation, float>,
-                                  update<Descent, float>};
+                                  update<Descent, float>,
+ update<Lion, float>, &launch_update<MeanGradientRule, float, float>};
   return &all;
 }
 

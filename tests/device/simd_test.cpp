@@ -88,7 +88,7 @@ void check_rule(const Optimizer& optimizer) {
       double sum = 0;
       ddp::Cpu::measure<T>(segments, &sum, Store::assign);
       cpu.decide(&sum, {.count = 3, .max_norm = 2});
-      cpu.set_coefficients<T>(coefficients);
+      cpu.set_coefficients<T>({coefficients});
       cpu.update<Rule, T, T>({segments, state.data(), padded});
 
       const IeeeMode mode;

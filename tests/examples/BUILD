@@ -20,7 +20,10 @@ cc_library(
     copts = ["-Og"],
     linkstatic = True,
     textual_hdrs = SOURCES,
-    deps = ["//:ddp"],
+    deps = [
+        "//:ddp",
+        "//examples/policies",
+    ],
 )
 
 [

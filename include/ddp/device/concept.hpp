@@ -2,13 +2,13 @@
 
 #include <concepts>
 #include <cstddef>
-#include <span>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory_space.hpp"
+#include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/device/stamps.hpp"
 
@@ -40,6 +40,8 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task
   device.await_communication();
   // The same for a step that has failed. It throws nothing.
   device.abandon_communication();
+  // Runs `task` now. What it gives another stream is ordered as if it were in the compute lane.
+  device.compute_on(nullptr, task);
 
   // Clears the targets.
   device.template zero<float>(segments);
@@ -53,8 +55,8 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task
   device.measure_exactly(segments, ledger);
   device.close(ledger, sum);
   device.decide(sum, DecisionInputs{});
-  // Those of each group in turn. They must last until `finish`.
-  device.template set_coefficients<float>(std::span<const double>{});
+  // They must last until `finish`.
+  device.template set_coefficients<float>(CoefficientTable{});
   // Both lanes must be idle, and nothing may be communicated until `finish`. Up to then the work
   // is done even if the job fails.
   device.seal();

@@ -22,7 +22,9 @@ struct DeviceContext {
 struct Workload {
   /// The offsets that one call of `measure` covers.
   std::int64_t offsets = 0;
+  /// The sizes of a `CoefficientTable`.
   std::size_t coefficients = 0;
+  std::size_t tensors = 1;
 };
 
 }  // namespace ddp::detail

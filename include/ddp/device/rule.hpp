@@ -1,7 +1,9 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "ddp/device/segment.hpp"
 
@@ -38,6 +40,18 @@ struct Rule {
 
   template <class Number>
   using ElementOf = Element<Number, States, Coefficients>;
+};
+
+/// What the host works out for an update. Tensors that are treated alike form a group.
+struct CoefficientTable {
+  /// In place of a group, for a tensor that the update leaves as it is.
+  static constexpr std::int32_t untouched = -1;
+  static constexpr std::array<std::int32_t, 1> one_tensor{0};
+
+  /// Those of each group in turn.
+  std::span<const double> numbers;
+  /// By tensor.
+  std::span<const std::int32_t> groups = one_tensor;
 };
 
 /// The arguments of the fused update.

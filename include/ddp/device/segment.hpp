@@ -13,8 +13,8 @@ struct Segment {
   void* target = nullptr;
   const void* source = nullptr;
   std::int64_t size = 0;
-  /// Which set of the optimizer's coefficients applies.
-  std::int64_t group = 0;
+  /// For an update: its index in `CoefficientTable::groups`.
+  std::int64_t tensor = 0;
   /// Where it would start if the segments of its table were padded and laid end to end. Kernels
   /// divide their work by this index, and the optimizer's state is laid out by it.
   std::int64_t offset = 0;

@@ -15,6 +15,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
+#include "ddp/model/attendant.hpp"
 #include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
@@ -64,6 +65,7 @@ class Layout {
   }
 
   [[nodiscard]] std::span<const Descriptor> tensors() const { return tensors_; }
+  [[nodiscard]] std::span<Attendant* const> attendants() const { return attendants_; }
 
   /// Calls `use` for each buffer, where it is now: unlike a parameter, it may move. Requires that
   /// `require_unmoved` has passed.
@@ -125,6 +127,7 @@ class Layout {
       text += concat(tensor.is_trained ? "parameter '" : "buffer '", tensor.name, "' of ",
                      tensor.type, " ", tensor.shape);
       if (tensor.order == Order::column_major) text += ", column-major";
+      if (tensor.order == Order::channels_last) text += ", channels last";
       if (tensor.is_tied()) text += ", tied";
       if (!tensor.options.weight_decay) text += ", without weight decay";
       if (tensor.options.lr_scale != 1) text += concat(", lr_scale ", tensor.options.lr_scale);
@@ -139,6 +142,9 @@ class Layout {
       throw_error("the lr_scale of '", name, "' must be at least 0, not ", tensor.options.lr_scale);
     }
     tensors_.push_back({tensor, std::move(name)});
+    if (tensor.attendant != nullptr &&
+        std::find(attendants_.begin(), attendants_.end(), tensor.attendant) == attendants_.end())
+      attendants_.push_back(tensor.attendant);
   }
 
   static void tie(Descriptor& first, const std::string& name, const Tensor& again) {
@@ -149,6 +155,7 @@ class Layout {
     if (first.is_trained != again.is_trained) refuse("share storage, but one is a buffer");
     if (!same_place(first.grad, again.grad)) refuse("share a value, so they must share a gradient");
     if (first.options != again.options) refuse("are tied, so they must have the same options");
+    if (first.attendant != again.attendant) refuse("are tied, so one adapter must visit both");
     first.aliases.push_back(name);
     if (first.movable == nullptr) first.movable = again.movable;
   }
@@ -190,6 +197,7 @@ class Layout {
   ModelRef model_;
   std::vector<Descriptor> tensors_;
   std::vector<std::size_t> visits_;  // The tensor that each visit names.
+  std::vector<Attendant*> attendants_;
 };
 
 }  // namespace ddp::detail

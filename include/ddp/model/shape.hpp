@@ -13,8 +13,15 @@
 
 namespace ddp {
 
-/// Which index of a tensor runs fastest in memory: the last, or the first (Eigen's default).
-enum class Order : std::uint8_t { row_major, column_major };
+/// How a tensor's elements lie in memory.
+enum class Order : std::uint8_t {
+  /// The last index runs fastest.
+  row_major,
+  /// For a matrix: the first does, as by default in Eigen.
+  column_major,
+  /// As `row_major`, but the second index has moved to the end: NHWC for a shape NCHW.
+  channels_last,
+};
 
 /// The extents of a tensor: `Shape{rows, columns}`. With none, it is a single number.
 class Shape {
@@ -24,18 +31,13 @@ class Shape {
 
   Shape() = default;
 
-  Shape(std::initializer_list<Count> extents) {
-    if (extents.size() > max_dimensions) {
-      detail::throw_error("a shape has at most ", max_dimensions, " dimensions, not ",
-                          extents.size());
-    }
-    for (const std::int64_t extent : extents) {
-      if (extent < 0) detail::throw_error("a shape cannot have the negative extent ", extent);
-      if (__builtin_mul_overflow(size_, extent, &size_) || size_ > max_size) {
-        detail::throw_error("a shape has at most ", max_size, " elements");
-      }
-      extents_[dimensions_++] = extent;
-    }
+  Shape(std::initializer_list<Count> extents) { assign(extents); }
+
+  /// For a number of extents that is known only at run time.
+  static Shape of(std::span<const std::int64_t> extents) {
+    Shape shape;
+    shape.assign(extents);
+    return shape;
   }
 
   [[nodiscard]] std::span<const std::int64_t> extents() const {
@@ -58,6 +60,21 @@ class Shape {
   }
 
  private:
+  template <class Extents>
+  void assign(const Extents& extents) {
+    if (extents.size() > max_dimensions) {
+      detail::throw_error("a shape has at most ", max_dimensions, " dimensions, not ",
+                          extents.size());
+    }
+    for (const std::int64_t extent : extents) {
+      if (extent < 0) detail::throw_error("a shape cannot have the negative extent ", extent);
+      if (__builtin_mul_overflow(size_, extent, &size_) || size_ > max_size) {
+        detail::throw_error("a shape has at most ", max_size, " elements");
+      }
+      extents_[dimensions_++] = extent;
+    }
+  }
+
   std::array<std::int64_t, max_dimensions> extents_{};
   std::size_t dimensions_ = 0;
   std::int64_t size_ = 1;

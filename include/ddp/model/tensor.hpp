@@ -9,6 +9,7 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/error.hpp"
+#include "ddp/model/attendant.hpp"
 #include "ddp/model/buffer.hpp"
 #include "ddp/model/lease.hpp"
 #include "ddp/model/name.hpp"
@@ -29,8 +30,10 @@ struct Tensor {
   bool is_device_span = false;
   bool is_trained = false;
   ParameterOptions options{};
-  ParameterMemory* movable = nullptr;  // Set for a `Parameter`.
+  ParameterMemory* movable = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
   const Lease* lease = nullptr;        // If set, `grad` is empty, and perhaps `value`.
+  /// Its tensors may change their memory but not their device, which `movable` may not know.
+  Attendant* attendant = nullptr;
 
   [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
 };
@@ -66,7 +69,7 @@ Tensor erase(const Name& name, const Buffer<T>& buffer) {
 
 template <class T>
 Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
-  const auto& [value, grad, options, movable] = parameter;
+  const auto& [value, grad, options, movable, attendant] = parameter;
   Tensor tensor = erase(name, Buffer<T>{value});
   require_dense(name, grad);
   if (value.shape.size() != grad.shape.size()) {
@@ -82,6 +85,7 @@ Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
   tensor.is_trained = true;
   tensor.options = options;
   tensor.movable = movable;
+  tensor.attendant = attendant;
   if (movable != nullptr) tensor.lease = movable->lease.get();
   return tensor;
 }

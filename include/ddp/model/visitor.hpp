@@ -8,6 +8,7 @@
 
 #include "ddp/detail/meta.hpp"
 #include "ddp/error.hpp"
+#include "ddp/model/attendant.hpp"
 #include "ddp/model/buffer.hpp"
 #include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
@@ -22,8 +23,14 @@ struct VisitedParameter {
   Storage<T> value;
   Storage<T> grad;
   ParameterOptions options;
-  ParameterMemory* movable = nullptr;  // Set for a `Parameter`.
+  ParameterMemory* movable = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
+  Attendant* attendant = nullptr;
 };
+
+template <class T>
+inline constexpr bool is_visited_parameter = false;
+template <class T>
+inline constexpr bool is_visited_parameter<VisitedParameter<T>> = true;
 
 template <class Sink>
 class Visitor;
@@ -129,7 +136,7 @@ class Visitor {
   void visit_child(const Name& name, Child& child) const {
     if constexpr (is_parameter<Child>) {
       visit_parameter(name, child, {});
-    } else if constexpr (is_buffer<std::remove_const_t<Child>>) {
+    } else if constexpr (is_buffer<std::remove_const_t<Child>> || is_visited_parameter<Child>) {
       (*sink_)(name, child);
     } else if constexpr (HasVisitor<Child, Sink>) {
       below(name).walk(child);

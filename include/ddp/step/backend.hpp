@@ -5,6 +5,7 @@
 #include <span>
 
 #include "ddp/detail/data_type.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fixed_point.hpp"
@@ -12,6 +13,7 @@
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/timeline.hpp"
 
 namespace ddp::detail {
@@ -59,9 +61,13 @@ class Backend {
   virtual void await(Ticket ticket) = 0;
   virtual void await_all() = 0;
   virtual void abandon() = 0;
+  [[nodiscard]] virtual Stream compute_stream() const = 0;
+  virtual void compute_on(CUstream_st* stream, FunctionRef<void()> task) = 0;
   /// Waits as `finish` does, and then seals the device.
   virtual void seal() = 0;
   virtual Decision finish() = 0;
+  /// Waits as `finish` does, but a seal stays.
+  virtual Decision await_decision() = 0;
 
   virtual void zero(const Segments& segments, DataType type) = 0;
   /// `Store::add` needs a wide `to`.
@@ -72,7 +78,8 @@ class Backend {
   virtual void measure_exactly(const Segments& segments, Ledger* ledger) = 0;
   virtual void close(Ledger* ledger, double* sum) = 0;
   virtual void decide(const double* sum, double count, double max_norm,
-                      std::span<const double> coefficients) = 0;
+                      const CoefficientTable& coefficients) = 0;
+  /// `value` names the kind of tensor. The targets of a `MeanGradientRule` have its wide type.
   virtual void update(const UpdateJob& job, DataType value) = 0;
 
   /// Starts one exchange, and awaits it.

@@ -14,7 +14,7 @@ namespace ddp {
 /// backward pass can live in a source file of its own.
 class Backward {
  public:
-  using Listener = detail::FunctionRef<void(const detail::Named& gradient)>;
+  using Listener = detail::FunctionRef<void(const detail::Named& gradient, bool is_used)>;
 
   /// A pass that no trainer listens to, for running a backward pass alone, as a gradient check
   /// does.
@@ -34,8 +34,15 @@ class Backward {
   /// for a tied tensor.
   template <class... Gradients>
   void ready(Gradients&&... gradients) {
-    const std::lock_guard lock{mutex_};
-    (detail::for_each_named(gradients, listener_), ...);
+    announce(/*are_used=*/true, gradients...);
+  }
+
+  /// As `ready`, for gradients that this closure does not touch at all. A parameter that every
+  /// closure of a step says this of, on every rank, stays as it is, and so does its optimizer state.
+  /// A tied tensor must be named once for each of its visits.
+  template <class... Gradients>
+  void unused(Gradients&&... gradients) {
+    announce(/*are_used=*/false, gradients...);
   }
 
   /// Under `Zero3`, gathers the values of these `Parameter`s and sub-models, which then exist while
@@ -53,7 +60,13 @@ class Backward {
   [[nodiscard]] float loss_scale() const { return loss_scale_; }
 
  private:
-  static constexpr auto ignore = [](const detail::Named& /*gradient*/) {};
+  static constexpr auto ignore = [](const detail::Named& /*gradient*/, bool /*is_used*/) {};
+
+  void announce(bool are_used, auto&... gradients) {
+    [[maybe_unused]] const auto tell = [&](const detail::Named& gradient) { listener_(gradient, are_used); };
+    const std::lock_guard lock{mutex_};
+    (detail::for_each_named(gradients, tell), ...);
+  }
 
   Listener listener_ = ignore;
   detail::ValueLender* lender_ = nullptr;

@@ -52,6 +52,14 @@ inline void require_types(std::span<const Descriptor> tensors, std::span<const F
   }
 }
 
+/// A framework reads its tensors without asking, so their values must always exist.
+inline void require_no_attendant(std::span<const Descriptor> tensors) {
+  for (const Descriptor& tensor : tensors) {
+    if (tensor.attendant == nullptr) continue;
+    throw_error("'", tensor.name, "' belongs to libtorch, which cannot work with the values that ddp::Zero3 has sharded; use ddp::Zero2");
+  }
+}
+
 inline void require_parameters(std::span<const Descriptor> tensors) {
   for (const Descriptor& tensor : tensors) {
     if (!tensor.is_trained || tensor.movable != nullptr) continue;

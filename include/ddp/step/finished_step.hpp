@@ -66,6 +66,8 @@ struct FinishedStep {  // NOLINT(cppcoreguidelines-pro-type-member-init): only a
   /// Reads this rank's copy of every parameter. Under `Zero3` there are no copies, and it gives
   /// none.
   detail::FunctionRef<std::vector<TensorChecksum>()> checksums;
+  /// Collective. Runs a function while the values exist, as the trainer's `with_values` does.
+  detail::FunctionRef<void(detail::FunctionRef<void()>)> with_values;
 
   /// These are this rank's, and are empty unless one of its observers has asked for them.
   std::optional<FirstGradient> first_gradient{};

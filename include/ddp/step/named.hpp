@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <span>
 #include <type_traits>
@@ -30,8 +31,9 @@ concept RangeOfParts =
 template <class T>
 void for_each_named(T& argument, FunctionRef<void(const Named&)> action) {
   if constexpr (is_parameter<std::remove_const_t<T>>) {
-    const ParameterMemory& memory = ParameterAccess::memory(argument);
-    action({memory.grad.as<std::byte>(), memory.lease.get()});
+    for_each_named(ParameterAccess::memory(argument), action);
+  } else if constexpr (std::same_as<std::remove_const_t<T>, ParameterMemory>) {
+    action({argument.grad.template as<std::byte>(), argument.lease.get()});
   } else if constexpr (HasVisitor<std::remove_const_t<T>, ErasingSink>) {
     auto& model =
         const_cast<std::remove_const_t<T>&>(argument);  // NOLINT(*-const-cast): only read.

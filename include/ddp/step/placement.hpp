@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,7 +14,6 @@
 #include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
-#include "ddp/model/parameter.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/step/formats.hpp"
 #include "ddp/step/gradients.hpp"
@@ -35,7 +33,6 @@ class Placement {
   struct Slot {
     std::size_t tensor;  // In the layout.
     std::size_t bucket;
-    std::size_t group;
     std::int64_t offset;  // In the bucket.
     std::int64_t size;
   };
@@ -78,8 +75,6 @@ class Placement {
     return start < stop ? Owned{start - slot.offset, stop - start} : Owned{};
   }
 
-  /// The distinct options among the parameters.
-  [[nodiscard]] std::span<const ParameterOptions> groups() const { return groups_; }
   /// One line for each slot, with all that must be alike on every rank.
   [[nodiscard]] std::string describe(std::span<const Descriptor> tensors) const {
     std::string text;
@@ -111,10 +106,7 @@ class Placement {
   }
 
   void add_slot(std::size_t index, const Descriptor& tensor, Bucket& bucket) {
-    const auto [group, is_new] = known_groups_.try_emplace(
-        {tensor.options.weight_decay, tensor.options.lr_scale}, groups_.size());
-    if (is_new) groups_.push_back(tensor.options);
-    slots_[index] = {index, bucket.index, group->second, bucket.size, tensor.shape.size()};
+    slots_[index] = {index, bucket.index, bucket.size, tensor.shape.size()};
     bucket.slots.push_back(slots_[index]);
     bucket.names.emplace_back(tensor.name);
     bucket.size += round_up(tensor.shape.size(), granule);
@@ -123,8 +115,6 @@ class Placement {
   std::span<const Format> formats_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
-  std::vector<ParameterOptions> groups_;
-  std::map<std::pair<bool, double>, std::size_t> known_groups_;
 };
 
 using Slot = Placement::Slot;

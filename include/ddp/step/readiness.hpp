@@ -42,18 +42,23 @@ class Readiness {
     next_bucket_ = 0;
   }
 
-  /// `found` is the tensor, if the caller knows it from a gradient that has no fixed place.
-  /// Returns the tensor that is now ready, if any.
-  std::optional<std::size_t> announce(const Named& gradient, std::optional<std::size_t> found) {
+  /// The tensor that `gradient` stands for, unless that is empty. `found` is the tensor, if the
+  /// caller knows it from a gradient that has no fixed place.
+  [[nodiscard]] std::optional<std::size_t> find(const Named& gradient,
+                                                std::optional<std::size_t> found) const {
     if (gradient.memory.empty() && gradient.lease == nullptr) return std::nullopt;
-    const std::size_t index = identify(gradient, found);
+    return identify(gradient, found);
+  }
+
+  /// Returns whether the tensor is now ready, which a tied one is not.
+  bool announce(std::size_t index) {
     const Descriptor& tensor = layout_->tensors()[index];
-    if (tensor.is_tied()) return std::nullopt;
+    if (tensor.is_tied()) return false;
     if (announced_[index])
-      throw_error("ready() was called twice for '", tensor.name, "' in one closure");
+      throw_error("ready() or unused() was called twice for '", tensor.name, "' in one closure");
     announced_[index] = true;
     --missing_[placement_->slot_of(index).bucket];
-    return index;
+    return true;
   }
 
   /// Call when the closure has returned.

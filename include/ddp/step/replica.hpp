@@ -14,9 +14,12 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/model/attendant.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/lease.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/sharding/concept.hpp"
 #include "ddp/step/backend.hpp"
 #include "ddp/step/backward.hpp"
@@ -25,6 +28,7 @@
 #include "ddp/step/loss.hpp"
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/named.hpp"
+#include "ddp/step/pass.hpp"
 #include "ddp/step/placement.hpp"
 #include "ddp/step/readiness.hpp"
 #include "ddp/step/residence.hpp"
@@ -34,26 +38,17 @@
 #include "ddp/step/state/saved_tensors.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/state/stores.hpp"
+#include "ddp/step/state/tensor_updater.hpp"
 #include "ddp/step/state/updater.hpp"
 #include "ddp/step/step_event.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/timeline.hpp"
+#include "ddp/step/usage.hpp"
 #include "ddp/step/value_guard.hpp"
 #include "ddp/world/star.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
-
-/// One closure, as a replica runs it.
-// NOLINTNEXTLINE(cppcoreguidelines-pro-type-member-init): a closure has no default.
-struct Pass {
-  FunctionRef<Loss(Backward&)> closure;
-  /// Whether it is this rank's last in the step.
-  bool is_last = true;
-  float loss_scale = 1;
-  /// The reduced gradient is to be the true sum times this.
-  double gradient_scale = 1;
-};
 
 /// One rank's training state, and the moves of data that a step makes on it. The trainer says
 /// when; this says how, at one stage of sharding.
@@ -65,18 +60,16 @@ class Replica {
       : first_norm_{*site.backend},
         site_{completed(site)},
         stores_{site_},
-        updater_{
-            site_, rule,
-            [&](const Slot& slot, std::int64_t index) { return stores_.values.at(slot, index); },
-            [&](const Bucket& bucket) { return stores_.gradients.reduced(bucket); }} {}
+        updater_{site_, rule, value_at_, reduced_} {
+    if (rule.sees_whole_tensors) tensor_updater_.emplace(site_, updater_, S::shards_state);
+  }
 
   /// Collective. Moves the layout's `Parameter`s in, and gives all ranks rank 0's values and
   /// buffers.
   void adopt(Layout& layout) {
-    require_reachable(*site_.backend, layout.tensors());
     if constexpr (S::shards_values) stores_.values.take_from_model();
     move_in(layout);
-    broadcast_buffers(*site_.world, *site_.backend, layout.tensors());
+    broadcast_buffers(*site_.world, *site_.backend, layout);
     values_changed();
   }
 
@@ -88,6 +81,7 @@ class Replica {
       luggage.emplace_back(site_, placement, S::shards_state, type_of, piece_of);
     });
     updater_.free();
+    tensor_updater_.reset();
     if constexpr (!S::shards_gradients) stores_.gradients.free();
     if constexpr (!S::shards_values) {
       layout.move_to_host();
@@ -143,12 +137,12 @@ class Replica {
 
   /// Collective. After this rank's last closure, which may not have been known to be the last.
   /// Where every pass communicates, the rank goes along with those that its peers have left.
-  void complete_gradients(bool has_run_last) {
+  void complete_gradients(bool has_run_last, Usage& usage) {
     const auto nothing = [](Backward& /*pass*/) { return Loss{}; };
     if constexpr (S::shards_gradients) {
-      while (does_any_rank_run(false)) run_here({nothing});
+      while (does_any_rank_run(false)) run_here({nothing, &usage});
     } else if (!has_run_last) {
-      run_here({nothing});
+      run_here({nothing, &usage});
     }
     supervisor_of(*site_.world).enter(site_.call("step"));
     timeline().time({StepEvent::Kind::waiting}, [&] {
@@ -158,10 +152,21 @@ class Replica {
   }
 
   /// Collective. One pass over memory for the norm of the reduced gradient, and one for the rest.
-  Decision update(const StepPlan& plan, double gradient_scale) {
+  /// `T` is the type that it computes in, and `groups` is by tensor.
+  template <class T, Optimizer O>
+  Decision update(O& optimizer, const StepPlan& plan, std::span<const std::int32_t> groups,
+                  double gradient_scale) {
+    const CoefficientTable table{plan.coefficients(), groups};
     timeline().time({StepEvent::Kind::update}, [&] {
       updater_.measure(S::shards_state);
-      updater_.update(plan, gradient_scale);
+      if constexpr (TensorOptimizer<O>) {
+        updater_.decide(plan, {table.numbers}, gradient_scale);
+        if (site_.backend->await_decision().update)
+          tensor_updater_->template update<T>(optimizer, table, value_at_, reduced_);
+      } else {
+        updater_.decide(plan, table, gradient_scale);
+        updater_.update();
+      }
     });
     if constexpr (S::shards_state && !S::shards_values)
       timeline().time({StepEvent::Kind::waiting}, [&] { stores_.values.publish(); });
@@ -190,6 +195,15 @@ class Replica {
     stores_.gradients.drop_strays();
   }
 
+  /// The same for all values, at any stage.
+  void with_all_values(FunctionRef<void()> body) {
+    if constexpr (S::shards_values) {
+      with_values([&](auto action) { for_each_own_lease(action); }, body);
+    } else {
+      body();
+    }
+  }
+
   /// Lists every tensor, for `with_values`.
   void for_each_own_lease(FunctionRef<void(const Lease&)> action) const {
     for (const Descriptor& tensor : site_.layout->tensors()) {
@@ -202,10 +216,7 @@ class Replica {
   /// values as after an update.
   void emit_tensors(const Scope& scope, std::span<const std::string_view> state_names) {
     site_.layout->require_unmoved();
-    const auto value_at = [&](const Slot& slot, std::int64_t index) {
-      return stores_.values.at(slot, index);
-    };
-    SavedTensors{site_, updater_, value_at, S::shards_state}.emit(scope, state_names);
+    SavedTensors{site_, updater_, value_at_, S::shards_state}.emit(scope, state_names);
     if (!scope.is_filling()) return;
     stores_.values.publish();
     await_device();
@@ -222,10 +233,21 @@ class Replica {
     stores_.values.add_to(report);
     stores_.gradients.add_to(report);
     updater_.add_to(report);
+    if (tensor_updater_) tensor_updater_->add_to(report);
     return report;
   }
 
  private:
+  struct ValueAt {
+    Stores<S>* stores;
+    void* operator()(const Slot& slot, std::int64_t index) const { return stores->values.at(slot, index); }
+  };
+
+  struct Reduced {
+    Stores<S>* stores;
+    Array operator()(const Bucket& bucket) const { return stores->gradients.reduced(bucket); }
+  };
+
   Site completed(Site site) {
     site.first_norm = &first_norm_;
     if (site.placement->formats().front().is_fixed_point())
@@ -241,6 +263,7 @@ class Replica {
         if (site_.is_parameter(slot)) layout.rehome(slot.tensor, memory_for(bucket, slot));
       }
     }
+    for (Attendant* attendant : layout.attendants()) attendant->follow_memory();
     readiness_ = {layout, *site_.placement};
   }
 
@@ -257,11 +280,8 @@ class Replica {
         },
         [&](const Slot& slot) { return updater_.masters_of(slot.tensor); });
     if constexpr (S::shards_state) {
-      const auto value_at = [&](const Slot& slot, std::int64_t index) {
-        return stores_.values.at(slot, index);
-      };
       use([](const Format& format) { return format.value; },
-          [&](const Slot& slot) { return updater_.values_of(slot, value_at); });
+          [&](const Slot& slot) { return updater_.values_of(slot, value_at_); });
     }
   }
 
@@ -293,15 +313,18 @@ class Replica {
   /// The model's storage is looked at before each time that it is touched.
   Loss run_here(const Pass& pass) {
     const bool sends = pass.is_last || S::shards_gradients;
-    const auto on_ready = [&](const Named& gradient) {
-      if (const auto tensor = readiness_.announce(gradient, locate(gradient)))
-        timeline().note_ready(*tensor);
+    const auto on_ready = [&](const Named& gradient, bool is_used) {
+      if (const auto tensor = readiness_.find(gradient, locate(gradient))) {
+        if (readiness_.announce(*tensor)) timeline().note_ready(*tensor);
+        if (!is_used) pass.usage->mention(*tensor);
+      }
       if (sends) send_complete_buckets();
     };
     site_.layout->require_unmoved();
     Backward backward{on_ready, begin_pass(), pass.loss_scale};
     Loss loss;
-    timeline().time({StepEvent::Kind::compute}, [&] { loss = pass.closure(backward); });
+    timeline().time({StepEvent::Kind::compute}, [&] { loss = pass.call(backward, site_.layout->attendants(), *site_.backend); });
+    pass.usage->end_closure(loss);
     site_.layout->require_unmoved();
     if constexpr (S::shards_gradients && !S::shards_values) {
       // Sending may wait for a peer that is in a call of the world, which must then be noticed.
@@ -358,7 +381,10 @@ class Replica {
   FirstNorm first_norm_;
   Site site_;
   Stores<S> stores_;
+  ValueAt value_at_{&stores_};
+  Reduced reduced_{&stores_};
   Updater updater_;
+  std::optional<TensorUpdater> tensor_updater_;
   Readiness readiness_;
 };
 

@@ -7,6 +7,7 @@
 #include "ddp/device/memory_space.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
+#include "ddp/model/tensor.hpp"
 #include "ddp/step/backend.hpp"
 #include "ddp/world/world.hpp"
 
@@ -18,7 +19,7 @@ inline void require_reachable(const Backend& device, std::span<const Descriptor>
   const int own = device.space().gpu();
   for (const Descriptor& tensor : tensors) {
     for (const std::span<const std::byte> part : {tensor.value, tensor.grad}) {
-      if (part.empty() || tensor.movable != nullptr) continue;
+      if (part.empty() || (tensor.movable != nullptr && tensor.attendant == nullptr)) continue;
       const int holder = device.gpu_of(part.data(), tensor.is_device_span);
       if (holder == own || (holder == MemorySpace::host && !tensor.is_trained)) continue;
       if (own == MemorySpace::host) {
@@ -37,15 +38,17 @@ inline void require_reachable(const Backend& device, std::span<const Descriptor>
 }
 
 /// Collective. All ranks take rank 0's. A buffer that is not on the device goes through the world.
-inline void broadcast_buffers(World& world, Backend& backend, std::span<const Descriptor> tensors) {
-  for (const Descriptor& tensor : tensors) {
-    if (tensor.is_trained || tensor.value.empty()) continue;
-    if (backend.gpu_of(tensor.value.data(), tensor.is_device_span) == backend.space().gpu()) {
-      backend.start({Exchange::Kind::broadcast, tensor.value});
+inline void broadcast_buffers(World& world, Backend& backend, const Layout& layout) {
+  layout.for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+    if (now.value.size() != known.value.size())
+      throw_error("the buffer '", known.name, "' has changed its size since the trainer was built");
+    if (now.value.empty()) return;
+    if (backend.gpu_of(now.value.data(), now.is_device_span) == backend.space().gpu()) {
+      backend.start({Exchange::Kind::broadcast, now.value});
     } else {
-      copy_bytes(world.broadcast(tensor.value), tensor.value.data());
+      copy_bytes(world.broadcast(now.value), now.value.data());
     }
-  }
+  });
   backend.await_all();
 }
 

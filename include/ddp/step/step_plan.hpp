@@ -11,13 +11,15 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/parameter.hpp"
 #include "ddp/policy/clipping/concept.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/optimizer/hyperparameter.hpp"
 #include "ddp/policy/schedule/concept.hpp"
 #include "ddp/step/loss.hpp"
+#include "ddp/step/step_report.hpp"
+#include "ddp/step/usage.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/star.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -26,14 +28,14 @@
 namespace ddp::detail {
 
 /// The numbers of one update that the host knows: the loss, the count, the rate, the limit on the
-/// norm and the optimizer's coefficients. They are one array, so that the ranks agree on all of
-/// them in one message.
+/// norm, the optimizer's coefficients and the unused tensors. They are one array, so that the ranks
+/// agree on all of them in one message.
 class StepPlan {
  public:
   /// This rank's proposal for the update that follows `steps` others. Throws on a bad setting.
   template <Optimizer O, SchedulePolicy S, Clipping C>
   void propose(std::int64_t steps, const O& optimizer, const S& schedule, const C& clipping,
-               std::span<const ParameterOptions> groups) {
+               const Usage& usage) {
     const double factor = schedule.factor(steps);
     const double limit = clipping.max_norm();
     require_non_negative("the optimizer's lr", optimizer.lr);
@@ -43,14 +45,17 @@ class StepPlan {
     numbers_.assign(first_coefficient, 0);
     numbers_[rate] = optimizer.lr * factor;
     numbers_[norm_limit] = limit;
-    for (const ParameterOptions& group : groups) {
-      const UpdateContext context{steps + 1, lr() * group.lr_scale, group.weight_decay};
+    for (const auto& [options, missed] : usage.groups()) {
+      const UpdateContext context{steps + 1 - missed, lr() * options.lr_scale,
+                                  options.weight_decay};
       for (const double coefficient : optimizer.coefficients(context)) {
         if (!is_finite(coefficient))
           throw_error("the optimizer gave the coefficient ", coefficient);
         numbers_.push_back(coefficient);
       }
     }
+    first_unused_ = numbers_.size();
+    for (const std::size_t tensor : usage.unused()) numbers_.push_back(static_cast<double>(tensor));
   }
 
   /// Collective. Sums the ranks' losses, and adopts rank 0's settings: `pow` and `cos` differ in
@@ -62,7 +67,11 @@ class StepPlan {
     const auto agreed = star_of(world).combine(
         call, std::as_bytes(std::span{numbers_}),
         [&](Bytes& total, int rank, auto part) { fold(total, rank, part, supervisor_of(world)); });
+    numbers_.resize(agreed.size() / sizeof(double));
     copy_bytes(agreed, numbers_.data());
+    unused_.clear();
+    for (const double tensor : std::span{numbers_}.subspan(first_unused_))
+      unused_.push_back(static_cast<std::size_t>(tensor));
   }
 
   [[nodiscard]] Loss total() const { return {numbers_[loss_sum], numbers_[loss_count]}; }
@@ -70,15 +79,29 @@ class StepPlan {
   [[nodiscard]] double max_norm() const { return numbers_[norm_limit]; }
   /// Those of each group in turn.
   [[nodiscard]] std::span<const double> coefficients() const {
-    return std::span{numbers_}.subspan(first_coefficient);
+    return std::span{numbers_}.first(first_unused_).subspan(first_coefficient);
+  }
+  /// The tensors that no rank has used.
+  [[nodiscard]] std::span<const std::size_t> unused() const { return unused_; }
+
+  [[nodiscard]] StepReport report(const Decision& decision, float loss_scale) const {
+    const auto [sum, count] = total();
+    return {.loss = count > 0 ? sum / count : 0,
+            .count = count,
+            .grad_norm = decision.grad_norm,
+            .lr = lr(),
+            .loss_scale = loss_scale,
+            .updated = decision.update};
   }
 
  private:
   enum Index : std::uint8_t { loss_sum, loss_count, rate, norm_limit, first_coefficient };
 
-  static void fold(Bytes& total, int rank, std::span<const std::byte> part,
-                   Supervisor& supervisor) {
-    for (std::size_t i = 0; i < total.size() / sizeof(double); ++i) {
+  void fold(Bytes& total, int rank, std::span<const std::byte> part, Supervisor& supervisor) const {
+    if (part.size() < first_unused_ * sizeof(double))
+      throw_error(supervisor.topology().describe(rank), " sent too few coefficients");
+    keep_common_unused(total, part);
+    for (std::size_t i = 0; i < first_unused_; ++i) {
       const auto ours = read_as<double>(total, i);
       const auto theirs = read_as<double>(part, i);
       if (i < rate) {
@@ -89,6 +112,19 @@ class StepPlan {
                                supervisor.topology().describe(rank)));
       }
     }
+  }
+
+  /// Both lists rise.
+  void keep_common_unused(Bytes& total, std::span<const std::byte> part) const {
+    const std::size_t end = part.size() / sizeof(double);
+    std::size_t kept = first_unused_;
+    for (std::size_t i = kept, j = kept; i < total.size() / sizeof(double); ++i) {
+      const auto tensor = read_as<double>(total, i);
+      while (j < end && read_as<double>(part, j) < tensor) ++j;
+      if (j < end && read_as<double>(part, j) == tensor)
+        copy_bytes(bytes_of(tensor), &total[sizeof(double) * kept++]);
+    }
+    total.resize(kept * sizeof(double));
   }
 
   static bool nearly_equal(double a, double b) {
@@ -103,6 +139,8 @@ class StepPlan {
   }
 
   std::vector<double> numbers_;
+  std::size_t first_unused_ = 0;
+  std::vector<std::size_t> unused_;
 };
 
 }  // namespace ddp::detail

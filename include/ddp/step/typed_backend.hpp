@@ -21,9 +21,11 @@
 #include "ddp/half.hpp"
 #include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/backend.hpp"
 #include "ddp/step/step_event.hpp"
+#include "ddp/step/step_report.hpp"
 #include "ddp/step/timeline.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -37,6 +39,7 @@ class TypedBackend final : public Backend {
  public:
   TypedBackend(Supervisor& supervisor, C& communicator, Stream compute)
       : supervisor_{&supervisor},
+        compute_{compute},
         may_overlap_{Channel<C>::may_overlap(communicator)},
         device_{DeviceContext{&supervisor, compute.handle, may_overlap_}},
         channel_{communicator, device_} {}
@@ -72,6 +75,12 @@ class TypedBackend final : public Backend {
     device_.abandon_communication();
   }
 
+  [[nodiscard]] Stream compute_stream() const override { return compute_; }
+
+  void compute_on(CUstream_st* stream, FunctionRef<void()> task) override {
+    device_.compute_on(stream, task);
+  }
+
   void seal() override {
     finish();
     device_.seal();
@@ -81,6 +90,14 @@ class TypedBackend final : public Backend {
   Decision finish() override {
     const Decision decision = device_.finish();
     if (!std::exchange(is_sealed_, false)) channel_.throw_if_failed();
+    return decision;
+  }
+
+  Decision await_decision() override {
+    const bool was_sealed = is_sealed_;
+    const Decision decision = finish();
+    if (was_sealed) device_.seal();
+    is_sealed_ = was_sealed;
     return decision;
   }
 
@@ -119,15 +136,20 @@ class TypedBackend final : public Backend {
   }
 
   void decide(const double* sum, double count, double max_norm,
-              std::span<const double> coefficients) override {
+              const CoefficientTable& coefficients) override {
     device_.decide(sum, {count, max_norm, std::numeric_limits<Long>::max()});
     device_.template set_coefficients<Long>(coefficients);
   }
 
   void update(const UpdateJob& job, DataType value) override {
-    is<Value>(value) ? device_.template update<Rule, Value, Wire>(job)
+    using Target = std::conditional_t<std::same_as<Rule, MeanGradientRule>, Long, Value>;
+    is<Value>(value) ? device_.template update<Rule, Target, Wire>(job)
                      : device_.template update<Rule, Long, MixedWire>(job);
   }
+
+  /// These are for the communicator to know.
+  void begin_step(float loss_scale) { loss_scale_ = loss_scale; }
+  void end_step(const StepReport& report) { channel_.after_step(report); }
 
   /// Collective, between steps. For timing the link.
   void all_reduce_now(std::span<float> data) {
@@ -193,7 +215,7 @@ class TypedBackend final : public Backend {
   template <class T>
   void reduce(const Exchange& exchange) {
     channel_.template reduce<IsSharded>(
-        GradientBucket<T>{exchange.bucket, view_as<T>(exchange.data), {}, layout_});
+        GradientBucket<T>{exchange.bucket, view_as<T>(exchange.data), {}, layout_, loss_scale_});
   }
 
   void communicate(const Exchange& exchange) {
@@ -216,11 +238,13 @@ class TypedBackend final : public Backend {
   }
 
   Supervisor* supervisor_;
+  Stream compute_;
   bool may_overlap_;
   std::deque<Task> tasks_;
   std::size_t started_ = 0;
   bool is_sealed_ = false;
   int layout_ = 0;
+  float loss_scale_ = 1;
   typename C::Device device_;
   Channel<C> channel_;
   Timeline timeline_{device_.stamps()};

@@ -18,7 +18,7 @@
 
 namespace ddp::detail {
 
-/// Moves an entry's piece between its memory, on any device and in either order, and runs of
+/// Moves an entry's piece between its memory, on any device and in any order, and runs of
 /// row-major bytes on the host, which is what a file holds.
 class RunMover {
  public:
@@ -47,9 +47,10 @@ class RunMover {
     const std::int64_t width = entry.type.bytes;
     const std::int64_t bytes = entry.piece.size * width;
     if (bytes == 0) return;
-    if (entry.order == Order::column_major) {
+    if (entry.order != Order::row_major) {
       return on_host(entry.piece, 0, bytes, direction, [&](std::span<std::byte> host) {
-        move_columns(entry, host.data(), direction, run);
+        entry.order == Order::column_major ? move_columns(entry, host.data(), direction, run)
+                                           : move_channels(entry, host.data(), direction, run);
       });
     }
     // Each copy to or from a GPU waits for it, so those are larger.
@@ -75,6 +76,22 @@ class RunMover {
     if (direction == Direction::out) MemorySpace{}.copy(own, copy.data(), piece.space);
     use(copy);
     if (direction == Direction::in) piece.space.copy(copy, own.data(), MemorySpace{});
+  }
+
+  /// For each first index, the elements are a column-major matrix with a row for each channel.
+  void move_channels(const Entry& entry, std::byte* data, Direction direction, Run run) {
+    const std::int64_t width = entry.type.bytes;
+    const std::int64_t each = entry.shape.size() / entry.shape[0];
+    const std::int64_t stop = entry.piece.start + entry.piece.size;
+    Entry matrix{.type = entry.type, .shape = {entry.shape[1], each / entry.shape[1]}};
+    for (std::int64_t at = entry.piece.start; at < stop; at += matrix.piece.size) {
+      const std::int64_t first = at - at % each;
+      matrix.piece = {.start = at - first, .size = std::min(stop, first + each) - at};
+      move_columns(matrix, data + (at - entry.piece.start) * width, direction,
+                   [&](std::int64_t offset, std::span<std::byte> bytes) {
+                     run(first * width + offset, bytes);
+                   });
+    }
   }
 
   /// A piece may start and end within a column. The rows at which it does part the matrix into

@@ -175,7 +175,7 @@ class Scope {
       throw_error(Quoted{below(part).name_},
                   " has no values: ddp::Zero3 has sharded them, or its storage is null");
     }
-    if (tensor.movable != nullptr) return tensor.movable->space;
+    if (tensor.movable != nullptr && tensor.attendant == nullptr) return tensor.movable->space;
     const int gpu = tensor.value.empty()
                         ? MemorySpace::host
                         : walk_->gpu_of(tensor.value.data(), tensor.is_device_span);

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <exception>
 #include <memory>
-#include <span>
 
 #include "ddp/device/context.hpp"
 #include "ddp/device/cpu/fixed_point.hpp"
@@ -56,6 +55,8 @@ class Cpu {
 
   void abandon_communication() { worker_->drain(); }
 
+  static void compute_on(CUstream_st* /*stream*/, detail::Worker::Task task) { task(); }
+
   template <class T>
   static void zero(const detail::Segments& segments) {
     detail::zero_targets(segments, sizeof(T));
@@ -91,7 +92,7 @@ class Cpu {
   }
 
   template <class T>
-  void set_coefficients(std::span<const double> coefficients) {
+  void set_coefficients(const detail::CoefficientTable& coefficients) {
     coefficients_ = coefficients;
   }
 
@@ -107,7 +108,7 @@ class Cpu {
  private:
   std::unique_ptr<detail::Worker> worker_;
   std::unique_ptr<detail::Stamps> stamps_ = std::make_unique<detail::HostStamps>();
-  std::span<const double> coefficients_;
+  detail::CoefficientTable coefficients_;
   detail::Decision decision_;
 };
 

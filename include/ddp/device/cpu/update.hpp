@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
+#include <cstdint>
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/prefetch.hpp"
@@ -18,8 +18,7 @@ struct UpdateKernel {
   using T = Wide<Value>;
 
   UpdateJob job;
-  /// Those of each group in turn.
-  std::span<const double> coefficients;
+  CoefficientTable table;
   double grad_factor = 0;
 
   template <class Isa>
@@ -70,16 +69,18 @@ struct UpdateKernel {
 
   template <class Number>
   DDP_INLINE void update(const Segment& segment) const {
+    const std::int32_t group = table.groups[static_cast<std::size_t>(segment.tensor)];
+    if (group == CoefficientTable::untouched) return;
     Loop<Number> loop{static_cast<Value*>(segment.target),
                       static_cast<const Grad*>(segment.source),
                       job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
                       static_cast<std::size_t>(job.state_pitch),
                       grad_factor,
                       {}};
-    const std::size_t first = static_cast<std::size_t>(segment.group) * Rule::coefficients;
+    const std::size_t first = static_cast<std::size_t>(group) * Rule::coefficients;
     DDP_UNROLL
     for (std::size_t k = 0; k != Rule::coefficients; ++k)
-      loop.coefficients[k] = coefficients[first + k];
+      loop.coefficients[k] = table.numbers[first + k];
 
     const auto size = static_cast<std::size_t>(segment.size);
     std::size_t at = 0;

@@ -2,12 +2,14 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
 #include <utility>
 
 #include <cuda_runtime_api.h>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/cuda/gpu_stamps.hpp"
@@ -46,8 +48,10 @@ class Cuda {
     const auto tiles =
         static_cast<std::size_t>(detail::divide_up(workload.offsets, detail::norm_tile));
     tiles_ = space_.allocate(tiles * sizeof(double));
-    coefficients_ = space_.allocate(workload.coefficients * sizeof(double));
-    staged_coefficients_ = detail::allocate_pinned(workload.coefficients * sizeof(double));
+    numbers_offset_ = detail::round_up(workload.tensors * sizeof(std::int32_t), Memory::alignment);
+    const std::size_t table_bytes = numbers_offset_ + workload.coefficients * sizeof(double);
+    table_ = space_.allocate(table_bytes);
+    staged_table_ = detail::allocate_pinned(table_bytes);
   }
 
   [[nodiscard]] detail::MemorySpace space() const { return space_; }
@@ -62,6 +66,9 @@ class Cuda {
   void await_task(std::size_t number) { lanes_.await_task(number); }
   void await_communication() { lanes_.await_communication(); }
   void abandon_communication() { lanes_.abandon_communication(); }
+  void compute_on(cudaStream_t stream, detail::Worker::Task task) {
+    lanes_.compute_on(stream, task);
+  }
 
   template <class T>
   void zero(const detail::Segments& segments) {
@@ -105,13 +112,14 @@ class Cuda {
 
   /// The last step's copy has left the pinned memory, since the host has waited since.
   template <class T>
-  void set_coefficients(std::span<const double> coefficients) {
+  void set_coefficients(const detail::CoefficientTable& table) {
     const detail::IeeeMode mode;
-    T* staged = staged_coefficients_.as<T>().data();
-    for (std::size_t i = 0; i < coefficients.size(); ++i)
-      staged[i] = static_cast<T>(coefficients[i]);
-    T* on_device = coefficients_.as<T>().data();
-    detail::check_cuda(cudaMemcpyAsync(on_device, staged, coefficients.size() * sizeof(T),
+    const std::span<std::byte> staged =
+        staged_table_.as<std::byte>().first(numbers_offset_ + table.numbers.size() * sizeof(T));
+    detail::copy_bytes(std::as_bytes(table.groups), staged.data());
+    const std::span<T> numbers = detail::view_as<T>(staged.subspan(numbers_offset_));
+    for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = static_cast<T>(table.numbers[i]);
+    detail::check_cuda(cudaMemcpyAsync(table_.as<std::byte>().data(), staged.data(), staged.size(),
                                        cudaMemcpyHostToDevice, lanes_.compute()),
                        "copy the optimizer's coefficients");
   }
@@ -119,8 +127,9 @@ class Cuda {
   template <class Rule, class Value, class Grad>
   void update(const detail::UpdateJob& job) {
     const detail::NvtxRange range{"ddp::update"};
-    detail::launch_update<Rule, Value, Grad>(
-        {job, coefficients_.as<std::byte>().data(), decision()}, lanes_.compute());
+    detail::launch_update<Rule, Value, Grad>({job, table_.as<std::byte>().data() + numbers_offset_,
+                                              table_.as<std::int32_t>().data(), decision()},
+                                             lanes_.compute());
   }
 
   void seal() { is_sealed_ = true; }
@@ -147,8 +156,9 @@ class Cuda {
   Memory mail_ = detail::allocate_pinned(sizeof(detail::StepMail));
   Memory decision_ = space_.allocate(sizeof(detail::Decision));
   Memory tiles_;
-  Memory coefficients_;
-  Memory staged_coefficients_;
+  Memory table_;  // The groups, and then the numbers, so that one copy brings both.
+  Memory staged_table_;
+  std::size_t numbers_offset_ = 0;
   detail::Lanes lanes_;
   detail::GpuStamps stamps_{lanes_};
   detail::Verdict::Subscription failure_;

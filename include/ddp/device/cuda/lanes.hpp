@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <deque>
 #include <exception>
+#include <mutex>
 #include <utility>
 
 #include <cuda_runtime_api.h>
@@ -70,6 +71,13 @@ class Lanes {
     }
   }
 
+  /// Any thread may call it.
+  void compute_on(cudaStream_t other, Worker::Task task) {
+    order(compute(), other);
+    task();
+    order(other, compute());
+  }
+
   /// The host's wait. It has two parts, so that a rank whose own GPU is stuck falls behind in the
   /// world's order of calls, and is the one that the error names.
   void finish() {
@@ -120,6 +128,13 @@ class Lanes {
                              supervisor_->busy_timeout().count(), " s"));
   }
 
+  void order(cudaStream_t first, cudaStream_t then) {
+    if (first == then) return;
+    const std::lock_guard lock{ordering_};
+    handed_over_.record(first);
+    handed_over_.precede(then);
+  }
+
   void join(const GpuEvent& communicated) {
     if (!std::exchange(is_joined_, true)) own_work_done_.record(compute());
     communicated.precede(compute());
@@ -132,6 +147,8 @@ class Lanes {
   GpuEvent own_work_done_;
   GpuEvent communicated_;
   GpuEvent all_done_;
+  std::mutex ordering_;
+  GpuEvent handed_over_;
   bool is_joined_ = false;  // Whether compute has waited for communication since the last `finish`.
   std::deque<Errand> errands_;
   std::size_t pending_ = 0;

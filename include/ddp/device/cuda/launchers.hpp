@@ -2,6 +2,8 @@
 /// addresses are the device's, unless they are said to be pinned.
 #pragma once
 
+#include <cstdint>
+
 #include <cuda_runtime_api.h>
 
 #include "ddp/device/decision.hpp"
@@ -53,8 +55,9 @@ void launch_decide(const DecideArguments& arguments, cudaStream_t stream);
 
 struct UpdateArguments {
   UpdateJob job;
-  /// In the type that the update computes in.
+  /// A `CoefficientTable`, whose numbers are in the type that the update computes in.
   const void* coefficients = nullptr;
+  const std::int32_t* groups = nullptr;
   const Decision* decision = nullptr;
 };
 

@@ -9,6 +9,7 @@
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/shard.hpp"
 #include "ddp/policy/stream/stream.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 
@@ -62,6 +63,12 @@ class Channel {
     }
   }
 
+  template <class T>
+    requires HasReduceScatter<C, T>
+  void reduce_scatter(std::span<T> data) {
+    on_lane([&](auto... stream) { communicator_->reduce_scatter(data, stream...); });
+  }
+
   /// With `OwnShardOnly`, the rest of the bucket may become anything.
   template <bool OwnShardOnly, class T>
   void reduce(GradientBucket<T> bucket) {
@@ -73,7 +80,7 @@ class Channel {
                     "ddp: this communicator's reduce_bucket must take a `const "
                     "ddp::GradientBucket<T>&`, where T is the type of the gradients.");
     } else if constexpr (OwnShardOnly && HasReduceScatter<C, T>) {
-      on_lane([&](auto... stream) { communicator_->reduce_scatter(bucket.gradients, stream...); });
+      reduce_scatter(bucket.gradients);
     } else {
       all_reduce(bucket.gradients);
     }
@@ -89,6 +96,16 @@ class Channel {
 
   void broadcast(std::span<std::byte> data, int root) {
     on_lane([&](auto... stream) { communicator_->broadcast(data, root, stream...); });
+  }
+
+  void after_step(const StepReport& report) {
+    if constexpr (requires { communicator_->after_step(report); }) {
+      communicator_->after_step(report);
+    } else {
+      static_assert(
+          !requires { &C::after_step; },
+          "ddp: a communicator's after_step must take a `const ddp::StepReport&`.");
+    }
   }
 
   void throw_if_failed() {

@@ -20,6 +20,8 @@ struct GradientBucket {
   Stream stream{};
   /// From 0. A bucket policy that learns may move on to the next.
   int layout = 0;
+  /// The step's, which the gradients carry as a factor.
+  float loss_scale = 1;
 };
 
 namespace detail {
@@ -51,6 +53,7 @@ concept HasBroadcast = (IsStreamed<P> && requires(P& policy, std::span<std::byte
 ///
 /// - `Memory allocate(std::size_t bytes)`, for zeroed memory that it can reduce in place;
 /// - `void reduce_bucket(const GradientBucket<T>&)`, to treat gradients apart from exact data;
+/// - `void after_step(const StepReport&)`, to hear whether those gradients were applied;
 /// - `reduce_scatter` and `all_gather`, as the shipped ones have, which halve sharding's traffic;
 /// - `bool may_overlap() const`, on the host: false keeps all calls on the trainer's own thread;
 /// - `void throw_if_failed()`, if enqueued work can fail later, and `void abort()` to stop it.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string_view>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "ddp/detail/annotations.hpp"
@@ -13,13 +14,14 @@
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/cpu/simd/portable.hpp"
 #include "ddp/device/rule.hpp"
+#include "ddp/policy/optimizer/whole_tensor.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
 
 /// What an optimizer is told of the coming update, for one group of parameters.
 struct UpdateContext {
-  /// The number of this update, from 1.
+  /// The number of this update, from 1. Those in which the parameters were unused do not count.
   std::int64_t step = 1;
   /// The optimizer's `lr`, times the schedule's factor and the parameters' `lr_scale`.
   double lr = 0;
@@ -57,13 +59,55 @@ concept HasRule = requires(typename RuleOf<P>::template ElementOf<Pack<float, Po
   P::update(element);
 };
 
+template <class P, class T>
+using WholeTensorOf = WholeTensor<T, RuleOf<P>::states, RuleOf<P>::coefficients>;
+
+template <class P, class T>
+concept UpdatesTensorsOf =
+    requires(P& optimizer, WholeTensorOf<P, T>& tensor) { optimizer.update_tensor(tensor); };
+
+template <class P>
+concept HasOptimizerBasics =
+    HasRole<P, role::Optimizer> && HasRate<P> && HasStateNames<P> && HasCoefficients<P>;
+
 }  // namespace detail
 
 /// An element-wise rule. Once a step, on the host, `coefficients` turns the hyperparameters into a
-/// few numbers; then the library applies `update` to every `Element`.
+/// few numbers; then the library applies `update` to every `Element`, on any device.
 template <class P>
-concept Optimizer = detail::HasRole<P, role::Optimizer> && detail::HasRate<P> &&
-                    detail::HasStateNames<P> && detail::HasCoefficients<P> && detail::HasRule<P>;
+concept ElementwiseOptimizer = detail::HasOptimizerBasics<P> && detail::HasRule<P>;
+
+/// For an update in which the elements depend on each other. It has `coefficients` too, and then
+/// `update_tensor` is given each `WholeTensor` in the memory of its `Device`. Equal inputs must
+/// give equal bits, on every rank.
+template <class P>
+concept TensorOptimizer = detail::HasOptimizerBasics<P> && !detail::HasRule<P> &&
+                          requires { typename P::Device; } && detail::UpdatesTensorsOf<P, float>;
+
+template <class P>
+concept Optimizer = ElementwiseOptimizer<P> || TensorOptimizer<P>;
+
+namespace detail {
+
+/// What the fused kernel does for a `TensorOptimizer`: it writes out the clipped mean gradient.
+struct MeanGradient {
+  DDP_RULE static void update(auto& element) { element.value = element.grad; }
+};
+
+using MeanGradientRule = Rule<MeanGradient, 0, 1>;
+
+template <Optimizer O>
+using KernelRuleOf = std::conditional_t<TensorOptimizer<O>, MeanGradientRule, RuleOf<O>>;
+
+template <Optimizer O, class Device>
+void check_same_device() {
+  if constexpr (TensorOptimizer<O>) {
+    static_assert(std::same_as<typename O::Device, Device>,
+                  "ddp: an optimizer with update_tensor must have the communicator's Device.");
+  }
+}
+
+}  // namespace detail
 
 template <>
 struct detail::Requirements<role::Optimizer> {
@@ -82,9 +126,14 @@ struct detail::Requirements<role::Optimizer> {
       static_assert(never<P>,
                     "ddp: an optimizer needs `std::array<double, N> coefficients(const "
                     "ddp::UpdateContext&) const`, with N of at least 1.");
+    } else if constexpr (UpdatesTensorsOf<P, float>) {
+      static_assert(never<P>,
+                    "ddp: an optimizer with update_tensor says where it computes: `using Device = "
+                    "ddp::Cpu;`.");
     } else {
       static_assert(never<P>,
-                    "ddp: an optimizer needs `DDP_RULE static void update(auto& element)`.");
+                    "ddp: an optimizer needs `DDP_RULE static void update(auto& element)`, or "
+                    "`void update_tensor(auto& tensor)`.");
     }
   }
 };

@@ -11,6 +11,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/memory.hpp"
+#include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/step/backend.hpp"
 #include "ddp/step/formats.hpp"
@@ -28,6 +29,8 @@ namespace ddp::detail {
 struct RuleSize {
   std::size_t states = 0;
   std::size_t coefficients = 0;
+  /// Whether it is a `TensorOptimizer`'s.
+  bool sees_whole_tensors = false;
 };
 
 /// The elements that this rank owns, with their optimizer state and master weights.
@@ -55,7 +58,8 @@ class Updater {
       if (format.has_master()) list_widening(kind, pieces);
       largest = std::max(largest, kind.updating.size());
     }
-    backend_->prepare({largest, site.placement->groups().size() * rule.coefficients});
+    // Each tensor may come to be a group of its own.
+    backend_->prepare({largest, holdings_.size() * rule.coefficients, holdings_.size()});
   }
 
   /// The master weights become the values.
@@ -78,10 +82,14 @@ class Updater {
     if (is_part) backend_->run({Exchange::Kind::sum, sum_of_squares_.as<std::byte>()});
   }
 
-  /// The second. The reduced gradient is `scale` times the true sum.
-  void update(const StepPlan& plan, double scale) {
+  /// The reduced gradient is `scale` times the true sum.
+  void decide(const StepPlan& plan, const CoefficientTable& coefficients, double scale) {
     backend_->decide(sum_of_squares_.as<double>().data(), plan.total().count * scale,
-                     plan.max_norm(), plan.coefficients());
+                     plan.max_norm(), coefficients);
+  }
+
+  /// The second pass.
+  void update() {
     for (const Kind& kind : kinds_) {
       backend_->update({kind.updating.all(), kind.state.as<std::byte>().data(), kind.pitch()},
                        kind.format.value);
@@ -164,7 +172,7 @@ class Updater {
         holdings_[slot.tensor] = {bucket.kind, start, size, kind.updating.size()};
         pieces.push_back({value_at(slot, start),
                           reduced(bucket).part(slot.offset + start - bucket.own_start, size).data,
-                          size, static_cast<std::int64_t>(slot.group)});
+                          size, static_cast<std::int64_t>(slot.tensor)});
         kind.updating.add(pieces.back());
       }
     }

@@ -33,7 +33,7 @@ class Cursor {
   }
 
   [[nodiscard]] __device__ std::int64_t offset() const { return segment_.offset + index_; }
-  [[nodiscard]] __device__ std::int64_t group() const { return segment_.group; }
+  [[nodiscard]] __device__ std::int64_t tensor() const { return segment_.tensor; }
 
   template <class T>
   [[nodiscard]] __device__ T* target() const {

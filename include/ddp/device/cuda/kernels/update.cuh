@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "ddp/device/cuda/kernels/chunk.cuh"
 #include "ddp/device/cuda/kernels/cursor.cuh"
 #include "ddp/device/cuda/kernels/rounded.cuh"
@@ -26,7 +28,9 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
     const auto array = [&](int k) {
       return static_cast<T*>(job.state) + k * job.state_pitch + at.offset();
     };
-    const T* group = static_cast<const T*>(arguments.coefficients) + at.group() * coefficient_count;
+    const std::int64_t index = arguments.groups[at.tensor()];
+    if (index == CoefficientTable::untouched) return;
+    const T* group = static_cast<const T*>(arguments.coefficients) + index * coefficient_count;
     Numbers value =
         Narrow<Value> ? Numbers::load(array(states)) : Numbers::load(at.target<T>(), count);
     const Numbers grad = Chunk<Grad, lanes>::load(at.source<Grad>()).template as<T>();

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+/// An exponential average of a model's values on the host, which starts at the first update's.
+template <class Model>
+class WeightAverage {
+ public:
+  using Role = ddp::role::Observer;
+
+  WeightAverage(Model& model, float decay) : model_{&model}, decay_{decay} {}
+
+  void after_step(const ddp::FinishedStep& step) {
+    if (!step.report.updated) return;
+    step.with_values([&] {
+      for_each_value(*model_, [&](std::size_t i, const auto& value) {
+        if (i == average_.size()) average_.push_back(static_cast<float>(value));
+        average_[i] += (1 - decay_) * (static_cast<float>(value) - average_[i]);
+      });
+    });
+  }
+
+  void copy_to(Model& other) const {
+    for_each_value(other, [&]<class T>(std::size_t i, T& value) { value = T{average_.at(i)}; });
+  }
+
+  /// To keep it in a checkpoint, pass the observer as an extra.
+  void visit_state(auto&& visit) { visit("average", average_); }
+
+ private:
+  static void for_each_value(Model& model, const auto& use) {
+    std::size_t i = 0;
+    ddp::for_each_parameter(model, [&](const auto& parameter) {
+      for (auto& value : parameter.value) use(i++, value);
+    });
+  }
+
+  Model* model_;
+  float decay_;
+  std::vector<float> average_;
+};

@@ -1,0 +1,114 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/step/loss.hpp"
+
+namespace ddp::detail {
+
+/// Which tensors a step leaves untouched, since no closure of any rank used them.
+///
+/// A tensor counts its own updates, as in PyTorch. So the tensors that share a set of coefficients,
+/// a group, are those with the same options that have missed as many updates.
+class Usage {
+ public:
+  struct Group {
+    ParameterOptions options;
+    std::int64_t missed = 0;
+  };
+
+  /// The descriptors must outlive it.
+  explicit Usage(std::span<const Descriptor> tensors)
+      : tensors_{tensors},
+        mentions_(tensors.size()),
+        missed_(tensors.size()),
+        group_of_(tensors.size(), CoefficientTable::untouched) {
+    for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+      if (tensors[tensor].is_trained) trained_.push_back(tensor);
+    }
+    unused_ = trained_;
+    regroup();
+  }
+
+  /// The running closure has named the tensor in `unused`. A tied one takes that for each visit.
+  void mention(std::size_t tensor) { ++mentions_[tensor]; }
+
+  /// A closure without data uses nothing, so that the result does not depend on the world's size.
+  void end_closure(const Loss& loss) {
+    std::erase_if(unused_, [&](std::size_t tensor) {
+      return loss.count != 0 && mentions_[tensor] <= tensors_[tensor].aliases.size();
+    });
+    std::fill(mentions_.begin(), mentions_.end(), 0);
+  }
+
+  /// What none of this rank's closures in the step has used, in rising order.
+  [[nodiscard]] std::span<const std::size_t> unused() const { return unused_; }
+
+  [[nodiscard]] std::span<const Group> groups() const { return groups_; }
+
+  /// Takes what no rank has used. Returns each tensor's group, which holds until `end_step`.
+  std::span<const std::int32_t> leave_out(std::span<const std::size_t> unused_by_all) {
+    unused_.assign(unused_by_all.begin(), unused_by_all.end());
+    for (const std::size_t tensor : unused_) group_of_[tensor] = CoefficientTable::untouched;
+    return group_of_;
+  }
+
+  void end_step(bool has_updated) {
+    for (const std::size_t tensor : unused_) missed_[tensor] += has_updated ? 1 : 0;
+    if (!unused_.empty()) regroup();
+    unused_ = trained_;
+  }
+
+  /// A checkpoint has these counts only if some are not zero.
+  void emit(const Scope& scope) {
+    const bool has_missed = std::any_of(groups_.begin(), groups_.end(),
+                                        [](const Group& group) { return group.missed > 0; });
+    if (scope.is_saving() && !has_missed) return;
+    const bool is_saved = scope.recall_if_saved("has_missed_updates", scope.is_saving()) != 0;
+    const Scope counts = scope.below("missed_updates");
+    for (const std::size_t tensor : trained_) {
+      const auto missed = is_saved ? counts.recall(tensors_[tensor].name, missed_[tensor]) : 0;
+      if (scope.is_filling()) missed_[tensor] = missed;
+    }
+    if (scope.is_filling()) regroup();
+  }
+
+ private:
+  void regroup() {
+    const auto key = [&](std::size_t tensor) {
+      const ParameterOptions& options = tensors_[tensor].options;
+      return std::tuple{missed_[tensor], options.weight_decay, options.lr_scale};
+    };
+    sorted_ = trained_;
+    std::sort(sorted_.begin(), sorted_.end(),
+              [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
+    groups_.clear();
+    for (std::size_t i = 0; i < sorted_.size(); ++i) {
+      const std::size_t tensor = sorted_[i];
+      if (i == 0 || key(tensor) != key(sorted_[i - 1]))
+        groups_.push_back({tensors_[tensor].options, missed_[tensor]});
+      group_of_[tensor] = static_cast<std::int32_t>(groups_.size() - 1);
+    }
+  }
+
+  std::span<const Descriptor> tensors_;
+  std::vector<std::size_t> trained_;
+  std::vector<std::size_t> unused_;
+  std::vector<std::size_t> sorted_;  // Kept, so that a step allocates nothing.
+  std::vector<Group> groups_;
+  // These are by tensor.
+  std::vector<std::size_t> mentions_;
+  std::vector<std::int64_t> missed_;
+  std::vector<std::int32_t> group_of_;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,170 @@
+#pragma once
+
+#include <algorithm>
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+#include <torch/nn/module.h>
+#include <torch/nn/pimpl.h>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/attendant.hpp"
+#include "ddp/model/buffer.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/model/storage.hpp"
+#include "ddp/model/visitor.hpp"
+#include "ddp/step/backward.hpp"
+#include "ddp/torch/autograd_pass.hpp"
+#include "ddp/torch/tensors.hpp"
+
+namespace ddp {
+
+struct TorchOptions {
+  /// In place of PyTorch's parameter groups. It must always give a tensor the same answer.
+  std::function<ParameterOptions(const std::string& name, const at::Tensor& parameter)>
+      parameter_options{};
+  /// Whether a gradient travels as soon as autograd has made it. Without that, a closure may call
+  /// `backward()` more than once, and read and change `grad()` afterwards.
+  bool overlap = true;
+};
+
+/// A libtorch module as a model. A closure only has to call `backward()` on its summed loss.
+///
+/// A trainer moves the parameters into its own memory, where the module goes on using them, also
+/// after the trainer is gone. A parameter that does not require a gradient by then is a buffer.
+class TorchModel final : private detail::Attendant {
+ public:
+  /// The module must outlive it.
+  explicit TorchModel(torch::nn::Module& module, TorchOptions options = {})
+      : TorchModel{std::shared_ptr<torch::nn::Module>{std::shared_ptr<void>{}, &module},
+                   std::move(options)} {}
+
+  template <std::derived_from<torch::nn::Module> M>
+  explicit TorchModel(const torch::nn::ModuleHolder<M>& module, TorchOptions options = {})
+      : TorchModel{module.is_empty() ? nullptr : module.ptr(), std::move(options)} {}
+
+  explicit TorchModel(std::shared_ptr<torch::nn::Module> module, TorchOptions options = {})
+      : module_{std::move(module)}, options_{std::move(options)} {
+    if (!module_) detail::throw_error("a ddp::TorchModel needs a module, but was given null");
+    close_gaps();
+  }
+
+  TorchModel(const TorchModel&) = delete;
+  TorchModel& operator=(const TorchModel&) = delete;
+  TorchModel(TorchModel&&) = default;
+  TorchModel& operator=(TorchModel&&) = default;
+  ~TorchModel() = default;  // NOLINT(*-virtual-class-destructor): it is final.
+
+  /// The parameters and then the buffers, under the names that they have in a `state_dict`.
+  void visit_parameters(auto&& visit) {
+    for (const auto& item : module_->named_parameters()) {
+      if (detail::ParameterMemory* memory = memory_of(item.key(), item.value())) {
+        visit_trained(visit, {item.key(), item.value(), memory});
+      } else {
+        visit_buffer(visit, item.key(), item.value());
+      }
+    }
+    for (const auto& item : module_->named_buffers()) visit_buffer(visit, item.key(), item.value());
+  }
+
+ private:
+  static bool is_adopted(const detail::ParameterMemory& memory) {
+    return !memory.value.as<std::byte>().empty();
+  }
+
+  /// Gives a strided tensor memory of its own, unless that would part it from another.
+  void close_gaps() const {
+    std::vector<at::Tensor> all = module_->parameters();
+    for (const at::Tensor& buffer : module_->buffers()) all.push_back(buffer);
+    for (const at::Tensor& tensor : all) {
+      if (!tensor.has_storage() || detail::order_of(detail::as_real(tensor))) continue;
+      const auto is_alias = [&](const at::Tensor& other) {
+        return !other.is_same(tensor) && other.has_storage() && other.is_alias_of(tensor);
+      };
+      if (std::none_of(all.begin(), all.end(), is_alias))
+        tensor.set_data(tensor.detach().contiguous());
+    }
+  }
+
+  /// Null for a parameter that is not trained.
+  detail::ParameterMemory* memory_of(std::string_view name, const at::Tensor& parameter) {
+    detail::require_plain(name, parameter);
+    if (parameter.numel() == 0) return nullptr;
+    auto& memory = memories_[parameter.data_ptr()];
+    if (!memory) memory = std::make_unique<detail::ParameterMemory>();
+    return parameter.requires_grad() || is_adopted(*memory) ? memory.get() : nullptr;
+  }
+
+  std::vector<detail::TorchLeaf> leaves() {
+    std::vector<detail::TorchLeaf> found;
+    for (const auto& item : module_->named_parameters()) {
+      if (detail::ParameterMemory* memory = memory_of(item.key(), item.value()))
+        found.push_back({item.key(), item.value(), memory});
+    }
+    return found;
+  }
+
+  void visit_trained(const auto& visit, const detail::TorchLeaf& leaf) {
+    if (!leaf.tensor.is_leaf())
+      detail::throw_error("'", leaf.name, "' is computed from other tensors; register those");
+    const ParameterOptions options = options_.parameter_options
+                                         ? options_.parameter_options(leaf.name, leaf.tensor)
+                                         : ParameterOptions{};
+    const auto use = [&]<class T>(const detail::Storage<T>& value) {
+      detail::Storage<T> grad = value;
+      grad.data = leaf.memory->grad.as<T>().data();
+      visit(leaf.name, detail::VisitedParameter<T>{value, grad, options, leaf.memory, this});
+    };
+    detail::with_floating_storage(leaf.name, detail::as_real(leaf.tensor), use);
+  }
+
+  static void visit_buffer(const auto& visit, std::string_view name, const at::Tensor& tensor) {
+    detail::require_plain(name, tensor);
+    detail::with_any_storage(name, detail::as_real(tensor),
+                             [&]<class T>(const detail::Storage<T>& storage) {
+                               visit(name, detail::Buffer<T>{storage});
+                             });
+  }
+
+  void follow_memory() override {
+    for (const auto& [name, tensor, memory] : leaves()) {
+      tensor.mutable_grad().reset();
+      tensor.set_data(detail::tensor_like(tensor, memory->value));
+    }
+    Memories moved;  // Leaves out those of tensors that are frozen or gone.
+    for (auto& [address, memory] : memories_) {
+      const void* now = memory->value.as<std::byte>().data();
+      if (now != nullptr && now != address) moved.emplace(now, std::move(memory));
+    }
+    memories_ = std::move(moved);
+  }
+
+  void attend(Backward& pass, OnStream on_stream, detail::FunctionRef<void()> closure) override {
+    const std::vector<detail::TorchLeaf> all = leaves();
+    for (const detail::TorchLeaf& leaf : all) {
+      if (is_adopted(*leaf.memory)) continue;
+      detail::throw_error("'", leaf.name,
+                          "' was frozen when the trainer was built, and is not now. Build a new "
+                          "trainer, or freeze it only after building one");
+    }
+    detail::AutogradPass{all, pass, on_stream, options_.overlap}.run(closure);
+  }
+
+  /// By the address of the values, so that tied parameters have one.
+  using Memories = std::unordered_map<const void*, std::unique_ptr<detail::ParameterMemory>>;
+
+  std::shared_ptr<torch::nn::Module> module_;
+  TorchOptions options_;
+  Memories memories_;
+};
+
+}  // namespace ddp
