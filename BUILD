@@ -50,6 +50,16 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "torch",
+    hdrs = glob(TORCH_HEADERS),
+    strip_include_prefix = "include",
+    deps = [
+        ":ddp",
+        "@ddp_torch//:torch",
+    ],
+)
+
 # For a `cuda_library` of //bazel:cuda.bzl.
 cc_library(
     name = "nccl",

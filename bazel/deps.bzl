@@ -1,7 +1,8 @@
-"""Finds Eigen, doctest, CUDA and MPI on the machine. Downloads nothing."""
+"""Finds Eigen, doctest, CUDA, MPI and libtorch on the machine. Downloads nothing."""
 
 load(":find_cuda.bzl", "find_cuda")
 load(":find_mpi.bzl", "find_mpi")
+load(":find_torch.bzl", "find_torch")
 
 _PREFIX_VARIABLES = ["DDP_DEPS_PREFIX", "CONDA_PREFIX"]
 
@@ -78,5 +79,7 @@ def ddp_dependencies():
         find_cuda(name = "ddp_cuda")
     if "ddp_mpi" not in existing:
         find_mpi(name = "ddp_mpi")
+    if "ddp_torch" not in existing:
+        find_torch(name = "ddp_torch")
 
 ddp_deps = module_extension(implementation = lambda _ctx: ddp_dependencies())

@@ -37,6 +37,15 @@ cc_binary(
     deps = ["//:mpi"],
 )
 
+cc_test(
+    name = "libtorch",
+    size = "small",
+    srcs = ["libtorch.cpp"],
+    copts = ["-O0"],  # The work is libtorch's, and this compiles fastest.
+    tags = ["unsanitized"],
+    deps = ["//:torch"],
+)
+
 filegroup(
     name = "sources",
     srcs = glob([

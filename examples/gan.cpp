@@ -46,7 +46,8 @@ float train(ddp::World& world, std::int64_t steps, const std::string& directory)
   std::mt19937 engine{static_cast<std::uint32_t>(world.rank())};
   const auto noise = [&] { return std::normal_distribution<float>{}(engine); };
 
-  if (std::filesystem::exists(directory)) g_trainer.load(directory, d_trainer, ddp::per_rank(engine));
+  if (std::filesystem::exists(directory))
+    g_trainer.load(directory, d_trainer, ddp::per_rank(engine));
   while (g_trainer.steps() < steps) {
     d_trainer.step([&](ddp::Backward&) {
       ddp::Loss loss;

@@ -46,3 +46,9 @@ mpi_environment() { conda_environment openmpi=5.0.11; }
 python_environment() {
   cached_environment python "$(<tools/requirements.txt)" install_python_packages
 }
+
+# The libtorch inside the PyTorch package.
+torch_environment() {
+  local python
+  python=$(python_environment) && compgen -G "$python/lib/python*/site-packages/torch"
+}

@@ -227,7 +227,8 @@ class Trainer {
   using Rule = detail::RuleOf<Optimizer>;
   using Value = typename Numbers::Value;
   using Wire = typename Summing::template WireFor<typename Numbers::Wire>;
-  using Backend = detail::TypedBackend<Communicator, detail::KernelRuleOf<Optimizer>, Value, Wire, Stage::shards_state>;
+  using Backend = detail::TypedBackend<Communicator, detail::KernelRuleOf<Optimizer>, Value, Wire,
+                                       Stage::shards_state>;
   using Buckets = detail::BucketTuner<typename Chosen::BucketPolicy>;
 
   static constexpr bool is_watched = Observers::are_any || Buckets::can_learn;
@@ -256,7 +257,8 @@ class Trainer {
       if (commits_.keeper != nullptr) backend_.seal();
       propose(usage_);
       plan_.agree(*world_, call("step"), summing_.take_share(*world_, call("step")));
-      decision = replica_->template update<detail::Wide<Value>>(optimizer_, plan_, usage_.leave_out(plan_.unused()), summing_.gradient_scale(loss_scale));
+      decision = replica_->template update<detail::Wide<Value>>(
+          optimizer_, plan_, usage_.leave_out(plan_.unused()), summing_.gradient_scale(loss_scale));
       if constexpr (std::same_as<Wire, detail::Fixed>) {
         if (!detail::is_finite(decision.grad_norm))
           summing_.require_in_range(*world_, call("step"), replica_->out_of_range());

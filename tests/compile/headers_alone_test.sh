@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Each header compiles with nothing before it but what it includes, and only those for Eigen, MPI and
-# CUDA need more than the system has. Those for the GPU's side are checked among CUDA's own tests.
+# CUDA need more than the system has. Those for the GPU's side are checked among CUDA's own tests,
+# and those for libtorch come first in its own.
 set -euo pipefail
 
 compiler=$1
@@ -8,7 +9,7 @@ eigen=$PWD/${2%/Eigen/Core}
 mpi=$(find "$TEST_SRCDIR" -path '*ddp_mpi/include/mpi.h' -printf %h -quit)
 cuda=$(find "$TEST_SRCDIR" -path '*ddp_cuda/*/cuda_runtime_api.h' -printf %h -quit)
 nccl=$(find "$TEST_SRCDIR" -path '*ddp_cuda/*/nccl.h' -printf %h -quit)
-skipped='^ddp/nccl.hpp'
+skipped='^ddp/nccl.hpp|^ddp/torch'
 [[ -n $mpi ]] || { skipped+='|/mpi[./]' && echo "skipped: the headers that need MPI"; }
 [[ -n $cuda ]] || { skipped+='|cuda|nccl' && echo "skipped: the headers that need CUDA"; }
 cd include

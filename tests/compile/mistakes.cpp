@@ -56,6 +56,16 @@ struct Optimizer {
 #endif
 };
 
+struct Whole : Optimizer {
+#if defined(OTHER_DEVICE)  // must have the communicator's Device
+  using Device = int;
+#elif !defined(NO_TENSOR_DEVICE)  // says where it computes
+  using Device = ddp::Cpu;
+#endif
+  static void update() {}
+  static void update_tensor(auto& /*tensor*/) {}
+};
+
 struct Communicator {
   using Role = ddp::role::Communicator;
 #if !defined(NO_DEVICE)  // a communicator needs `using Device
@@ -66,6 +76,9 @@ struct Communicator {
 #endif
 #if defined(BAD_REDUCE_BUCKET)  // reduce_bucket must take
   static void reduce_bucket(std::span<float> /*data*/) {}
+#endif
+#if defined(BAD_AFTER_STEP)  // after_step must take
+  static void after_step(bool /*updated*/) {}
 #endif
 #if !defined(NO_BROADCAST)  // broadcast(std::span<std::byte>, int root)
   static void broadcast(std::span<std::byte> /*data*/, int /*root*/) {}
@@ -111,6 +124,8 @@ void train(Model& model, ddp::World& world) {
   ddp::Trainer trainer{model, world, Empty<ddp::role::Sharding>{}};
 #elif defined(BAD_SUMMATION)    // the summation must be
   ddp::Trainer trainer{model, world, Empty<ddp::role::Summation>{}};
+#elif defined OTHER_DEVICE || defined NO_TENSOR_DEVICE
+  ddp::Trainer trainer{model, world, Whole{}};
 #else
   ddp::Trainer trainer{model, world, Optimizer{}, Communicator{}, ddp::Replicated{}};
 #endif

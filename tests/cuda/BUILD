@@ -63,7 +63,10 @@ unified_tests(
         "trainer_test.cpp",
         "//tests/trainer:on_any_device",
     ],
-    deps = [":platform"],
+    deps = [
+        ":platform",
+        "//examples/policies",
+    ],
 )
 
 unified_tests(

@@ -63,7 +63,8 @@ const void* launchers() {
                                   update<ddp::Sgd, float16>,
                                   update<EveryOperation, float>,
                                   update<Descent, float>,
- update<Lion, float>, &launch_update<MeanGradientRule, float, float>};
+                                  update<Lion, float>,
+                                  &launch_update<MeanGradientRule, float, float>};
   return &all;
 }
 

@@ -11,6 +11,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "ddp/ddp.hpp"
+#include "ddp/testing.hpp"
 
 #include "tests/cuda/platform.hpp"
 #include "tests/support/checks.hpp"
@@ -76,6 +77,50 @@ TEST_CASE("on its own stream, a run has the bits of one on the CPU, given exact 
 
 TEST_CASE("W ranks match one rank with the large batch, and each other bit for bit") {
   test::check_equivalence<test::Communicator>({2, 3});
+}
+
+TEST_CASE("Nccl conforms") {
+  if (!test::can_run_nccl(2)) return;
+  test::on_threads(2, [](ddp::World& world) {
+    const auto make = [&] { return test::Communicator{world}; };
+    CHECK(error_of([&] { ddp::testing::check_policy(world, make); }) == "no error");
+  });
+}
+
+/// Reads its values and writes its gradient on a stream of its own, as libtorch may.
+class Framework final : private ddp::detail::Attendant {
+ public:
+  void visit_parameters(auto&& visit) {
+    ddp::detail::Storage<float> value{.data = w.value().data(), .shape = w.shape()};
+    ddp::detail::Storage<float> grad = value;
+    grad.data = w.grad().data();
+    ddp::detail::ParameterMemory& memory = ddp::detail::ParameterAccess::memory(w);
+    visit("w", ddp::detail::VisitedParameter<float>{value, grad, {}, &memory, this});
+  }
+
+  ddp::Parameter<float> w{{2}};
+
+ private:
+  void follow_memory() override {}
+
+  void attend(ddp::Backward& pass, OnStream on_stream,
+              ddp::detail::FunctionRef<void()> closure) override {
+    closure();
+    on_stream(stream_.get(), [&] { test::write(w.grad(), {1, 2}, stream_.get()); });
+    pass.ready(w);
+  }
+
+  ddp::detail::OwnedStream stream_ = test::make_stream();
+};
+
+TEST_CASE("a framework's stream comes after the zeroing, and before the reduction") {
+  test::on_threads(2, [](ddp::World& world) {
+    Framework model;
+    ddp::Trainer<Framework, test::Communicator, ddp::Sgd> trainer{model, world, ddp::Sgd{.lr = 1}};
+    for (int i = 0; i < 2; ++i)
+      trainer.step([](ddp::Backward& /*pass*/) { return ddp::Loss{.count = 1}; });
+    CHECK(test::read(model.w.value()) == Floats{-2, -4});
+  });
 }
 
 /// Tells of the bucket that it was last given.

@@ -17,6 +17,8 @@
 
 #include <doctest/doctest.h>
 
+#include "ddp/testing.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/collectives.hpp"
 #include "tests/support/layers.hpp"
@@ -90,6 +92,12 @@ TEST_CASE("a trainer gets the results of Host, in the world and in its groups") 
   check_training(world);
   ddp::World group = world.split(world.rank() % 2, -world.rank());
   check_training(group);
+}
+
+TEST_CASE("Mpi conforms") {
+  ddp::World world = ddp::World::from_environment();
+  const auto make = [&] { return ddp::Mpi{world}; };
+  CHECK(test::error_of([&] { ddp::testing::check_policy(world, make); }) == "no error");
 }
 
 TEST_CASE("a bucket is reduced while its closure is still running") {

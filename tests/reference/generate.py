@@ -9,17 +9,9 @@ import torch
 from safetensors.torch import save_file
 
 from examples.gpt import reference
-
-
-def noise(stream, count, dtype=torch.float32):
-    """The same numbers as `noise` in tests/support/noise.hpp."""
-    values = []
-    for index in range(count):
-        x = (stream * 0x9E3779B1 + index * 0x85EBCA6B + 1) % 2**32
-        x = (x ^ (x >> 15)) * 0x2C1B3C6D % 2**32
-        x = (x ^ (x >> 12)) * 0x297A2D39 % 2**32
-        values.append((x >> 16) / 32768 - 1)
-    return torch.tensor(values, dtype=dtype)
+from tests.reference.conv_net import conv_net_rows
+from tests.reference.noise import noise
+from tests.reference.optimizers import optimizer_rows
 
 
 def write(name, rows):
@@ -27,45 +19,6 @@ def write(name, rows):
         file.write(f"# Made by generate.py with PyTorch {torch.__version__.split('+')[0]}.\n")
         for key, values, digits in rows:
             file.write(" ".join([key, *(f"{value:.{digits}g}" for value in values)]) + "\n")
-
-
-OPTIMIZERS = {
-    "adamw": (torch.optim.AdamW, {}),
-    "adamw_options": (
-        torch.optim.AdamW,
-        {"lr": 0.1, "betas": (0.8, 0.9), "eps": 0.01, "weight_decay": 0.2},
-    ),
-    "adam": (torch.optim.Adam, {}),
-    "adam_options": (
-        torch.optim.Adam,
-        {"lr": 0.1, "betas": (0.3, 0.9), "eps": 0.01, "weight_decay": 0.2},
-    ),
-    "sgd": (torch.optim.SGD, {}),
-    "sgd_momentum": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.2}),
-    "sgd_nesterov": (
-        torch.optim.SGD,
-        {"lr": 0.1, "momentum": 0.9, "nesterov": True, "weight_decay": 0.2},
-    ),
-}
-
-
-def optimizer_rows():
-    """Eight steps on three tensors: a plain one, one without decay and one at a lower rate."""
-    for name, (kind, options) in OPTIMIZERS.items():
-        for clip_name, max_norm in [("unclipped", float("inf")), ("clipped", 3.0)]:
-            tensors = [noise(i, size, torch.float64) for i, size in enumerate([19, 3, 5])]
-            groups = [{"params": [tensor]} for tensor in tensors]
-            groups[1]["weight_decay"] = 0.0
-            optimizer = kind(groups, **options)
-            optimizer.param_groups[2]["lr"] *= 0.25
-            norms = []
-            for step in range(8):
-                for i, tensor in enumerate(tensors):
-                    tensor.grad = noise(10 * (step + 1) + i, len(tensor), torch.float64)
-                norms.append(torch.nn.utils.clip_grad_norm_(tensors, max_norm).item())
-                optimizer.step()
-            yield f"{name}.{clip_name}.norms", norms, 17
-            yield f"{name}.{clip_name}.values", torch.cat(tensors).tolist(), 17
 
 
 def noisy_gpt(sizes, spread):
@@ -124,4 +77,5 @@ def weights():
 if __name__ == "__main__":
     write("optimizers.txt", optimizer_rows())
     write("gpt.txt", gpt_rows())
+    write("conv_net.txt", conv_net_rows())
     save_file(weights(), Path(__file__).with_name("weights.safetensors"), {"note": 'a "b"\n'})

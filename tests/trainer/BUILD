@@ -7,6 +7,7 @@ ON_ANY_DEVICE = [
     "observer_test",
     "optimizer_test",
     "overlap_test",
+    "own_optimizer_test",
     "precision_test",
     "reproducible_test",
     "resume_test",
@@ -14,12 +15,15 @@ ON_ANY_DEVICE = [
     "stages_test",
     "step_test",
     "tuning_test",
+    "unused_test",
 ]
 
 ON_THE_HOST = ON_ANY_DEVICE + [
+    "conformance_test",
     "elastic_test",
     "noise_test",
     "output_test",
+    "own_policy_test",
     "replica_test",
     "straggler_test",
     "traffic_test",
@@ -40,12 +44,16 @@ config_setting(
 
 # These build many trainers, to run what the others run too. The sanitizers leave them out.
 TAGS = {
+    "conformance_test": ["unsanitized"],
     "noise_test": ["unsanitized"],
     "optimizer_test": ["single_threaded"],
+    "own_optimizer_test": ["single_threaded"],
+    "own_policy_test": ["unsanitized"],
     "precision_test": ["single_threaded"],
     "reproducible_test": ["single_threaded"],
     "resume_test": ["single_threaded"],
     "stages_test": ["unsanitized"],
+    "unused_test": ["single_threaded"],
 }
 
 filegroup(
@@ -84,6 +92,7 @@ unified_tests(
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//:eigen",
+        "//examples/policies",
         "//tests/checkpoint:support",
         "//tests/fuzz:parsers",
     ],

@@ -1,8 +1,5 @@
-#include <cstddef>
-#include <cstdint>
 #include <limits>
 #include <string>
-#include <vector>
 
 #include <doctest/doctest.h>
 
@@ -14,51 +11,17 @@
 #include "ddp/trainer.hpp"
 
 #include "tests/support/checks.hpp"
-#include "tests/support/noise.hpp"
+#include "tests/support/optimizer_run.hpp"
 #include "tests/support/ranks.hpp"
-#include "tests/support/reference.hpp"
 #include "tests/support/tensors.hpp"
 
 namespace {
 
-/// The run of `optimizer_rows` in tests/reference/generate.py, with each gradient on two ranks.
-template <class Precision>
-void check_run(const std::string& name, const auto& optimizer, double max_norm) {
-  using T = typename Precision::Value;
-  test::on_threads(2, [&](ddp::World& world) {
-    CAPTURE(name);
-    test::Tensors<T> model{{19, 3, 5}};
-    model.options(1).weight_decay = false;
-    model.options(2).lr_scale = 0.25;
-    const auto noise_for = [&](std::int64_t stream, std::size_t i) {
-      return test::noise<T>(stream + static_cast<std::int64_t>(i), model.value(i).size());
-    };
-    ddp::Trainer trainer{model,     world,       test::Communicator{world},
-                         optimizer, Precision{}, ddp::ClipNorm{max_norm}};
-    for (std::size_t i = 0; i < 3; ++i) test::write(model.value(i), noise_for(0, i));
-    trainer.values_changed();
-
-    std::vector<double> norms;
-    while (trainer.steps() < 8) {
-      const ddp::StepReport report = trainer.step([&](ddp::Backward& /*pass*/) {
-        for (std::size_t i = 0; i < 3; ++i) {
-          test::add(model.grad(i), noise_for(10 * (trainer.steps() + 1), i));
-        }
-        return ddp::Loss{.count = 1};
-      });
-      norms.push_back(report.grad_norm);
-    }
-    CHECK(test::distance(norms, test::reference("optimizers.txt", name + ".norms")) < 1e-14);
-    CHECK(test::distance(model.values(), test::reference("optimizers.txt", name + ".values")) <
-          8 * std::numeric_limits<T>::epsilon());
-  });
-}
-
 TEST_CASE_TEMPLATE("optimizers follow PyTorch's, with options, groups and clipping", Precision,
                    ddp::Fp32, ddp::Fp64) {
   const auto check = [](const std::string& name, const auto& optimizer) {
-    check_run<Precision>(name + ".unclipped", optimizer, std::numeric_limits<double>::infinity());
-    check_run<Precision>(name + ".clipped", optimizer, 3);
+    test::check_optimizer_run<Precision>(name + ".unclipped", optimizer);
+    test::check_optimizer_run<Precision>(name + ".clipped", optimizer);
   };
   check("adamw", ddp::AdamW{});
   check("adamw_options",
@@ -77,8 +40,13 @@ TEST_CASE("hyperparameters out of range are refused by name when the trainer is 
     const auto error_for = [&](const auto& optimizer, double max_norm = 1) {
       test::Tensors model{{1}};
       return test::error_of([&] {
-        ddp::Trainer{model,     world,       test::Communicator{world},
-                     optimizer, ddp::Fp32{}, ddp::ClipNorm{max_norm}};
+        ddp::Trainer{model,
+                     world,
+                     test::Communicator{world},
+                     optimizer,
+                     ddp::Fp32{},
+                     ddp::ClipNorm{max_norm},
+                     ddp::Replicated{}};
       });
     };
     test::check_mentions(error_for(ddp::AdamW{.lr = -1}), {"lr", "not -1"});

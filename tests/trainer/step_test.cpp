@@ -288,6 +288,8 @@ TEST_CASE("all ranks start from rank 0's values and buffers, and buffers then st
     trainer.step(model.trained.adding({1, 1}));
     CHECK(model.trained.values() == Floats{6, 7});
     CHECK(test::read(model.seen.span())[0] == world.rank());
+    trainer.broadcast_buffers();
+    CHECK(test::read(model.seen.span())[0] == 0);
   });
 }
 

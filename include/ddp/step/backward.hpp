@@ -38,8 +38,8 @@ class Backward {
   }
 
   /// As `ready`, for gradients that this closure does not touch at all. A parameter that every
-  /// closure of a step says this of, on every rank, stays as it is, and so does its optimizer state.
-  /// A tied tensor must be named once for each of its visits.
+  /// closure of a step says this of, on every rank, stays as it is, and so does its optimizer
+  /// state. A tied tensor must be named once for each of its visits.
   template <class... Gradients>
   void unused(Gradients&&... gradients) {
     announce(/*are_used=*/false, gradients...);
@@ -63,7 +63,9 @@ class Backward {
   static constexpr auto ignore = [](const detail::Named& /*gradient*/, bool /*is_used*/) {};
 
   void announce(bool are_used, auto&... gradients) {
-    [[maybe_unused]] const auto tell = [&](const detail::Named& gradient) { listener_(gradient, are_used); };
+    [[maybe_unused]] const auto tell = [&](const detail::Named& gradient) {
+      listener_(gradient, are_used);
+    };
     const std::lock_guard lock{mutex_};
     (detail::for_each_named(gradients, tell), ...);
   }

@@ -56,7 +56,9 @@ inline void require_types(std::span<const Descriptor> tensors, std::span<const F
 inline void require_no_attendant(std::span<const Descriptor> tensors) {
   for (const Descriptor& tensor : tensors) {
     if (tensor.attendant == nullptr) continue;
-    throw_error("'", tensor.name, "' belongs to libtorch, which cannot work with the values that ddp::Zero3 has sharded; use ddp::Zero2");
+    throw_error("'", tensor.name,
+                "' belongs to libtorch, which cannot work with the values that ddp::Zero3 has "
+                "sharded; use ddp::Zero2");
   }
 }
 

@@ -55,6 +55,10 @@ struct TensorChecksum {
   std::uint32_t crc32c = 0;
 };
 
+namespace detail {
+inline constexpr auto call_at_once = [](FunctionRef<void()> function) { function(); };
+}  // namespace detail
+
 /// What an observer is told after each step. It is valid during that call.
 struct FinishedStep {  // NOLINT(cppcoreguidelines-pro-type-member-init): only a trainer makes one.
   World& world;        // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
@@ -67,7 +71,7 @@ struct FinishedStep {  // NOLINT(cppcoreguidelines-pro-type-member-init): only a
   /// none.
   detail::FunctionRef<std::vector<TensorChecksum>()> checksums;
   /// Collective. Runs a function while the values exist, as the trainer's `with_values` does.
-  detail::FunctionRef<void(detail::FunctionRef<void()>)> with_values;
+  detail::FunctionRef<void(detail::FunctionRef<void()>)> with_values = detail::call_at_once;
 
   /// These are this rank's, and are empty unless one of its observers has asked for them.
   std::optional<FirstGradient> first_gradient{};

@@ -240,7 +240,9 @@ class Replica {
  private:
   struct ValueAt {
     Stores<S>* stores;
-    void* operator()(const Slot& slot, std::int64_t index) const { return stores->values.at(slot, index); }
+    void* operator()(const Slot& slot, std::int64_t index) const {
+      return stores->values.at(slot, index);
+    }
   };
 
   struct Reduced {
@@ -323,7 +325,9 @@ class Replica {
     site_.layout->require_unmoved();
     Backward backward{on_ready, begin_pass(), pass.loss_scale};
     Loss loss;
-    timeline().time({StepEvent::Kind::compute}, [&] { loss = pass.call(backward, site_.layout->attendants(), *site_.backend); });
+    timeline().time({StepEvent::Kind::compute}, [&] {
+      loss = pass.call(backward, site_.layout->attendants(), *site_.backend);
+    });
     pass.usage->end_closure(loss);
     site_.layout->require_unmoved();
     if constexpr (S::shards_gradients && !S::shards_values) {

@@ -47,7 +47,8 @@ class CommunicatorChecks {
   template <class T>
   static std::vector<T> numbers(std::size_t size, int first, int last) {
     std::vector<T> sums(size);
-    for (auto rank = static_cast<std::size_t>(first); rank < static_cast<std::size_t>(last); ++rank) {
+    for (auto rank = static_cast<std::size_t>(first); rank < static_cast<std::size_t>(last);
+         ++rank) {
       for (std::size_t i = 0; i < size; ++i) sums[i] += static_cast<T>((i + 7 * rank) % 101 + 1);
     }
     return sums;

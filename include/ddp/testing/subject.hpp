@@ -30,7 +30,8 @@ namespace ddp::detail {
 class Subject {
  public:
   static constexpr std::array<std::size_t, 5> sizes{1, 37, 0, 1000, 16};
-  static constexpr std::size_t elements = std::accumulate(sizes.begin(), sizes.end(), std::size_t{0});
+  static constexpr std::size_t elements =
+      std::accumulate(sizes.begin(), sizes.end(), std::size_t{0});
 
   Subject() = default;
   Subject(const Subject&) = delete;
@@ -95,8 +96,9 @@ class SubjectWith final : public Subject {
 
  private:
   using T = typename std::conditional_t<Precision<Policy>, Policy, Fp32>::Value;
-  using Trainer = std::conditional_t<Communicator<Policy>, ddp::Trainer<ProbeModel<T>, Policy, Stage>,
-                                     ddp::Trainer<ProbeModel<T>, Policy, Stage, C>>;
+  using Trainer =
+      std::conditional_t<Communicator<Policy>, ddp::Trainer<ProbeModel<T>, Policy, Stage>,
+                         ddp::Trainer<ProbeModel<T>, Policy, Stage, C>>;
 
   static Trainer build(ProbeModel<T>& model, World& world, const auto& make) {
     if constexpr (BucketPolicy<Policy>) {

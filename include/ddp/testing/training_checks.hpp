@@ -48,7 +48,8 @@ class TrainingChecks {
     std::vector<float> spoilt = gradient_of(0, halfway);
     if (world().rank() == world().size() - 1)
       spoilt[spoilt.size() / 2] = std::numeric_limits<float>::quiet_NaN();
-    examiner_->require(!subject->step(spoilt).updated, "a NaN on one rank does not stop the update");
+    examiner_->require(!subject->step(spoilt).updated,
+                       "a NaN on one rank does not stop the update");
     subject->step({});
     examiner_->require(finish(*subject) == plain_, "a skipped step changes the later ones");
   }
@@ -130,9 +131,9 @@ class TrainingChecks {
       const std::int64_t step = subject.steps();
       const StepReport report = subject.step(gradient_of(world().rank(), step));
       const double expected = true_norm(step);
-      examiner_->require(!is_exact_ || !report.updated ||
-                             std::abs(report.grad_norm - expected) < 1e-6 * expected,
-                         "the mean gradient has the norm ", report.grad_norm, ", and not ", expected);
+      examiner_->require(
+          !is_exact_ || !report.updated || std::abs(report.grad_norm - expected) < 1e-6 * expected,
+          "the mean gradient has the norm ", report.grad_norm, ", and not ", expected);
     }
   }
 

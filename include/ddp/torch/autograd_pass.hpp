@@ -1,5 +1,9 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <deque>
@@ -8,10 +12,6 @@
 #include <string>
 #include <unordered_map>
 #include <unordered_set>
-
-#include <ATen/core/Tensor.h>
-#include <c10/core/GradMode.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"

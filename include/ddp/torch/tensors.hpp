@@ -1,15 +1,15 @@
 /// libtorch's tensors in the library's terms, and the reverse.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/view_as_real.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 #include <utility>
-
-#include <ATen/core/Tensor.h>
-#include <ATen/ops/from_blob.h>
-#include <ATen/ops/view_as_real.h>
 
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"

@@ -1,0 +1,281 @@
+// What ddp::TorchModel makes of a module's tensors, and of what autograd does to them.
+#include <atomic>
+#include <memory>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "tests/torch/support.hpp"
+
+namespace {
+
+using Doubles = std::vector<double>;
+using test::check_mentions;
+using test::descending;
+using test::elements_of;
+using test::error_of;
+using test::on_threads;
+
+struct Pair : torch::nn::Module {
+  torch::Tensor a = register_parameter("a", torch::tensor({1.0F, 2.0F}));
+  torch::Tensor b = register_parameter("b", torch::tensor({3.0F}));
+
+  [[nodiscard]] Doubles values() const { return elements_of({a, b}); }
+};
+
+/// Counts the buckets that have been reduced.
+struct Counting : ddp::Host {
+  using Host::Host;
+
+  template <class T>
+  void reduce_bucket(const ddp::GradientBucket<T>& bucket) {
+    all_reduce(bucket.gradients);
+    ++*buckets;
+  }
+
+  std::shared_ptr<std::atomic<int>> buckets = std::make_shared<std::atomic<int>>(0);
+};
+
+template <class M = ddp::TorchModel, class Precision = ddp::Fp32>
+using Trainer = ddp::Trainer<M, ddp::Sgd, ddp::BucketPerTensor, Counting, Precision>;
+constexpr ddp::Sgd unit_sgd{.lr = 1};
+
+TEST_CASE("a gradient travels while autograd is still at work, on whichever thread that is") {
+  on_threads(2, [](ddp::World& world) {
+    Pair pair;
+    ddp::TorchModel model{pair};
+    Trainer<> trainer{model, world, unit_sgd};
+    pair.a.register_hook([&](const torch::Tensor& gradient) {
+      while (*trainer.communicator().buckets == 0) std::this_thread::yield();
+      return gradient * 2;
+    });
+    trainer.step([&](ddp::Backward& /*pass*/) {
+      const torch::Tensor first = pair.a.sum();
+      const torch::Tensor loss = first * pair.b.sum();
+      std::thread{[&] { loss.backward(); }}.join();
+      return ddp::Loss{.count = 1};
+    });
+    CHECK(pair.values() == Doubles{-5, -4, 0});
+  });
+}
+
+TEST_CASE("micro-batches add up, whatever zero_grad does to the module") {
+  on_threads(2, [](ddp::World& world) {
+    Pair pair;
+    ddp::TorchModel model{pair};
+    Trainer<> trainer{model, world, unit_sgd};
+    for (int step = 0; step < 2; ++step) {
+      if (world.rank() == 0) trainer.accumulate(descending([&] { return 3 * pair.a.sum(); }));
+      trainer.step(descending([&] { return pair.a.sum() * 3 + pair.b.sum() * 6; }));
+      pair.zero_grad();
+    }
+    CHECK(pair.values() == Doubles{-5, -4, -5});
+  });
+}
+
+TEST_CASE("a parameter is left alone, momentum and decay included, only if no rank used it") {
+  on_threads(2, [](ddp::World& world) {
+    Pair pair;
+    ddp::TorchModel model{pair};
+    Trainer<> trainer{model, world, ddp::Sgd{.lr = 1, .momentum = 0.5, .weight_decay = 0.25}};
+    const auto step = [&](bool uses_b) {
+      trainer.step(descending([&] { return uses_b ? pair.b.sum() / 2 : pair.a.sum(); }));
+      return pair.b.item<double>();
+    };
+    CHECK(step(false) == 3);
+    CHECK(step(world.rank() == 1) == 2);  // The velocity is 0.25 + 0.25 * 3.
+    CHECK(step(false) == 2);
+    CHECK(step(true) == 0.5);  // Now it is 0.5 * 1 + 0.5 + 0.25 * 2.
+  });
+}
+
+TEST_CASE("a frozen parameter comes from rank 0 and stays, and may thaw if it was trained") {
+  on_threads(2, [](ddp::World& world) {
+    Pair pair;
+    pair.b.detach().add_(world.rank());
+    pair.b.set_requires_grad(false);
+    ddp::TorchModel model{pair};
+    Trainer<> trainer{model, world, ddp::Sgd{.lr = 1, .weight_decay = 0.5}};
+    const torch::Tensor other = torch::ones({}, torch::requires_grad());
+    const auto closure = descending([&] { return (pair.a * pair.b).sum() * other; });
+    pair.a.set_requires_grad(false);
+    trainer.step(closure);
+    CHECK(pair.values() == Doubles{1, 2, 3});
+    pair.a.set_requires_grad(true);
+    trainer.step(closure);
+    CHECK(pair.values() == Doubles{-2.5, -2, 3});
+    pair.b.set_requires_grad(true);
+    check_mentions(error_of([&] { trainer.step(closure); }), {"'b' was frozen"});
+  });
+}
+
+TEST_CASE("tied parameters stay one, whether they are one tensor or two on the same memory") {
+  for (const bool is_one_tensor : {true, false}) {
+    on_threads(2, [&](ddp::World& world) {
+      Pair pair;
+      const torch::Tensor twin =
+          pair.register_parameter("twin", is_one_tensor ? pair.a : pair.a.detach());
+      ddp::TorchModel model{pair};
+      Trainer<> trainer{model, world, unit_sgd};
+      trainer.step(descending([&] { return pair.a.sum() + 2 * twin.sum(); }));
+      CHECK(pair.values() == Doubles{-2, -1, 3});
+      trainer.step(descending([&] { return twin.sum(); }));
+      trainer.step(descending([&] { return pair.b.sum(); }));
+      CHECK(pair.values() == Doubles{-3, -2, 2});
+      CHECK(twin.data_ptr() == pair.a.data_ptr());
+    });
+  }
+}
+
+TEST_CASE("a second backward pass is refused by name, unless overlap is off") {
+  const auto twice = [](ddp::World& world, bool overlap) {
+    Pair pair;
+    ddp::TorchModel model{pair, {.overlap = overlap}};
+    Trainer<> trainer{model, world, unit_sgd};
+    trainer.step([&](ddp::Backward& /*pass*/) {
+      pair.a.sum().backward();
+      pair.a.sum().backward();
+      pair.a.mutable_grad() *= 3;
+      pair.b.mutable_grad() = torch::tensor({5.0F});
+      return ddp::Loss{.count = 1};
+    });
+    CHECK(pair.values() == Doubles{-5, -4, -2});
+  };
+  on_threads(2, [&](ddp::World& world) { twice(world, false); });
+  test::check_all_throw(2, [&](ddp::World& world) { twice(world, true); },
+                        {"the gradient of 'a' changed", ".overlap = false"});
+}
+
+TEST_CASE("a gradient penalty, which differentiates twice, adds only the outer gradient") {
+  on_threads(2, [](ddp::World& world) {
+    Pair pair;
+    ddp::TorchModel model{pair};
+    Trainer<> trainer{model, world, unit_sgd};
+    trainer.step(descending([&] {
+      const auto inner = torch::autograd::grad({pair.a.pow(2).sum()}, {pair.a}, {}, true, true);
+      return inner.front().pow(2).sum();  // 4 a^2
+    }));
+    CHECK(pair.values() == Doubles{-7, -14, 3});
+  });
+}
+
+TEST_CASE("a GAN's two modules each have a trainer, and one's pass goes through the other") {
+  on_threads(2, [](ddp::World& world) {
+    Pair generator;
+    Pair critic;
+    ddp::TorchModel g_model{generator};
+    ddp::TorchModel c_model{critic};
+    Trainer<> g_trainer{g_model, world, unit_sgd};
+    Trainer<> c_trainer{c_model, world, unit_sgd};
+    const auto closure = descending([&] { return (generator.b * critic.a).sum(); });
+    for (int step = 0; step < 2; ++step) {
+      c_trainer.step(closure);
+      g_trainer.step(closure);
+    }
+    CHECK(critic.values() == Doubles{-8, -7, 3});
+    CHECK(generator.values() == Doubles{1, 2, 21});
+  });
+}
+
+TEST_CASE("modules may be parts of a larger model, and outlive both it and its trainers") {
+  on_threads(2, [](ddp::World& world) {
+    Pair left;
+    Pair right;
+    const auto closure = descending([&] { return left.a.sum() + right.b.sum(); });
+    for (int round = 0; round < 2; ++round) {
+      struct Both {
+        ddp::TorchModel left, right;
+      } parts{ddp::TorchModel{left}, ddp::TorchModel{right}};
+      test::InlineModel model{[&](auto& visit) {
+        visit("left", parts.left);
+        visit("right", parts.right);
+      }};
+      for (int i = 0; i < 2; ++i) Trainer<decltype(model)>{model, world, unit_sgd}.step(closure);
+    }
+    CHECK(left.values() == Doubles{-3, -2, 3});
+    CHECK(right.values() == Doubles{1, 2, -1});
+    left.zero_grad();
+    left.a.sum().backward();
+    CHECK(elements_of({left.a.grad()}) == Doubles{1, 1});
+  });
+}
+
+TEST_CASE("transposed, strided, complex, empty and 16-bit tensors are trained") {
+  on_threads(2, [](ddp::World& world) {
+    torch::nn::Module module;
+    const torch::Tensor grid = torch::arange(6.0F).view({2, 3});
+    const std::vector tensors{module.register_parameter("transposed", grid.clone().t()),
+                              module.register_parameter("strided", grid.clone().select(1, 1)),
+                              module.register_parameter("narrow", grid.to(torch::kBFloat16)),
+                              module.register_parameter("empty", torch::zeros({0, 3}))};
+    const torch::Tensor complex = module.register_parameter("z", torch::complex(grid, -grid));
+    module.register_buffer("mask", grid > 2);
+    ddp::TorchModel model{module};
+    Trainer<ddp::TorchModel, ddp::Bf16> trainer{model, world, ddp::Sgd{.lr = 0.25}};
+    trainer.step(descending([&] {
+      torch::Tensor loss = torch::view_as_real(complex).pow(2).sum();
+      for (const torch::Tensor& tensor : tensors) loss = loss + tensor.pow(2).sum();
+      return loss;
+    }));
+    CHECK(elements_of(tensors) == elements_of({grid.t() / 2, grid.select(1, 1) / 2, grid / 2}));
+    CHECK(torch::equal(complex, torch::complex(grid, -grid) / 2));
+  });
+}
+
+TEST_CASE("options go by name, and a visitor sees the names of a state_dict") {
+  on_threads(1, [](ddp::World& world) {
+    const auto outer = std::make_shared<torch::nn::Module>();
+    const auto pair = outer->register_module("inner", std::make_shared<Pair>());
+    const auto options = [](const std::string& name, const torch::Tensor& /*tensor*/) {
+      return ddp::ParameterOptions{.lr_scale = name == "inner.b" ? 4.0 : 1.0};
+    };
+    ddp::TorchModel model{outer, {.parameter_options = options}};
+    Trainer<> trainer{model, world, unit_sgd};
+    trainer.step(descending([&] { return pair->a.sum() + pair->b.sum(); }));
+    CHECK(pair->values() == Doubles{0, 1, -1});
+    std::string names;
+    ddp::for_each_parameter(model, [&](const auto& parameter) { names += parameter.name; });
+    CHECK(names == "inner.ainner.b");
+  });
+}
+
+TEST_CASE("what cannot be trained is refused by name") {
+  const auto error_with = [](const auto& spoil_before, const auto& spoil_after) {
+    std::string error;
+    on_threads(1, [&](ddp::World& world) {
+      Pair pair;
+      spoil_before(pair);
+      error = error_of([&] {
+        ddp::TorchModel model{pair};
+        Trainer<> trainer{model, world};
+        spoil_after(pair);
+        trainer.step(descending([&] { return pair.b.sum(); }));
+      });
+    });
+    return error;
+  };
+  const auto nothing = [](Pair& /*pair*/) {};
+  const auto widen = [](Pair& pair) { pair.to(torch::kDouble); };
+  const auto overlap = [](Pair& pair) {
+    pair.register_parameter("c", pair.a.detach().slice(0, 1));
+  };
+  const auto sparse = [](Pair& pair) { pair.register_buffer("c", torch::ones(2).to_sparse()); };
+  const auto replace = [](Pair& pair) { pair.a.set_data(torch::zeros(2)); };
+  check_mentions(error_with(widen, nothing), {"'a'", "Fp64"});
+  check_mentions(error_with(overlap, nothing), {"'a'", "'c'", "overlap"});
+  check_mentions(error_with(sparse, nothing), {"'c' must be a dense tensor"});
+  check_mentions(error_with(nothing, replace), {"'a'", "moved"});
+  check_mentions(error_of([] { ddp::TorchModel{torch::nn::Linear{nullptr}}; }), {"null"});
+}
+
+TEST_CASE("Zero3 is refused, since autograd keeps the values that it has seen") {
+  test::check_all_throw(2,
+                        [](ddp::World& world) {
+                          Pair pair;
+                          ddp::TorchModel model{pair};
+                          ddp::Trainer{model, world, ddp::Zero3{}};
+                        },
+                        {"Zero3", "'a'"});
+}
+
+}  // namespace
