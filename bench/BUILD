@@ -6,6 +6,7 @@ load("//bazel:flags.bzl", "NATIVE")
 cc_binary(
     name = "measure",
     srcs = [
+        "cores.hpp",
         "measure.cpp",
         "timing.hpp",
     ],
@@ -55,4 +56,15 @@ cc_binary(
     copts = NATIVE,
     tags = ["manual"],
     deps = ["//:eigen"],
+)
+
+cc_binary(
+    name = "libtorch_mlp",
+    srcs = [
+        "cores.hpp",
+        "libtorch_mlp.cpp",
+        "timing.hpp",
+    ],
+    tags = ["manual"],
+    deps = ["//:torch"],
 )

@@ -1,6 +1,5 @@
 // ddp's side of bench/compare: `measure WORK ELEMENTS` prints the seconds that WORK takes on two
 // ranks. Each trial starts at a barrier and lasts until the slower rank is done.
-#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -17,20 +16,10 @@
 
 #include <ddp/ddp.hpp>
 
+#include "bench/cores.hpp"
 #include "bench/timing.hpp"
 
 namespace {
-
-/// Binds this rank, and the threads that it starts later, to a core of its own.
-void take_a_core(int rank) {
-  cpu_set_t cores{};
-  ::sched_getaffinity(0, sizeof cores, &cores);
-  int seen = 0;
-  for (std::size_t core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &cores) && seen++ != rank) CPU_CLR(core, &cores);
-  }
-  if (::sched_setaffinity(0, sizeof cores, &cores) != 0) throw std::runtime_error{"too few cores"};
-}
 
 double time_all_reduce(ddp::World& world, auto& communicator, std::span<float> data) {
   return bench::median_of_trials([&] {
@@ -180,7 +169,7 @@ int main(int argc, char** argv) {
     return 2;
   }
   return ddp::launch(2, [&](ddp::World& world) {
-    take_a_core(world.rank());
+    bench::take_a_core(world.rank());
     const double seconds = works.at(arguments[0])(world, std::stoul(arguments[1]));
     if (world.rank() == 0) std::cout << seconds << '\n';
   });

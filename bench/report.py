@@ -60,6 +60,10 @@ def comparisons() -> dict[str, dict[str, Command]]:
             "ddp, Replicated": [*DDP, "step", parameters],
             "PyTorch": [*PYTORCH, "step", parameters],
         },
+        "A step of a libtorch MLP, 8 x 1024 x 1024": {
+            "ddp": ["bazel-bin/bench/libtorch_mlp"],
+            "PyTorch DDP": [*PYTORCH, "mlp"],
+        },
         "A blocking save of 1 GB": {
             "ddp": [*DDP, "save", gigabyte_of_state],
             "torch.save and fsync": [*PYTORCH, "save", gigabyte_of_state],

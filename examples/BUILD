@@ -1,17 +1,7 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
 load(":defs.bzl", "SMALL_EXAMPLES")
 
-# Each example checks its own result. The README's is a test as it is, and tests/examples runs the
-# others as one program.
-cc_test(
-    name = "linear",
-    size = "small",
-    srcs = ["linear.cpp"],
-    copts = ["-Og"],  # They are tiny, and compile three times as fast so.
-    tags = ["unsanitized"],
-    deps = ["//:eigen"],
-)
-
+# Each example checks its own result, and tests/examples runs these as one program.
 [
     cc_binary(
         name = name,
@@ -19,7 +9,7 @@ cc_test(
         copts = ["-Og"],
         tags = ["manual"],
         deps = [
-            "//:ddp",
+            "//:eigen",
             "//examples/policies",
         ],
     )

@@ -1,9 +1,10 @@
-"""The examples that are one file, and need only the core."""
+"""The examples that are one file, and need only the core and Eigen."""
 
 SMALL_EXAMPLES = [
     "collectives",
     "elastic",
     "gan",
+    "linear",
     "model_forms",
     "observers",
     "own_policies",

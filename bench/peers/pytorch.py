@@ -1,6 +1,6 @@
 """PyTorch's side of bench/compare, on two ranks with Gloo.
 
-`WORK ELEMENTS` prints the seconds that WORK takes. `gpt FILE STEPS` trains as the example does.
+`WORK [ELEMENTS]` prints the seconds that WORK takes. `gpt FILE STEPS` trains as the example does.
 """
 
 import os
@@ -58,6 +58,24 @@ def step(elements: int, *, reduce: bool) -> float:
         optimizer.zero_grad(set_to_none=False)
 
     return median_seconds(lambda: flat.fill_(0.5), work)
+
+
+def mlp() -> float:
+    """The step of bench/libtorch_mlp.cpp."""
+    layers = (part for _ in range(8) for part in (torch.nn.Linear(1024, 1024), torch.nn.ReLU()))
+    model = torch.nn.Sequential(*layers)
+    inputs, targets = torch.randn(2, 32, 1024)
+    replica = torch.nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, static_graph=True
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+
+    def work() -> None:
+        optimizer.zero_grad()
+        ((replica(inputs) - targets).square().sum() / 32).backward()
+        optimizer.step()
+
+    return median_seconds(lambda: None, work)
 
 
 def save(elements: int) -> float:
@@ -126,6 +144,8 @@ def run_rank(rank: int, meeting: str, work: str, *arguments: str) -> None:
         result = gpt(Path(arguments[0]), int(arguments[1]))
     elif work == "all_reduce":
         result = all_reduce(int(arguments[0]))
+    elif work == "mlp":
+        result = mlp()
     elif work == "save":
         result = save(int(arguments[0]))
     else:

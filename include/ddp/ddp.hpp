@@ -53,6 +53,7 @@
 #include "ddp/policy/summation/fastest.hpp"
 #include "ddp/policy/summation/reproducible.hpp"
 #include "ddp/trainer.hpp"
+#include "ddp/version.hpp"
 #include "ddp/world/launch.hpp"
 #include "ddp/world/launch_threads.hpp"
 #include "ddp/world/world.hpp"

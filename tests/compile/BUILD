@@ -1,4 +1,4 @@
-load("//tests:defs.bzl", "ddp_test")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 load(":defs.bzl", "compiler_test")
 
 compiler_test(
@@ -14,14 +14,23 @@ compiler_test(
     ],
 )
 
-ddp_test(
-    name = "link_test",
-    srcs = [
-        "link_other.cpp",
-        "link_other.hpp",
-        "link_test.cpp",
-    ],
+exports_files(["link_test.cpp"])
+
+cc_library(
+    name = "link_other",
+    testonly = True,
+    srcs = ["link_other.cpp"],
+    hdrs = ["link_other.hpp"],
     copts = ["-O0"],  # Nothing is inlined away.
-    tags = ["unsanitized"],
+    linkstatic = True,
+    visibility = ["//tests/trainer:__pkg__"],
     deps = ["//:eigen"],
+)
+
+cc_test(
+    name = "link_test",
+    size = "small",
+    args = ["--source-file=*/link_test.cpp"],
+    tags = ["unsanitized"],
+    deps = ["//tests/trainer:cases"],
 )

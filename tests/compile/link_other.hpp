@@ -4,6 +4,8 @@
 
 #include "ddp/ddp.hpp"
 #include "ddp/eigen.hpp"
+#include "ddp/scaling.hpp"
+#include "ddp/testing.hpp"
 
 namespace test {
 

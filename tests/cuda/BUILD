@@ -56,13 +56,16 @@ cuda_library(
 
 # The tests that run both on the model and on GPUs. tools/gpu_check lists the same sources.
 unified_tests(
-    name = "on_threads",
+    name = "portable_cases",
     srcs = [
         "kernel_test.cpp",
         "nccl_test.cpp",
         "trainer_test.cpp",
         "//tests/trainer:on_any_device",
-    ],
+    ] + select({
+        "//tests/trainer:sanitized": [],
+        "//conditions:default": ["process_test.cpp"],
+    }),
     deps = [
         ":platform",
         "//examples/policies",
@@ -70,40 +73,56 @@ unified_tests(
 )
 
 unified_tests(
-    name = "on_processes",
-    srcs = ["process_test.cpp"],
-    deps = [":platform"],
-)
-
-# Linked with the real libraries, for `bazel run` on a machine with a GPU.
-[
-    cc_binary(
-        name = name + "_on_gpu",
-        data = ["//tests/reference:optimizers.txt"],
-        deps = [
-            ":kernels",
-            ":on_" + name,
-            "//:nccl",
-        ],
-    )
-    for name in [
-        "processes",
-        "threads",
-    ]
-]
-
-cc_test(
-    name = "threads_test",
-    size = "medium",
-    srcs = ["mishap_test.cpp"],
-    copts = ["-Og"],
-    data = ["//tests/reference:optimizers.txt"],
+    name = "model_cases",
+    srcs = ["mishap_test.cpp"] + select({
+        "//tests/trainer:sanitized": [],
+        "//conditions:default": ["model_test.cpp"],
+    }),
     deps = [
-        ":kernels",
-        ":on_threads",
+        ":platform",
         "//tests/cuda/model",
-    ],
+    ] + select({
+        "//tests/trainer:sanitized": [],
+        "//conditions:default": [":seeded_kernels"],
+    }),
 )
+
+# CUDA does not survive a fork, so the files that fork run in a process of their own.
+FORKING = "*/process_test.cpp,*/model_test.cpp"
+
+FILTERS = {
+    "processes": ["--source-file=" + FORKING],
+    "threads": ["--source-file-exclude=" + FORKING],
+}
+
+[
+    [
+        cc_test(
+            name = name + "_test",
+            size = "medium",
+            args = args,
+            data = ["//tests/reference:optimizers.txt"],
+            tags = ["unsanitized"] if name == "processes" else [],
+            deps = [
+                ":kernels",
+                ":model_cases",
+                ":portable_cases",
+            ],
+        ),
+        # Linked with the real libraries, for `bazel run` on a machine with a GPU.
+        cc_binary(
+            name = name + "_on_gpu",
+            args = args,
+            data = ["//tests/reference:optimizers.txt"],
+            deps = [
+                ":kernels",
+                ":portable_cases",
+                "//:nccl",
+            ],
+        ),
+    ]
+    for name, args in FILTERS.items()
+]
 
 sh_test(
     name = "schedules_test",
@@ -115,26 +134,12 @@ sh_test(
 )
 
 cc_test(
-    name = "processes_test",
-    size = "medium",
-    srcs = ["model_test.cpp"],
-    copts = ["-Og"],
-    tags = ["unsanitized"],
-    deps = [
-        ":kernels",
-        ":on_processes",
-        ":seeded_kernels",
-        "//tests/cuda/model",
-    ],
-)
-
-cc_test(
     name = "fast_math_test",
     size = "small",
-    args = ["--test-case=*bits*"],
+    args = ["--test-case=*bits*"] + FILTERS["threads"],
     tags = ["unsanitized"],
     deps = [
-        ":on_threads",
+        ":portable_cases",
         ":reckless_kernels",
         "//tests/cuda/model",
     ],

@@ -11,7 +11,8 @@ check() {
       ++kernels
       # An update moves the value, the gradient and each state. Rule<Optimizer, States, ...>
       arrays = match(name, /Lm[0-9]ELm/) ? substr(name, RSTART + 2, 1) + 1 : 1
-      if (loads < (name ~ /update/ ? arrays + 1 : name !~ /zero/)) fail("too few 128-bit loads")
+      # The rule that only writes out the gradient reads no value.
+      if (loads < (name ~ /update/ && name !~ /MeanGradient/ ? arrays + 1 : name !~ /zero/)) fail("too few 128-bit loads")
       if (stores < (name ~ /tile|squares/ ? 0 : arrays)) fail("too few 128-bit stores")
       if (loose) fail("arithmetic that could be fused, flushed or approximated")
     }

@@ -87,7 +87,7 @@ TEST_CASE("Nccl conforms") {
   });
 }
 
-/// Reads its values and writes its gradient on a stream of its own, as libtorch may.
+/// Writes its gradient on a stream of its own, as libtorch may.
 class Framework final : private ddp::detail::Attendant {
  public:
   void visit_parameters(auto&& visit) {
@@ -98,7 +98,8 @@ class Framework final : private ddp::detail::Attendant {
     visit("w", ddp::detail::VisitedParameter<float>{value, grad, {}, &memory, this});
   }
 
-  ddp::Parameter<float> w{{2}};
+  Parameters storage{{ddp::Parameter<float>{{2}}}};
+  ddp::Parameter<float>& w = storage.all.front();  // NOLINT(*-ref-data-members)
 
  private:
   void follow_memory() override {}
@@ -116,6 +117,8 @@ class Framework final : private ddp::detail::Attendant {
 TEST_CASE("a framework's stream comes after the zeroing, and before the reduction") {
   test::on_threads(2, [](ddp::World& world) {
     Framework model;
+    // A framework's tensors are on the GPU before they have a trainer.
+    Trainer<Parameters>{model.storage, world};
     ddp::Trainer<Framework, test::Communicator, ddp::Sgd> trainer{model, world, ddp::Sgd{.lr = 1}};
     for (int i = 0; i < 2; ++i)
       trainer.step([](ddp::Backward& /*pass*/) { return ddp::Loss{.count = 1}; });

@@ -21,7 +21,7 @@ cc_library(
     linkstatic = True,
     textual_hdrs = SOURCES,
     deps = [
-        "//:ddp",
+        "//:eigen",
         "//examples/policies",
     ],
 )
@@ -42,7 +42,7 @@ ddp_test(
     size = "medium",
     copts = NATIVE,
     data = ["//tests/reference:gpt.txt"],
-    tags = ["single_threaded"],
+    tags = ["unsanitized"],
     deps = ["//examples/gpt:model"],
 )
 

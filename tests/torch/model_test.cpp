@@ -264,7 +264,7 @@ TEST_CASE("what cannot be trained is refused by name") {
   check_mentions(error_with(widen, nothing), {"'a'", "Fp64"});
   check_mentions(error_with(overlap, nothing), {"'a'", "'c'", "overlap"});
   check_mentions(error_with(sparse, nothing), {"'c' must be a dense tensor"});
-  check_mentions(error_with(nothing, replace), {"'a'", "moved"});
+  check_mentions(error_with(nothing, replace), {"'a' has been replaced"});
   check_mentions(error_of([] { ddp::TorchModel{torch::nn::Linear{nullptr}}; }), {"null"});
 }
 

@@ -19,6 +19,7 @@ ON_ANY_DEVICE = [
 ]
 
 ON_THE_HOST = ON_ANY_DEVICE + [
+    "allocation_test",
     "conformance_test",
     "elastic_test",
     "noise_test",
@@ -32,6 +33,7 @@ ON_THE_HOST = ON_ANY_DEVICE + [
 config_setting(
     name = "sanitized",
     define_values = {"sanitized": "true"},
+    visibility = ["//tests:__subpackages__"],
 )
 
 config_setting(
@@ -42,8 +44,9 @@ config_setting(
     },
 )
 
-# These build many trainers, to run what the others run too. The sanitizers leave them out.
+# The unsanitized ones replace the allocator, or build many trainers to run what the others run too.
 TAGS = {
+    "allocation_test": ["unsanitized"],
     "conformance_test": ["unsanitized"],
     "noise_test": ["unsanitized"],
     "optimizer_test": ["single_threaded"],
@@ -65,7 +68,10 @@ filegroup(
             if TAGS.get(name) != ["unsanitized"]
         ] + ["//tests/model:eigen_test.cpp"],
         ":threads_only": [name + ".cpp" for name in ON_THE_HOST if name not in TAGS],
-        "//conditions:default": [name + ".cpp" for name in ON_THE_HOST] + ["//tests/model:eigen_test.cpp"],
+        "//conditions:default": [name + ".cpp" for name in ON_THE_HOST] + [
+            "//tests/compile:link_test.cpp",
+            "//tests/model:eigen_test.cpp",
+        ],
     }),
 )
 
@@ -95,7 +101,10 @@ unified_tests(
         "//examples/policies",
         "//tests/checkpoint:support",
         "//tests/fuzz:parsers",
-    ],
+    ] + select({
+        ":sanitized": [],
+        "//conditions:default": ["//tests/compile:link_other"],
+    }),
 )
 
 [
@@ -109,11 +118,6 @@ unified_tests(
     )
     for name in ON_THE_HOST
 ]
-
-ddp_test(
-    name = "allocation_test",
-    tags = ["unsanitized"],
-)
 
 # It needs 18 GB of memory.
 ddp_test(

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <concepts>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -75,15 +74,25 @@ void check_values(TypeList<Chosen...> /*chosen*/, TypeList<Listed...> /*listed*/
   }
 }
 
+/// The first of the arguments that is a `Policy`. A `std::tuple` would be far slower to compile.
+template <class Policy, class First, class... Rest>
+auto& first_of(First& first, Rest&... rest) {
+  if constexpr (std::same_as<std::remove_const_t<First>, Policy>) {
+    return first;
+  } else {
+    return first_of<Policy>(rest...);
+  }
+}
+
 /// The given value of type `Policy`; or else one built from the world, or by default. `Given` is
 /// as it was deduced for forwarding references: a temporary is moved, and a named value copied.
 template <class Policy, class... Given>
 Policy take_policy(World& world, Given&... given) {
   if constexpr (count_of<Policy, Given...> == 1) {
-    return std::move(std::get<Policy&>(std::tie(given...)));
+    return std::move(first_of<Policy>(given...));
   } else if constexpr (count_of<Policy, std::remove_cvref_t<Given>...> == 1) {
     if constexpr (std::copy_constructible<Policy>) {
-      return std::get<const Policy&>(std::tie(std::as_const(given)...));
+      return std::as_const(first_of<Policy>(given...));
     } else {
       static_assert(never<Policy>,
                     "ddp: a trainer owns its policies, and this one cannot be copied. Pass a "

@@ -14,6 +14,7 @@
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/policy/stream/stream.hpp"
+#include "ddp/step/step_report.hpp"
 #include "ddp/step/timeline.hpp"
 
 namespace ddp::detail {
@@ -81,6 +82,14 @@ class Backend {
                       const CoefficientTable& coefficients) = 0;
   /// `value` names the kind of tensor. The targets of a `MeanGradientRule` have its wide type.
   virtual void update(const UpdateJob& job, DataType value) = 0;
+
+  /// These are for the communicator to know. A next layout gives a bucket's index other tensors.
+  virtual void set_loss_scale(float loss_scale) = 0;
+  virtual void end_step(const StepReport& report) = 0;
+  virtual void begin_next_layout() = 0;
+
+  /// Collective, between steps. For timing the link.
+  virtual void all_reduce_now(std::span<float> data) = 0;
 
   /// Starts one exchange, and awaits it.
   void run(const Exchange& exchange) {

@@ -4,8 +4,6 @@
 #include <span>
 #include <string>
 
-#include "ddp/detail/meta.hpp"
-#include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/policy/bucket/concept.hpp"
@@ -34,11 +32,6 @@ struct Blueprint {
     return layout.describe() + placement->describe(layout.tensors());
   }
 };
-
-template <class... Policies>
-std::string describe_policies(TypeList<Policies...> /*policies*/) {
-  return (concat("the policy ", type_name<Policies>(), "\n") + ...);
-}
 
 inline void require_types(std::span<const Descriptor> tensors, std::span<const Format> formats) {
   for (const Descriptor& tensor : tensors) {

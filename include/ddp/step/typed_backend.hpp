@@ -37,12 +37,10 @@ namespace ddp::detail {
 template <Communicator C, class Rule, class Value, class Wire, bool IsSharded>
 class TypedBackend final : public Backend {
  public:
-  TypedBackend(Supervisor& supervisor, C& communicator, Stream compute)
-      : supervisor_{&supervisor},
-        compute_{compute},
-        may_overlap_{Channel<C>::may_overlap(communicator)},
-        device_{DeviceContext{&supervisor, compute.handle, may_overlap_}},
-        channel_{communicator, device_} {}
+  /// If it fails on one rank, it throws on all.
+  static TypedBackend make(Supervisor& supervisor, C& communicator, Stream compute) {
+    return supervisor.guard([&] { return TypedBackend{supervisor, communicator, compute}; });
+  }
 
   [[nodiscard]] MemorySpace space() const override { return device_.space(); }
   [[nodiscard]] int gpu_of(const void* address, bool is_device_span) const override {
@@ -147,20 +145,16 @@ class TypedBackend final : public Backend {
                      : device_.template update<Rule, Long, MixedWire>(job);
   }
 
-  /// These are for the communicator to know.
-  void begin_step(float loss_scale) { loss_scale_ = loss_scale; }
-  void end_step(const StepReport& report) { channel_.after_step(report); }
+  void set_loss_scale(float loss_scale) override { loss_scale_ = loss_scale; }
+  void end_step(const StepReport& report) override { channel_.after_step(report); }
+  void begin_next_layout() override { ++layout_; }
 
-  /// Collective, between steps. For timing the link.
-  void all_reduce_now(std::span<float> data) {
+  void all_reduce_now(std::span<float> data) override {
     const auto task = [&] { as_task([&] { channel_.all_reduce(data); }); };
     device_.communicate(task);
     await_all();
     finish();
   }
-
-  /// From now on a bucket's index means other tensors.
-  void begin_next_layout() { ++layout_; }
 
  private:
   static constexpr bool is_fixed = std::same_as<Wire, Fixed>;
@@ -178,6 +172,13 @@ class TypedBackend final : public Backend {
       backend->as_task([&] { backend->communicate(exchange); });
     }
   };
+
+  TypedBackend(Supervisor& supervisor, C& communicator, Stream compute)
+      : supervisor_{&supervisor},
+        compute_{compute},
+        may_overlap_{Channel<C>::may_overlap(communicator)},
+        device_{DeviceContext{&supervisor, compute.handle, may_overlap_}},
+        channel_{communicator, device_} {}
 
   /// A failure in the communication lane must reach the peers without waiting for the closure.
   void as_task(FunctionRef<void()> work) {

@@ -15,6 +15,7 @@
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/policy/sharding/concept.hpp"
 #include "ddp/scaling/link_probe.hpp"
+#include "ddp/step/backend.hpp"
 #include "ddp/step/blueprint.hpp"
 #include "ddp/step/commits.hpp"
 #include "ddp/step/gradients.hpp"
@@ -75,7 +76,7 @@ class BucketTuner {
   /// buckets that the policy then plans. Returns whether it has, which leaves a rewrite to be
   /// ended.
   template <Sharding S>
-  bool learn(const StepRecord& record, World& world, auto& backend, Blueprint& blueprint,
+  bool learn(const StepRecord& record, World& world, Backend& backend, Blueprint& blueprint,
              std::unique_ptr<Replica<S>>& replica, const Commits& commits) {
     if (!is_learning(world)) return false;
     Layout& layout = blueprint.layout;
@@ -97,7 +98,7 @@ class BucketTuner {
 
  private:
   /// Collective. Measures the link, and has rank 0's policy plan with all that is known.
-  [[nodiscard]] BucketPlan second_plan(World& world, auto& backend, Gradients gradients,
+  [[nodiscard]] BucketPlan second_plan(World& world, Backend& backend, Gradients gradients,
                                        bool frees_buckets) const {
     const std::vector<double> ready = world.max(ready_.medians());
     std::size_t bytes = 0;

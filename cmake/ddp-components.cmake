@@ -1,0 +1,72 @@
+# The optional targets. What they need is looked for where ddp is used, not where it was installed.
+
+# ddp_add_component(NAME [GLOBAL]) defines ddp::NAME, and sets ddp_NAME_FOUND. If that is false,
+# ddp_NAME_NOT_FOUND_MESSAGE says why. It is a macro since libtorch's package may enable CUDA.
+macro(ddp_add_component name)
+  set(ddp_libraries "")
+  set(ddp_reason "is none of eigen, mpi, nccl and torch")
+  if(COMMAND ddp_find_${name})
+    cmake_language(CALL ddp_find_${name})
+  endif()
+
+  if(ddp_libraries)
+    set(ddp_${name}_FOUND TRUE)
+    if(NOT TARGET ddp::${name})
+      add_library(ddp::${name} INTERFACE IMPORTED ${ARGN})
+      target_link_libraries(ddp::${name} INTERFACE ddp::ddp ${ddp_libraries})
+    endif()
+  else()
+    set(ddp_${name}_FOUND FALSE)
+    set(ddp_${name}_NOT_FOUND_MESSAGE "ddp's component '${name}' ${ddp_reason}.")
+  endif()
+endmacro()
+
+# Each of these sets ddp_libraries if it finds them, and ddp_reason in any case.
+
+macro(ddp_find_eigen)
+  set(ddp_reason "needs Eigen 3.4; add its prefix to CMAKE_PREFIX_PATH")
+  if(NOT TARGET Eigen3::Eigen)
+    find_package(Eigen3 3.4 QUIET NO_MODULE)
+  endif()
+  if(TARGET Eigen3::Eigen)
+    set(ddp_libraries Eigen3::Eigen)
+  endif()
+endmacro()
+
+macro(ddp_find_mpi)
+  set(ddp_reason "needs MPI 3; set MPI_CXX_COMPILER to its mpicxx")
+  find_package(MPI 3 QUIET COMPONENTS CXX)
+  if(MPI_CXX_FOUND)
+    set(ddp_libraries MPI::MPI_CXX)
+  endif()
+endmacro()
+
+macro(ddp_find_nccl)
+  set(ddp_reason "needs the CUDA toolkit and NCCL; set CUDAToolkit_ROOT or NCCL_HOME")
+  find_package(CUDAToolkit QUIET)
+  set(ddp_hints ${NCCL_HOME} $ENV{NCCL_HOME} ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR})
+  find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${ddp_hints} PATH_SUFFIXES include)
+  find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${ddp_hints} PATH_SUFFIXES lib lib64)
+  if(CUDAToolkit_FOUND AND DDP_NCCL_INCLUDE_DIR AND DDP_NCCL_LIBRARY)
+    if(NOT TARGET ddp_nccl_library)
+      add_library(ddp_nccl_library UNKNOWN IMPORTED)
+      # Without the option, a rule that calls a host function compiles, to a kernel that does nothing.
+      set_target_properties(ddp_nccl_library PROPERTIES
+        IMPORTED_LOCATION "${DDP_NCCL_LIBRARY}"
+        INTERFACE_INCLUDE_DIRECTORIES "${DDP_NCCL_INCLUDE_DIR}"
+        INTERFACE_COMPILE_FEATURES cuda_std_20
+        INTERFACE_COMPILE_OPTIONS $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Werror=cross-execution-space-call>)
+    endif()
+    set(ddp_libraries ddp_nccl_library CUDA::toolkit ${CMAKE_DL_LIBS})
+  endif()
+endmacro()
+
+macro(ddp_find_torch)
+  set(ddp_reason "needs libtorch; add its folder to CMAKE_PREFIX_PATH")
+  if(NOT TARGET torch)
+    find_package(Torch QUIET)
+  endif()
+  if(TARGET torch)
+    set(ddp_libraries torch)
+  endif()
+endmacro()

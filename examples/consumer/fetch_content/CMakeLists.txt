@@ -1,0 +1,9 @@
+cmake_minimum_required(VERSION 3.22)
+project(consumer CXX)
+
+include(FetchContent)
+set(DDP_COMPONENTS eigen)
+FetchContent_Declare(ddp GIT_REPOSITORY ${DDP_URL} GIT_TAG ${DDP_COMMIT})
+FetchContent_MakeAvailable(ddp)
+add_executable(main ../main.cpp)
+target_link_libraries(main PRIVATE ddp::ddp ddp::eigen)

@@ -1,0 +1,247 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+
+#include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/numeric.hpp"
+#include "ddp/detail/timesheet.hpp"
+#include "ddp/device/decision.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/lease.hpp"
+#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/clipping/concept.hpp"
+#include "ddp/policy/optimizer/concept.hpp"
+#include "ddp/policy/schedule/concept.hpp"
+#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/policy/summation/concept.hpp"
+#include "ddp/step/backend.hpp"
+#include "ddp/step/backward.hpp"
+#include "ddp/step/call_guard.hpp"
+#include "ddp/step/commits.hpp"
+#include "ddp/step/finished_step.hpp"
+#include "ddp/step/groundwork.hpp"
+#include "ddp/step/loss.hpp"
+#include "ddp/step/memory_report.hpp"
+#include "ddp/step/replica.hpp"
+#include "ddp/step/residence.hpp"
+#include "ddp/step/step_report.hpp"
+#include "ddp/step/tally.hpp"
+#include "ddp/step/tuning/bucket_tuner.hpp"
+#include "ddp/step/usage.hpp"
+#include "ddp/step/value_guard.hpp"
+#include "ddp/world/call.hpp"
+#include "ddp/world/star.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// The stages of a trainer's calls, and the books that they keep. It knows neither the model's type
+/// nor those of the policies that users write, so trainers share its code.
+template <Sharding Stage, Summation S>
+class Engine {
+ public:
+  /// Collective. Both must outlive it.
+  Engine(Groundwork<Stage, S>& groundwork, Backend& backend, RuleSize rule)
+      : base_{&groundwork}, backend_{&backend} {
+    supervisor().guard([&] {
+      require_reachable(backend, layout().tensors());
+      replica_ = std::make_unique<Replica<Stage>>(
+          Site{base_->world, base_->object, &backend, &layout(), base_->blueprint.placement.get()},
+          rule);
+    });
+    guard_([&] { replica_->adopt(layout()); });
+  }
+
+  [[nodiscard]] World& world() const { return *base_->world; }
+  [[nodiscard]] std::int64_t steps() const { return tally_.updates(); }
+  [[nodiscard]] MemoryReport memory() const { return replica_->memory(); }
+  /// How often anything but a step has changed the state.
+  [[nodiscard]] std::int64_t rewrites() const { return rewrites_; }
+
+  /// Runs a function that belongs to a step. If it throws, every rank does.
+  void within_step(Activity activity, FunctionRef<void()> stages) {
+    guard_([&] {
+      const Spell spell{activity};
+      guard_.require_no_values_lent("a step");
+      stages();
+    });
+  }
+
+  // The stages that run within that, in their order.
+
+  /// Returns false if the step has begun already.
+  bool begin_step() {
+    if (tally_.is_open()) return false;
+    backend_->set_loss_scale(loss_scale());
+    return true;
+  }
+
+  void watch(const StepNeeds& needs) { replica_->watch(needs); }
+
+  void run(FunctionRef<Loss(Backward&)> closure, bool is_last) {
+    const Loss loss = replica_->run({closure, &usage_, is_last, loss_scale(), gradient_scale()});
+    tally_.add(loss);
+    base_->summing.add(loss);
+  }
+
+  void complete_gradients(bool has_run_last) {
+    commits_.require_kept_if_elastic(supervisor());
+    replica_->complete_gradients(has_run_last, usage_);
+    // Once the ranks have agreed, each knows that all have the right sums, and needs no peer.
+    if (commits_.keeper != nullptr) backend_->seal();
+  }
+
+  template <Optimizer O, SchedulePolicy Rates, Clipping C>
+  void agree_on_plan(const O& optimizer, const Rates& schedule, const C& clipping) {
+    const Call call = base_->call("step");
+    base_->plan.propose(steps(), optimizer, schedule, clipping, usage_);
+    base_->plan.agree(world(), call, base_->summing.take_share(world(), call));
+  }
+
+  /// `T` is the type that it computes in.
+  template <class T, Optimizer O>
+  void update(O& optimizer) {
+    decision_ = replica_->template update<T>(
+        optimizer, base_->plan, usage_.leave_out(base_->plan.unused()), gradient_scale());
+    if constexpr (std::same_as<S, Reproducible>) {
+      if (!is_finite(decision_.grad_norm))
+        base_->summing.require_in_range(world(), base_->call("step"), replica_->out_of_range());
+    }
+  }
+
+  /// After the stages.
+  StepReport close_step() {
+    const StepReport report = base_->plan.report(decision_, loss_scale());
+    base_->loss_scale.follow(decision_);
+    usage_.end_step(decision_.update);
+    tally_.close(decision_);
+    supervisor().guard([&] {
+      backend_->end_step(report);
+      commits_.commit();
+    });
+    return report;
+  }
+
+  /// After a step that was watched: tells the observers, and lets the bucket policy learn.
+  template <BucketPolicy Buckets>
+  void review(const StepReport& report, FunctionRef<void(const FinishedStep&)> tell,
+              BucketTuner<Buckets>& tuner) {
+    bool has_moved = false;  // NOLINT(misc-const-correctness): a policy that learns sets it.
+    guard_([&] {
+      const StepRecord record = replica_->take_record();
+      const auto checksums = [&] { return replica_->checksums(); };
+      const auto lend = [&](auto body) { replica_->with_all_values(body); };
+      const auto first =
+          replica_->take_first_gradient(base_->summing.gradient_scale(report.loss_scale));
+      tell({world(), steps(), report, {}, checksums, lend, first, record.events});
+      if constexpr (LearningBucketPolicy<Buckets>)
+        has_moved = tuner.learn(record, world(), *backend_, base_->blueprint, replica_, commits_);
+    });
+    if (has_moved) supervisor().guard([&] { commits_.end_rewrite(); });
+  }
+
+  // These come between steps, and mean what the trainer's do.
+
+  void values_changed() {
+    guard_([&] {
+      meet_between_steps("values_changed");
+      if (world().rank() != 0) commits_.begin_rewrite();
+      replica_->values_changed();
+      ++rewrites_;
+    });
+    supervisor().guard([&] { commits_.end_rewrite(); });
+  }
+
+  void broadcast_buffers() {
+    guard_([&] {
+      meet_between_steps("broadcast_buffers");
+      detail::broadcast_buffers(world(), *backend_, layout());
+      backend_->finish();
+      ++rewrites_;
+    });
+  }
+
+  void with_values(ValueLender::List list, FunctionRef<void()> body) {
+    guard_([&] { replica_->with_values(list, [&] { guard_.lend_values_to(body); }); });
+  }
+
+  void for_each_own_lease(FunctionRef<void(const Lease&)> action) const {
+    replica_->for_each_own_lease(action);
+  }
+
+  /// For a checkpoint, of which `emit` names all.
+  JobState job_state(std::function<void(const Scope&)> emit, std::size_t extras) {
+    guard_.require_idle();
+    return {.world = base_->world,
+            .object = base_->object,
+            .device = backend_->space(),
+            .gpu_of = [this](auto... place) { return backend_->gpu_of(place...); },
+            .emit = std::move(emit),
+            .extras = extras,
+            .commits = &commits_};
+  }
+
+  /// All that a checkpoint keeps of a trainer. `visit_policies` adds their own state.
+  void emit_state(const Scope& scope, std::span<const std::string_view> state_names,
+                  FunctionRef<void(const StateVisitor&)> visit_policies) {
+    scope.require_shared_by(world());
+    if (scope.is_enrolling()) commits_.is_enrolled = true;
+    if (!scope.is_salvaging()) require_between_steps();
+    const auto emit_tensors = [&] { replica_->emit_tensors(scope, state_names); };
+    scope.is_filling() ? guard_(emit_tensors) : emit_tensors();
+    if (scope.is_filling()) ++rewrites_;
+    if (scope.is_for_weights()) return;
+    const Scope books = scope.in(Section::optimizer).below("trainer");
+    const StateVisitor visit{books};
+    visit("", tally_);
+    visit("", base_->loss_scale);
+    base_->summing.emit(books);
+    usage_.emit(books);
+    visit_policies(visit);
+  }
+
+ private:
+  [[nodiscard]] Supervisor& supervisor() const { return supervisor_of(world()); }
+  [[nodiscard]] Layout& layout() const { return base_->blueprint.layout; }
+  [[nodiscard]] float loss_scale() const { return base_->loss_scale.value(); }
+  [[nodiscard]] double gradient_scale() const {
+    return base_->summing.gradient_scale(loss_scale());
+  }
+
+  void meet_between_steps(CallName name) {
+    const Call call = base_->call(name);
+    if (tally_.is_open()) throw_error(call, " must come between steps, not after accumulate()");
+    layout().require_unmoved();
+    star_of(world()).barrier(call);
+  }
+
+  void require_between_steps() const {
+    guard_.require_idle();
+    if (tally_.is_open()) throw_error("this must come between steps, not after accumulate()");
+    guard_.require_no_values_lent("a save or a load");
+  }
+
+  Groundwork<Stage, S>* base_;
+  Backend* backend_;
+  Tally tally_;
+  Commits commits_;
+  Usage usage_{layout().tensors()};
+  Decision decision_;
+  CallGuard guard_{supervisor(), *backend_};
+  std::unique_ptr<Replica<Stage>> replica_;
+  std::int64_t rewrites_ = 0;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,8 @@
+#include <ddp/policy/communicator/mpi/api.hpp>
+
+int main() {
+  int major = 0;
+  int minor = 0;
+  MPI_Get_version(&major, &minor);
+  return major == MPI_VERSION ? 0 : 1;
+}
