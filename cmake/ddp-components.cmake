@@ -47,15 +47,18 @@ macro(ddp_find_nccl)
   set(ddp_hints ${NCCL_HOME} $ENV{NCCL_HOME} ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR})
   find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${ddp_hints} PATH_SUFFIXES include)
   find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${ddp_hints} PATH_SUFFIXES lib lib64)
-  if(CUDAToolkit_FOUND AND DDP_NCCL_INCLUDE_DIR AND DDP_NCCL_LIBRARY)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)
+    set(ddp_reason "needs CMake 3.25.2, the first that knows C++20 for nvcc")
+  elseif(CUDAToolkit_FOUND AND DDP_NCCL_INCLUDE_DIR AND DDP_NCCL_LIBRARY)
     if(NOT TARGET ddp_nccl_library)
       add_library(ddp_nccl_library UNKNOWN IMPORTED)
-      # Without the option, a rule that calls a host function compiles, to a kernel that does nothing.
       set_target_properties(ddp_nccl_library PROPERTIES
         IMPORTED_LOCATION "${DDP_NCCL_LIBRARY}"
-        INTERFACE_INCLUDE_DIRECTORIES "${DDP_NCCL_INCLUDE_DIR}"
-        INTERFACE_COMPILE_FEATURES cuda_std_20
-        INTERFACE_COMPILE_OPTIONS $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Werror=cross-execution-space-call>)
+        INTERFACE_INCLUDE_DIRECTORIES "${DDP_NCCL_INCLUDE_DIR}")
+      # Without this, a rule that calls a host function compiles, to a kernel that does nothing.
+      target_compile_options(ddp_nccl_library INTERFACE
+        $<$<COMPILE_LANG_AND_ID:CUDA,NVIDIA>:-Werror=cross-execution-space-call>)
+      target_compile_features(ddp_nccl_library INTERFACE cuda_std_20)
     endif()
     set(ddp_libraries ddp_nccl_library CUDA::toolkit ${CMAKE_DL_LIBS})
   endif()

@@ -7,6 +7,7 @@
 #include <limits>
 #include <numeric>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -20,10 +21,13 @@ class TopK : public Inner {
   TopK(ddp::World& world, double fraction) : Inner{world}, world_{&world}, fraction_{fraction} {}
 
   void reduce_bucket(const ddp::GradientBucket<float>& bucket) {
-    if (std::exchange(pending_.layout, bucket.layout) != bucket.layout) pending_.buckets.clear();
-    if (pending_.buckets.size() <= bucket.index) pending_.buckets.resize(bucket.index + 1);
-    std::vector<float>& unsent = pending_.buckets[bucket.index];
-    if (unsent.size() != bucket.gradients.size()) unsent.assign(bucket.gradients.size(), 0);
+    if (pending_.size() <= bucket.index) pending_.resize(bucket.index + 1);
+    auto& [names, unsent] = pending_[bucket.index];
+    if (!std::ranges::equal(names, bucket.names)) {  // The buckets are new, or have changed.
+      names.assign(bucket.names.begin(), bucket.names.end());
+      unsent.clear();
+    }
+    unsent.resize(bucket.gradients.size());
 
     // The next step may have another loss scale, so what is kept has none.
     for (std::size_t i = 0; i < unsent.size(); ++i)
@@ -44,12 +48,12 @@ class TopK : public Inner {
 
  private:
   struct Unsent {
-    int layout = 0;
-    std::vector<std::vector<float>> buckets;
+    std::vector<std::string> names;
+    std::vector<float> gradients;
 
     void visit_state(auto&& visit) {
-      visit("layout", layout);
-      visit("buckets", buckets);
+      visit("names", names);
+      visit("gradients", gradients);
     }
   };
 
@@ -82,6 +86,6 @@ class TopK : public Inner {
 
   ddp::World* world_;
   double fraction_;
-  Unsent kept_;     // As of the last update.
-  Unsent pending_;  // As of now.
+  std::vector<Unsent> kept_;     // As of the last update.
+  std::vector<Unsent> pending_;  // As of now.
 };

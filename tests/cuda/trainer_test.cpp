@@ -98,11 +98,16 @@ class Framework final : private ddp::detail::Attendant {
     visit("w", ddp::detail::VisitedParameter<float>{value, grad, {}, &memory, this});
   }
 
+  void overwrite(const Floats& values) { test::write(w.value(), values, stream_.get()); }
+
   Parameters storage{{ddp::Parameter<float>{{2}}}};
   ddp::Parameter<float>& w = storage.all.front();  // NOLINT(*-ref-data-members)
 
  private:
   void follow_memory() override {}
+  void catch_up(OnStream on_stream) override {
+    on_stream(stream_.get(), [] {});
+  }
 
   void attend(ddp::Backward& pass, OnStream on_stream,
               ddp::detail::FunctionRef<void()> closure) override {
@@ -114,7 +119,7 @@ class Framework final : private ddp::detail::Attendant {
   ddp::detail::OwnedStream stream_ = test::make_stream();
 };
 
-TEST_CASE("a framework's stream comes after the zeroing, and before the reduction") {
+TEST_CASE("a framework's stream comes after the zeroing, and before a reduction or a broadcast") {
   test::on_threads(2, [](ddp::World& world) {
     Framework model;
     // A framework's tensors are on the GPU before they have a trainer.
@@ -123,6 +128,9 @@ TEST_CASE("a framework's stream comes after the zeroing, and before the reductio
     for (int i = 0; i < 2; ++i)
       trainer.step([](ddp::Backward& /*pass*/) { return ddp::Loss{.count = 1}; });
     CHECK(test::read(model.w.value()) == Floats{-2, -4});
+    model.overwrite(Floats(2, static_cast<float>(world.rank() + 7)));
+    trainer.values_changed();
+    CHECK(test::read(model.w.value()) == Floats{7, 7});
   });
 }
 

@@ -17,7 +17,7 @@ def train(rank, folder):
         nn.Conv2d(3, 4, 3, padding=1, bias=False),
         nn.BatchNorm2d(4),
         nn.ReLU(),
-        nn.MaxPool2d(2),
+        nn.AvgPool2d(2),
         nn.Conv2d(4, 2, 3, bias=False),
         nn.BatchNorm2d(2),
         nn.ReLU(),
@@ -25,7 +25,8 @@ def train(rank, folder):
         nn.Linear(8, 3),
     )
     for i, tensor in enumerate(net.parameters()):
-        tensor.data = noise(50 * rank + i, tensor.numel()).view(tensor.shape)
+        centre = 0.75 if tensor.dim() == 1 else 0  # Keeps the ReLUs alive.
+        tensor.data = centre + noise(50 * rank + i, tensor.numel()).view(tensor.shape) / 2
     replica = nn.parallel.DistributedDataParallel(net)
     optimizer = torch.optim.AdamW(net.parameters(), lr=0.02, weight_decay=0.1)
     rows = []
@@ -34,7 +35,8 @@ def train(rank, folder):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(replica(images), torch.arange(6) % 3)
         loss.backward()
-        norm = nn.utils.clip_grad_norm_(net.parameters(), 0.38)
+        assert all(tensor.grad.abs().mean() > 1e-3 for tensor in net.parameters())
+        norm = nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
         losses = loss.detach().clone()
         dist.all_reduce(losses)

@@ -1,5 +1,6 @@
 // What ddp::TorchModel makes of a module's tensors, and of what autograd does to them.
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <string>
 #include <thread>
@@ -46,7 +47,10 @@ TEST_CASE("a gradient travels while autograd is still at work, on whichever thre
     ddp::TorchModel model{pair};
     Trainer<> trainer{model, world, unit_sgd};
     pair.a.register_hook([&](const torch::Tensor& gradient) {
-      while (*trainer.communicator().buckets == 0) std::this_thread::yield();
+      const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{30};
+      while (*trainer.communicator().buckets == 0 && std::chrono::steady_clock::now() < deadline)
+        std::this_thread::yield();
+      CHECK(*trainer.communicator().buckets == 1);
       return gradient * 2;
     });
     trainer.step([&](ddp::Backward& /*pass*/) {
@@ -60,16 +64,61 @@ TEST_CASE("a gradient travels while autograd is still at work, on whichever thre
 }
 
 TEST_CASE("micro-batches add up, whatever zero_grad does to the module") {
+  for (const bool overlap : {true, false}) {
+    on_threads(2, [&](ddp::World& world) {
+      Pair pair;
+      ddp::TorchModel model{pair, {.overlap = overlap}};
+      Trainer<> trainer{model, world, unit_sgd};
+      for (const bool set_to_none : {true, false}) {
+        if (world.rank() == 0) trainer.accumulate(descending([&] { return 3 * pair.a.sum(); }));
+        pair.zero_grad(set_to_none);
+        trainer.step(descending([&] {
+          pair.zero_grad(set_to_none);
+          return pair.a.sum() * 3 + pair.b.sum() * 6;
+        }));
+      }
+      CHECK(pair.values() == Doubles{-5, -4, -5});
+    });
+  }
+}
+
+TEST_CASE("clipping by hand is refused, unless overlap is off") {
+  const auto clip = [](ddp::World& world, bool overlap, bool by_norm) {
+    Pair pair;
+    ddp::TorchModel model{pair, {.overlap = overlap}};
+    Trainer<> trainer{model, world, unit_sgd};
+    const auto closure = [&](ddp::Backward& /*pass*/) {
+      (pair.b.sum() * 8).backward();
+      if (by_norm) torch::nn::utils::clip_grad_norm_(pair.parameters(), 2);
+      if (!by_norm) torch::nn::utils::clip_grad_value_(pair.parameters(), 2);
+      return ddp::Loss{.count = 1};
+    };
+    trainer.accumulate(closure);
+    trainer.step(closure);
+    CHECK(test::distance(pair.values(), {1, 2, 1}) < 1e-6);
+  };
+  for (const bool by_norm : {true, false}) {
+    on_threads(2, [&](ddp::World& world) { clip(world, false, by_norm); });
+    test::check_all_throw(2, [&](ddp::World& world) { clip(world, true, by_norm); },
+                          {"a gradient changed", ".overlap = false"});
+  }
+}
+
+TEST_CASE("a module in float16 is trained with a loss scale") {
   on_threads(2, [](ddp::World& world) {
     Pair pair;
+    pair.to(torch::kHalf);
     ddp::TorchModel model{pair};
-    Trainer<> trainer{model, world, unit_sgd};
-    for (int step = 0; step < 2; ++step) {
-      if (world.rank() == 0) trainer.accumulate(descending([&] { return 3 * pair.a.sum(); }));
-      trainer.step(descending([&] { return pair.a.sum() * 3 + pair.b.sum() * 6; }));
-      pair.zero_grad();
+    Trainer<ddp::TorchModel, ddp::Fp16> trainer{model, world, unit_sgd};
+    ddp::StepReport report;
+    while (trainer.steps() < 1) {
+      report = trainer.step([&](ddp::Backward& pass) {
+        (pair.a.to(torch::kFloat).sum() * pass.loss_scale()).backward();
+        return ddp::Loss{.count = 1};
+      });
     }
-    CHECK(pair.values() == Doubles{-5, -4, -5});
+    CHECK(report.loss_scale == 16384);  // Two ranks' sum of anything more is beyond 65,504.
+    CHECK(pair.values() == Doubles{0, 1, 3});
   });
 }
 

@@ -17,14 +17,16 @@ struct Run {
     nn::Sequential net{nn::Conv2d{nn::Conv2dOptions{3, 4, 3}.padding(1).bias(false)},
                        nn::BatchNorm2d{4},
                        nn::ReLU{},
-                       nn::MaxPool2d{2},
+                       nn::AvgPool2d{2},
                        nn::Conv2d{nn::Conv2dOptions{4, 2, 3}.bias(false)},
                        nn::BatchNorm2d{2},
                        nn::ReLU{},
                        nn::Flatten{},
                        nn::Linear{8, 3}};
-    test::fill_with_noise(*net, std::int64_t{50} * rank);
-    for (const torch::Tensor& tensor : net->parameters()) {
+    for (std::int64_t stream = std::int64_t{50} * rank;
+         const torch::Tensor& tensor : net->parameters()) {
+      const double centre = tensor.dim() == 1 ? 0.75 : 0;
+      tensor.detach().copy_(centre + test::noise_tensor(stream++, tensor.sizes()) / 2);
       if (tensor.dim() == 4) tensor.set_data(tensor.detach().contiguous(format));
     }
     return net;
@@ -33,8 +35,8 @@ struct Run {
   Run(ddp::World& world, at::MemoryFormat format)
       : rank{world.rank()},
         net{make_net(rank, format)},
-        trainer{model, world, ddp::AdamW{.lr = 0.02, .weight_decay = 0.1}, ddp::ClipNorm{0.38},
-                ddp::SizedBuckets{.bytes = 256, .first_bytes = 64}} {}
+        trainer{model, world, ddp::AdamW{.lr = 0.02, .weight_decay = 0.1}, ddp::ClipNorm{1},
+                ddp::TunedBuckets{.steps = 2}} {}
 
   void follow_python_until(std::int64_t steps) {
     while (trainer.steps() < steps) {
@@ -59,11 +61,11 @@ struct Run {
   int rank;
   nn::Sequential net;
   ddp::TorchModel model{net};
-  ddp::Trainer<ddp::TorchModel, ddp::ClipNorm, Stage> trainer;
+  ddp::Trainer<ddp::TorchModel, ddp::ClipNorm, ddp::TunedBuckets, Stage> trainer;
 };
 
 TEST_CASE_TEMPLATE("a convolutional net with BatchNorm follows Python's DDP, step for step", Stage,
-                   ddp::Replicated, ddp::Zero2) {
+                   ddp::Replicated, ddp::Zero1, ddp::Zero2) {
   for (const auto format : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast}) {
     test::on_threads(2, [&](ddp::World& world) {
       Run<Stage> run{world, format};

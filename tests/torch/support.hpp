@@ -39,11 +39,6 @@ inline std::vector<double> elements_of(const std::vector<torch::Tensor>& tensors
   return all;
 }
 
-inline void fill_with_noise(const torch::nn::Module& module, std::int64_t stream) {
-  for (const torch::Tensor& tensor : module.parameters())
-    tensor.detach().copy_(noise_tensor(stream++, tensor.sizes()));
-}
-
 /// The closure of one sample.
 inline auto descending(std::function<torch::Tensor()> loss_of) {
   return [loss_of = std::move(loss_of)](ddp::Backward& /*pass*/) {

@@ -15,6 +15,7 @@
 
 #include "examples/policies/by_layer.hpp"
 #include "examples/policies/inverse_root.hpp"
+#include "examples/policies/lamb.hpp"
 #include "examples/policies/scaled_wire.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
@@ -34,7 +35,7 @@ TEST_CASE("the shipped policies conform, and so do the examples'") {
       };
       check([&] { return ddp::Host{world}; }, [&] { return ddp::SharedMemory{world}; },
             [&] { return ddp::TcpRing{world}; });
-      check(ddp::AdamW{}, ddp::Adam{}, ddp::Sgd{.momentum = 0.9});
+      check(ddp::AdamW{}, ddp::Adam{}, ddp::Sgd{.momentum = 0.9}, Lamb{});
       check(ddp::SizedBuckets{}, ddp::OneBucket{}, ddp::BucketPerTensor{}, ddp::TunedBuckets{},
             ByLayer{});
       check(ddp::Fp64{}, ddp::Bf16{}, ddp::Fp16{}, ScaledWire{});

@@ -20,6 +20,7 @@
 
 #include "ddp/ddp.hpp"
 
+#include "examples/policies/lamb.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"
 #include "tests/support/ranks.hpp"
@@ -207,6 +208,32 @@ struct Tripwire {
     if (visit.is_loading() && world->generation() == 0) lose_rank_0(*world);
   }
 };
+
+TEST_CASE("a whole-tensor optimizer and its count of missed updates outlive a rank") {
+  const auto train = [](int dying_step) {
+    return test::on_processes({.ranks = 3, .min_ranks = 2}, [&](ddp::World& world) {
+      test::Tensors model{{2, 1}};
+      ddp::Trainer trainer{model, world, Lamb{.lr = 0.5, .eps = 1}};
+      const ddp::LiveState live{trainer};
+      while (trainer.steps() < 5) {
+        trainer.step([&](ddp::Backward& pass) {
+          if (trainer.steps() == dying_step && world.generation() == 0 && world.rank() == 0) die();
+          model.grad(0)[0] = 1;
+          trainer.steps() < 3 ? pass.unused(model.grad(1)) : test::add(model.grad(1), {2});
+          return ddp::Loss{.count = 1};
+        });
+      }
+      if (world.rank() == 0)
+        std::cerr << "values " << model.values()[0] << model.values()[2] << "\n";
+      return 0;
+    });
+  };
+  const test::JobResult unbroken = train(-1);
+  const test::JobResult broken = train(3);
+  CHECK(broken.status == 0);
+  check_mentions(unbroken.errors, {"values -"});
+  check_mentions(broken.errors, {"going on with 2 ranks", unbroken.errors});
+}
 
 TEST_CASE("values_changed() commits, and a load that is cut short leaves the commit before it") {
   const test::Scratch scratch;

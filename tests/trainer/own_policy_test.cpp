@@ -49,6 +49,45 @@ TEST_CASE("TopK sends the rest later, also after a skipped step and a resume") {
   });
 }
 
+struct Doubling {
+  using Role = ddp::role::Precision;
+  using Value = float;
+  using Wire = float;
+  static ddp::LossScaling loss_scaling() { return {.initial = 4, .growth_interval = 1}; }
+};
+
+TEST_CASE("TopK loses nothing to micro-batches under Zero2, or to a loss scale that changes") {
+  test::on_threads(2, [](ddp::World& world) {
+    Model model{{4}, /*only_parameters=*/true};
+    ddp::Trainer trainer{model,        world,     unit_sgd, TopK<ddp::Host>{world, 1e-9},
+                         ddp::Zero2{}, Doubling{}};
+    const auto closure = [&](ddp::Backward& pass) {
+      const float scale = trainer.steps() == 0 ? pass.loss_scale() : 0;
+      return model.adding({scale, 2 * scale, 3 * scale, 4 * scale})(pass);
+    };
+    for (int step = 0; step < 3; ++step) {
+      trainer.accumulate(closure);
+      trainer.step(closure);
+    }
+    CHECK(model.values() == Floats{-1, -2, -3, -4});
+  });
+}
+
+TEST_CASE("TopK forgets what it kept for other buckets") {
+  const test::Scratch scratch;
+  test::on_threads(1, [&](ddp::World& world) {
+    Model model{{2, 2}};
+    for (const int bytes : {1 << 20, 1}) {
+      ddp::Trainer trainer{model, world, unit_sgd, TopK<ddp::Host>{world, 1e-9},
+                           ddp::SizedBuckets{.bytes = bytes, .first_bytes = bytes}};
+      if (bytes == 1) trainer.load(scratch.path());
+      trainer.step(model.adding(bytes == 1 ? Floats(4) : Floats{1, 2, 3, 4}));
+      trainer.save(scratch.path());
+    }
+    CHECK(model.values() == Floats{0, 0, 0, -4});
+  });
+}
+
 TEST_CASE(
     "ScaledWire keeps a gradient that is too small for float16, and backs off from a large one") {
   test::on_threads(2, [](ddp::World& world) {
@@ -91,11 +130,16 @@ TEST_CASE("WeightAverage follows the updates under Zero3, and goes into a checkp
   });
 }
 
-TEST_CASE("LAMB works on a 16-bit model's master weights, alike at each stage") {
+TEST_CASE("LAMB works on a 16-bit model's master weights, alike at each stage and in any buckets") {
   const auto train = []<class Stage>(ddp::World& world, Stage stage) {
     test::Layers<ddp::bfloat16> model{{40, 3, 0, 300}};
-    ddp::Trainer trainer{model,       world, Lamb{.lr = 1e-3},
-                         ddp::Bf16{}, stage, ddp::SizedBuckets{.bytes = 64, .first_bytes = 64}};
+    ddp::Trainer trainer{model,
+                         world,
+                         Lamb{.lr = 1e-3},
+                         ddp::Bf16{},
+                         stage,
+                         ddp::TunedBuckets{.steps = 2},
+                         ddp::Reproducible{}};
     std::vector<double> seen;
     for (int i = 0; i < 30; ++i)
       trainer.step([&](ddp::Backward& pass) { return model.pass(world.rank(), pass, seen); });
@@ -103,6 +147,7 @@ TEST_CASE("LAMB works on a 16-bit model's master weights, alike at each stage") 
   };
   test::on_threads(3, [&](ddp::World& world) {
     const std::vector<double> values = train(world, ddp::Replicated{});
+    CHECK(train(world, ddp::Zero1{}) == values);
     CHECK(train(world, ddp::Zero3{}) == values);
     // A step is less than half the spacing of the values from 0.5 up, so rounding would undo it.
     const std::vector<double> start = test::Layers<ddp::bfloat16>{{40, 3, 0, 300}}.values();

@@ -85,6 +85,36 @@ TEST_CASE("one use, on any rank and in any micro-batch with data, updates a para
   });
 }
 
+TEST_CASE("a loss without samples, such as a penalty, uses a parameter too") {
+  test::on_threads(1, [](ddp::World& world) {
+    Decaying run{world};
+    run.trainer.accumulate([](ddp::Backward& /*pass*/) { return ddp::Loss{.sum = 1}; });
+    run.trainer.step(run.leaving_out_single(true));
+    CHECK(run.single() == 4);
+  });
+}
+
+TEST_CASE("a parameter stays untouched under Zero3, with exact sums, and in other buckets") {
+  test::on_threads(3, [](ddp::World& world) {
+    Decaying::Model model;
+    model.tied.value()[0] = model.single.value()[0] = 8;
+    ddp::Trainer<Decaying::Model, test::Communicator, ddp::Zero3, ddp::Reproducible,
+                 ddp::TunedBuckets>
+        trainer{model, world, ddp::AdamW{.lr = 1, .weight_decay = 0.5},
+                ddp::TunedBuckets{.steps = 1}};
+    for (int step = 0; step < 3; ++step) {
+      trainer.step([&](ddp::Backward& pass) {
+        if (step != 1) pass.unused(model.single);
+        return ddp::Loss{.count = 1};
+      });
+    }
+    trainer.with_values([&] {
+      CHECK(test::read(model.tied.value()) == Floats{1});
+      CHECK(test::read(model.single.value()) == Floats{4});
+    });
+  });
+}
+
 TEST_CASE("a tied parameter is unused only if that is said for each of its visits") {
   test::on_threads(2, [](ddp::World& world) {
     Decaying run{world};

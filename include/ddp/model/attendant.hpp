@@ -19,6 +19,9 @@ class Attendant {
   /// A trainer has replaced the `ParameterMemory` of its tensors.
   virtual void follow_memory() = 0;
 
+  /// Puts the work that the framework has enqueued so far before the trainer's.
+  virtual void catch_up(OnStream on_stream) = 0;
+
   /// Runs `closure`, and reports the gradients that it makes to `pass`.
   virtual void attend(Backward& pass, OnStream on_stream, FunctionRef<void()> closure) = 0;
 

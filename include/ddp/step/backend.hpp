@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
@@ -35,6 +36,7 @@ struct Exchange {
   std::span<std::byte> data;
   DataType type{};
   std::size_t bucket = 0;
+  std::span<const std::string_view> names{};
 };
 
 /// A device, its communicator and the kernels for one optimizer and precision, with their types as

@@ -18,6 +18,8 @@
 #include "ddp/detail/timesheet.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
+#include "ddp/model/attendant.hpp"
+#include "ddp/model/layout.hpp"
 #include "ddp/model/lease.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/policy/clipping/concept.hpp"
@@ -61,7 +63,10 @@ class Engine {
           Site{base_->world, base_->object, &backend, &layout(), base_->blueprint.placement.get()},
           rule);
     });
-    guard_([&] { replica_->adopt(layout()); });
+    guard_([&] {
+      await_attendants();
+      replica_->adopt(layout());
+    });
   }
 
   [[nodiscard]] World& world() const { return *base_->world; }
@@ -198,7 +203,11 @@ class Engine {
                   FunctionRef<void(const StateVisitor&)> visit_policies) {
     scope.require_shared_by(world());
     if (scope.is_enrolling()) commits_.is_enrolled = true;
-    if (!scope.is_salvaging()) require_between_steps();
+    if (!scope.is_salvaging()) {
+      require_between_steps();
+      layout().require_unmoved();
+      await_attendants();
+    }
     const auto emit_tensors = [&] { replica_->emit_tensors(scope, state_names); };
     scope.is_filling() ? guard_(emit_tensors) : emit_tensors();
     if (scope.is_filling()) ++rewrites_;
@@ -220,10 +229,17 @@ class Engine {
     return base_->summing.gradient_scale(loss_scale());
   }
 
+  /// Before the values or the buffers are read outside a step.
+  void await_attendants() const {
+    for (Attendant* attendant : layout().attendants())
+      attendant->catch_up([&](auto stream, auto task) { backend_->compute_on(stream, task); });
+  }
+
   void meet_between_steps(CallName name) {
     const Call call = base_->call(name);
     if (tally_.is_open()) throw_error(call, " must come between steps, not after accumulate()");
     layout().require_unmoved();
+    await_attendants();
     star_of(world()).barrier(call);
   }
 

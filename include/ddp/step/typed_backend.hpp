@@ -215,8 +215,8 @@ class TypedBackend final : public Backend {
 
   template <class T>
   void reduce(const Exchange& exchange) {
-    channel_.template reduce<IsSharded>(
-        GradientBucket<T>{exchange.bucket, view_as<T>(exchange.data), {}, layout_, loss_scale_});
+    channel_.template reduce<IsSharded>(GradientBucket<T>{
+        exchange.bucket, view_as<T>(exchange.data), {}, layout_, loss_scale_, exchange.names});
   }
 
   void communicate(const Exchange& exchange) {

@@ -42,10 +42,12 @@ class Usage {
   /// The running closure has named the tensor in `unused`. A tied one takes that for each visit.
   void mention(std::size_t tensor) { ++mentions_[tensor]; }
 
-  /// A closure without data uses nothing, so that the result does not depend on the world's size.
+  /// A closure with neither data nor a loss uses nothing, so that the result does not depend on the
+  /// world's size.
   void end_closure(const Loss& loss) {
     std::erase_if(unused_, [&](std::size_t tensor) {
-      return loss.count != 0 && mentions_[tensor] <= tensors_[tensor].aliases.size();
+      return (loss.count != 0 || loss.sum != 0) &&
+             mentions_[tensor] <= tensors_[tensor].aliases.size();
     });
     std::fill(mentions_.begin(), mentions_.end(), 0);
   }

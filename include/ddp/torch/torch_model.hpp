@@ -33,14 +33,14 @@ struct TorchOptions {
   std::function<ParameterOptions(const std::string& name, const at::Tensor& parameter)>
       parameter_options{};
   /// Whether a gradient travels as soon as autograd has made it. Without that, a closure may call
-  /// `backward()` more than once, and read and change `grad()` afterwards.
+  /// `backward()` more than once, and read and change its own part of the gradient in `grad()`.
   bool overlap = true;
 };
 
 /// A libtorch module as a model. A closure only has to call `backward()` on its summed loss.
 ///
 /// A trainer moves the parameters into its own memory, where the module goes on using them, also
-/// after the trainer is gone. A parameter that does not require a gradient by then is a buffer.
+/// after the trainer is gone. One that requires no gradient when the first is built is a buffer.
 class TorchModel final : private detail::Attendant {
  public:
   /// The module must outlive it.
@@ -146,6 +146,10 @@ class TorchModel final : private detail::Attendant {
       if (now != nullptr && now != address) moved.emplace(now, std::move(memory));
     }
     memories_ = std::move(moved);
+  }
+
+  void catch_up(OnStream on_stream) override {
+    detail::on_current_stream(leaves().front().tensor, on_stream, [] {});
   }
 
   void attend(Backward& pass, OnStream on_stream, detail::FunctionRef<void()> closure) override {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <string_view>
 
 #include "ddp/detail/meta.hpp"
 #include "ddp/device/concept.hpp"
@@ -22,6 +23,8 @@ struct GradientBucket {
   int layout = 0;
   /// The step's, which the gradients carry as a factor.
   float loss_scale = 1;
+  /// Of the tensors in it, in order.
+  std::span<const std::string_view> names{};
 };
 
 namespace detail {

@@ -95,8 +95,8 @@ class ShardedGradients {
       pool_.give_back(std::move(original));
     }
     site_.first_norm->add(sent);
-    buffer.ticket =
-        site_.backend->start({Exchange::Kind::reduce, sent.bytes(), sent.type, bucket.index});
+    buffer.ticket = site_.backend->start(
+        {Exchange::Kind::reduce, sent.bytes(), sent.type, bucket.index, bucket.names});
     if (++sent_ - kept_ > max_in_flight) keep_oldest();
   }
 

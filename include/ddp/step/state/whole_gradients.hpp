@@ -89,8 +89,8 @@ class WholeGradients {
       pack(bucket);
     }
     site_.first_norm->add(wire_[bucket]);
-    site_.backend->start(
-        {Exchange::Kind::reduce, wire_[bucket].bytes(), bucket.format.wire, bucket.index});
+    site_.backend->start({Exchange::Kind::reduce, wire_[bucket].bytes(), bucket.format.wire,
+                          bucket.index, bucket.names});
   }
 
   /// Later compute sees the `reduced` gradients.
