@@ -271,6 +271,35 @@ TEST_CASE("transposed, strided, complex, empty and 16-bit tensors are trained") 
   });
 }
 
+TEST_CASE("large gradients arrive whole, in whichever layout autograd makes them") {
+  on_threads(2, [](ddp::World& world) {
+    torch::nn::Module module;
+    const torch::Tensor w = module.register_parameter("w", torch::zeros({300, 300}));
+    const torch::Tensor x = torch::arange(90'000.0F).view({300, 300});
+    ddp::TorchModel model{module};
+    Trainer<> trainer{model, world, unit_sgd};
+    trainer.step(descending([&] { return (w * x).sum(); }));
+    trainer.step(descending([&] { return (w.t() * x).sum(); }));
+    trainer.step(descending([&] { return w.sum(); }));
+    const torch::Tensor rows = torch::arange(300);
+    trainer.step(
+        descending([&] { return torch::embedding(w, rows, -1, false, /*sparse=*/true).sum(); }));
+    CHECK(torch::equal(w, -(x + x.t() + 2)));
+  });
+}
+
+TEST_CASE("a parameter that two TorchModels share is refused") {
+  const auto body = [](ddp::World& world) {
+    Pair pair;
+    ddp::TorchModel first{pair};
+    ddp::TorchModel second{pair};
+    std::vector<ddp::TorchModel*> parts{&first, &second};
+    test::InlineModel model{[&](auto& visit) { visit("parts", parts); }};
+    Trainer<decltype(model)>{model, world};
+  };
+  test::check_all_throw(2, body, {"'parts.0.a' and 'parts.1.a' are tied"});
+}
+
 TEST_CASE("options go by name, and a visitor sees the names of a state_dict") {
   on_threads(1, [](ddp::World& world) {
     const auto outer = std::make_shared<torch::nn::Module>();

@@ -34,6 +34,8 @@ struct ParameterMemory {
   MemorySpace space{};
   /// If set, it stands in for `grad`, and perhaps for `value`, which are then empty.
   std::shared_ptr<Lease> lease{};
+  /// For an attendant, which must then overwrite `grad`: that saves zeroing it and reading it.
+  bool is_grad_stale = false;
 
   [[nodiscard]] bool is_value_leased() const { return lease && lease->covers_value(); }
 

@@ -12,6 +12,7 @@
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
@@ -64,7 +65,7 @@ class AutogradPass {
       refuse("a gradient");
     for (const TorchLeaf& leaf : leaves_) collect_grad(leaf);
     for (const TorchLeaf& leaf : leaves_) {
-      if (!progress_[leaf.memory].is_used) pass_->unused(*leaf.memory);
+      if (!progress_[leaf.memory].is_used) leave_unused(leaf);
     }
   }
 
@@ -103,9 +104,23 @@ class AutogradPass {
     Progress& progress = progress_[leaf.memory];
     if (progress.is_announced) refuse(concat("the gradient of '", leaf.name, "'"));
     progress.is_used = true;
+    write_grad(leaf, [&](const at::Tensor& target, bool is_stale) {
+      is_stale ? overwrite(target, gradient) : static_cast<void>(target.add_(gradient));
+    });
+  }
+
+  void leave_unused(const TorchLeaf& leaf) const {
+    if (leaf.memory->is_grad_stale)
+      write_grad(leaf, [](const at::Tensor& target, bool /*is_stale*/) { target.zero_(); });
+    pass_->unused(*leaf.memory);
+  }
+
+  void write_grad(const TorchLeaf& leaf,
+                  FunctionRef<void(const at::Tensor&, bool is_stale)> write) const {
     const c10::AutoGradMode recording{false};
     const at::Tensor target = tensor_like(leaf.tensor, leaf.memory->open_grad().data());
-    on_current_stream(target, on_stream_, [&] { target.add_(gradient); });
+    const bool is_stale = std::exchange(leaf.memory->is_grad_stale, false);
+    on_current_stream(target, on_stream_, [&] { write(target, is_stale); });
   }
 
   [[noreturn]] static void refuse(std::string_view gradient) {

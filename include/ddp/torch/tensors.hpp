@@ -14,6 +14,7 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
+#include "ddp/device/cpu/streaming.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
@@ -98,6 +99,30 @@ inline at::Tensor tensor_like(const at::Tensor& pattern, std::byte* start, Memor
 
 inline at::Tensor tensor_like(const at::Tensor& pattern, const Memory& memory) {
   return tensor_like(pattern, memory.as<std::byte>().data(), memory);
+}
+
+/// Whether equal elements would mean equal bytes on the host. libtorch may only note that a tensor
+/// is negated, conjugated or zero.
+inline bool have_alike_host_bytes(const at::Tensor& a, const at::Tensor& b) {
+  const auto is_literal = [](const at::Tensor& tensor) {
+    return tensor.is_cpu() && !tensor.is_neg() && !tensor.is_conj() && !tensor._is_zerotensor();
+  };
+  return is_literal(a) && is_literal(b) && a.dtype() == b.dtype() && a.sizes() == b.sizes() &&
+         a.strides() == b.strides();
+}
+
+/// `to` is dense. libtorch's own copy would first read it from memory.
+inline void overwrite(const at::Tensor& to, const at::Tensor& from) {
+  constexpr std::size_t least_streamed = 1U << 18U;
+  if (from.layout() != at::kStrided) {
+    to.zero_().add_(from);
+  } else if (to.nbytes() >= least_streamed && have_alike_host_bytes(to, from)) {
+    copy_by_streaming({static_cast<const std::byte*>(from.const_data_ptr()), to.nbytes()},
+                      static_cast<std::byte*>(to.data_ptr()));
+    finish_streaming();
+  } else {
+    to.copy_(from);
+  }
 }
 
 /// Runs `task`, whose work on libtorch's current stream for the tensor's device is ordered with a

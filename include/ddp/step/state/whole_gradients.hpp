@@ -4,9 +4,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/model/parameter.hpp"
 #include "ddp/step/backend.hpp"
 #include "ddp/step/formats.hpp"
 #include "ddp/step/memory_report.hpp"
@@ -36,7 +38,11 @@ class WholeGradients {
     for (const Bucket& bucket : site.buckets()) {
       for (const Slot& slot : bucket.slots) {
         std::byte* gradient = gradient_of(bucket, slot);
-        zeroing_[bucket.kind].add({.target = gradient, .size = slot.size});
+        if (const auto& tensor = site.tensor(slot); tensor.attendant != nullptr) {
+          attended_[bucket.kind].push_back(tensor.movable);
+        } else {
+          zeroing_[bucket.kind].add({.target = gradient, .size = slot.size});
+        }
         if (std::byte* sent = wire_[bucket].part(slot).data; sent != gradient)
           packing_.add({sent, gradient, slot.size});
       }
@@ -58,8 +64,10 @@ class WholeGradients {
   void begin_pass() {
     const std::span<const Format> formats = site_.placement->formats();
     for (std::size_t kind = 0; kind < formats.size(); ++kind) {
-      if (held_passes_ == 0 || formats[kind].has_master() || formats[kind].is_fixed_point())
-        site_.backend->zero(zeroing_[kind].all(), formats[kind].value);
+      if (held_passes_ > 0 && !formats[kind].has_master() && !formats[kind].is_fixed_point())
+        continue;
+      site_.backend->zero(zeroing_[kind].all(), formats[kind].value);
+      for (ParameterMemory* memory : attended_[kind]) memory->is_grad_stale = true;
     }
   }
 
@@ -156,6 +164,7 @@ class WholeGradients {
   Regions apart_;
   Regions sums_;  // Made at the first `hold`.
   PerKind<SegmentTable> zeroing_;
+  PerKind<std::vector<ParameterMemory*>> attended_;
   SegmentTable packing_;
   SegmentTable summing_;
   std::int64_t held_passes_ = 0;
