@@ -36,8 +36,14 @@ cc_library(
     strip_include_prefix = "include",
     deps = [
         ":ddp",
-        "@ddp_eigen//:eigen",
+        ":eigen_library",
     ],
+)
+
+# A project with an Eigen of its own sets this to it.
+label_flag(
+    name = "eigen_library",
+    build_setting_default = "@ddp_eigen//:eigen",
 )
 
 cc_library(

@@ -13,6 +13,7 @@
 #include "ddp/ddp.hpp"
 #include "ddp/testing.hpp"
 
+#include "examples/policies/lion.hpp"
 #include "tests/cuda/platform.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/fit.hpp"
@@ -79,11 +80,13 @@ TEST_CASE("W ranks match one rank with the large batch, and each other bit for b
   test::check_equivalence<test::Communicator>({2, 3});
 }
 
-TEST_CASE("Nccl conforms") {
+TEST_CASE("Nccl conforms, and so does Lion on a GPU") {
   if (!test::can_run_nccl(2)) return;
   test::on_threads(2, [](ddp::World& world) {
     const auto make = [&] { return test::Communicator{world}; };
     CHECK(error_of([&] { ddp::testing::check_policy(world, make); }) == "no error");
+    CHECK(error_of([&] { ddp::testing::check_policy<test::Communicator>(world, Lion{}); }) ==
+          "no error");
   });
 }
 

@@ -1,4 +1,5 @@
 # For tools/consumer_check: each optional target brings its library's headers, flags and code.
+# The programs only look for the public headers, which Bazel compiles.
 cmake_minimum_required(VERSION 3.22)
 project(components CXX)
 

@@ -1,5 +1,9 @@
 #include <ddp/policy/communicator/mpi/api.hpp>
 
+#if !(__has_include(<ddp/mpi.hpp>))
+#error "a header is missing"
+#endif
+
 int main() {
   int major = 0;
   int minor = 0;

@@ -44,13 +44,15 @@ constexpr ddp::Sgd unit_sgd{.lr = 1};
 TEST_CASE("a gradient travels while autograd is still at work, on whichever thread that is") {
   on_threads(2, [](ddp::World& world) {
     Pair pair;
+    const torch::Tensor head = pair.register_parameter("head", torch::ones(1));
     ddp::TorchModel model{pair};
     Trainer<> trainer{model, world, unit_sgd};
+    head.set_requires_grad(false);  // Its bucket goes first, and must not hold up the next.
     pair.a.register_hook([&](const torch::Tensor& gradient) {
       const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{30};
-      while (*trainer.communicator().buckets == 0 && std::chrono::steady_clock::now() < deadline)
+      while (*trainer.communicator().buckets < 2 && std::chrono::steady_clock::now() < deadline)
         std::this_thread::yield();
-      CHECK(*trainer.communicator().buckets == 1);
+      CHECK(*trainer.communicator().buckets == 2);
       return gradient * 2;
     });
     trainer.step([&](ddp::Backward& /*pass*/) {

@@ -38,10 +38,12 @@ TEST_CASE("the shipped policies conform, and so do the examples'") {
       check(ddp::AdamW{}, ddp::Adam{}, ddp::Sgd{.momentum = 0.9}, Lamb{});
       check(ddp::SizedBuckets{}, ddp::OneBucket{}, ddp::BucketPerTensor{}, ddp::TunedBuckets{},
             ByLayer{});
-      check(ddp::Fp64{}, ddp::Bf16{}, ddp::Fp16{}, ScaledWire{});
+      check(ddp::Fp64{}, ddp::Bf16{}, ddp::Fp16{}, ddp::WithWire<ddp::Fp32, ddp::bfloat16>{},
+            ScaledWire{});
       check(ddp::Warmup{3}, ddp::Cosine{.warmup_steps = 2, .total_steps = 6}, InverseRoot{},
-            ddp::LinearScaling{.batch = 8, .base_batch = 2, .warmup_steps = 3});
-      check(ddp::ClipNorm{0.01}, ddp::ReplicaCheck{});
+            ddp::LinearScaling{.batch = 8, .base_batch = 2, .warmup_steps = 3},
+            ddp::SquareRootScaling{.batch = 8, .base_batch = 2});
+      check(ddp::ClipNorm{0.01}, ddp::Reproducible{}, ddp::ReplicaCheck{}, ddp::NoiseScale{});
     });
   }
 }

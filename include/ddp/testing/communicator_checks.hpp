@@ -33,7 +33,7 @@ class CommunicatorChecks {
     for (const std::size_t size : {0U, 1U, 3U, 1000U, 70'001U}) {
       check_sums<float>(size);
       check_sums<double>(size);
-      if constexpr (HasAllReduce<C, std::uint64_t>) check_sums<std::uint64_t>(size);
+      if constexpr (HasAllReduce<C, std::int64_t>) check_sums<std::int64_t>(size);
       for (int root = 0; root < ranks(); ++root) check_broadcast(size, root);
       check_shards(size * static_cast<std::size_t>(ranks()));
     }

@@ -42,7 +42,7 @@ class AutogradPass {
   /// There must be a leaf, and they must outlive it.
   AutogradPass(std::span<const TorchLeaf> leaves, Backward& pass, Attendant::OnStream on_stream,
                bool overlaps)
-      : leaves_{leaves}, pass_{&pass}, on_stream_{on_stream} {
+      : leaves_{leaves}, pass_{&pass}, on_stream_{on_stream}, overlaps_{overlaps} {
     clear_grads();
     std::unordered_set<const void*> seen;
     for (const TorchLeaf& leaf : leaves) {
@@ -59,13 +59,18 @@ class AutogradPass {
   ~AutogradPass() { clear_grads(); }
 
   void run(FunctionRef<void()> closure) {
+    for (const TorchLeaf& leaf : leaves_) {  // Or a frozen leaf would hold up all later buckets.
+      if (overlaps_ && !leaf.tensor.requires_grad() && progress_[leaf.memory].visits == 1)
+        leave_unused(leaf);
+    }
     const auto version = placeholder_._version();
     on_current_stream(leaves_.front().tensor, on_stream_, closure);
     if (placeholder_.item<float>() != infinity || placeholder_._version() != version)
       refuse("a gradient");
     for (const TorchLeaf& leaf : leaves_) collect_grad(leaf);
     for (const TorchLeaf& leaf : leaves_) {
-      if (!progress_[leaf.memory].is_used) leave_unused(leaf);
+      const Progress& progress = progress_[leaf.memory];
+      if (!progress.is_used && !progress.is_announced) leave_unused(leaf);
     }
   }
 
@@ -109,7 +114,9 @@ class AutogradPass {
     });
   }
 
-  void leave_unused(const TorchLeaf& leaf) const {
+  void leave_unused(const TorchLeaf& leaf) {
+    Progress& progress = progress_[leaf.memory];
+    progress.is_announced = progress.visits == 1;
     if (leaf.memory->is_grad_stale)
       write_grad(leaf, [](const at::Tensor& target, bool /*is_stale*/) { target.zero_(); });
     pass_->unused(*leaf.memory);
@@ -132,6 +139,7 @@ class AutogradPass {
   std::span<const TorchLeaf> leaves_;
   Backward* pass_;
   Attendant::OnStream on_stream_;
+  bool overlaps_;
   /// Stands in `grad()` for what has gone. libtorch's clipping would pass over an empty one in
   /// silence, but changes this, and so is noticed.
   at::Tensor placeholder_ = at::full({}, infinity, at::kFloat);
