@@ -1,70 +1,31 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 load("//bazel:flags.bzl", "NATIVE")
 
+cc_library(
+    name = "harness",
+    hdrs = glob(["*.hpp"]),
+)
+
 # These take long to compile, so they are built only by name, with the plain -O2 of Bazel's optimised
-# mode. bench/compare builds the peers.
-cc_binary(
-    name = "measure",
-    srcs = [
-        "cores.hpp",
-        "measure.cpp",
-        "timing.hpp",
-    ],
-    tags = ["manual"],
-    deps = ["//:ddp"],
-)
-
-cc_binary(
-    name = "memory",
-    srcs = ["memory.cpp"],
-    copts = ["-Og"],  # It measures no time.
-    tags = ["manual"],
-    deps = ["//:ddp"],
-)
-
-cc_binary(
-    name = "across_hosts",
-    srcs = [
-        "across_hosts.cpp",
-        "mlp.hpp",
-        "timing.hpp",
-    ],
-    copts = NATIVE,
-    tags = ["manual"],
-    deps = ["//:eigen"],
-)
-
-cc_binary(
-    name = "batch_sweep",
-    srcs = ["batch_sweep.cpp"],
-    copts = NATIVE,
-    tags = ["manual"],
-    deps = [
-        "//:ddp",
-        "//examples/common",
-        "//examples/gpt:model",
-    ],
-)
-
-cc_binary(
-    name = "step_times",
-    srcs = [
-        "mlp.hpp",
-        "step_times.cpp",
-        "timing.hpp",
-    ],
-    copts = NATIVE,
-    tags = ["manual"],
-    deps = ["//:eigen"],
-)
-
-cc_binary(
-    name = "libtorch_mlp",
-    srcs = [
-        "cores.hpp",
-        "libtorch_mlp.cpp",
-        "timing.hpp",
-    ],
-    tags = ["manual"],
-    deps = ["//:torch"],
-)
+# mode. NATIVE is for those that time a model's own matrix products. bench/compare builds the peers.
+[
+    cc_binary(
+        name = name,
+        srcs = [name + ".cpp"],
+        copts = copts,
+        tags = ["manual"],
+        deps = [":harness"] + deps,
+    )
+    for name, copts, deps in [
+        ("across_hosts", NATIVE, ["//:eigen"]),
+        ("all_reduce", [], ["//:ddp"]),
+        ("batch_sweep", NATIVE, ["//examples/common", "//examples/gpt:model"]),
+        ("growth", [], ["//:ddp"]),
+        ("libtorch_mlp", [], ["//:torch"]),
+        ("memory", ["-Og"], ["//:ddp"]),
+        ("mlp_step", NATIVE, ["//:eigen"]),
+        ("save", [], ["//:ddp"]),
+        ("step", [], ["//:ddp"]),
+        ("step_times", NATIVE, ["//:eigen"]),
+    ]
+]

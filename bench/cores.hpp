@@ -7,15 +7,16 @@
 
 namespace bench {
 
-/// Binds this rank, and the threads that it starts later, to a core of its own.
+/// Binds this rank, and the threads that it starts later, to a core: its own, if there are enough.
 inline void take_a_core(int rank) {
   cpu_set_t cores{};
   ::sched_getaffinity(0, sizeof cores, &cores);
+  const int own = rank % CPU_COUNT(&cores);
   int seen = 0;
   for (std::size_t core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &cores) && seen++ != rank) CPU_CLR(core, &cores);
+    if (CPU_ISSET(core, &cores) && seen++ != own) CPU_CLR(core, &cores);
   }
-  if (::sched_setaffinity(0, sizeof cores, &cores) != 0) throw std::runtime_error{"too few cores"};
+  if (::sched_setaffinity(0, sizeof cores, &cores) != 0) throw std::runtime_error{"cannot bind"};
 }
 
 }  // namespace bench

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench.report import Command, positive, print_spreads
+from bench.runs import Command, positive, print_spreads
 
 TRAIN: Command = ["bazel-bin/examples/gpt/train", "--evaluate", "1", "--sample", "0"]
 

@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from bench.report import Command
+from bench.runs import Command
 
 HOSTS = ("a", "b")
 

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from bench.hosts import limit_links, output_on_hosts
-from bench.report import Command, positive, print_spreads
+from bench.runs import Command, positive, print_spreads
 
 DDP: Command = ["bazel-bin/bench/across_hosts"]
 PYTORCH: Command = [sys.executable, "-m", "bench.peers.pytorch_across_hosts"]

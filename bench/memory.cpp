@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <fstream>
 #include <iostream>
-#include <stdexcept>
-#include <string>
 #include <string_view>
 #include <vector>
 
 #include <ddp/ddp.hpp>
+
+#include "bench/resident.hpp"
 
 namespace {
 
@@ -28,23 +27,12 @@ struct Model {
   void visit_parameters(auto&& visit) { visit("layers", layers); }
 };
 
-/// The mean over the ranks of the proportional set size, in which a shared page counts once.
-double bytes_per_rank(ddp::World& world) {
-  world.barrier();
-  std::ifstream status{"/proc/self/smaps_rollup"};
-  for (std::string word; status >> word && word != "Pss:";) {
-  }
-  double kibibytes = 0;
-  if (!(status >> kibibytes)) throw std::runtime_error{"cannot read /proc/self/smaps_rollup"};
-  return world.sum(1024 * kibibytes) / world.size();
-}
-
 /// The most that a rank holds at any of the points at which it looks.
 template <class Stage>
 double peak_bytes(ddp::World& world) {
-  const double empty = bytes_per_rank(world);
+  const double empty = bench::bytes_per_rank(world);
   double peak = 0;
-  const auto look = [&] { peak = std::max(peak, bytes_per_rank(world) - empty); };
+  const auto look = [&] { peak = std::max(peak, bench::bytes_per_rank(world) - empty); };
 
   Model model;
   for (int i = 0; i < tensors; ++i) model.layers.emplace_back(ddp::Shape{tensor_size});

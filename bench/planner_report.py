@@ -6,7 +6,7 @@ from statistics import median
 
 from bench.hosts import limit_links, output_on_hosts
 from bench.plots import plot
-from bench.report import output_of
+from bench.runs import output_of
 from bench.step_times import KIB, MIB, Mlp, rate_text, size_text, time_steps
 
 PLANNER = "bazel-bin/tools/plan"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from bench import batch_report, buckets_report, planner_report, timeline_report
 from bench.plots import FOLDER
-from bench.report import chosen_text, output_of
+from bench.runs import chosen_text, output_of
 
 
 def draw_curve() -> None:

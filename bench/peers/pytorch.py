@@ -1,6 +1,7 @@
 """PyTorch's side of bench/compare, on two ranks with Gloo.
 
-`WORK [ELEMENTS]` prints the seconds that WORK takes. `gpt FILE STEPS` trains as the example does.
+`WORK SIZE...` prints the seconds that WORK takes at each size. `gpt STEPS FILE` trains as the
+example does. With `--compile` first, a step goes through torch.compile.
 """
 
 import os
@@ -10,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,13 @@ from torch.multiprocessing.spawn import start_processes
 from examples.gpt import reference
 
 RANKS = 2
+COMPILES = "--compile" in sys.argv
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def as_asked(function: Function) -> Function:
+    return cast(Function, torch.compile(function)) if COMPILES else function
 
 
 def median_seconds(
@@ -39,32 +48,34 @@ def median_seconds(
 
 def all_reduce(elements: int) -> float:
     data = torch.empty(elements)
-    return median_seconds(lambda: data.fill_(1), lambda: dist.all_reduce(data))
+    trials = min(max(2**28 // data.nbytes, 7), 200)
+    return median_seconds(lambda: data.fill_(1), lambda: dist.all_reduce(data), trials)
 
 
-def step(elements: int, *, reduce: bool) -> float:
-    """The gradients are views of one array, as DDP's bucket views are."""
-    flat = torch.zeros(elements)
-    tensors = [torch.zeros(elements // 16) for _ in range(16)]
-    for tensor, view in zip(tensors, flat.chunk(16), strict=True):
-        tensor.grad = view
-    optimizer = torch.optim.AdamW(tensors, fused=True)
+def step(elements: int) -> float:
+    """One tensor, whose gradient stays in place, as DDP's bucket views do."""
+    tensor = torch.zeros(elements)
+    gradient = tensor.grad = torch.zeros(elements)
+    optimizer = torch.optim.AdamW([tensor], fused=not COMPILES)
+
+    @as_asked
+    def update() -> None:
+        torch.nn.utils.clip_grad_norm_([tensor], 1.0, foreach=True)
+        optimizer.step()
+        gradient.zero_()
 
     def work() -> None:
-        if reduce:
-            dist.all_reduce(flat)  # DDP also divides, which is left out here in PyTorch's favour.
-        torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad(set_to_none=False)
+        dist.all_reduce(gradient)  # DDP also divides, which is left out here in PyTorch's favour.
+        update()
 
-    return median_seconds(lambda: flat.fill_(0.5), work)
+    return median_seconds(lambda: gradient.fill_(0.5), work)
 
 
-def mlp() -> float:
+def mlp(rows: int) -> float:
     """The step of bench/libtorch_mlp.cpp."""
     layers = (part for _ in range(8) for part in (torch.nn.Linear(1024, 1024), torch.nn.ReLU()))
     model = torch.nn.Sequential(*layers)
-    inputs, targets = torch.randn(2, 32, 1024)
+    inputs, targets = torch.randn(2, rows, 1024)
     replica = torch.nn.parallel.DistributedDataParallel(
         model, gradient_as_bucket_view=True, static_graph=True
     )
@@ -72,7 +83,7 @@ def mlp() -> float:
 
     def work() -> None:
         optimizer.zero_grad()
-        ((replica(inputs) - targets).square().sum() / 32).backward()
+        ((replica(inputs) - targets).square().sum() / rows).backward()
         optimizer.step()
 
     return median_seconds(lambda: None, work)
@@ -110,7 +121,8 @@ def validation_loss(model: reference.Gpt, held_out: Tensor) -> float:
     return total / (len(held_out) - 1)
 
 
-def gpt(file: Path, steps: int) -> str:
+def gpt(steps: int, file: Path) -> str:
+    """The first step, in which it may compile, is not timed."""
     text = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)
     alphabet, tokens = text.unique(return_inverse=True)  # type: ignore[no-untyped-call]
     split = len(tokens) * 9 // 10
@@ -118,12 +130,14 @@ def gpt(file: Path, steps: int) -> str:
 
     torch.manual_seed(dist.get_rank())
     model = reference.Gpt(len(alphabet))
-    replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    replica = torch.nn.parallel.DistributedDataParallel(
+        as_asked(model), gradient_as_bucket_view=True
+    )
     optimizer = reference.optimizer(model, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: reference.rate_factor(done, steps)
     )
-    start = time.perf_counter()
+    ends = []
     for _ in range(steps):
         batch = windows[torch.randint(len(windows), (12 // RANKS,))]
         optimizer.zero_grad()
@@ -131,7 +145,8 @@ def gpt(file: Path, steps: int) -> str:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         schedule.step()
-    rate = steps * 12 * 64 / (time.perf_counter() - start)
+        ends.append(time.perf_counter())
+    rate = (steps - 1) * 12 * 64 / (ends[-1] - ends[0])
     return f"{rate:.0f} tokens/s\nvalidation loss {validation_loss(model, tokens[split:]):.4f}"
 
 
@@ -139,26 +154,22 @@ def run_rank(rank: int, meeting: str, work: str, *arguments: str) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank]})
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=RANKS)
-    result: float | str
+    results: list[object]
     if work == "gpt":
-        result = gpt(Path(arguments[0]), int(arguments[1]))
-    elif work == "all_reduce":
-        result = all_reduce(int(arguments[0]))
-    elif work == "mlp":
-        result = mlp()
-    elif work == "save":
-        result = save(int(arguments[0]))
+        results = [gpt(int(arguments[0]), Path(arguments[1]))]
     else:
-        result = step(int(arguments[0]), reduce=work == "step")
+        measure = {"all_reduce": all_reduce, "step": step, "mlp": mlp, "save": save}[work]
+        results = [measure(int(size)) for size in arguments]
     if rank == 0:
-        print(result)
+        print(*results, sep="\n")
     dist.barrier()
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    words = [word for word in sys.argv[1:] if word != "--compile"]
     with tempfile.TemporaryDirectory() as folder:
         start_processes(  # type: ignore[no-untyped-call]
-            run_rank, (f"file://{folder}/meeting", *sys.argv[1:]), RANKS, start_method="fork"
+            run_rank, (f"file://{folder}/meeting", *words), RANKS, start_method="fork"
         )

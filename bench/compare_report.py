@@ -1,0 +1,197 @@
+"""Runs ddp and its peers in turn, and prints their times and ratios."""
+
+import argparse
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+
+from bench import growth_report
+from bench.contenders import (
+    Contender,
+    Results,
+    bare_loop,
+    ddp,
+    ddp_gpt,
+    eager_or_compiled,
+    gpt_step,
+    open_mpi,
+    program,
+    pytorch,
+    take_turns,
+)
+from bench.plots import plot
+from bench.runs import chosen_text, output_of, positive
+
+FLOATS = [4**power for power in range(14)]
+MEBIBYTE_UP = FLOATS[9:]
+PARAMETERS = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Flags:
+    text: Path
+    steps: int
+    repeats: int
+    plots: bool
+
+
+def time_text(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
+
+
+def bytes_text(floats: int) -> str:
+    unit = ((4 * floats).bit_length() - 1) // 10
+    return f"{4 * floats >> 10 * unit} {['B', 'KiB', 'MiB'][unit]}"
+
+
+def ratio_text(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_head(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print_row(*("---" for _ in cells))
+
+
+def print_by_size(title: str, sizes: Sequence[int], results: Results) -> None:
+    peers = [name for name in results.runs[0] if name != "ddp"]
+    print_head(title, "ddp", *(f"{peer} / ddp" for peer in peers))
+    for i, size in enumerate(sizes):
+        ratios = (ratio_text(results.ratios(peer, i)) for peer in peers)
+        print_row(bytes_text(size), time_text(results.median("ddp", i)), *ratios)
+
+
+def print_pair(work: str, results: Results, ours: str, peer: str) -> None:
+    times = time_text(results.median(ours)), peer, time_text(results.median(peer))
+    print_row(work, *times, ratio_text(results.ratios(peer, over=ours)))
+
+
+def compare(work: str, ours: Contender, peer: str, theirs: Contender, flags: Flags) -> None:
+    print_pair(work, take_turns({"ddp": ours, peer: theirs}, flags.repeats), "ddp", peer)
+
+
+def print_pairs_head() -> None:
+    print_head("Work", "ddp", "Peer", "Its time", "Peer / ddp")
+
+
+def shared_memory(flags: Flags) -> None:
+    contenders = {
+        "ddp": ddp("all_reduce", "arena", *FLOATS),
+        "The limit": bare_loop("all_reduce", *FLOATS),
+        "Open MPI": open_mpi("sm", *FLOATS),
+        "Gloo": pytorch("all_reduce", *FLOATS),
+        "ddp in a std::vector": ddp("all_reduce", "vector", *FLOATS),
+    }
+    results = take_turns(contenders, flags.repeats)
+    print_by_size("Shared memory", FLOATS, results)
+    if not flags.plots:
+        return
+    with plot("all-reduce") as figure:
+        axes = figure.subplots()
+        for name, style in zip(contenders, ["o-", "k:", "s-", "^-", "C0--"], strict=True):
+            rates = [4 * size / results.median(name, i) / 1e9 for i, size in enumerate(FLOATS)]
+            axes.plot(FLOATS[4:], rates[4:], style, label=name, markersize=4)
+        axes.set(xscale="log", xlabel="size of the array", ylabel="GB/s", ylim=(0, None))
+        axes.set_xticks(FLOATS[4:], map(bytes_text, FLOATS[4:]), fontsize="small")
+        axes.tick_params(axis="x", which="minor", bottom=False)
+        axes.legend(fontsize="small")
+
+
+def tcp(flags: Flags) -> None:
+    contenders = {
+        "ddp": ddp("all_reduce", "tcp", *MEBIBYTE_UP),
+        "Open MPI": open_mpi("tcp", *MEBIBYTE_UP),
+        "Gloo": pytorch("all_reduce", *MEBIBYTE_UP),
+    }
+    print_by_size("Loopback TCP", MEBIBYTE_UP, take_turns(contenders, flags.repeats))
+
+
+def update(flags: Flags) -> None:
+    print_pairs_head()
+    for precision in ("fp32", "bf16"):
+        work = f"update_{precision}"
+        ours, limit = ddp("step", work, PARAMETERS), bare_loop(work, PARAMETERS)
+        compare(f"The update, {precision}", ours, "The limit", limit, flags)
+
+
+def step(flags: Flags) -> None:
+    works = {
+        "One flat tensor": "flat",
+        "With Zero1": "zero1",
+        "10,000 tensors": "small_tensors",
+        "Model-owned storage": "vector",
+    }
+    contenders = {name: ddp("step", work, PARAMETERS) for name, work in works.items()}
+    contenders["PyTorch"] = eager_or_compiled(lambda peer: program([*peer, "step"], PARAMETERS))
+    results = take_turns(contenders, flags.repeats)
+    print_pairs_head()
+    for name, peer in zip(works, ["PyTorch"] * 2 + ["One flat tensor"] * 2, strict=True):
+        print_pair(name, results, name, peer)
+
+
+def gpt(flags: Flags) -> None:
+    words = ["gpt", str(flags.steps), str(flags.text)]
+    contenders = {
+        "ddp": ddp_gpt(flags.text, flags.steps, ranks=2, sequences=12),
+        "One rank": ddp_gpt(flags.text, flags.steps, ranks=1, sequences=6),
+        "PyTorch DDP": eager_or_compiled(lambda peer: gpt_step([*peer, *words], sequences=12)),
+    }
+    results = take_turns(contenders, flags.repeats)
+    print_pairs_head()
+    for peer in ("PyTorch DDP", "One rank"):
+        print_pair("The small GPT", results, "ddp", peer)
+
+
+def mlp(flags: Flags) -> None:
+    print_pairs_head()
+    for rows in (32, 256):
+        for stage in ("replicated", "zero1"):
+            two, one = (ddp("mlp_step", stage, rows, ranks=ranks) for ranks in (2, 1))
+            compare(f"The MLP, {rows} rows a rank, {stage}", two, "One rank", one, flags)
+
+
+def libtorch(flags: Flags) -> None:
+    print_pairs_head()
+    ours = program(["bazel-bin/bench/libtorch_mlp"])
+    compare("The MLP in libtorch", ours, "PyTorch DDP", pytorch("mlp", 32), flags)
+
+
+def saves(flags: Flags) -> None:
+    gigabyte = 10**9 // 12
+    blocking, background, copy = (ddp("save", w, gigabyte) for w in ("blocking", "stall", "memcpy"))
+    print_pairs_head()
+    compare("A blocking save", blocking, "torch.save and fsync", pytorch("save", gigabyte), flags)
+    compare("The stall of a background save", background, "memcpy", copy, flags)
+
+
+def growth(flags: Flags) -> None:
+    growth_report.report(flags.text, flags.steps, flags.repeats)
+
+
+def main() -> None:
+    every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, mlp]
+    parts = {part.__name__: part for part in [*every, libtorch, saves, growth]}
+    parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
+    parser.add_argument("--data", help="a text for the GPT [the project's own]")
+    parser.add_argument("--steps", type=positive, default=200, help="of the GPT [200]")
+    parser.add_argument("--repeats", type=positive, default=5, help="turns of each contender [5]")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="some parts [all]")
+    parser.add_argument("--plot", action="store_true", help="redraw the manual's plot")
+    given = parser.parse_args()
+    flags = Flags(chosen_text(parser, given.data), given.steps, given.repeats, given.plot)
+
+    mpi_version = output_of(["mpirun", "--version"]).splitlines()[0].split()[-1]
+    print(f"PyTorch {metadata.version('torch')}, Open MPI {mpi_version}")
+    for name in given.only:
+        parts[name](flags)
+
+
+if __name__ == "__main__":
+    main()

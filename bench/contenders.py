@@ -1,0 +1,89 @@
+"""The programs of bench/compare, and how they take turns."""
+
+import os
+import re
+import statistics
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.runs import Command, output_of
+
+# One run, which gives a figure for each size. Less is better.
+Contender = Callable[[], list[float]]
+
+
+def program(command: Command, *sizes: int) -> Contender:
+    return lambda: [float(word) for word in output_of([*command, *map(str, sizes)]).split()]
+
+
+def best_of(*settings: Contender) -> Contender:
+    """For each size, whichever setting is fastest in this run."""
+    return lambda: [min(figures) for figures in zip(*(run() for run in settings), strict=True)]
+
+
+def ddp(name: str, work: str, *sizes: int, ranks: int = 2) -> Contender:
+    return program([f"bazel-bin/bench/{name}", work, str(ranks)], *sizes)
+
+
+def bare_loop(work: str, *sizes: int) -> Contender:
+    return program([f"{os.environ['DDP_PEERS']}/bare_loops", work], *sizes)
+
+
+def pytorch_command(*words: str) -> Command:
+    """PyTorch gets huge pages, as ddp has."""
+    return ["env", "THP_MEM_ALLOC_ENABLE=1", sys.executable, "-m", "bench.peers.pytorch", *words]
+
+
+def pytorch(work: str, *sizes: int) -> Contender:
+    return program(pytorch_command(work), *sizes)
+
+
+def eager_or_compiled(contender: Callable[[Command], Contender]) -> Contender:
+    return best_of(contender(pytorch_command()), contender(pytorch_command("--compile")))
+
+
+def open_mpi(transport: str, *sizes: int) -> Contender:
+    """With its own choice of algorithm, or with the ring in segments."""
+
+    def with_settings(**more: str) -> Contender:
+        settings = {"pml": "ob1", "btl": f"self,{transport}", "btl_tcp_if_include": "lo"} | more
+        flags = [word for name, value in settings.items() for word in ("--mca", name, value)]
+        launcher = ["mpirun", "--allow-run-as-root", "--bind-to", "core", "-n", "2"]
+        return program([*launcher, *flags, f"{os.environ['DDP_PEERS']}/open_mpi"], *sizes)
+
+    return best_of(
+        with_settings(),
+        with_settings(coll_tuned_use_dynamic_rules="1", coll_tuned_allreduce_algorithm="5"),
+    )
+
+
+def gpt_step(command: Command, sequences: int) -> Contender:
+    """The seconds of a step, from the last rate that a training run prints."""
+    return lambda: [sequences * 64 / float(re.findall(r"(\d+) tokens/s", output_of(command))[-1])]
+
+
+def ddp_gpt(text: Path, steps: int, ranks: int, sequences: int) -> Contender:
+    flags = {"data": text, "steps": steps, "ranks": ranks, "batch": sequences, "sample": 0}
+    command = ["bazel-bin/examples/gpt/train", *(f"--{name}={v}" for name, v in flags.items())]
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
+    return gpt_step(["taskset", "--cpu-list", cores, *command, "--evaluate=1000"], sequences)
+
+
+@dataclass(frozen=True)
+class Results:
+    """The figures of each contender, in each run."""
+
+    runs: list[dict[str, list[float]]]
+
+    def median(self, name: str, index: int = 0) -> float:
+        return statistics.median(run[name][index] for run in self.runs)
+
+    def ratios(self, name: str, index: int = 0, over: str = "ddp") -> list[float]:
+        """A ratio is taken within each run, since the machine's speed drifts between runs."""
+        return [run[name][index] / run[over][index] for run in self.runs]
+
+
+def take_turns(contenders: Mapping[str, Contender], repeats: int) -> Results:
+    return Results([{name: run() for name, run in contenders.items()} for _ in range(repeats)])

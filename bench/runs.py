@@ -1,0 +1,37 @@
+"""What the reports share: running programs, their flags, and printing spreads."""
+
+import argparse
+import os
+import statistics
+import subprocess
+from pathlib import Path
+
+Command = list[str]
+
+
+def output_of(command: Command) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def print_spreads(heading: str, runs: list[dict[str, float]], digits: int = 0) -> None:
+    print(f"| {heading} | Median (range) |\n| --- | --- |")
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        spread = f"{min(values):.{digits}f} to {max(values):.{digits}f}"
+        print(f"| {name} | {statistics.median(values):.{digits}f} ({spread}) |")
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return number
+
+
+def chosen_text(parser: argparse.ArgumentParser, data: str | None) -> Path:
+    """The file that `--data` names, from where the user started, or else the project's own."""
+    text = Path("bazel-bin/examples/common/project_text.txt")
+    if data:
+        text = Path(os.environ["DDP_WORKING_DIRECTORY"]) / data
+    if not text.is_file():
+        parser.error(f"{text} is not a file")
+    return text

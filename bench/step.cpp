@@ -1,0 +1,68 @@
+// For bench/compare: the seconds that a trainer takes for a step of some parameters, without the
+// closure, which only writes the gradients.
+#include <cstddef>
+#include <stdexcept>
+
+#include <ddp/ddp.hpp>
+
+#include "bench/program.hpp"
+#include "bench/tensors.hpp"
+#include "bench/timing.hpp"
+
+namespace {
+
+/// Returns the seconds in the closure.
+double take_step(ddp::World& world, auto& trainer, auto& model) {
+  double seconds = 0;
+  const ddp::StepReport report = trainer.step([&](ddp::Backward& /*pass*/) {
+    seconds = bench::seconds_of([&] { model.write_gradients(); });
+    return ddp::Loss{.count = 1};
+  });
+  if (!report.updated || report.grad_norm <= 1) throw std::runtime_error{"no clipped update"};
+  return -world.max(-seconds);  // So no wait for the other rank is taken off.
+}
+
+/// Zero, reduce, clip and AdamW.
+template <class Model, std::size_t Tensors, class Sharding = ddp::Replicated>
+double whole_step(ddp::World& world, std::size_t elements) {
+  Model model{elements, Tensors};
+  ddp::Trainer<Model, Sharding, ddp::ClipNorm> trainer{model, world};
+  return bench::median_of_trials([&] {
+    double in_closure = 0;
+    world.barrier();
+    const double seconds = bench::seconds_of([&] { in_closure = take_step(world, trainer, model); });
+    return world.max(seconds) - in_closure;
+  });
+}
+
+struct UpdateTimer {
+  using Role = ddp::role::Observer;
+
+  void after_step(const ddp::FinishedStep& step) { seconds = step.times.update.count(); }
+
+  double seconds = 0;
+};
+
+/// The pass for the norm, and the one that divides, clips, applies AdamW and narrows.
+template <class Precision>
+double update(ddp::World& world, std::size_t elements) {
+  bench::Parameters<typename Precision::Value> model{elements, 1};
+  ddp::Trainer trainer{model, world, Precision{}, ddp::ClipNorm{}, UpdateTimer{}};
+  return bench::median_of_trials([&] {
+    take_step(world, trainer, model);
+    return world.max(trainer.template observer<UpdateTimer>().seconds);
+  });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  using Floats = bench::Parameters<float>;
+  return bench::run_program(argc, argv,
+                            {{"flat", whole_step<Floats, 1>},
+                             {"zero1", whole_step<Floats, 1, ddp::Zero1>},
+                             {"small_tensors", whole_step<Floats, 10'000>},
+                             {"vector", whole_step<bench::Vectors, 1>},
+                             {"update_fp32", update<ddp::Fp32>},
+                             {"update_bf16", update<ddp::Bf16>}});
+}
