@@ -17,15 +17,58 @@ cc_library(
         deps = [":harness"] + deps,
     )
     for name, copts, deps in [
-        ("across_hosts", NATIVE, ["//:eigen"]),
-        ("all_reduce", [], ["//:ddp"]),
-        ("batch_sweep", NATIVE, ["//examples/common", "//examples/gpt:model"]),
-        ("growth", [], ["//:ddp"]),
-        ("libtorch_mlp", [], ["//:torch"]),
-        ("memory", ["-Og"], ["//:ddp"]),
-        ("mlp_step", NATIVE, ["//:eigen"]),
-        ("save", [], ["//:ddp"]),
-        ("step", [], ["//:ddp"]),
-        ("step_times", NATIVE, ["//:eigen"]),
+        (
+            "across_hosts",
+            NATIVE,
+            ["//:eigen"],
+        ),
+        (
+            "all_reduce",
+            [],
+            ["//:ddp"],
+        ),
+        (
+            "batch_sweep",
+            NATIVE,
+            [
+                "//examples/common",
+                "//examples/gpt:model",
+            ],
+        ),
+        (
+            "growth",
+            [],
+            ["//:ddp"],
+        ),
+        (
+            "libtorch_mlp",
+            [],
+            ["//:torch"],
+        ),
+        (
+            "memory",
+            ["-Og"],
+            ["//:ddp"],
+        ),
+        (
+            "mlp_step",
+            NATIVE,
+            ["//:eigen"],
+        ),
+        (
+            "save",
+            [],
+            ["//:ddp"],
+        ),
+        (
+            "step",
+            [],
+            ["//:ddp"],
+        ),
+        (
+            "step_times",
+            NATIVE,
+            ["//:eigen"],
+        ),
     ]
 ]

@@ -30,7 +30,8 @@ double whole_step(ddp::World& world, std::size_t elements) {
   return bench::median_of_trials([&] {
     double in_closure = 0;
     world.barrier();
-    const double seconds = bench::seconds_of([&] { in_closure = take_step(world, trainer, model); });
+    const double seconds =
+        bench::seconds_of([&] { in_closure = take_step(world, trainer, model); });
     return world.max(seconds) - in_closure;
   });
 }

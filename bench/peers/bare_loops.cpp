@@ -84,8 +84,9 @@ double all_reduce(Pair& pair, std::span<Line> shared, std::size_t elements) {
     }
     pair.meet();
   };
-  return bench::time_all_reduce({reinterpret_cast<float*>(own), elements}, [&] { pair.meet(); }, sum,
-                                [&](const auto& seconds) { return pair.max(seconds); });
+  return bench::time_all_reduce(
+      {reinterpret_cast<float*>(own), elements}, [&] { pair.meet(); }, sum,
+      [&](const auto& seconds) { return pair.max(seconds); });
 }
 
 /// Reads the gradients, as for the norm. Then it reads them again, reads and writes three `float`
@@ -137,9 +138,11 @@ int main(int argc, char** argv) {
       {"update_bf16", {update<0, 2>, update<32, 2>}}};
   const auto [plain, prefetching] = works.at(argv[1]);
   std::vector<std::size_t> sizes;
-  for (const char* elements : std::span{argv + 2, argv + argc}) sizes.push_back(std::stoul(elements));
+  for (const char* elements : std::span{argv + 2, argv + argc})
+    sizes.push_back(std::stoul(elements));
 
-  const auto shared = bench::huge_array<Line>(2 * (std::ranges::max(sizes) / lanes + 17), MAP_SHARED);
+  const auto shared =
+      bench::huge_array<Line>(2 * (std::ranges::max(sizes) / lanes + 17), MAP_SHARED);
   Pair pair;
   for (const std::size_t size : sizes) {
     const double without = plain(pair, shared, size);

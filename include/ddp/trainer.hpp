@@ -4,10 +4,8 @@
 #include <cstdint>
 #include <functional>
 #include <string>
-#include <string_view>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include "ddp/checkpoint/export_weights.hpp"
 #include "ddp/checkpoint/import_weights.hpp"
@@ -21,30 +19,17 @@
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/result_within.hpp"
 #include "ddp/detail/timesheet.hpp"
-#include "ddp/half.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/observer/concept.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
-#include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/backward.hpp"
-#include "ddp/step/engine.hpp"
-#include "ddp/step/finished_step.hpp"
-#include "ddp/step/formats.hpp"
-#include "ddp/step/gradients.hpp"
-#include "ddp/step/groundwork.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/loss_scale.hpp"
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/named.hpp"
-#include "ddp/step/observers.hpp"
-#include "ddp/step/saved_policies.hpp"
-#include "ddp/step/step_plan.hpp"
+#include "ddp/step/parts.hpp"
 #include "ddp/step/step_report.hpp"
-#include "ddp/step/summing.hpp"
-#include "ddp/step/tuning/bucket_tuner.hpp"
-#include "ddp/step/typed_backend.hpp"
-#include "ddp/step/usage.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -57,10 +42,7 @@ namespace ddp {
 template <class M, class... Policies>
 class Trainer {
   using Chosen = detail::WithDefaults<Policies...>;
-  using Numbers = typename Chosen::Precision;
-  using Stage = typename Chosen::Sharding;
-  using Summation = typename Chosen::Summation;
-  using Observers = detail::Observers<typename Chosen::Observers>;
+  using Parts = detail::Parts<Chosen>;
 
  public:
   using Communicator = typename Chosen::Communicator;
@@ -69,25 +51,12 @@ class Trainer {
   /// Collective. Takes values for any of the policies, and builds the others. Checks that the
   /// ranks are alike, then gives them all rank 0's values and buffers.
   template <class... Given>
-  Trainer(M& model, World& world, Given&&... given)  // NOLINT(*-missing-std-forward)
-      : optimizer_{detail::take_policy<Optimizer, Given...>(world, given...)},
-        initial_lr_{optimizer_.lr},
-        clipping_{detail::take_policy<typename Chosen::Clipping, Given...>(world, given...)},
-        schedule_{detail::take_policy<typename Chosen::Schedule, Given...>(world, given...)},
-        observers_{Observers::template take<Given...>(world, given...)},
-        buckets_{detail::take_policy<typename Chosen::BucketPolicy, Given...>(world, given...)},
-        groundwork_{survey(model, world, detail::take_policy<Numbers, Given...>(world, given...),
-                           detail::take_policy<Summation, Given...>(world, given...))},
-        communicator_{detail::take_policy<Communicator, Given...>(world, given...)},
-        backend_{Backend::make(detail::supervisor_of(world), communicator_,
-                               detail::take_policy<Stream, Given...>(world, given...))},
-        engine_{
-            groundwork_, backend_, {Rule::states, Rule::coefficients, TensorOptimizer<Optimizer>}} {
+  Trainer(M& model, World& world, Given&&... given)
+      : parts_{detail::ModelRef{model}, world, std::forward<Given>(given)...} {
     detail::check_policies(detail::TypeList<Policies...>{});
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
                                                         detail::TypeList<Policies...>{});
     detail::check_same_device<Optimizer, typename Communicator::Device>();
-    observers_.start();
   }
 
   /// Runs a micro-batch, and keeps its gradient for the next `step`. Ranks may run different
@@ -109,25 +78,27 @@ class Trainer {
   StepReport step() { return conclude(/*has_run_last=*/false); }
 
   /// Collective, between steps. Call it after writing to the values: all ranks take rank 0's.
-  void values_changed() { engine_.values_changed(); }
+  void values_changed() { parts_.engine.values_changed(); }
 
   /// Collective, between steps. All ranks take rank 0's buffers, as before an evaluation.
-  void broadcast_buffers() { engine_.broadcast_buffers(); }
+  void broadcast_buffers() { parts_.engine.broadcast_buffers(); }
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under
   /// `Zero3`: those of `parts`, which are `Parameter`s and sub-models, or else all. It may write
   /// them. This costs nothing at the other stages.
-  template <std::invocable Function, class... Parts>
-  std::invoke_result_t<Function&> with_values(Function function,
-                                              Parts&&... parts) {  // NOLINT(*-missing-std-forward)
-    if constexpr (!Stage::shards_values) {
+  template <std::invocable Function, class... Modules>
+  std::invoke_result_t<Function&> with_values(
+      Function function,
+      Modules&&... parts) {  // NOLINT(*-missing-std-forward)
+    if constexpr (!Chosen::Sharding::shards_values) {
       return function();
     } else {
       const auto list = [&](auto action) {
-        sizeof...(parts) == 0 ? engine_.for_each_own_lease(action)
+        sizeof...(parts) == 0 ? parts_.engine.for_each_own_lease(action)
                               : detail::for_each_lease(action, parts...);
       };
-      return detail::result_within(function, [&](auto body) { engine_.with_values(list, body); });
+      return detail::result_within(function,
+                                   [&](auto body) { parts_.engine.with_values(list, body); });
     }
   }
 
@@ -162,104 +133,70 @@ class Trainer {
     return detail::import_state(state_with(), file, options);
   }
 
-  [[nodiscard]] MemoryReport memory() const { return engine_.memory(); }
+  [[nodiscard]] MemoryReport memory() const { return parts_.engine.memory(); }
 
   /// The number of updates so far. A step that was skipped does not count.
-  [[nodiscard]] std::int64_t steps() const { return engine_.steps(); }
+  [[nodiscard]] std::int64_t steps() const { return parts_.engine.steps(); }
 
   /// The live optimizer. Change it alike on all ranks.
-  [[nodiscard]] Optimizer& optimizer() { return optimizer_; }
-  [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
+  [[nodiscard]] Optimizer& optimizer() { return parts_.optimizer; }
+  [[nodiscard]] const Optimizer& optimizer() const { return parts_.optimizer; }
 
   /// For use between steps.
-  [[nodiscard]] Communicator& communicator() { return communicator_; }
+  [[nodiscard]] Communicator& communicator() { return parts_.communicator; }
 
   /// The trainer's own copy of one of its observers.
   template <Observer O>
   [[nodiscard]] O& observer() {
-    return observers_.template get<O>();
+    return parts_.observers.template get<O>();
   }
 
  private:
   friend detail::StateAccess;
 
-  using Rule = detail::RuleOf<Optimizer>;
-  using Value = typename Numbers::Value;
-  using Wire = typename detail::Summing<Summation>::template WireFor<typename Numbers::Wire>;
-  using Backend = detail::TypedBackend<Communicator, detail::KernelRuleOf<Optimizer>, Value, Wire,
-                                       Stage::shards_state>;
-  using Buckets = detail::BucketTuner<typename Chosen::BucketPolicy>;
-
-  static constexpr bool is_watched = Observers::are_any || Buckets::can_learn;
-
   void run(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
-    engine_.within_step(detail::Activity::compute, [&] {
+    auto& engine = parts_.engine;
+    engine.within_step(detail::Activity::compute, [&] {
       begin_step();
-      engine_.run(closure, is_last);
+      // Zeroes the gradients if it is the first, and sends each bucket off as it becomes ready.
+      engine.run(closure, is_last);
     });
   }
 
   StepReport conclude(bool has_run_last) {
-    engine_.within_step(detail::Activity::update, [&] {
+    auto& engine = parts_.engine;
+    engine.within_step(detail::Activity::update, [&] {
       begin_step();
-      engine_.complete_gradients(has_run_last);
-      engine_.agree_on_plan(optimizer_, schedule_, clipping_);
-      engine_.template update<detail::Wide<Value>>(optimizer_);
+      // Waits until the gradients are summed over the ranks.
+      engine.complete_gradients(has_run_last);
+      // One small message: the global count, the rate and the optimizer's coefficients.
+      engine.agree_on_plan(parts_.optimizer, parts_.schedule, parts_.clipping);
+      // One pass for the norm, and one that divides by the count, clips and applies the rule.
+      engine.template update<typename Parts::Number>(parts_.optimizer);
+      // If each rank has updated only its shard, the ranks gather the values.
+      engine.finish_update();
     });
-    const StepReport report = engine_.close_step();
-    if constexpr (is_watched)
-      engine_.review(report, [&](const FinishedStep& step) { observers_.tell(step); }, buckets_);
+    const StepReport report = engine.close_step();
+    if constexpr (Parts::is_watched) {
+      const auto tell = [&](const FinishedStep& step) { parts_.observers.tell(step); };
+      engine.review(report, tell, parts_.buckets);
+    }
     return report;
   }
 
   void begin_step() {
-    if (!engine_.begin_step()) return;
-    if constexpr (is_watched) {
-      StepNeeds needs = observers_.needs(steps());
-      engine_.watch(needs |= {.events = buckets_.is_learning(engine_.world())});
-    }
-  }
-
-  detail::Groundwork<Stage, Summation> survey(M& model, World& world, const Numbers& precision,
-                                              Summation summation) {
-    const auto plan_buckets = [&](const detail::Gradients& all) {
-      return buckets_.first_plan(all);
-    };
-    const auto propose = [&](detail::StepPlan& plan, const detail::Usage& usage) {
-      plan.propose(0, optimizer_, schedule_, clipping_, usage);
-    };
-    return {world,
-            detail::LossScale{precision},
-            summation,
-            {detail::ModelRef{model}, detail::formats_of<Value, Wire>(),
-             detail::names_of(typename Chosen::All{}), plan_buckets, propose}};
+    if (parts_.engine.begin_step() && Parts::is_watched) parts_.engine.watch(parts_.needs());
   }
 
   template <class... Extras>
   detail::JobState state_with(Extras&&... extras) {
-    return engine_.job_state(detail::with_extras(*this, std::forward<Extras>(extras)...),
-                             sizeof...(extras));
+    return parts_.engine.job_state(detail::with_extras(*this, std::forward<Extras>(extras)...),
+                                   sizeof...(extras));
   }
 
-  void emit_state(const detail::Scope& scope) {
-    const std::vector<std::string_view> states(Optimizer::state_names.begin(),
-                                               Optimizer::state_names.end());
-    engine_.emit_state(scope, states, [&](const StateVisitor& visit) {
-      detail::visit_rate(visit, optimizer_, initial_lr_);
-      detail::visit_policies(visit, optimizer_, clipping_, schedule_, communicator_);
-    });
-  }
+  void emit_state(const detail::Scope& scope) { parts_.emit_state(scope); }
 
-  Optimizer optimizer_;
-  double initial_lr_;
-  typename Chosen::Clipping clipping_;
-  typename Chosen::Schedule schedule_;
-  Observers observers_;
-  Buckets buckets_;
-  detail::Groundwork<Stage, Summation> groundwork_;
-  Communicator communicator_;
-  Backend backend_;
-  detail::Engine<Stage, Summation> engine_;
+  Parts parts_;
 };
 
 template <class M, class... Policies>

@@ -13,7 +13,7 @@
 #include "ddp/device/cpu/cpu.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
-#include "ddp/step/segment_table.hpp"
+#include "ddp/step/backend/segment_table.hpp"
 
 #include "tests/cuda/platform.hpp"
 #include "tests/support/checks.hpp"
@@ -84,8 +84,8 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
 template <class Value, class Grad = Value>
 void check_bits(const auto& optimizer) {
   test::on_threads(1, [&](ddp::World& world) {
-    CHECK(test::same_bits(three_updates<ddp::Cuda, Value, Grad>(world, optimizer),
-                          three_updates<ddp::Cpu, Value, Grad>(world, optimizer)));
+    CHECK(test::same_bits(three_updates<Driver<ddp::Cuda>, Value, Grad>(world, optimizer),
+                          three_updates<Driver<ddp::Cpu>, Value, Grad>(world, optimizer)));
   });
 }
 
@@ -148,8 +148,8 @@ std::vector<double> exact_update(ddp::World& world) {
 TEST_CASE_TEMPLATE("sums in fixed point, their norm and their update have the CPU's bits", Value,
                    float, double, ddp::float16) {
   test::on_threads(1, [](ddp::World& world) {
-    CHECK(test::same_bits(exact_update<ddp::Cuda, Value>(world),
-                          exact_update<ddp::Cpu, Value>(world)));
+    CHECK(test::same_bits(exact_update<Driver<ddp::Cuda>, Value>(world),
+                          exact_update<Driver<ddp::Cpu>, Value>(world)));
   });
 }
 
@@ -159,7 +159,7 @@ TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once"
     for (float& x : elements) x = 1 / (x + 1.01F);
     const test::Array<float> on_gpu{elements};
     const test::Array<double> sum{1};
-    ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
+    Driver<ddp::Cuda> gpu{DeviceContext{&supervisor_of(world)}};
     const auto table_over = [](const float* start, const MemorySpace& space) {
       SegmentTable table;
       for (std::int64_t i = 0; i < 65; ++i)
@@ -178,7 +178,7 @@ TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once"
 TEST_CASE_TEMPLATE("each 16-bit value, and the floats at its edges, converts to the CPU's bits",
                    Half, ddp::bfloat16, ddp::float16) {
   test::on_threads(1, [](ddp::World& world) {
-    ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
+    Driver<ddp::Cuda> gpu{DeviceContext{&supervisor_of(world)}};
     const auto check = [&]<class To, class From>(const std::vector<From>& numbers, To /*type*/) {
       const test::Array<From> from{numbers};
       const test::Array<To> to{numbers.size()};
@@ -207,7 +207,7 @@ TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
     const Segments tail{rows.span().data(), 1, before, before + 32};
     const test::Array<double> sum{1};
 
-    ddp::Cuda gpu{DeviceContext{&supervisor_of(world)}};
+    Driver<ddp::Cuda> gpu{DeviceContext{&supervisor_of(world)}};
     gpu.prepare({0, RuleOf<ddp::Sgd>::coefficients});
     gpu.move<float, float, Store::assign>(tail);
     gpu.decide(sum.span().data(), {.count = 1, .max_norm = 1});

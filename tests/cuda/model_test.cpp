@@ -180,7 +180,8 @@ TEST_CASE("a GPU that is stuck for good ends the job, and is named") {
   using namespace std::chrono_literals;
   const test::JobResult job = test::on_processes(
       {.timeout = 200ms, .busy_timeout = 200ms, .grace = 100ms}, [](ddp::World& world) {
-        ddp::Cuda gpu{ddp::detail::DeviceContext{&ddp::detail::supervisor_of(world)}};
+        ddp::detail::Driver<ddp::Cuda> gpu{
+            ddp::detail::DeviceContext{&ddp::detail::supervisor_of(world)}};
         cuda_model::stall(nullptr, [] { return true; });
         gpu.await_communication();
         gpu.finish();

@@ -74,7 +74,7 @@ void check_rule(const Optimizer& optimizer) {
   constexpr std::size_t size = 1003;
   constexpr std::size_t padded = 1008;
   on_each_path([&] {
-    ddp::Cpu cpu;
+    Driver<ddp::Cpu> cpu;
     std::vector<T> values = test::noise<T>(0, size);
     std::vector<T> state(Rule::states * padded);
     std::vector<T> expected_values = values;
@@ -86,7 +86,7 @@ void check_rule(const Optimizer& optimizer) {
       const Segment segment{values.data(), gradients.data(), size};
       const Segments segments{&segment, 1, 0, padded};
       double sum = 0;
-      ddp::Cpu::measure<T>(segments, &sum, Store::assign);
+      Driver<ddp::Cpu>::measure<T>(segments, &sum, Store::assign);
       cpu.decide(&sum, {.count = 3, .max_norm = 2});
       cpu.set_coefficients<T>({coefficients});
       cpu.update<Rule, T, T>({segments, state.data(), padded});
@@ -197,7 +197,7 @@ TEST_CASE("zeroing, also past the cache, clears a run at any address and nothing
     std::vector<float> floats(static_cast<std::size_t>(size) + 7, 1);
     const std::array<Segment, 2> rows{
         {{.target = &floats[1], .size = 2}, {.target = &floats[5], .size = size}}};
-    ddp::Cpu::zero<float>({rows.data(), 2, 0, granule + size});
+    Driver<ddp::Cpu>::zero<float>({rows.data(), 2, 0, granule + size});
     CHECK(std::ranges::count(floats, 0) == size + 2);
     CHECK(floats[0] + floats[3] + floats[4] + floats.end()[-2] + floats.back() == 5);
   }

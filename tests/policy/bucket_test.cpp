@@ -14,7 +14,7 @@
 #include "ddp/policy/bucket/sized_buckets.hpp"
 #include "ddp/policy/bucket/tuned_buckets.hpp"
 #include "ddp/policy/precision/fp32.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/setup/placement.hpp"
 
 #include "tests/support/checks.hpp"
 

@@ -10,9 +10,9 @@
 #include "ddp/count.hpp"
 #include "ddp/data/sampler.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/observer/noise_scale.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/scaling/noise_estimate.hpp"
 #include "ddp/step/step_report.hpp"
 
 namespace ddp {

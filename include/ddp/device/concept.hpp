@@ -14,6 +14,15 @@
 
 namespace ddp::detail {
 
+/// How the library works the device that a tag such as `Cpu` names. Each specialisation is a
+/// `Device`.
+template <class Tag>
+class Driver {};
+
+/// The driver of a policy's `Device`.
+template <class Policy>
+using DriverOf = Driver<typename Policy::Device>;
+
 /// All that the trainer needs of the hardware: memory, ordering and a few kernels.
 ///
 /// A device has two lanes of work, each in order. The closure and the kernels run in the compute

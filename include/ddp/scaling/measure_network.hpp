@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ddp/count.hpp"
+#include "ddp/device/concept.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
@@ -28,7 +29,7 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
   C communicator{world};
   Supervisor& supervisor = supervisor_of(world);
   return supervisor.guard([&] {
-    typename C::Device device{
+    detail::DriverOf<C> device{
         DeviceContext{&supervisor, nullptr, Channel<C>::may_overlap(communicator)}};
     Channel<C> channel{communicator, device};
     const Memory room = channel.allocate(max_bytes);

@@ -9,19 +9,22 @@
 #include "ddp/step/value_guard.hpp"
 
 namespace ddp {
+namespace detail {
+
+using GradientListener = FunctionRef<void(const Named& gradient, bool is_used)>;
+
+}  // namespace detail
 
 /// A closure's link to its trainer, valid until the closure returns. It is not a template, so a
 /// backward pass can live in a source file of its own.
 class Backward {
  public:
-  using Listener = detail::FunctionRef<void(const detail::Named& gradient, bool is_used)>;
-
   /// A pass that no trainer listens to, for running a backward pass alone, as a gradient check
   /// does.
   Backward() = default;
 
   /// Trainers make these.
-  Backward(Listener listener, detail::ValueLender* lender, float loss_scale)
+  Backward(detail::GradientListener listener, detail::ValueLender* lender, float loss_scale)
       : listener_{listener}, lender_{lender}, loss_scale_{loss_scale} {}
 
   // NOLINTBEGIN(cppcoreguidelines-missing-std-forward): arguments are named, never consumed.
@@ -70,7 +73,7 @@ class Backward {
     (detail::for_each_named(gradients, tell), ...);
   }
 
-  Listener listener_ = ignore;
+  detail::GradientListener listener_ = ignore;
   detail::ValueLender* lender_ = nullptr;
   float loss_scale_ = 1;
   std::mutex mutex_;

@@ -2,7 +2,7 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/error.hpp"
-#include "ddp/step/backend.hpp"
+#include "ddp/step/backend/backend.hpp"
 #include "ddp/world/supervisor.hpp"
 
 namespace ddp::detail {

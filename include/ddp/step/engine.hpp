@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
@@ -23,24 +24,23 @@
 #include "ddp/model/lease.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/policy/clipping/concept.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/schedule/concept.hpp"
 #include "ddp/policy/sharding/concept.hpp"
 #include "ddp/policy/summation/concept.hpp"
-#include "ddp/step/backend.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/backend/residence.hpp"
 #include "ddp/step/backward.hpp"
+#include "ddp/step/books/tally.hpp"
+#include "ddp/step/books/usage.hpp"
 #include "ddp/step/call_guard.hpp"
-#include "ddp/step/commits.hpp"
-#include "ddp/step/finished_step.hpp"
-#include "ddp/step/groundwork.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/replica.hpp"
-#include "ddp/step/residence.hpp"
+#include "ddp/step/setup/groundwork.hpp"
 #include "ddp/step/step_report.hpp"
-#include "ddp/step/tally.hpp"
 #include "ddp/step/tuning/bucket_tuner.hpp"
-#include "ddp/step/usage.hpp"
 #include "ddp/step/value_guard.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/star.hpp"
@@ -96,14 +96,15 @@ class Engine {
   void watch(const StepNeeds& needs) { replica_->watch(needs); }
 
   void run(FunctionRef<Loss(Backward&)> closure, bool is_last) {
-    const Loss loss = replica_->run({closure, &usage_, is_last, loss_scale(), gradient_scale()});
+    const Loss loss =
+        replica_->passes().run({closure, &usage_, is_last, loss_scale(), gradient_scale()});
     tally_.add(loss);
     base_->summing.add(loss);
   }
 
   void complete_gradients(bool has_run_last) {
     commits_.require_kept_if_elastic(supervisor());
-    replica_->complete_gradients(has_run_last, usage_);
+    replica_->passes().complete(has_run_last, usage_);
     // Once the ranks have agreed, each knows that all have the right sums, and needs no peer.
     if (commits_.keeper != nullptr) backend_->seal();
   }
@@ -118,8 +119,12 @@ class Engine {
   /// `T` is the type that it computes in.
   template <class T, Optimizer O>
   void update(O& optimizer) {
-    decision_ = replica_->template update<T>(
-        optimizer, base_->plan, usage_.leave_out(base_->plan.unused()), gradient_scale());
+    replica_->template update<T>(optimizer, base_->plan, usage_.leave_out(base_->plan.unused()),
+                                 gradient_scale());
+  }
+
+  void finish_update() {
+    decision_ = replica_->finish_update();
     if constexpr (std::same_as<S, Reproducible>) {
       if (!is_finite(decision_.grad_norm))
         base_->summing.require_in_range(world(), base_->call("step"), replica_->out_of_range());

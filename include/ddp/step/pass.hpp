@@ -4,10 +4,10 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/model/attendant.hpp"
-#include "ddp/step/backend.hpp"
+#include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backward.hpp"
+#include "ddp/step/books/usage.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/usage.hpp"
 
 namespace ddp::detail {
 

@@ -10,7 +10,7 @@
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/step/named.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/setup/placement.hpp"
 
 namespace ddp::detail {
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ddp/detail/data_type.hpp"
+#include "ddp/device/concept.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/channel.hpp"
@@ -108,7 +109,7 @@ class CommunicatorChecks {
   }
 
   const Examiner* examiner_;
-  typename C::Device device_;
+  DriverOf<C> device_;
   Channel<C> channel_;
 };
 

@@ -21,6 +21,14 @@ namespace ddp::detail {
 
 using Bytes = std::vector<std::byte>;
 
+/// Adds a part to a message, behind its length. Returns where to write the part.
+inline std::byte* add_frame(Bytes& message, std::uint64_t length) {
+  message.resize(message.size() + sizeof length + length);
+  std::byte* start = message.data() + message.size() - length;
+  copy_bytes(bytes_of(length), start - sizeof length);
+  return start;
+}
+
 /// The parts of a message in which each stands behind its length.
 inline std::vector<std::span<const std::byte>> split_frames(std::span<const std::byte> rest) {
   constexpr std::size_t prefix = sizeof(std::uint64_t);
@@ -74,16 +82,26 @@ class Star {
     combine(call, {}, [](Bytes& /*result*/, int /*rank*/, std::span<const std::byte> /*part*/) {});
   }
 
+  /// The flags that are set on any rank.
+  std::uint8_t any(const Call& call, std::uint8_t flags) {
+    const auto either = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+      total.front() |= part.front();
+    };
+    return read_as<std::uint8_t>(combine(call, bytes_of(flags), either));
+  }
+
+  /// All ranks' parts end to end, in rank order, until the next call.
+  std::span<const std::byte> join(const Call& call, std::span<const std::byte> own) {
+    return combine(call, own, [](Bytes& all, int /*rank*/, std::span<const std::byte> part) {
+      all.insert(all.end(), part.begin(), part.end());
+    });
+  }
+
   /// Every rank's part, by rank, until the next call. Each travels behind its length.
   std::vector<std::span<const std::byte>> gather(const Call& call, std::span<const std::byte> own) {
-    const std::uint64_t length = own.size();
-    Bytes framed(sizeof length + own.size());
-    copy_bytes(bytes_of(length), framed.data());
-    copy_bytes(own, framed.data() + sizeof length);
-    return split_frames(
-        combine(call, framed, [](Bytes& result, int /*rank*/, std::span<const std::byte> part) {
-          result.insert(result.end(), part.begin(), part.end());
-        }));
+    Bytes framed;
+    copy_bytes(own, add_frame(framed, own.size()));
+    return split_frames(join(call, framed));
   }
 
  private:

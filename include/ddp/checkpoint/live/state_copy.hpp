@@ -30,11 +30,7 @@ inline std::size_t size_of_copy(const Entry& entry) {
 /// Requires that this rank has all of the entry.
 inline void append_copy(const Entry& entry, Bytes& copy) {
   const auto append = [&](std::span<const std::byte> part, const MemorySpace& space) {
-    const std::uint64_t length = part.size();
-    copy.resize(copy.size() + sizeof length + length);
-    std::byte* start = copy.data() + copy.size() - length;
-    copy_bytes(bytes_of(length), start - sizeof length);
-    MemorySpace{}.copy(part, start, space);
+    MemorySpace{}.copy(part, add_frame(copy, part.size()), space);
   };
   const std::string key = key_of(entry);
   append(std::as_bytes(std::span{key}), {});

@@ -192,13 +192,8 @@ class Checkpoints {
     if (notice_.has_come()) own |= has_notice;
     if (options_.every_time.count() > 0 && since_save_.elapsed() >= options_.every_time)
       own |= is_time_up;
-    const auto either = [](detail::Bytes& total, int /*rank*/, std::span<const std::byte> part) {
-      total.front() |= part.front();
-    };
-    return detail::read_as<std::uint8_t>(
-        detail::star_of(*state_.world)
-            .combine({.name = "after_step", .object = state_.object},
-                     detail::bytes_of(static_cast<std::uint8_t>(own)), either));
+    return detail::star_of(*state_.world)
+        .any({.name = "after_step", .object = state_.object}, static_cast<std::uint8_t>(own));
   }
 
   CheckpointReport stop() {

@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <functional>
 
+#include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory_space.hpp"
-#include "ddp/step/commits.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {

@@ -42,7 +42,7 @@ struct StateAccess {
     trainer.emit_state(scope);
   }
 
-  static std::int64_t rewrites_of(const auto& trainer) { return trainer.engine_.rewrites(); }
+  static std::int64_t rewrites_of(const auto& trainer) { return trainer.parts_.engine.rewrites(); }
 
   template <class... Extras>
   static auto state_of(auto& trainer, Extras&&... extras) {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "ddp/detail/meta.hpp"
+#include "ddp/device/concept.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/policy/communicator/concept.hpp"
@@ -30,7 +31,7 @@ concept HasAllGather =
 template <Communicator C>
 class Channel {
  public:
-  Channel(C& communicator, const typename C::Device& device)
+  Channel(C& communicator, const DriverOf<C>& device)
       : communicator_{&communicator}, space_{device.space()} {
     if constexpr (IsStreamed<C>) stream_ = Stream{device.communication_stream()};
   }

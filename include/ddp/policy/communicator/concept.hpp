@@ -30,10 +30,10 @@ struct GradientBucket {
 namespace detail {
 
 template <class P>
-concept HasDevice = Device<typename P::Device>;
+concept HasDevice = Device<DriverOf<P>>;
 
 template <class P>
-concept IsStreamed = HasStreams<typename P::Device>;
+concept IsStreamed = HasStreams<DriverOf<P>>;
 
 template <class P, class T = float>
 concept HasAllReduce =

@@ -3,8 +3,8 @@
 #include <concepts>
 
 #include "ddp/detail/meta.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/step/finished_step.hpp"
 
 namespace ddp {
 

@@ -11,10 +11,10 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/output/metrics.hpp"
 #include "ddp/policy/observer/output/output_file.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/step/finished_step.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {

@@ -12,9 +12,9 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/scaling/noise_estimate.hpp"
-#include "ddp/step/finished_step.hpp"
 
 namespace ddp {
 

@@ -11,7 +11,7 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/quantile.hpp"
-#include "ddp/step/finished_step.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 
 namespace ddp::detail {
 

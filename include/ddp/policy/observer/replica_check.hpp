@@ -12,8 +12,8 @@
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/step/finished_step.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 

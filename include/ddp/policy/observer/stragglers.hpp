@@ -16,9 +16,9 @@
 #include "ddp/detail/quantile.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/rank_load.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/step/finished_step.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 

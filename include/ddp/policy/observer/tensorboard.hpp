@@ -14,11 +14,11 @@
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/output/event_record.hpp"
 #include "ddp/policy/observer/output/metrics.hpp"
 #include "ddp/policy/observer/output/output_file.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/step/finished_step.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {

@@ -10,11 +10,11 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/output/output_file.hpp"
 #include "ddp/policy/observer/output/trace_events.hpp"
+#include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/step/finished_step.hpp"
-#include "ddp/step/step_event.hpp"
 #include "ddp/world/clock_offset.hpp"
 #include "ddp/world/world.hpp"
 

@@ -8,8 +8,8 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/finished_step.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/step/backend/backend.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/state/regions.hpp"
 

@@ -15,8 +15,8 @@
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/model/layout.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/setup/placement.hpp"
 
 namespace ddp::detail {
 

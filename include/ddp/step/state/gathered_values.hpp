@@ -6,11 +6,11 @@
 
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/formats.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/backend/segment_table.hpp"
 #include "ddp/step/memory_report.hpp"
-#include "ddp/step/placement.hpp"
-#include "ddp/step/segment_table.hpp"
+#include "ddp/step/setup/formats.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
 

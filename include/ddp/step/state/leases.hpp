@@ -6,7 +6,7 @@
 
 #include "ddp/model/layout.hpp"
 #include "ddp/model/lease.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/site.hpp"
 
 namespace ddp::detail {

@@ -11,8 +11,8 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/setup/placement.hpp"
 
 namespace ddp::detail {
 

@@ -8,9 +8,9 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/model/layout.hpp"
-#include "ddp/step/backend.hpp"
+#include "ddp/step/backend/backend.hpp"
 #include "ddp/step/memory_report.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
 

@@ -13,8 +13,8 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/tensor.hpp"
-#include "ddp/step/formats.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/setup/formats.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/state/updater.hpp"
 

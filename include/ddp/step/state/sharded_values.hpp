@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "ddp/device/memory.hpp"
-#include "ddp/step/backend.hpp"
+#include "ddp/step/backend/backend.hpp"
 #include "ddp/step/memory_report.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/buffer_pool.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"

@@ -6,8 +6,8 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/model/layout.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/first_norm.hpp"
 #include "ddp/step/state/fixed_point_sum.hpp"
 #include "ddp/step/state/regions.hpp"

@@ -13,15 +13,15 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/formats.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/backend/segment_table.hpp"
+#include "ddp/step/books/step_plan.hpp"
 #include "ddp/step/memory_report.hpp"
-#include "ddp/step/placement.hpp"
-#include "ddp/step/segment_table.hpp"
+#include "ddp/step/setup/formats.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/fixed_point_sum.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
-#include "ddp/step/step_plan.hpp"
 
 namespace ddp::detail {
 
@@ -32,6 +32,11 @@ struct RuleSize {
   /// Whether it is a `TensorOptimizer`'s.
   bool sees_whole_tensors = false;
 };
+
+/// The elements of a tensor's array that this rank owns.
+using PieceOf = FunctionRef<Piece(const Slot&)>;
+/// The array's type in a bucket. It has no bytes where there is no such array.
+using TypeOf = FunctionRef<DataType(const Format&)>;
 
 /// The elements that this rank owns, with their optimizer state and master weights.
 class Updater {

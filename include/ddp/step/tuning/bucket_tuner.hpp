@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
@@ -15,13 +16,13 @@
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/policy/sharding/concept.hpp"
 #include "ddp/scaling/link_probe.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/blueprint.hpp"
-#include "ddp/step/commits.hpp"
-#include "ddp/step/gradients.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/backend/timeline.hpp"
 #include "ddp/step/replica.hpp"
-#include "ddp/step/timeline.hpp"
+#include "ddp/step/setup/blueprint.hpp"
+#include "ddp/step/setup/gradients.hpp"
+#include "ddp/step/setup/placement.hpp"
+#include "ddp/step/tuning/hand_over.hpp"
 #include "ddp/step/tuning/ready_times.hpp"
 #include "ddp/world/world.hpp"
 
@@ -90,7 +91,7 @@ class BucketTuner {
       return false;
 
     commits.begin_rewrite();
-    replica = replica->hand_over(layout, *next);
+    replica = hand_over(*replica, layout, *next);
     blueprint.placement = std::move(next);
     backend.begin_next_layout();
     return true;

@@ -7,8 +7,8 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/quantile.hpp"
-#include "ddp/step/step_event.hpp"
-#include "ddp/step/timeline.hpp"
+#include "ddp/policy/observer/step_event.hpp"
+#include "ddp/step/backend/timeline.hpp"
 
 namespace ddp::detail {
 

@@ -5,7 +5,7 @@
 
 #include "ddp/count.hpp"
 #include "ddp/error.hpp"
-#include "ddp/step/finished_step.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 
 namespace ddp {
 

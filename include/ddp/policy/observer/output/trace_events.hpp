@@ -11,7 +11,7 @@
 #include "ddp/detail/json.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
-#include "ddp/step/step_event.hpp"
+#include "ddp/policy/observer/step_event.hpp"
 
 namespace ddp::detail {
 

@@ -9,8 +9,8 @@
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/timesheet.hpp"
 #include "ddp/policy/observer/concept.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/selection.hpp"
-#include "ddp/step/finished_step.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {

@@ -9,7 +9,7 @@
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/stamps.hpp"
-#include "ddp/step/step_event.hpp"
+#include "ddp/policy/observer/step_event.hpp"
 
 namespace ddp::detail {
 

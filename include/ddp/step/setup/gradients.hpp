@@ -8,7 +8,7 @@
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/policy/bucket/concept.hpp"
-#include "ddp/step/formats.hpp"
+#include "ddp/step/setup/formats.hpp"
 
 namespace ddp::detail {
 

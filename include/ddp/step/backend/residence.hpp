@@ -8,7 +8,7 @@
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/model/tensor.hpp"
-#include "ddp/step/backend.hpp"
+#include "ddp/step/backend/backend.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {

@@ -7,13 +7,13 @@
 #include <vector>
 
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/step/state/updater.hpp"
 
 namespace ddp::detail {
 
@@ -21,11 +21,6 @@ namespace ddp::detail {
 /// the elements that this rank will own there, on the host.
 class Luggage {
  public:
-  /// The elements of a tensor's array that this rank owns.
-  using PieceOf = FunctionRef<Piece(const Slot&)>;
-  /// The array's type in a bucket. It has no bytes where there is no such array.
-  using TypeOf = FunctionRef<DataType(const Format&)>;
-
   /// Collective if `is_sharded`: then each bucket is made whole in turn.
   Luggage(const Site& from, const Placement& to, bool is_sharded, TypeOf type_of, PieceOf piece_of)
       : by_tensor_(from.layout->tensors().size()) {

@@ -7,9 +7,9 @@
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/policy/bucket/concept.hpp"
-#include "ddp/step/formats.hpp"
-#include "ddp/step/gradients.hpp"
-#include "ddp/step/placement.hpp"
+#include "ddp/step/setup/formats.hpp"
+#include "ddp/step/setup/gradients.hpp"
+#include "ddp/step/setup/placement.hpp"
 
 namespace ddp::detail {
 

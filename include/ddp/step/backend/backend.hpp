@@ -15,8 +15,8 @@
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/policy/stream/stream.hpp"
+#include "ddp/step/backend/timeline.hpp"
 #include "ddp/step/step_report.hpp"
-#include "ddp/step/timeline.hpp"
 
 namespace ddp::detail {
 

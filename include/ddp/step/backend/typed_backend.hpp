@@ -11,6 +11,7 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/device/concept.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fixed_point.hpp"
@@ -21,12 +22,12 @@
 #include "ddp/half.hpp"
 #include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/stream/stream.hpp"
-#include "ddp/step/backend.hpp"
-#include "ddp/step/step_event.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/backend/timeline.hpp"
 #include "ddp/step/step_report.hpp"
-#include "ddp/step/timeline.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/supervisor.hpp"
 
@@ -246,7 +247,7 @@ class TypedBackend final : public Backend {
   bool is_sealed_ = false;
   int layout_ = 0;
   float loss_scale_ = 1;
-  typename C::Device device_;
+  DriverOf<C> device_;
   Channel<C> channel_;
   Timeline timeline_{device_.stamps()};
 };

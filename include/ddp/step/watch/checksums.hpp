@@ -9,7 +9,7 @@
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/model/layout.hpp"
-#include "ddp/step/finished_step.hpp"
+#include "ddp/policy/observer/finished_step.hpp"
 
 namespace ddp::detail {
 

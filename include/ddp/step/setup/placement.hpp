@@ -15,8 +15,8 @@
 #include "ddp/error.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/policy/bucket/concept.hpp"
-#include "ddp/step/formats.hpp"
-#include "ddp/step/gradients.hpp"
+#include "ddp/step/setup/formats.hpp"
+#include "ddp/step/setup/gradients.hpp"
 
 namespace ddp::detail {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/step/step_event.hpp"
+#include "ddp/policy/observer/step_event.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/world/world.hpp"
 

@@ -89,10 +89,7 @@ class Summing<Reproducible> {
   /// Collective. Rank 0 speaks for all the step's closures, which it adds in the order of their
   /// bits.
   Loss take_share(World& world, const Call& call) {
-    const auto join = [](Bytes& all, int /*rank*/, std::span<const std::byte> part) {
-      all.insert(all.end(), part.begin(), part.end());
-    };
-    const auto all = star_of(world).combine(call, std::as_bytes(std::span{terms_}), join);
+    const auto all = star_of(world).join(call, std::as_bytes(std::span{terms_}));
     terms_.resize(all.size() / sizeof(Term));
     if (std::ssize(terms_) > max_terms) {
       throw CommonError{concat("ddp::Reproducible adds at most ", max_terms,
