@@ -57,7 +57,6 @@ namespace detail {
 /// Zeroed memory of this process. A block of some size takes up none until it is written, so a
 /// model that is too large for one rank can be built.
 inline Memory allocate_on_host(std::size_t bytes) {
-  constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
   constexpr std::size_t mapped_bytes = std::size_t{64} << 10U;
   if (bytes == 0) return {};
   if (bytes >= mapped_bytes) {

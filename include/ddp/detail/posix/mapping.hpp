@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -18,15 +19,33 @@ inline std::size_t physical_memory_bytes() {
   return static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * page_bytes();
 }
 
-/// Maps `bytes` (at least 1) for reading and writing, until the last owner is gone.
+/// In pages of this size, a loop over a large array needs far fewer translations of addresses.
+inline constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
+
+/// Maps `bytes` (at least 1) for reading and writing, until the last owner is gone. If there is
+/// room for a huge page, it starts where one can.
 inline std::shared_ptr<std::byte> map_memory(std::size_t bytes, int flags,
                                              const FileDescriptor& file = {}) {
-  void* start = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file.number(), 0);
-  if (start == MAP_FAILED) {
-    const int code = errno;
-    throw_system_error(concat("map ", bytes, " bytes of memory"), code);
-  }
-  return {static_cast<std::byte*>(start), [bytes](std::byte* mapped) { ::munmap(mapped, bytes); }};
+  const std::size_t slack = bytes >= huge_page_bytes ? huge_page_bytes : 0;
+  const auto checked = [&](void* start) {
+    if (const int code = errno; start == MAP_FAILED)
+      throw_system_error(concat("map ", bytes, " bytes of memory"), code);
+    return static_cast<std::byte*>(start);
+  };
+  const std::shared_ptr<std::byte> room{
+      checked(::mmap(nullptr, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
+      [length = bytes + slack](std::byte* mapped) { ::munmap(mapped, length); }};
+  std::byte* start = room.get();
+  if (slack > 0) start += -reinterpret_cast<std::uintptr_t>(start) % huge_page_bytes;
+  return {room,
+          checked(::mmap(start, bytes, PROT_READ | PROT_WRITE, flags | MAP_FIXED, file.number(), 0))};
+}
+
+/// Turns pages that exist into huge ones, if Linux can: from 6.1 on it does so on request even for
+/// shared memory, for which most systems have turned huge pages off.
+inline void ask_for_huge_pages(std::byte* start, std::size_t bytes) {
+  constexpr int collapse = 25;  // MADV_COLLAPSE, which older C libraries do not name.
+  if (bytes >= huge_page_bytes) ::madvise(start, bytes, collapse);
 }
 
 }  // namespace ddp::detail

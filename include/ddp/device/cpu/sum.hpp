@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <cstddef>
 #include <span>
 #include <type_traits>
 
+#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
@@ -27,23 +29,36 @@ struct SumKernel {
   template <class Isa>
   DDP_INLINE void run() const {
     using Number = Pack<Wide<T>, Isa>;
-    const SumJob local = job;  // Stores through `std::byte` could alias a member.
-    std::size_t i = 0;
-    for (; i + Number::lanes <= local.count; i += Number::lanes) {
-      add<Number>(local, i, Number::lanes);
+    const auto& [from, to, count] = job;
+    if (from.size() == 2 && to.size() <= 2) {
+      // The usual case, in a ring and on two ranks. Its pointers stay in registers.
+      add_all<Number>(std::array{from[0], from[1]}, std::array{to.front(), to.back()}, count);
+    } else {
+      add_all<Number>(from, to, count);
     }
-    if (i < local.count) add<Number>(local, i, local.count - i);
+  }
+
+ private:
+  /// It takes copies, since stores through `std::byte` could alias the job.
+  template <class Number>
+  DDP_INLINE static void add_all(const auto from, const auto to, std::size_t count) {
+    std::size_t at = 0;
+    for (; at + Number::lanes <= count; at += Number::lanes) {
+      // What lies beyond the end is another rank's to write.
+      if ((count - at) * sizeof(T) > prefetch_distance) {
+        for (const std::byte* source : from) prefetch_ahead(source + at * sizeof(T));
+      }
+      add<Number>(from, to, at, Number::lanes);
+    }
+    if (at < count) add<Number>(from, to, at, count - at);
   }
 
   template <class Number>
-  DDP_INLINE static void add(const SumJob& arrays, std::size_t at, std::size_t count) {
-    Number total = Number::load(reinterpret_cast<const T*>(arrays.sources.front()) + at, count);
-    for (const std::byte* source : arrays.sources.subspan(1)) {
-      total += Number::load(reinterpret_cast<const T*>(source) + at, count);
-    }
-    for (std::byte* destination : arrays.destinations) {
-      total.store(reinterpret_cast<T*>(destination) + at, count);
-    }
+  DDP_INLINE static void add(const auto& from, const auto& to, std::size_t at, std::size_t count) {
+    Number total = Number::load(reinterpret_cast<const T*>(from.front()) + at, count);
+    for (std::size_t i = 1; i < from.size(); ++i)
+      total += Number::load(reinterpret_cast<const T*>(from[i]) + at, count);
+    for (std::byte* destination : to) total.store(reinterpret_cast<T*>(destination) + at, count);
   }
 };
 

@@ -39,6 +39,21 @@ struct Avx2 {
     mask = a < b;
   }
 
+  template <class Doubles, class Floats>
+  [[gnu::target("avx2")]] static void widen_floats(Doubles& wide, const Floats& narrow) {
+    asm("vcvtps2pd %1, %0" : "=x"(wide) : "x"(narrow));
+  }
+
+  template <class Words, class Halves>
+  [[gnu::target("avx2")]] static void extend(Words& wide, const Halves& narrow) {
+    asm("vpmovzxwd %1, %0" : "=x"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Words>
+  [[gnu::target("avx2")]] static void truncate(Halves& narrow, const Words& wide) {
+    narrow = __builtin_convertvector(wide, Halves);
+  }
+
   // Every processor with AVX2 has these two.
   template <class Vector, class Halves>
   [[gnu::target("avx2")]] static void widen_binary16(Vector& wide, const Halves& narrow) {

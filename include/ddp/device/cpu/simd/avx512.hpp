@@ -39,6 +39,21 @@ struct Avx512 {
     mask = a < b;
   }
 
+  template <class Doubles, class Floats>
+  [[gnu::target("avx512f")]] static void widen_floats(Doubles& wide, const Floats& narrow) {
+    asm("vcvtps2pd %1, %0" : "=v"(wide) : "x"(narrow));
+  }
+
+  template <class Words, class Halves>
+  [[gnu::target("avx512f")]] static void extend(Words& wide, const Halves& narrow) {
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Words>
+  [[gnu::target("avx512f")]] static void truncate(Halves& narrow, const Words& wide) {
+    asm("vpmovdw %1, %0" : "=x"(narrow) : "v"(wide));
+  }
+
   template <class Vector, class Halves>
   [[gnu::target("avx512f")]] static void widen_binary16(Vector& wide, const Halves& narrow) {
     asm("vcvtph2ps %1, %0" : "=v"(wide) : "x"(narrow));

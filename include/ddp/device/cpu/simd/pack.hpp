@@ -96,7 +96,9 @@ class alignas(Isa::vector_bytes) Pack {
     std::memcpy(&halves, from, count * sizeof(Half));
     Pack pack;
     if constexpr (std::same_as<Half, bfloat16>) {
-      pack.vector_ = Vector(__builtin_convertvector(halves, Words) << 16U);
+      Words words{};
+      Isa::extend(words, halves);
+      pack.vector_ = Vector(words << 16U);
     } else {
       Isa::widen_binary16(pack.vector_, halves);
     }
@@ -113,7 +115,7 @@ class alignas(Isa::vector_bytes) Pack {
       Isa::less(is_nan, Bits(Words{} + float_infinity), Bits(bits & ~float_sign));
       const Words rounded = bits + 0x7fffU + (bits >> 16U & 1U);
       const Words chosen = (Words(is_nan) & (bits | float_quiet_bit)) | (~Words(is_nan) & rounded);
-      halves = __builtin_convertvector(chosen >> 16U, Halves);
+      Isa::truncate(halves, Words(chosen >> 16U));
     } else {
       Isa::narrow_binary16(halves, vector_);
     }
@@ -171,7 +173,11 @@ class alignas(Isa::vector_bytes) Pack {
     typename VectorOf<Source, lanes>::Type source;
     std::memcpy(&source, from, sizeof source);
     Pack pack;
-    pack.vector_ = __builtin_convertvector(source, Vector);
+    if constexpr (std::same_as<Source, float> && std::same_as<T, double>) {
+      Isa::widen_floats(pack.vector_, source);
+    } else {
+      pack.vector_ = __builtin_convertvector(source, Vector);
+    }
     return pack.pinned();
   }
 

@@ -48,6 +48,23 @@ struct Portable {
     mask = a < b;
   }
 
+  // Between lanes of two widths. g++ 12 does these a half of a wide register at a time, and so the
+  // other instruction sets name the instruction.
+  template <class Doubles, class Floats>
+  DDP_INLINE static void widen_floats(Doubles& wide, const Floats& narrow) {
+    wide = __builtin_convertvector(narrow, Doubles);
+  }
+
+  template <class Words, class Halves>
+  DDP_INLINE static void extend(Words& wide, const Halves& narrow) {
+    wide = __builtin_convertvector(narrow, Words);
+  }
+
+  template <class Halves, class Words>
+  DDP_INLINE static void truncate(Halves& narrow, const Words& wide) {
+    narrow = __builtin_convertvector(wide, Halves);
+  }
+
   template <class Vector, class Halves>
   DDP_INLINE static void widen_binary16(Vector& wide, const Halves& narrow) {
     for (std::size_t lane = 0; lane < vector_bytes / sizeof(float); ++lane)

@@ -69,6 +69,8 @@ class RingTransport {
  private:
   /// Received data is added while it is still in cache.
   static constexpr std::size_t piece_bytes = std::size_t{256} << 10U;
+  /// And so is a slice when it comes round again as a sum.
+  static constexpr std::size_t slice_bytes = 2 * piece_bytes;
 
   [[nodiscard]] int neighbour(int distance) const {
     return (ring_.own + distance + 2 * ring_.size()) % ring_.size();
@@ -97,25 +99,41 @@ class RingTransport {
     transfer.finish();
   }
 
+  [[nodiscard]] std::size_t longest_of(Shards shards) const {
+    std::size_t longest = 0;
+    for (int place = 0; place < ring_.size(); ++place)
+      longest = std::max(longest, shards(place).size());
+    return longest;
+  }
+
   /// Shard s sets out from rank s + 1. In hops 1 to W - 1 it gains each rank's part and reaches
-  /// rank s, and in hops W to 2W - 2 it goes on to the others. Each piece is passed on as soon as
-  /// it has come, so that the link does not stand idle between two hops.
+  /// rank s, and in hops W to 2W - 2 it goes on to the others. A slice of every shard makes all
+  /// those hops at a time.
+  ///
+  /// The link never stands idle: each piece is passed on as soon as it has come, and the next slice
+  /// sets out while this one makes its last hop.
   void circulate(const Operation& operation, Shards shards, int first_hop, int last_hop) {
     Transfer transfer = start_sending(bytes_of(operation.call));
     const auto pass = [&](std::span<const std::byte> bytes) {
       bytes_sent_ += std::ssize(bytes);
       transfer.queue(bytes);
     };
-    pass(shards(neighbour(-first_hop)));
+    const auto slice = [&](int hop, std::size_t start) {
+      return window(shards(neighbour(-hop)), start, slice_bytes);
+    };
+    pass(slice(first_hop, 0));
     expect_same_call(transfer, operation.call);
-    for (int hop = first_hop; hop <= last_hop; ++hop) {
-      transfer.turn();
-      const std::span<std::byte> arriving = shards(neighbour(-hop - 1));
-      for (std::size_t done = 0; done < arriving.size(); done += piece_bytes) {
-        const std::span<std::byte> piece = window(arriving, done, piece_bytes);
-        hop < ring_.size() ? receive_and_add(transfer, operation, piece)
-                           : transfer.receive(previous_, piece);
-        if (hop < last_hop) pass(piece);
+    for (std::size_t start = 0, end = longest_of(shards); start < end; start += slice_bytes) {
+      for (int hop = first_hop; hop <= last_hop; ++hop) {
+        transfer.turn();
+        if (hop == last_hop) pass(slice(first_hop, start + slice_bytes));
+        const std::span<std::byte> arriving = slice(hop + 1, start);
+        for (std::size_t done = 0; done < arriving.size(); done += piece_bytes) {
+          const std::span<std::byte> piece = window(arriving, done, piece_bytes);
+          hop < ring_.size() ? receive_and_add(transfer, operation, piece)
+                             : transfer.receive(previous_, piece);
+          if (hop < last_hop) pass(piece);
+        }
       }
     }
     transfer.finish();
@@ -133,9 +151,7 @@ class RingTransport {
   /// at a time.
   void reduce_scatter_widened(const Operation& operation, Shards shards) {
     constexpr std::size_t narrow_bytes = piece_bytes / 2;
-    std::size_t longest = 0;
-    for (int place = 0; place < ring_.size(); ++place)
-      longest = std::max(longest, shards(place).size());
+    const std::size_t longest = longest_of(shards);
     const Widening& widening = *operation.widening;
     std::span<std::byte> sums = scratch_.as<std::byte>().first(piece_bytes);
     std::span<std::byte> spare = scratch_.as<std::byte>().last(piece_bytes);

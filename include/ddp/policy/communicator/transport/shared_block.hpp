@@ -36,7 +36,8 @@ struct SharedBlock {
 inline SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes) {
   const Call call{.name = "allocate", .count = static_cast<std::int64_t>(bytes)};
   const std::size_t ranks = machine.ranks.size();
-  const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1), page_bytes());
+  const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1),
+                                      bytes >= huge_page_bytes ? huge_page_bytes : page_bytes());
 
   std::optional<MemoryFile> file;
   const std::vector<std::string> paths = world.all_gather(make_together(world, call, [&] {
@@ -46,11 +47,15 @@ inline SharedBlock share_memory(World& world, const Group& machine, std::size_t 
     }
     return machine.own == 0 ? file.emplace(MemoryFile::create(stride * ranks)).path() : "";
   }));
-  return make_together(world, call, [&] {
+  const SharedBlock block = make_together(world, call, [&] {
     const MemoryFile own = MemoryFile::open(paths[static_cast<std::size_t>(machine.rank_at(0))]);
     own.reserve(stride * static_cast<std::size_t>(machine.own), stride);
-    return SharedBlock{own.map(), stride};
+    const SharedBlock mapped{own.map(), stride};
+    ask_for_huge_pages(mapped.part(machine.own), stride);
+    return mapped;
   });
+  ask_for_huge_pages(block.start.get(), stride * ranks);  // Now it only maps the others' as such.
+  return block;
 }
 
 }  // namespace ddp::detail
