@@ -20,7 +20,7 @@ int main() {
   return ddp::launch(2, [](ddp::World& world) {
     const auto compressor = [&] { return TopK<ddp::Host>{world, 0.25}; };
     ddp::testing::check_policy(world, Lion{});
-    ddp::testing::check_policy(world, compressor, {.is_lossy = true});
+    ddp::testing::check_policy(world, compressor, {.lossy = true});
 
     Model model;
     ddp::Trainer trainer{model,         world,     Lion{.lr = 0.05},           compressor(),

@@ -90,7 +90,7 @@ void train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::Wor
   Feed feed{data, flags, world};
   if (flags.max_batch > 0) {
     feed.controller.emplace(feed.sampler, trainer.optimizer(), *monitors.noise(),
-                            ddp::BatchOptions{.max_batch = flags.max_batch});
+                            ddp::BatchControllerOptions{.max_batch = flags.max_batch});
   }
   std::optional<ddp::LiveState> live;
   std::optional<ddp::Checkpoints> checkpoints;

@@ -8,5 +8,5 @@ struct ScaledWire {
   using Value = float;
   using Wire = ddp::float16;
 
-  static ddp::LossScaling loss_scaling() { return {.initial = 1024, .growth_interval = 200}; }
+  static ddp::LossScaling loss_scaling() { return {.initial_scale = 1024, .growth_interval = 200}; }
 };

@@ -15,6 +15,9 @@ concept Integer = (std::integral<T> && !std::same_as<T, bool>) ||
 template <class T, class Stored>
 concept Countable = Integer<T> || (std::floating_point<T> && std::floating_point<Stored>);
 
+/// Here, argument-dependent lookup on a number does not find the library's own functions.
+namespace numbers {
+
 /// A `Stored` that braces can initialise from any integer type without narrowing, so that
 /// `{.count = ids.size()}` and `{.samples = matrix.cols()}` both compile.
 template <class Stored>
@@ -44,6 +47,10 @@ class Quantity {
  private:
   Stored value_{};
 };
+
+}  // namespace numbers
+
+using numbers::Quantity;
 
 }  // namespace detail
 

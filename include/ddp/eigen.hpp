@@ -5,6 +5,7 @@
 
 #include <Eigen/Core>
 
+#include "ddp/detail/data_type.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/shape.hpp"
 #include "ddp/model/storage.hpp"
@@ -31,7 +32,7 @@ struct StorageTraits<S> {
 
   /// Only what has direct access to its elements qualifies, so an expression does not.
   template <class Object>
-    requires((Object::Flags & Eigen::DirectAccessBit) != 0)
+    requires((Object::Flags & Eigen::DirectAccessBit) != 0 && Numeric<typename S::Scalar>)
   static auto describe(Object& object) {
     constexpr bool is_vector = S::IsVectorAtCompileTime;
     const bool has_inner_gaps = object.innerSize() > 1 && object.innerStride() != 1;

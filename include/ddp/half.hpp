@@ -13,14 +13,12 @@ struct __nv_bfloat16;
 // NOLINTEND(*-reserved-identifier, *-identifier-naming)
 
 namespace ddp {
-namespace detail {
+namespace detail::numbers {
 
 /// A 16-bit number for storage. It computes as a `float`, and rounds to nearest even when stored.
-template <class F>
+template <class Format>
 class Half {
  public:
-  using Format = F;
-
   Half() = default;
 
   // NOLINTBEGIN(google-explicit-constructor): it stands in for a built-in number.
@@ -40,13 +38,13 @@ class Half {
   std::uint16_t bits_ = 0;
 };
 
-}  // namespace detail
+}  // namespace detail::numbers
 
 /// The range of a `float`, with 8 significant bits.
-using bfloat16 = detail::Half<detail::BrainFormat>;
+using bfloat16 = detail::numbers::Half<detail::numbers::BrainFormat>;
 
 /// IEEE 754's binary16: 11 significant bits, and magnitudes from 6e-8 to 65504.
-using float16 = detail::Half<detail::Binary16Format>;
+using float16 = detail::numbers::Half<detail::numbers::Binary16Format>;
 
 namespace detail {
 

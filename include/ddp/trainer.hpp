@@ -11,6 +11,7 @@
 #include "ddp/checkpoint/import_weights.hpp"
 #include "ddp/checkpoint/load.hpp"
 #include "ddp/checkpoint/save.hpp"
+#include "ddp/checkpoint/state/extras.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
@@ -53,7 +54,7 @@ class Trainer {
   template <class... Given>
   Trainer(M& model, World& world, Given&&... given)
       : parts_{detail::ModelRef{model}, world, std::forward<Given>(given)...} {
-    detail::check_policies(detail::TypeList<Policies...>{});
+    detail::assert_policies(detail::TypeList<Policies...>{});
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
                                                         detail::TypeList<Policies...>{});
     detail::check_same_device<Optimizer, typename Communicator::Device>();

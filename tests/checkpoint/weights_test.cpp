@@ -117,4 +117,20 @@ TEST_CASE("an import that does not fit changes nothing, unless it is told what t
   CHECK(test::same_bits(pair.w.value(), test::noise(1, 6)));
 }
 
+TEST_CASE("ranks that import different files get an error, and keep their values") {
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    Pair pair{ddp::Parameter<float>{{3}}, "gain"};
+    pair.w.value()[2] = static_cast<float>(world.rank() + 1);
+    const std::string file = scratch / std::to_string(world.rank());
+    ddp::export_weights(pair, file);
+
+    ddp::Trainer trainer{pair, world};
+    check_mentions(error_of([&] { trainer.import_weights(file); }), {"'w' with the checksum"});
+    CHECK(pair.w.value()[2] == 1);
+    trainer.import_weights(scratch / "1");
+    CHECK(pair.w.value()[2] == 2);
+  });
+}
+
 }  // namespace

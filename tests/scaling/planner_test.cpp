@@ -63,7 +63,8 @@ TEST_CASE("the lowest stage that fits") {
 }
 
 /// Nodes of 4 ranks, with 100 bytes a second within and 10 between.
-scaling::Cluster slow_cluster(scaling::Collectives collectives, double latency = 0) {
+scaling::Cluster slow_cluster(scaling::Collectives collectives, double seconds = 0) {
+  const std::chrono::duration<double> latency{seconds};
   return {scaling::h100, {{latency, 100}, {10 * latency, 10}, 4, collectives}};
 }
 
@@ -167,8 +168,9 @@ TEST_CASE("measured costs turn back into the links that would have them") {
   const scaling::Link within = ddp::detail::link_with(cost_on(4), 4, 3);
   const scaling::Link between = ddp::detail::link_with(
       ddp::detail::cost_beyond(cost_on(4), cost_on(12), network.collectives), 3, 2);
-  CHECK(test::distance({within.latency, within.bandwidth, between.latency, between.bandwidth},
-                       {0.001, 100, 0.01, 10}) < 1e-9);
+  CHECK(test::distance(
+            {within.latency.count(), within.bandwidth, between.latency.count(), between.bandwidth},
+            {0.001, 100, 0.01, 10}) < 1e-9);
 }
 
 TEST_CASE("a job measures the levels that it has, alike on all ranks") {

@@ -45,7 +45,8 @@ std::vector<std::string> errors_of(const std::vector<ddp::detail::JobEnvironment
   for (std::size_t i = 0; i < job.size(); ++i) {
     threads.emplace_back([&, i] {
       errors[i] = error_of([&] {
-        ddp::World world{ddp::detail::join_job(job[i], options.timeout), options};
+        ddp::World world =
+            ddp::detail::make_world(ddp::detail::join_job(job[i], options.timeout), options);
         ddp::detail::supervisor_of(world).guard([&] { body(world); });
       });
     });

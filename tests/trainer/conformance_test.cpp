@@ -87,9 +87,9 @@ struct FaultyCommunicator : ddp::Host {
 
 TEST_CASE("a communicator's fault is named on every rank") {
   using enum FaultyCommunicator::Fault;
-  const auto check = [](FaultyCommunicator::Fault fault, bool is_lossy, std::string_view text) {
+  const auto check = [](FaultyCommunicator::Fault fault, bool lossy, std::string_view text) {
     const auto body = [&](ddp::World& world) {
-      check_policy(world, [&] { return FaultyCommunicator{world, fault}; }, {.is_lossy = is_lossy});
+      check_policy(world, [&] { return FaultyCommunicator{world, fault}; }, {.lossy = lossy});
     };
     test::check_all_throw(2, body, {"FaultyCommunicator does not conform", text});
   };

@@ -353,7 +353,7 @@ TEST_CASE("options that contradict each other are refused") {
     return test::error_of([&] { take_census(options, {}); });
   };
   check_mentions(error_of({.ranks = 2, .min_ranks = 3}), {"2 ranks with 'min_ranks' 3"});
-  check_mentions(error_of({.min_ranks = -1}), {"'min_ranks' cannot be -1"});
+  check_mentions(error_of({.min_ranks = -1}), {"'min_ranks' must be at least 0, not -1"});
   check_mentions(error_of({.replacements = 1}), {"'replacements' needs 'min_ranks'"});
   check_mentions(test::error_of([] { ddp::World::from_environment(three); }),
                  {"needs ddp::launch"});

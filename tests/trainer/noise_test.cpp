@@ -113,7 +113,8 @@ TEST_CASE("one rank that does not accumulate is told why there is no estimate") 
     CHECK(!job.noise().report());
   });
   test::check_mentions(errors.text(), {"use two ranks, or call accumulate()"});
-  test::check_mentions(test::error_of([] { ddp::NoiseScale{{.window = 9}}; }), {"'window' (9)"});
+  test::check_mentions(test::error_of([] { ddp::NoiseScale{{.window = 9}}; }),
+                       {"'window' must be at least 10, not 9"});
 }
 
 /// Samples of 10 tokens, at a noise scale of 1,000 tokens.
@@ -124,9 +125,10 @@ struct Growing {
     double lr = 0.01;
   };
 
-  Growing(ddp::World& on, const ddp::BatchOptions& options) : Growing{on, options, Start{}} {}
+  Growing(ddp::World& on, const ddp::BatchControllerOptions& options)
+      : Growing{on, options, Start{}} {}
 
-  Growing(ddp::World& on, const ddp::BatchOptions& options, const Start& start)
+  Growing(ddp::World& on, const ddp::BatchControllerOptions& options, const Start& start)
       : world{&on},
         job{on, 1000, {.window = 400, .log = nullptr}, start.lr},
         sampler{on, {.samples = start.samples, .global_batch = start.batch}},
@@ -168,14 +170,23 @@ TEST_CASE("the controller doubles the batch up to the critical one, and the rate
     Growing small_data{world, {.max_batch = 1000, .every_steps = 200}, {.samples = 30}};
     CHECK(small_data.train_to(600) == std::vector<std::int64_t>{30});
 
-    test::check_mentions(test::error_of([&] { Growing{world, {}}; }), {"'max_batch' (0)"});
+    test::check_mentions(test::error_of([&] { Growing{world, {}}; }),
+                         {"'max_batch' must be at least 1"});
+  });
+}
+
+TEST_CASE("an epoch's short last batch does not make the batch look too small") {
+  test::on_threads(2, [](ddp::World& world) {
+    Growing run{world, {.max_batch = 1000, .every_steps = 1}, {.samples = 402, .batch = 200}};
+    while (run.job.trainer.steps() < 200) run.job.step(*run.world, {1000});
+    CHECK(run.train_to(230).empty());
   });
 }
 
 TEST_CASE("a run with a controller resumes as if it had never stopped") {
   const test::Scratch scratch;
   test::on_threads(2, [&](ddp::World& world) {
-    const ddp::BatchOptions options{.max_batch = 1000, .every_steps = 100};
+    const ddp::BatchControllerOptions options{.max_batch = 1000, .every_steps = 100};
     Growing whole{world, options};
     CHECK(!whole.train_to(250).empty());
     whole.job.trainer.save(scratch / "saved", whole.sampler, whole.controller);
@@ -190,7 +201,7 @@ TEST_CASE("a run with a controller resumes as if it had never stopped") {
 TEST_CASE("a resumed run that asks for another batch or another rate gets a pair that suits") {
   const test::Scratch scratch;
   test::on_threads(2, [&](ddp::World& world) {
-    const ddp::BatchOptions options{.max_batch = 40, .rule = ddp::RateRule::linear};
+    const ddp::BatchControllerOptions options{.max_batch = 40, .rule = ddp::RateRule::linear};
     Growing saved{world, options};
     REQUIRE(saved.train_to(200) == std::vector<std::int64_t>{40});
     saved.job.trainer.save(scratch / "saved", saved.sampler, saved.controller);

@@ -109,7 +109,7 @@ TEST_CASE("a file that cannot be opened is an error, and a full disk is one warn
                    {"Not a directory"});
     check_mentions(error_of([&] { ddp::TensorBoard{world, ""}; }), {"not a path"});
     check_mentions(error_of([&] { ddp::Trace{world, scratch / "t", {.steps = 0}}; }),
-                   {"'steps' (0)"});
+                   {"'steps' must be at least 1"});
 
     ddp::JsonLines metrics{world, scratch / "file"};
     {

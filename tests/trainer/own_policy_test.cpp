@@ -53,7 +53,7 @@ struct Doubling {
   using Role = ddp::role::Precision;
   using Value = float;
   using Wire = float;
-  static ddp::LossScaling loss_scaling() { return {.initial = 4, .growth_interval = 1}; }
+  static ddp::LossScaling loss_scaling() { return {.initial_scale = 4, .growth_interval = 1}; }
 };
 
 TEST_CASE("TopK loses nothing to micro-batches under Zero2, or to a loss scale that changes") {

@@ -61,7 +61,7 @@ struct Witness {
     buckets.clear();
     for (const ddp::StepEvent& event : events) {
       if (event.kind != Kind::reduce) continue;
-      for (const std::string_view name : event.tensors) buckets.append(name) += ' ';
+      for (const std::string_view name : event.names) buckets.append(name) += ' ';
       buckets += "| ";
     }
   }

@@ -23,6 +23,7 @@
 #include "ddp/detail/utf8.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/cluster/join.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/world.hpp"
 
 #include "tests/fuzz/parsers.hpp"
@@ -147,7 +148,7 @@ TEST_CASE("an oversized frame from a rank is refused before anything is allocate
   const detail::FileDescriptor& peer = members[1].data_links.front().socket;
   detail::send_some(peer, detail::bytes_of(detail::Call{.name = "barrier"}));
   detail::send_some(peer, detail::bytes_of(std::uint64_t{1} << 60U));
-  ddp::World world{std::move(members[0]), {}};
+  ddp::World world = ddp::detail::make_world(std::move(members[0]), {});
   test::check_mentions(test::error_of([&] { world.barrier(); }), {"the world's limit is"});
 }
 

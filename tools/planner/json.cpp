@@ -20,8 +20,8 @@ std::string object_of(const scaling::Gpu& gpu) {
 }
 
 std::string object_of(const scaling::Link& link) {
-  return concat(R"({"latency":)", link.latency, R"(,"bandwidth":)", link.bandwidth, R"(,"source":)",
-                JsonString{link.source}, "}");
+  return concat(R"({"latency":)", link.latency.count(), R"(,"bandwidth":)", link.bandwidth,
+                R"(,"source":)", JsonString{link.source}, "}");
 }
 
 std::string object_of(const scaling::Network& network) {

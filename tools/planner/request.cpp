@@ -141,9 +141,10 @@ scaling::Job job_of(const Flags& flags) {
           .update = milliseconds(flags.update_ms)};
 }
 
-void replace(double& figure, std::string_view& source, Flags::Figure given, double unit) {
+template <class T>
+void replace(T& figure, std::string_view& source, Flags::Figure given, double unit) {
   if (!given) return;
-  figure = *given * unit;
+  figure = T{*given * unit};
   source = "changed by flags";
 }
 

@@ -52,7 +52,7 @@ void print_curve(std::ostream& out, const Plan& plan) {
 }
 
 void print_link(std::ostream& out, const char* name, const scaling::Link& link) {
-  out << name << rounded(link.bandwidth / 1e9) << " GB/s, " << rounded(link.latency * 1e6)
+  out << name << rounded(link.bandwidth / 1e9) << " GB/s, " << rounded(link.latency.count() * 1e6)
       << " us a hop (" << link.source << ")\n";
 }
 

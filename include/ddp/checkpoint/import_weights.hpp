@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,6 +21,7 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
@@ -59,11 +61,18 @@ void with_float_type(DataType type, const auto& use) {
 /// One import of a file of weights, which checks everything before it writes anything.
 class Import {
  public:
-  Import(const std::string& path, ImportOptions options)
-      : file_{path}, options_{std::move(options)}, is_used_(file_.table().tensors().size()) {}
+  /// `is_compared` says whether other ranks read it too, and so need `describe`.
+  Import(const std::string& path, ImportOptions options, bool is_compared)
+      : file_{path},
+        options_{std::move(options)},
+        is_compared_{is_compared},
+        is_used_(file_.table().tensors().size()) {}
 
   void check(const Entry& entry) {
-    if (match(entry) != nullptr) return;
+    if (const StoredTensor* stored = match(entry)) {
+      if (is_compared_) take_fingerprint(*stored, entry.spread);
+      return;
+    }
     const std::string name = options_.prefix + entry.name;
     if (!options_.allow_missing) throw_error("it has no tensor ", Quoted{name});
     missing_.insert(name);
@@ -82,14 +91,19 @@ class Import {
     return report;
   }
 
+  /// After all entries have been checked. Ranks that differ in it would get different values.
+  [[nodiscard]] std::string describe() const {
+    return concat("the prefix ", Quoted{options_.prefix}, "\n", fingerprints_);
+  }
+
   void fill(const Entry& entry) {
     const StoredTensor* stored = match(entry);
     if (stored == nullptr) return;
     const DataType source = type_named(stored->dtype).value_or(DataType{});
     mover_.put_into(entry, [&](std::int64_t offset, std::span<std::byte> run) {
       if (source == entry.type || !is_convertible(source)) return file_.read(*stored, offset, run);
-      unconverted_.resize(run.size() / entry.type.bytes * source.bytes);
-      file_.read(*stored, offset / entry.type.bytes * source.bytes, unconverted_);
+      scratch_.resize(run.size() / entry.type.bytes * source.bytes);
+      file_.read(*stored, offset / entry.type.bytes * source.bytes, scratch_);
       with_float_type(source, [&]<class From>(From) {
         with_float_type(entry.type, [&]<class To>(To) { convert<From, To>(run); });
       });
@@ -97,11 +111,19 @@ class Import {
   }
 
  private:
+  /// Of a sharded tensor only the start is read, since no rank needs all of it.
+  void take_fingerprint(const StoredTensor& stored, Spread spread) {
+    const std::int64_t bytes =
+        spread == Spread::sharded ? std::min(stored.bytes, chunk_bytes) : stored.bytes;
+    fingerprints_ += concat(Quoted{stored.name}, " with the checksum ",
+                            file_.crc_share_of(stored, 0, bytes, scratch_), "\n");
+  }
+
   template <class From, class To>
   void convert(std::span<std::byte> run) const {
     for (std::size_t i = 0; i < run.size() / sizeof(To); ++i) {
       const auto number = static_cast<To>(
-          static_cast<Wide<To>>(static_cast<Wide<From>>(read_as<From>(unconverted_, i))));
+          static_cast<Wide<To>>(static_cast<Wide<From>>(read_as<From>(scratch_, i))));
       copy_bytes(bytes_of(number), &run[i * sizeof(To)]);
     }
   }
@@ -140,10 +162,12 @@ class Import {
 
   TensorFile file_;
   ImportOptions options_;
+  bool is_compared_;
+  std::string fingerprints_;
   std::vector<bool> is_used_;
   std::set<std::string> missing_;
   RunMover mover_;
-  std::vector<std::byte> unconverted_;
+  std::vector<std::byte> scratch_;
 };
 
 /// Collective.
@@ -155,10 +179,11 @@ inline ImportReport import_state(JobState state, const std::string& path,
   ImportReport report;
   errand.together([&] {
     require_path(path);
-    source = std::make_unique<Import>(path, options);
+    source = std::make_unique<Import>(path, options, state.world->size() > 1);
     state.walk(Walk::Purpose::check, [&](const Entry& entry) { source->check(entry); });
     report = source->report();
   });
+  errand.require_same(source->describe());
   state.rewrite([&](const Entry& entry) { source->fill(entry); });
   errand.settle({});
   return report;

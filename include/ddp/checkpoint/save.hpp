@@ -183,9 +183,8 @@ class Save {
 };
 
 /// Collective.
-inline void save_checkpoint(const JobState& state, const std::string& directory,
-                            bool is_managed = false) {
-  Save save{state, directory, is_managed};
+inline void save_checkpoint(const JobState& state, const std::string& directory) {
+  Save save{state, directory, /*is_managed=*/false};
   save.write([&](Catalog::Share use) { save.catalog().for_each_share(state, use); });
   save.confirm();
 }

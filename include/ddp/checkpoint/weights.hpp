@@ -16,8 +16,6 @@
 #include "ddp/device/memory_space.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/model/visitor.hpp"
-#include "ddp/world/link.hpp"
-#include "ddp/world/options.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -35,7 +33,7 @@ struct WeightsInfo {
 };
 
 /// Reads only the file's header, so that a model can be built to fit.
-inline WeightsInfo inspect_weights(const std::string& file) {
+[[nodiscard]] inline WeightsInfo inspect_weights(const std::string& file) {
   detail::require_path(file);
   const detail::TensorFile source{file};
   WeightsInfo info{{}, source.table().metadata()};
@@ -49,7 +47,7 @@ namespace detail {
 inline JobState state_of_lone_model(ModelRef model, World& world) {
   return {.world = &world,
           .gpu_of = [](const void* /*address*/,
-                       bool is_device_span) { return is_device_span ? 0 : MemorySpace::host; },
+                       bool is_on_gpu) { return is_on_gpu ? 0 : MemorySpace::host; },
           .emit = [model](const Scope& scope) { scope.in(Section::model).emit_model(model); }};
 }
 
@@ -58,7 +56,7 @@ inline JobState state_of_lone_model(ModelRef model, World& world) {
 /// Writes a model's values and buffers as one safetensors file, which appears whole or not at all.
 template <Model M>
 void export_weights(const M& model, const std::string& file, const ExportOptions& options = {}) {
-  World alone{detail::Membership{}, LaunchOptions{}};
+  World alone = detail::make_world({}, {});
   auto& visited = const_cast<M&>(model);  // NOLINT(*-const-cast): an export only reads.
   detail::export_state(detail::state_of_lone_model(detail::ModelRef{visited}, alone), file,
                        options);
@@ -68,7 +66,7 @@ void export_weights(const M& model, const std::string& file, const ExportOptions
 /// floating-point types. If the file does not fit, it throws and changes nothing.
 template <Model M>
 ImportReport import_weights(M& model, const std::string& file, const ImportOptions& options = {}) {
-  World alone{detail::Membership{}, LaunchOptions{}};
+  World alone = detail::make_world({}, {});
   return detail::import_state(detail::state_of_lone_model(detail::ModelRef{model}, alone), file,
                               options);
 }

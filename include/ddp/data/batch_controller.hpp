@@ -5,11 +5,10 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
-#include <utility>
 
 #include "ddp/count.hpp"
 #include "ddp/data/sampler.hpp"
-#include "ddp/error.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/observer/noise_scale.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
@@ -20,7 +19,7 @@ namespace ddp {
 /// How the rate follows the batch.
 enum class RateRule : std::uint8_t { square_root, linear };
 
-struct BatchOptions {
+struct BatchControllerOptions {
   /// The largest global batch, in samples.
   Count max_batch = 0;
   RateRule rule = RateRule::square_root;
@@ -33,7 +32,8 @@ struct BatchOptions {
 class BatchController {
  public:
   template <Optimizer O>
-  BatchController(Sampler& sampler, O& optimizer, NoiseScale& noise, const BatchOptions& options)
+  BatchController(Sampler& sampler, O& optimizer, NoiseScale& noise,
+                  const BatchControllerOptions& options)
       : sampler_{&sampler},
         noise_{&noise},
         options_{options},
@@ -42,10 +42,8 @@ class BatchController {
         scale_rate_{[&optimizer](double factor) {
           optimizer.lr = static_cast<decltype(optimizer.lr)>(optimizer.lr * factor);
         }} {
-    if (options.max_batch < 1 || options.every_steps < 1) {
-      detail::throw_error("a batch controller needs a 'max_batch' (", options.max_batch,
-                          ") and 'every_steps' (", options.every_steps, ") of at least 1");
-    }
+    detail::require_at_least(1, options.max_batch, "a batch controller", "max_batch");
+    detail::require_at_least(1, options.every_steps, "a batch controller", "every_steps");
   }
 
   /// Call it after each step, on every rank. Returns whether the batch has grown.
@@ -56,8 +54,9 @@ class BatchController {
     steps_ = 0;
 
     const std::int64_t now = sampler_->global_batch();
-    const std::int64_t next = batch_after(now, std::exchange(full_count_, 0));
+    const std::int64_t next = batch_after(now, full_count_);
     if (next <= now) return false;
+    full_count_ *= static_cast<double>(next) / static_cast<double>(now);
     sampler_->set_global_batch(next);
     follow(now, next);
     return true;
@@ -102,12 +101,12 @@ class BatchController {
 
   Sampler* sampler_;
   NoiseScale* noise_;
-  BatchOptions options_;
+  BatchControllerOptions options_;
   std::int64_t initial_batch_;
   double initial_lr_;
   std::function<void(double)> scale_rate_;
   std::int64_t steps_ = 0;  // Since the last decision.
-  double full_count_ = 0;   // The largest in them, since an epoch's last batch may be short.
+  double full_count_ = 0;   // Of a whole batch: the largest, since an epoch's last may be short.
 };
 
 }  // namespace ddp

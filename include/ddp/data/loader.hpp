@@ -29,12 +29,16 @@ struct LoaderOptions {
   Count threads = 1;
 };
 
+class BatchContext;
+
+namespace detail {
+/// `start` is about to give the batch.
+inline BatchContext context_at(const Sampler& start);
+}  // namespace detail
+
 /// What a loader's function may be told beside the sample numbers.
 class BatchContext {
  public:
-  /// `start` is about to give the samples.
-  explicit BatchContext(const Sampler& start) : start_{start} {}
-
   [[nodiscard]] std::int64_t epoch() const { return start_.epoch(); }
   /// The same samples, as `Sampler::next_micro_batches` gives them.
   [[nodiscard]] std::vector<MicroBatch> micro_batches() const {
@@ -42,10 +46,16 @@ class BatchContext {
   }
 
  private:
+  friend BatchContext detail::context_at(const Sampler& start);
+
+  explicit BatchContext(const Sampler& start) : start_{start} {}
+
   Sampler start_;
 };
 
 namespace detail {
+
+inline BatchContext context_at(const Sampler& start) { return BatchContext{start}; }
 
 using SampleIds = const std::vector<std::int64_t>&;
 
@@ -57,7 +67,7 @@ concept FetchFunction =
 template <FetchFunction F>
 auto fetch_batch(F& function, SampleIds ids, const Sampler& start) {
   if constexpr (std::invocable<F&, SampleIds, const BatchContext&>) {
-    return function(ids, BatchContext{start});
+    return function(ids, context_at(start));
   } else {
     return function(ids);
   }
@@ -76,8 +86,6 @@ class Loader {
  public:
   using Batch =
       decltype(detail::fetch_batch(std::declval<Function&>(), {}, std::declval<Sampler>()));
-
-  static constexpr int max_prefetch = 4096;
 
   Loader(Sampler& sampler, Function function, const LoaderOptions& options = {})
       : sampler_{&sampler}, function_{std::move(function)}, options_{options} {
@@ -114,7 +122,7 @@ class Loader {
     fill_queue();
     const std::shared_ptr<Job> job = queue_.front();
     while (!changed_.wait_for(lock, std::chrono::milliseconds{20}, [&] { return job->is_done; })) {
-      sampler_->world().throw_if_failed();
+      detail::world_of(*sampler_).throw_if_failed();
     }
     queue_.pop_front();
     std::optional<Batch>& batch = job->batch;
@@ -128,6 +136,8 @@ class Loader {
   void visit_state(auto&& visit) { sampler_->visit_state(visit); }
 
  private:
+  static constexpr int max_prefetch = 4096;
+
   struct Job {
     explicit Job(const Sampler& start) : before{start}, after{start}, ids{after.next()} {}
 

@@ -8,6 +8,7 @@
 
 #include "ddp/count.hpp"
 #include "ddp/data/permutation.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/world.hpp"
 
@@ -40,6 +41,11 @@ struct MicroBatch {
 };
 
 class EvaluationPass;
+class Sampler;
+
+namespace detail {
+inline const World& world_of(const Sampler& sampler);
+}  // namespace detail
 
 /// Deals sample numbers to the ranks, epoch after epoch, in constant memory.
 ///
@@ -49,10 +55,12 @@ class Sampler {
  public:
   Sampler(const World& world, const SamplerOptions& options)
       : world_{&world}, options_{options}, initial_batch_{options.global_batch} {
-    if (options.samples < 1) throw_not_positive("samples", options.samples);
-    if (options.micro_batch < 1) throw_not_positive("micro_batch", options.micro_batch);
+    detail::require_at_least(1, options.samples, "a sampler", "samples");
+    detail::require_at_least(1, options.micro_batch, "a sampler", "micro_batch");
     set_global_batch(options.global_batch);
   }
+
+  Sampler(const World&& world, const SamplerOptions& options) = delete;
 
   /// This rank's part of the next global batch. The parts, in rank order, make up the batch. They
   /// differ in length by at most one micro-batch, and may be empty.
@@ -95,11 +103,10 @@ class Sampler {
   [[nodiscard]] std::int64_t epoch() const { return epoch_; }
   [[nodiscard]] std::int64_t samples() const { return options_.samples; }
   [[nodiscard]] std::int64_t global_batch() const { return options_.global_batch; }
-  [[nodiscard]] const World& world() const { return *world_; }
 
   /// Call it alike on all ranks. The epoch goes on where it was.
   void set_global_batch(Count samples) {
-    if (samples < 1) throw_not_positive("global_batch", samples);
+    detail::require_at_least(1, samples, "a sampler", "global_batch");
     if (options_.drop_last && samples > options_.samples) {
       detail::throw_error("a sampler with 'drop_last' needs a whole batch of ", samples,
                           " samples, but there are ", options_.samples);
@@ -134,9 +141,7 @@ class Sampler {
   friend bool operator==(const Sampler&, const Sampler&) = default;
 
  private:
-  [[noreturn]] static void throw_not_positive(const char* option, Count value) {
-    detail::throw_error("a sampler's '", option, "' must be at least 1, not ", value);
-  }
+  friend const World& detail::world_of(const Sampler& sampler);
 
   [[nodiscard]] std::int64_t batch_size() const {
     return std::min<std::int64_t>(options_.global_batch, options_.samples - position_);
@@ -202,6 +207,8 @@ class EvaluationPass {
 
   Sampler start_;
 };
+
+inline const World& detail::world_of(const Sampler& sampler) { return *sampler.world_; }
 
 inline EvaluationPass Sampler::evaluation_pass() const {
   return EvaluationPass{Sampler{*world_,

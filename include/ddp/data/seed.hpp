@@ -13,7 +13,7 @@ namespace ddp {
 /// `derive_seed(run_seed, trainer.steps(), sample)`. Randomness drawn from such seeds has no state
 /// to save, and does not depend on which rank has the sample.
 template <std::convertible_to<Count>... Parts>
-constexpr std::uint64_t derive_seed(Parts... parts) {
+[[nodiscard]] constexpr std::uint64_t derive_seed(Parts... parts) {
   std::uint64_t seed = detail::mix_bits(sizeof...(parts));
   for (const std::int64_t part : std::array<Count, sizeof...(parts)>{parts...})
     seed = detail::mix_bits(seed ^ static_cast<std::uint64_t>(part));

@@ -12,6 +12,7 @@
 #include "ddp/count.hpp"
 #include "ddp/data/file_pattern.hpp"
 #include "ddp/data/token_file.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
@@ -38,16 +39,13 @@ struct TokenBatch {
 /// samples. Any thread may read it. The files must not shrink meanwhile.
 class TokenDataset {
  public:
-  /// Each file takes one of a process's mappings, of which Linux allows 65,530 by default.
-  static constexpr std::size_t max_files = 50'000;
-
   /// Each of `files` is a path, or a pattern with `*`, `?` or `[]` in its last part.
   TokenDataset(const std::vector<std::string>& files, const TokenDatasetOptions& options)
       : options_{options} {
     if (options.stride == 0) options_.stride = options.length;
-    require_positive("length", options_.length);
-    require_positive("stride", options_.stride);
-    require_positive("vocabulary", options_.vocabulary);
+    detail::require_at_least(1, options_.length, "a token data set", "length");
+    detail::require_at_least(1, options_.stride, "a token data set", "stride");
+    detail::require_at_least(1, options_.vocabulary, "a token data set", "vocabulary");
     options_.vocabulary = std::min(options.vocabulary, TokenDatasetOptions{}.vocabulary);
     if (files.empty()) detail::throw_error("a token data set needs at least one file");
     for (const std::string& pattern : files) add(detail::files_matching(pattern));
@@ -105,10 +103,8 @@ class TokenDataset {
   }
 
  private:
-  static void require_positive(const char* option, Count value) {
-    if (value < 1)
-      detail::throw_error("a token data set's '", option, "' must be at least 1, not ", value);
-  }
+  /// Each file takes one of a process's mappings, of which Linux allows 65,530 by default.
+  static constexpr std::size_t max_files = 50'000;
 
   void add(const std::vector<std::string>& paths) {
     if (files_.size() + paths.size() > max_files)

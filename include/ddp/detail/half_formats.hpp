@@ -17,6 +17,8 @@ DDP_ANY_DEVICE constexpr std::uint32_t shift_rounding(std::uint32_t bits, unsign
   return (bits + (1U << (places - 1)) - 1 + (bits >> places & 1U)) >> places;
 }
 
+namespace numbers {
+
 /// The upper half of a `float`: 8 bits of exponent and 7 of fraction.
 struct BrainFormat {
   DDP_ANY_DEVICE static float widen(std::uint16_t bits) {
@@ -77,4 +79,5 @@ struct Binary16Format {
   }
 };
 
+}  // namespace numbers
 }  // namespace ddp::detail

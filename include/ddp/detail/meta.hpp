@@ -15,6 +15,11 @@ concept OneOf = (std::same_as<T, Candidates> || ...);
 template <class T, class... Candidates>
 inline constexpr int count_of = (int{std::same_as<T, Candidates>} + ... + 0);
 
+template <class T, template <class> class Template>
+inline constexpr bool is_a = false;
+template <class T, template <class> class Template>
+inline constexpr bool is_a<Template<T>, Template> = true;
+
 template <class...>
 struct TypeList {};
 

@@ -44,6 +44,8 @@ DDP_ANY_DEVICE inline bool is_finite(double x) {
 
 inline bool is_nan(double x) { return opaque_bits(x) << 1U > double_exponent_bits << 1U; }
 
+inline bool is_infinite(double x) { return !is_finite(x) && !is_nan(x); }
+
 inline bool is_non_negative(double x) { return is_finite(x) && x >= 0; }
 
 template <std::integral T>

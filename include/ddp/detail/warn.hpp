@@ -7,6 +7,9 @@
 
 namespace ddp::detail {
 
-inline void warn(std::string_view message) { std::cerr << concat("ddp: warning: ", message, "\n"); }
+/// One write, so that the lines of several ranks do not mix.
+inline void tell(std::string_view message) { std::cerr << concat("ddp: ", message, "\n"); }
+
+inline void warn(std::string_view message) { tell(concat("warning: ", message)); }
 
 }  // namespace ddp::detail

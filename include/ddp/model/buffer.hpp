@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ddp/detail/meta.hpp"
 #include "ddp/model/storage.hpp"
 
 namespace ddp {
@@ -11,16 +12,14 @@ struct Buffer {
 };
 
 template <class T>
-inline constexpr bool is_buffer = false;
-template <class T>
-inline constexpr bool is_buffer<Buffer<T>> = true;
+inline constexpr bool is_buffer = is_a<T, Buffer>;
 
 }  // namespace detail
 
 /// Marks storage that belongs to the model but is not trained, such as running statistics:
 /// `visit("mean", ddp::buffer(mean))`. Every rank starts with rank 0's.
 template <detail::LastingStorage S>
-auto buffer(S&& storage) {  // NOLINT(cppcoreguidelines-missing-std-forward)
+[[nodiscard]] auto buffer(S&& storage) {  // NOLINT(cppcoreguidelines-missing-std-forward)
   return detail::Buffer<detail::StoredElement<S>>{detail::storage_of(storage)};
 }
 

@@ -35,7 +35,7 @@ struct detail::StorageTraits<DeviceSpan<T>> {
   static constexpr bool is_view = true;
 
   static Storage<T> describe(const DeviceSpan<T>& span) {
-    return {.data = span.data(), .shape = span.shape(), .is_device_span = true};
+    return {.data = span.data(), .shape = span.shape(), .is_on_gpu = true};
   }
 };
 

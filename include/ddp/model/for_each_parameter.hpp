@@ -37,8 +37,8 @@ void for_each_parameter(M& model, Function function) {
       using T = typename decltype(visited.value)::Element;
       detail::Tensor tensor = detail::erase(name, visited);
       if (tensor.lease != nullptr) {
-        tensor.value = tensor.movable->open_value();
-        tensor.grad = tensor.movable->open_grad();
+        tensor.value = tensor.memory->open_value();
+        tensor.grad = tensor.memory->open_grad();
       }
       if (!tensor.value.empty() && !seen.insert(tensor.value.data()).second) return;
       const std::string spelled = detail::concat(name);

@@ -84,16 +84,16 @@ class Layout {
     tensor.value = memory.value.as<std::byte>();
     tensor.grad = memory.grad.as<std::byte>();
     tensor.lease = memory.lease.get();
-    *tensor.movable = std::move(memory);
+    *tensor.memory = std::move(memory);
   }
 
   /// Takes the `Parameter`s out of their arena. Their gradients become zero.
   void move_to_host() {
     for (std::size_t index = 0; index < tensors_.size(); ++index) {
       const Descriptor& tensor = tensors_[index];
-      if (!tensor.is_trained || tensor.movable == nullptr) continue;
+      if (!tensor.is_trained || tensor.memory == nullptr) continue;
       ParameterMemory own{allocate_on_host(tensor.bytes()), allocate_on_host(tensor.bytes())};
-      own.space.copy(tensor.value, own.value.as<std::byte>().data(), tensor.movable->space);
+      own.space.copy(tensor.value, own.value.as<std::byte>().data(), tensor.memory->space);
       rehome(index, std::move(own));
     }
   }
@@ -109,7 +109,7 @@ class Layout {
       const Descriptor& known = tensors_[visits_[visit++]];
       if (!known.is_trained && !now.is_trained) return;  // A step does not touch buffers.
       const bool is_same = same_place(now.value, known.value) && now.lease == known.lease;
-      if (now.movable != nullptr && !is_same) throw_replaced(name);
+      if (now.memory != nullptr && !is_same) throw_replaced(name);
       if (!same_place(now.value, known.value)) throw_moved("the value", name);
       if (!same_place(now.grad, known.grad)) throw_moved("the gradient", name);
     });
@@ -125,7 +125,7 @@ class Layout {
     for (const std::size_t index : visits_) {
       const Descriptor& tensor = tensors_[index];
       text += concat(tensor.is_trained ? "parameter '" : "buffer '", tensor.name, "' of ",
-                     tensor.type, " ", tensor.shape);
+                     tensor.type, " ", text_of(tensor.shape.extents()));
       if (tensor.order == Order::column_major) text += ", column-major";
       if (tensor.order == Order::channels_last) text += ", channels last";
       if (tensor.is_tied()) text += ", tied";
@@ -157,7 +157,7 @@ class Layout {
     if (first.options != again.options) refuse("are tied, so they must have the same options");
     if (first.attendant != again.attendant) refuse("are tied, so one adapter must visit both");
     first.aliases.push_back(name);
-    if (first.movable == nullptr) first.movable = again.movable;
+    if (first.memory == nullptr) first.memory = again.memory;
   }
 
   void require_no_overlap() const {

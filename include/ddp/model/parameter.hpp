@@ -8,6 +8,7 @@
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
+#include "ddp/detail/meta.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/model/lease.hpp"
@@ -134,9 +135,7 @@ class Parameter {
 namespace detail {
 
 template <class T>
-inline constexpr bool is_parameter = false;
-template <class T>
-inline constexpr bool is_parameter<Parameter<T>> = true;
+inline constexpr bool is_parameter = is_a<T, Parameter>;
 
 }  // namespace detail
 }  // namespace ddp

@@ -26,15 +26,12 @@ enum class Order : std::uint8_t {
 /// The extents of a tensor: `Shape{rows, columns}`. With none, it is a single number.
 class Shape {
  public:
-  static constexpr std::size_t max_dimensions = 8;
-  static constexpr std::int64_t max_size = std::int64_t{1} << 48U;
-
   Shape() = default;
 
   Shape(std::initializer_list<Count> extents) { assign(extents); }
 
   /// For a number of extents that is known only at run time.
-  static Shape of(std::span<const std::int64_t> extents) {
+  [[nodiscard]] static Shape of(std::span<const std::int64_t> extents) {
     Shape shape;
     shape.assign(extents);
     return shape;
@@ -43,23 +40,20 @@ class Shape {
   [[nodiscard]] std::span<const std::int64_t> extents() const {
     return {extents_.data(), dimensions_};
   }
-  [[nodiscard]] std::int64_t operator[](std::size_t dimension) const {
-    return extents()[dimension];
+  [[nodiscard]] std::int64_t operator[](Count dimension) const {
+    if (dimension < 0 || dimension >= std::ssize(extents()))
+      detail::throw_error("a shape of ", dimensions_, " dimensions has no dimension ", dimension);
+    return extents_[static_cast<std::size_t>(dimension)];
   }
   /// The number of elements.
   [[nodiscard]] std::int64_t size() const { return size_; }
 
   friend bool operator==(const Shape&, const Shape&) = default;
 
-  friend void append(std::string& text, const Shape& shape) {
-    text += '[';
-    for (std::size_t i = 0; i < shape.dimensions_; ++i) {
-      text += detail::concat(i == 0 ? "" : ", ", shape[i]);
-    }
-    text += ']';
-  }
-
  private:
+  static constexpr std::size_t max_dimensions = 8;
+  static constexpr std::int64_t max_size = std::int64_t{1} << 48U;
+
   template <class Extents>
   void assign(const Extents& extents) {
     if (extents.size() > max_dimensions) {
@@ -80,4 +74,14 @@ class Shape {
   std::int64_t size_ = 1;
 };
 
+namespace detail {
+
+/// As in `[2, 3]`.
+inline std::string text_of(std::span<const std::int64_t> extents) {
+  std::string text = "[";
+  for (const std::int64_t extent : extents) text += concat(text.size() > 1 ? ", " : "", extent);
+  return text + "]";
+}
+
+}  // namespace detail
 }  // namespace ddp

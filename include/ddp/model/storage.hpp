@@ -21,7 +21,7 @@ struct Storage {
   Shape shape{};
   Order order = Order::row_major;
   bool is_dense = true;
-  bool is_device_span = false;
+  bool is_on_gpu = false;
 
   [[nodiscard]] std::span<T> elements() const {
     return {data, data != nullptr ? static_cast<std::size_t>(shape.size()) : 0};

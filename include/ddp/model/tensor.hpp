@@ -27,12 +27,12 @@ struct Tensor {
   Order order = Order::row_major;
   std::span<std::byte> value{};
   std::span<std::byte> grad{};  // Empty for a buffer.
-  bool is_device_span = false;
+  bool is_on_gpu = false;
   bool is_trained = false;
   ParameterOptions options{};
-  ParameterMemory* movable = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
-  const Lease* lease = nullptr;        // If set, `grad` is empty, and perhaps `value`.
-  /// Its tensors may change their memory but not their device, which `movable` may not know.
+  ParameterMemory* memory = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
+  const Lease* lease = nullptr;       // If set, `grad` is empty, and perhaps `value`.
+  /// Its tensors may change their memory but not their device, which `memory` may not know.
   Attendant* attendant = nullptr;
 
   [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
@@ -64,12 +64,12 @@ Tensor erase(const Name& name, const Buffer<T>& buffer) {
           .shape = storage.shape,
           .order = storage.order,
           .value = std::as_writable_bytes(storage.elements()),
-          .is_device_span = storage.is_device_span};
+          .is_on_gpu = storage.is_on_gpu};
 }
 
 template <class T>
 Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
-  const auto& [value, grad, options, movable, attendant] = parameter;
+  const auto& [value, grad, options, memory, attendant] = parameter;
   Tensor tensor = erase(name, Buffer<T>{value});
   require_dense(name, grad);
   if (value.shape.size() != grad.shape.size()) {
@@ -77,16 +77,16 @@ Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
                 grad.shape.size());
   }
   if (!elements_correspond(value, grad)) {
-    throw_error("'", name, "' and its gradient differ in shape (", value.shape, " and ", grad.shape,
-                ") or in storage order");
+    throw_error("'", name, "' and its gradient differ in shape (", text_of(value.shape.extents()),
+                " and ", text_of(grad.shape.extents()), ") or in storage order");
   }
   tensor.grad = std::as_writable_bytes(grad.elements());
-  tensor.is_device_span = tensor.is_device_span || grad.is_device_span;
+  tensor.is_on_gpu = tensor.is_on_gpu || grad.is_on_gpu;
   tensor.is_trained = true;
   tensor.options = options;
-  tensor.movable = movable;
+  tensor.memory = memory;
   tensor.attendant = attendant;
-  if (movable != nullptr) tensor.lease = movable->lease.get();
+  if (memory != nullptr) tensor.lease = memory->lease.get();
   return tensor;
 }
 

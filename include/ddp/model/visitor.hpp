@@ -23,14 +23,12 @@ struct VisitedParameter {
   Storage<T> value;
   Storage<T> grad;
   ParameterOptions options;
-  ParameterMemory* movable = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
+  ParameterMemory* memory = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
   Attendant* attendant = nullptr;
 };
 
 template <class T>
-inline constexpr bool is_visited_parameter = false;
-template <class T>
-inline constexpr bool is_visited_parameter<VisitedParameter<T>> = true;
+inline constexpr bool is_visited_parameter = is_a<T, VisitedParameter>;
 
 template <class Sink>
 class Visitor;

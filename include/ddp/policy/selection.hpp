@@ -17,7 +17,7 @@ template <class Policy, class Role>
 concept Fills = HasRole<Policy, Role> && Requirements<Role>::template is_met<Policy>;
 
 /// The first of `Policies` that fills `Role`. One that is unfit is passed over, so that the rest
-/// of the trainer still compiles and `check_policies` gives the only error.
+/// of the trainer still compiles and `assert_policies` gives the only error.
 template <class Role, class... Policies>
 struct Select;
 
@@ -37,7 +37,7 @@ struct SelectAll<Role, TypeList<Found...>, First, Rest...>
                 Rest...> {};
 
 template <class Policy, class... Others>
-void check_policy() {
+void assert_policy() {
   if constexpr (!HasKnownRole<Policy>) {
     static_assert(never<Policy>,
                   "ddp: this type is not a policy. Pass a shipped one such as ddp::AdamW, or give "
@@ -52,12 +52,12 @@ void check_policy() {
   }
 }
 
-inline void check_policies(TypeList<> /*none*/) {}
+inline void assert_policies(TypeList<> /*none*/) {}
 
 template <class First, class... Rest>
-void check_policies(TypeList<First, Rest...> /*policies*/) {
-  check_policy<First, Rest...>();
-  check_policies(TypeList<Rest...>{});
+void assert_policies(TypeList<First, Rest...> /*policies*/) {
+  assert_policy<First, Rest...>();
+  assert_policies(TypeList<Rest...>{});
 }
 
 /// Checks the values given to a trainer, which may be for its defaults or for the `Listed`

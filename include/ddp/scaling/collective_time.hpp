@@ -37,7 +37,8 @@ class CollectiveTime {
   [[nodiscard]] bool is_nccl() const { return network_.collectives == scaling::Collectives::nccl; }
 
   [[nodiscard]] double latency(double hops_between) const {
-    return (local_ - 1) * network_.within.latency + hops_between * network_.between.latency;
+    return ((local_ - 1) * network_.within.latency + hops_between * network_.between.latency)
+        .count();
   }
 
   [[nodiscard]] double transfer(double bytes) const {

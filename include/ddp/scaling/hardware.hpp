@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <string_view>
 
@@ -19,7 +20,7 @@ struct Gpu {
 
 struct Link {
   /// Of one hop.
-  double latency = 0;
+  std::chrono::duration<double> latency{};
   /// In one direction: a rank's within a node, and all of a node's between nodes.
   double bandwidth = 0;
   std::string_view source{};

@@ -1,12 +1,13 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <span>
+#include <vector>
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/quantile.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/world/world.hpp"
 
@@ -48,15 +49,14 @@ class LinkProbe {
   /// The median of calls that follow each other at once, as buckets do. The first ones use up
   /// whatever burst a limited link allows.
   [[nodiscard]] Seconds time_of(std::size_t size) const {
-    std::array<Seconds, 5> times{};
+    std::vector<Seconds> times(5);
     all_reduce_(room_.first(size));
     for (Seconds& time : times) {
       const Stopwatch stopwatch;
       all_reduce_(room_.first(size));
       time = stopwatch.elapsed();
     }
-    std::sort(times.begin(), times.end());
-    return Seconds{world_->max(times[times.size() / 2].count())};
+    return Seconds{world_->max(median_of(times).count())};
   }
 
   World* world_;

@@ -48,7 +48,7 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
 
 /// The link on which an all-reduce of `members`, with `hops` in each half, has this cost.
 inline scaling::Link link_with(const ReductionCost& cost, double members, double hops) {
-  return {.latency = cost.latency.count() / (2 * hops),
+  return {.latency = cost.latency / (2 * hops),
           .bandwidth = 2 * CollectiveTime::sent_share(members) * cost.bandwidth,
           .source = "measured"};
 }
@@ -69,8 +69,8 @@ namespace scaling {
 /// over all of them. A level that this job does not have stays as it is in `assumed`. No message
 /// exceeds `max_bytes`, which is at least 1 MiB.
 template <Communicator C = Host>
-Network measure_network(World& world, Network assumed,
-                        Count max_bytes = detail::LinkProbe::most_bytes) {
+[[nodiscard]] Network measure_network(World& world, Network assumed,
+                                      Count max_bytes = detail::LinkProbe::most_bytes) {
   const auto room =
       static_cast<std::size_t>(std::max<std::int64_t>(max_bytes, detail::LinkProbe::least_bytes));
   if (world.size() < 2) throw Error{"measuring the links needs a job of at least two ranks"};

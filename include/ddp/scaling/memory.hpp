@@ -9,7 +9,7 @@ namespace ddp::scaling {
 
 /// A rank's values, gradients and optimizer state, as in ZeRO (arXiv:1910.02054). Micro-batches of
 /// 16-bit gradients need a `float` sum too. Activations and buckets in flight are extra.
-inline double state_bytes(const Job& job, Count ranks) {
+[[nodiscard]] inline double state_bytes(const Job& job, Count ranks) {
   detail::require_plannable(job, ranks);
   const auto share = [&](Stage sharded_from) {
     return job.stage >= sharded_from ? 1 / static_cast<double>(ranks) : 1;
@@ -21,7 +21,8 @@ inline double state_bytes(const Job& job, Count ranks) {
 }
 
 /// The lowest stage whose state fits in `memory` bytes, whatever the job's own stage is.
-inline std::optional<Stage> lowest_fitting_stage(Job job, Count ranks, double memory) {
+[[nodiscard]] inline std::optional<Stage> lowest_fitting_stage(Job job, Count ranks,
+                                                               double memory) {
   for (const Stage stage : stages) {
     job.stage = stage;
     if (state_bytes(job, ranks) <= memory) return stage;

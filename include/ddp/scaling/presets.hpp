@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include "ddp/scaling/hardware.hpp"
 
 /// Published peaks. None of them was measured by this project.
@@ -16,27 +18,27 @@ inline constexpr Gpu h100{.memory = 80e9,
                           .source = "NVIDIA's H100 datasheet, SXM, without sparsity"};
 
 inline constexpr Link nvlink3{
-    .latency = 3.4e-6,
+    .latency = std::chrono::nanoseconds{3400},
     .bandwidth = 300e9,
     .source = "half of the A100 datasheet's 600 GB/s both ways; latency from NCCL's tuning.cc"};
 
 inline constexpr Link nvlink4{
-    .latency = 3.4e-6,
+    .latency = std::chrono::nanoseconds{3400},
     .bandwidth = 450e9,
     .source = "half of the H100 datasheet's 900 GB/s both ways; latency from NCCL's tuning.cc"};
 
 inline constexpr Link infiniband_hdr{
-    .latency = 14e-6,
+    .latency = std::chrono::microseconds{14},
     .bandwidth = 8 * 200e9 / 8,
     .source = "a DGX A100's 8 ports of 200 Gb/s; latency from NCCL's tuning.cc"};
 
 inline constexpr Link infiniband_ndr{
-    .latency = 14e-6,
+    .latency = std::chrono::microseconds{14},
     .bandwidth = 8 * 400e9 / 8,
     .source = "a DGX H100's 8 ports of 400 Gb/s; latency from NCCL's tuning.cc"};
 
 inline constexpr Link ethernet{
-    .latency = 50e-6,
+    .latency = std::chrono::microseconds{50},
     .bandwidth = 100e9 / 8,
     .source = "an EC2 P3dn's 100 Gb/s; half a round trip on EC2, as Scalable Logic timed it"};
 

@@ -36,7 +36,7 @@ inline void require_plannable(const scaling::Cluster& cluster) {
   require_above_zero("ranks per node", static_cast<double>(cluster.network.ranks_per_node));
   for (const scaling::Link& link : {cluster.network.within, cluster.network.between}) {
     require_above_zero("bandwidth of a link", link.bandwidth);
-    require_at_least_zero("latency of a link", link.latency);
+    require_at_least_zero("latency of a link", link.latency.count());
   }
 }
 
@@ -79,7 +79,7 @@ namespace scaling {
 
 /// A model, not a measurement. It leaves out stragglers, congestion, the input pipeline and the
 /// world's small messages, so a real step is longer.
-inline Prediction predict(const Job& job, const Cluster& cluster, Count ranks) {
+[[nodiscard]] inline Prediction predict(const Job& job, const Cluster& cluster, Count ranks) {
   using detail::Seconds;
   detail::require_plannable(job, ranks);
   detail::require_plannable(cluster);

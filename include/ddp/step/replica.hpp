@@ -83,7 +83,7 @@ class Replica {
     StepRecord record = timeline().stop();
     for (StepEvent& event : record.events) {
       if (event.kind == StepEvent::Kind::reduce || event.kind == StepEvent::Kind::gather)
-        event.tensors = site_.buckets()[event.bucket].names;
+        event.names = site_.buckets()[event.bucket].names;
     }
     return record;
   }

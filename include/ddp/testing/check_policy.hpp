@@ -20,7 +20,7 @@ namespace ddp::testing {
 
 struct CheckOptions {
   /// For a communicator whose `reduce_bucket` does not give the exact sum.
-  bool is_lossy = false;
+  bool lossy = false;
 };
 
 /// Collective. Puts the policies that `make` returns, which must be alike, through the checks of
@@ -29,14 +29,14 @@ struct CheckOptions {
 template <Communicator C = Host, std::invocable Make>
 void check_policy(World& world, const Make& make, const CheckOptions& options = {}) {
   using Policy = std::invoke_result_t<const Make&>;
-  detail::check_policies(detail::TypeList<Policy>{});
+  detail::assert_policies(detail::TypeList<Policy>{});
   const detail::Examiner examiner{world, detail::type_name<Policy>()};
   detail::check_role(examiner, make());
 
   const detail::TrainingChecks checks{
       examiner,
       [&] { return std::make_unique<detail::SubjectWith<Policy, C, Replicated>>(world, make); },
-      !options.is_lossy};
+      !options.lossy};
   if (Optimizer<Policy>) checks.check_descent();
   checks.check_skipped_steps();
   checks.check_resume();

@@ -7,7 +7,6 @@
 #include <cstdlib>
 #include <exception>
 #include <functional>
-#include <limits>
 #include <memory>
 #include <string>
 #include <utility>
@@ -47,7 +46,7 @@ class TrainingChecks {
     train(*subject, halfway);
     std::vector<float> spoilt = gradient_of(0, halfway);
     if (world().rank() == world().size() - 1)
-      spoilt[spoilt.size() / 2] = std::numeric_limits<float>::quiet_NaN();
+      spoilt[spoilt.size() / 2] = static_cast<float>(quotient(0, 0));
     examiner_->require(!subject->step(spoilt).updated,
                        "a NaN on one rank does not stop the update");
     subject->step({});

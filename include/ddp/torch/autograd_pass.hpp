@@ -5,7 +5,6 @@
 #include <c10/core/GradMode.h>
 
 #include <deque>
-#include <limits>
 #include <mutex>
 #include <span>
 #include <string>
@@ -15,6 +14,7 @@
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/attendant.hpp"
@@ -65,7 +65,7 @@ class AutogradPass {
     }
     const auto version = placeholder_._version();
     on_current_stream(leaves_.front().tensor, on_stream_, closure);
-    if (placeholder_.item<float>() != infinity || placeholder_._version() != version)
+    if (!is_infinite(placeholder_.item<double>()) || placeholder_._version() != version)
       refuse("a gradient");
     for (const TorchLeaf& leaf : leaves_) collect_grad(leaf);
     for (const TorchLeaf& leaf : leaves_) {
@@ -75,8 +75,6 @@ class AutogradPass {
   }
 
  private:
-  static constexpr float infinity = std::numeric_limits<float>::infinity();
-
   /// Of a gradient, which tied leaves share.
   struct Progress {
     int visits = 0;
@@ -142,7 +140,7 @@ class AutogradPass {
   bool overlaps_;
   /// Stands in `grad()` for what has gone. libtorch's clipping would pass over an empty one in
   /// silence, but changes this, and so is noticed.
-  at::Tensor placeholder_ = at::full({}, infinity, at::kFloat);
+  at::Tensor placeholder_ = at::full({}, infinity(), at::kFloat);
   std::mutex mutex_;
   std::unordered_map<const ParameterMemory*, Progress> progress_;
   std::deque<Interception> interceptions_;

@@ -51,7 +51,7 @@ Storage<T> storage_as(const at::Tensor& tensor) {
           .shape = Shape::of({tensor.sizes().data(), tensor.sizes().size()}),
           .order = order.value_or(Order::row_major),
           .is_dense = order.has_value(),
-          .is_device_span = tensor.is_cuda()};
+          .is_on_gpu = tensor.is_cuda()};
 }
 
 /// Calls `use` with the tensor's `Storage`.

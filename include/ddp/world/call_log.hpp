@@ -15,7 +15,7 @@
 namespace ddp::detail {
 
 /// How far a rank has come in its world's one order of calls.
-struct Progress {
+struct CallProgress {
   std::uint64_t calls = 0;
   Call last{.name = "launch"};
   /// A later call that has no place in that order: a send or a receive in progress, or a group's.
@@ -28,17 +28,17 @@ struct Progress {
     return aside.object > 0 ? std::optional{aside.root} : std::nullopt;
   }
 
-  friend bool operator==(const Progress&, const Progress&) = default;
+  friend bool operator==(const CallProgress&, const CallProgress&) = default;
 };
 
-inline void append(std::string& text, const Progress& progress) {
+inline void append(std::string& text, const CallProgress& progress) {
   text += progress.aside != Call{} ? concat(progress.aside)
                                    : concat(progress.last, " (call ", progress.calls, ")");
 }
 
 struct RankProgress {
   std::int64_t rank = 0;
-  Progress progress{};
+  CallProgress progress{};
 
   /// A rank from the wire may be any number, so this must not overflow.
   [[nodiscard]] bool follows(const RankProgress& other) const {
@@ -50,7 +50,7 @@ struct RankProgress {
 inline std::string describe_others(std::vector<RankProgress> ranks) {
   std::string text;
   while (!ranks.empty()) {
-    const Progress place = ranks.front().progress;
+    const CallProgress place = ranks.front().progress;
     const auto is_there = [&](const RankProgress& other) { return other.progress == place; };
     std::string list;
     for (auto first = ranks.begin();
@@ -98,7 +98,7 @@ class CallLog {
     if (!has_exited()) append(exit_call);
   }
 
-  /// See `Progress::aside`. An empty call clears it.
+  /// See `CallProgress::aside`. An empty call clears it.
   void set_aside(const Call& call) {
     {
       const std::lock_guard lock{mutex_};
@@ -107,14 +107,14 @@ class CallLog {
     if (call != Call{}) tell_outer_worlds(call);
   }
 
-  [[nodiscard]] Progress progress() const {
+  [[nodiscard]] CallProgress progress() const {
     const std::lock_guard lock{mutex_};
     return {calls_, recent_[calls_ % recent_.size()], aside_};
   }
 
   /// What this rank called at the place where `peer` stands, or after its exit, if they cannot
   /// meet.
-  [[nodiscard]] std::optional<Call> conflict_with(const Progress& peer) const {
+  [[nodiscard]] std::optional<Call> conflict_with(const CallProgress& peer) const {
     const std::lock_guard lock{mutex_};
     const std::uint64_t place = peer.last == exit_call ? calls_ : peer.calls;
     if (peer.calls > calls_ || calls_ - place >= recent_.size()) return std::nullopt;
@@ -160,7 +160,7 @@ class CallLog {
   mutable std::mutex mutex_;  // Taken before any group's.
   std::vector<CallLog*> groups_;
   std::uint64_t calls_ = 0;
-  std::array<Call, 64> recent_{Progress{}.last};
+  std::array<Call, 64> recent_{CallProgress{}.last};
   Call aside_{};
 };
 

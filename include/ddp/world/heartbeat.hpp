@@ -23,7 +23,7 @@ namespace ddp::detail {
 
 /// The only message of the liveness protocol: all that the sender knows.
 struct Heartbeat {
-  Progress progress{};
+  CallProgress progress{};
   /// From the hub: the receiver's partner, or else the rank that has made the fewest calls.
   RankProgress awaited{};
   /// The length of the text that follows, which says why the job failed. 0 while all is well.

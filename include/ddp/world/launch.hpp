@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdlib>
-#include <iostream>
 #include <optional>
 #include <utility>
 
@@ -11,13 +10,14 @@
 #include "ddp/detail/posix/notice.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/cluster/exit_deadline.hpp"
 #include "ddp/world/cluster/join.hpp"
 #include "ddp/world/elastic/cluster_member.hpp"
-#include "ddp/world/elastic/local_crew.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/elastic/local_elastic_job.hpp"
 #include "ddp/world/local_job.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -35,7 +35,7 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
     if (!member) return std::nullopt;
     if (member->topology.hosts.size() == 1) keep_nccl_on_loopback();
     RankRecord record{};
-    World world{std::move(*member), options};
+    World world = make_world(std::move(*member), options);
     Supervisor& supervisor = supervisor_of(world);
     const ExitDeadline deadline{supervisor.verdict(), options.timeout + options.grace};
     run_rank_as_process(world, body, record);
@@ -43,15 +43,13 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
       const SignalsBlocked until_the_end;  // Dying of a notice would cut the others' saves short.
       supervisor.outlast_peers();
     }
-    if (record.status != 0) std::cerr << concat("ddp: ", record.failure.data(), "\n");
-    return as_exit_status(record.status);
+    return announce_end(record.status, record.failure.data());
   } catch (const Error& error) {
-    std::cerr << concat("ddp: ", error.what(), "\n");
-    return EXIT_FAILURE;
+    return announce_end(EXIT_FAILURE, error.what());
   }
 }
 
-template <OneOf<LocalJob, LocalCrew> Job>
+template <OneOf<LocalJob, LocalElasticJob> Job>
 int run_forked(const LaunchOptions& options, FunctionRef<int(World&)> body) {
   Notice notice;
   for (int restarts = 0;; ++restarts) {
@@ -59,8 +57,7 @@ int run_forked(const LaunchOptions& options, FunctionRef<int(World&)> body) {
     const int status = job.finish();
     if (job.notice() != 0 && status != 0) Notice::act_as_before(job.notice());
     if (status == 0 || job.notice() != 0 || restarts == options.max_restarts) return status;
-    std::cerr << concat("ddp: restarting the job (", restarts + 1, " of ", options.max_restarts,
-                        ")\n");
+    tell(concat("restarting the job (", restarts + 1, " of ", options.max_restarts, ")"));
   }
 }
 
@@ -75,7 +72,7 @@ inline int run_elastic_job(const LaunchOptions& options, FunctionRef<int(World&)
   if (const std::optional<int> status = serve_in_cluster(options, body)) return *status;
   if (options.min_ranks > options.ranks)
     throw_error("cannot launch ", options.ranks, " ranks with 'min_ranks' ", options.min_ranks);
-  return run_forked<LocalCrew>(options, body);
+  return run_forked<LocalElasticJob>(options, body);
 }
 
 }  // namespace detail
@@ -92,21 +89,21 @@ inline int run_elastic_job(const LaunchOptions& options, FunctionRef<int(World&)
 ///
 /// Returns an exit status for `main`: 0 if every rank succeeded. Otherwise it prints the first
 /// failure to standard error. It throws only if the job cannot start.
-template <RankFunction Function>
-int launch(const LaunchOptions& options, Function function) {
+template <detail::RankFunction Function>
+[[nodiscard]] int launch(const LaunchOptions& options, Function function) {
   const auto body = [&](World& world) { return detail::exit_status_of(function, world); };
   return options.min_ranks > 0 ? detail::run_elastic_job(options, body)
                                : detail::run_fixed_job(options, body);
 }
 
-template <detail::Integer Ranks, RankFunction Function>
-int launch(Ranks ranks, Function function) {
+template <detail::Integer Ranks, detail::RankFunction Function>
+[[nodiscard]] int launch(Ranks ranks, Function function) {
   return detail::run_fixed_job(
       {.ranks = ranks}, [&](World& world) { return detail::exit_status_of(function, world); });
 }
 
 /// Whether this process has caught SIGTERM or SIGUSR1, in `launch` or for a `Checkpoints`. A job
 /// that stops cleanly on one succeeds, so ask this before going on to other work.
-inline bool was_given_notice() { return detail::Notice::has_ever_come(); }
+[[nodiscard]] inline bool was_given_notice() { return detail::Notice::has_ever_come(); }
 
 }  // namespace ddp

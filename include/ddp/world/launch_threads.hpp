@@ -9,7 +9,7 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/error.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -35,7 +35,7 @@ class FirstException {
 inline void run_rank_as_thread(World& world, FunctionRef<int(World&)> body, FirstException& first) {
   try {
     if (const int status = body(world); status != 0) {
-      throw Error{describe_exit_status(world.rank(), status)};
+      throw CommonError{describe_exit_status(world.rank(), status)};
     }
   } catch (...) {
     first.keep_current();  // Before the peers hear of it and throw in their turn.
@@ -48,7 +48,7 @@ inline std::exception_ptr attempt_on_threads(const LaunchOptions& options, int r
   FirstException first;
   const auto run = [&](Membership member) {
     try {
-      World world{std::move(member), options};
+      World world = make_world(std::move(member), options);
       run_rank_as_thread(world, body, first);
     } catch (...) {
       first.keep_current();
@@ -79,13 +79,13 @@ inline void run_threads(LaunchOptions options, FunctionRef<int(World&)> body) {
 
 /// Runs `function(world)` on `options.ranks` threads at once, for unit tests, debuggers and
 /// ThreadSanitizer. Returns when all have ended, and rethrows the first failure as it was thrown.
-template <RankFunction Function>
+template <detail::RankFunction Function>
 void launch_threads(const LaunchOptions& options, Function function) {
   detail::run_threads(options,
                       [&](World& world) { return detail::exit_status_of(function, world); });
 }
 
-template <detail::Integer Ranks, RankFunction Function>
+template <detail::Integer Ranks, detail::RankFunction Function>
 void launch_threads(Ranks ranks, Function function) {
   launch_threads({.ranks = ranks}, std::move(function));
 }

@@ -3,16 +3,12 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
-#include <atomic>
 #include <chrono>
 #include <cstddef>
 #include <cstdlib>
-#include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -23,42 +19,13 @@
 #include "ddp/detail/posix/mapping.hpp"
 #include "ddp/detail/posix/notice.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/world/heartbeat.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/verdict.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
-
-/// What a rank leaves for the launcher, in memory that they share. All zero if it left nothing.
-struct RankRecord {
-  bool completed;
-  int status;
-  /// The job's first failure, as soon as this rank knows of one, even if it then returns 0.
-  std::array<char, max_failure_bytes + 1> failure;
-  std::atomic<bool> has_failure;
-
-  void set_failure(std::string_view reason) {
-    reason.copy(failure.data(), max_failure_bytes);
-    has_failure = true;
-  }
-};
-
-inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, RankRecord& record) {
-  Supervisor& supervisor = supervisor_of(world);
-  const Verdict::Subscription telling{supervisor.verdict(),
-                                      [&](std::string_view reason) { record.set_failure(reason); }};
-  try {
-    record.status = body(world);
-    if (record.status != 0) supervisor.report(describe_exit_status(world.rank(), record.status));
-  } catch (...) {
-    record.status = EXIT_FAILURE;
-    supervisor.report(describe_current_exception(supervisor.name()));
-  }
-}
 
 /// The ranks of a job as processes of this machine. Those still running end with this object.
 class LocalJob {
@@ -78,7 +45,7 @@ class LocalJob {
         members.clear();  // A link closes with its rank only if no other process holds it.
         keep_nccl_on_loopback();
         try {
-          World world{std::move(own), options};
+          World world = make_world(std::move(own), options);
           run_rank_as_process(world, body, record(rank));
         } catch (...) {
           record(rank).status = EXIT_FAILURE;
@@ -102,8 +69,7 @@ class LocalJob {
       std::this_thread::sleep_for(nap);
     }
     pass_notice_on();
-    if (status_ != 0) std::cerr << concat("ddp: ", cause_, "\n");
-    return as_exit_status(status_);
+    return announce_end(status_, cause_);
   }
 
   /// The signal by which this process was given notice, or 0.
@@ -157,7 +123,7 @@ class LocalJob {
     since_failure_.emplace();
   }
 
-  void examine(std::size_t rank, ChildProcess::Ending ending) {
+  void examine(std::size_t rank, ChildProcess::Exit ending) {
     const RankRecord& left = record(rank);
     const int number = static_cast<int>(rank);
     if (ending.signal != 0 || !left.completed) {

@@ -6,6 +6,7 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp {
@@ -38,12 +39,9 @@ inline void validate(const LaunchOptions& options) {
     throw_error("cannot launch ", options.ranks, " ranks: the number must be from 1 to ",
                 max_local_ranks);
   }
-  const auto require_not_negative = [](std::string_view name, Count count) {
-    if (count < 0) throw_error("the launch option '", name, "' cannot be ", count);
-  };
-  require_not_negative("max_restarts", options.max_restarts);
-  require_not_negative("min_ranks", options.min_ranks);
-  require_not_negative("replacements", options.replacements);
+  require_at_least(0, options.max_restarts, "a launch", "max_restarts");
+  require_at_least(0, options.min_ranks, "a launch", "min_ranks");
+  require_at_least(0, options.replacements, "a launch", "replacements");
   if (options.replacements > 0 && options.min_ranks == 0)
     throw_error("the launch option 'replacements' needs 'min_ranks'");
   const auto require_positive = [](std::string_view name, Seconds time) {

@@ -16,12 +16,16 @@
 
 namespace ddp::detail {
 
+/// An address means nothing on another rank, and neither does a view.
 template <class T>
-concept PlainArray = std::ranges::contiguous_range<T> && std::ranges::sized_range<T> &&
-                     Plain<std::ranges::range_value_t<T>>;
+concept SelfContained = Plain<T> && !std::is_pointer_v<T> && !std::ranges::borrowed_range<T>;
 
 template <class T>
-concept PlainValue = Plain<T> && !std::ranges::range<T> && !std::is_pointer_v<T>;
+concept PlainArray = std::ranges::contiguous_range<T> && std::ranges::sized_range<T> &&
+                     SelfContained<std::ranges::range_value_t<T>>;
+
+template <class T>
+concept PlainValue = SelfContained<T> && !std::ranges::range<T>;
 
 /// What the world's collectives carry: one value, or an array of them.
 template <class T>

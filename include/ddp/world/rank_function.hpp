@@ -1,22 +1,28 @@
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <concepts>
 #include <cstdlib>
 #include <string>
+#include <string_view>
 #include <type_traits>
 
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
+#include "ddp/world/heartbeat.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/verdict.hpp"
 #include "ddp/world/world.hpp"
 
-namespace ddp {
+namespace ddp::detail {
 
 /// What a rank runs. It fails by throwing, or by returning an exit status other than 0.
 template <class Function>
-concept RankFunction = std::invocable<Function&, World&> &&
-                       detail::OneOf<std::invoke_result_t<Function&, World&>, void, int>;
-
-namespace detail {
+concept RankFunction =
+    std::invocable<Function&, World&> && OneOf<std::invoke_result_t<Function&, World&>, void, int>;
 
 template <RankFunction Function>
 int exit_status_of(Function& function, World& world) {
@@ -43,5 +49,37 @@ inline void keep_nccl_on_loopback() {
   ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
 }
 
-}  // namespace detail
-}  // namespace ddp
+/// What a rank leaves for the launcher, in memory that they share. All zero if it left nothing.
+struct RankRecord {
+  bool completed;
+  int status;
+  /// The job's first failure, as soon as this rank knows of one, even if it then returns 0.
+  std::array<char, max_failure_bytes + 1> failure;
+  std::atomic<bool> has_failure;
+
+  void set_failure(std::string_view reason) {
+    reason.copy(failure.data(), max_failure_bytes);
+    has_failure = true;
+  }
+};
+
+inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, RankRecord& record) {
+  Supervisor& supervisor = supervisor_of(world);
+  const Verdict::Subscription telling{supervisor.verdict(),
+                                      [&](std::string_view reason) { record.set_failure(reason); }};
+  try {
+    record.status = body(world);
+    if (record.status != 0) supervisor.report(describe_exit_status(world.rank(), record.status));
+  } catch (...) {
+    record.status = EXIT_FAILURE;
+    supervisor.report(describe_current_exception(supervisor.name()));
+  }
+}
+
+/// Says why a job has failed, if it has, and returns the status for `main`.
+inline int announce_end(int status, std::string_view cause) {
+  if (status != 0) tell(cause);
+  return as_exit_status(status);
+}
+
+}  // namespace ddp::detail

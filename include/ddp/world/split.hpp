@@ -10,6 +10,7 @@
 #include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/sha256.hpp"
 #include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/star.hpp"
 #include "ddp/world/switchboard.hpp"
 #include "ddp/world/topology.hpp"

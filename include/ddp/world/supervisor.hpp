@@ -18,7 +18,7 @@
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/tenure.hpp"
 #include "ddp/world/topology.hpp"
@@ -168,7 +168,7 @@ class Supervisor {
   void check_wait(Seconds waited) {
     throw_if_failed();
     if (waited < std::min(options_.timeout, options_.busy_timeout)) return;
-    const Progress own = log_.progress();
+    const CallProgress own = log_.progress();
     const auto [awaited, stranded_for] = watchdog_.outlook();
     const auto peer = static_cast<int>(awaited.rank);
     // What a partner sent before it went on has had all that time to arrive.

@@ -168,7 +168,7 @@ class Watchdog {
   }
 
   void judge(const HeartbeatLink& link) {
-    const Progress& peer = link.latest().progress;
+    const CallProgress& peer = link.latest().progress;
     if (!link.failure().empty()) return verdict_->settle(link.failure());
     if (!is_elastic_ && (chief_ == nullptr || chief_->is_alone_) && !link.has_finished()) {
       if (!link.is_open()) return condemn(link, " died");
@@ -195,10 +195,10 @@ class Watchdog {
   }
 
   void look_around(Seconds lap) {
-    const Progress own = log_->progress();
+    const CallProgress own = log_->progress();
     laggard_ = {rank_, own};
     for (const HeartbeatLink& link : links_) {
-      const Progress& peer = link.latest().progress;
+      const CallProgress& peer = link.latest().progress;
       if (peer.calls < laggard_.progress.calls) laggard_ = {link.peer(), peer};
     }
     is_alone_ = std::all_of(links_.begin(), links_.end(), [&](const HeartbeatLink& link) {
@@ -211,7 +211,7 @@ class Watchdog {
   }
 
   /// On the hub, whose links are in rank order.
-  [[nodiscard]] RankProgress awaited_by(const Progress& waiter) const {
+  [[nodiscard]] RankProgress awaited_by(const CallProgress& waiter) const {
     const int partner = waiter.partner().value_or(-1);
     if (partner < 0 || partner > std::ssize(links_)) return laggard_;
     if (partner == 0) return {0, log_->progress()};

@@ -15,7 +15,7 @@
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/cluster/join.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/split.hpp"
@@ -29,6 +29,7 @@ class World;
 
 namespace detail {
 
+inline World make_world(Membership member, const LaunchOptions& options);
 inline Supervisor& supervisor_of(World& world);
 inline Star& star_of(World& world);
 /// Collective the first time, since a world listens only once it may be called.
@@ -50,14 +51,6 @@ inline int checked_root(Count root, int size) {
 /// has the same bits on every rank: of the same type, or a `std::vector` for a view.
 class World {
  public:
-  /// `launch` and `launch_threads` make worlds.
-  World(detail::Membership member, const LaunchOptions& options,
-        std::shared_ptr<detail::Supervisor> outer = {})
-      : supervisor_{std::make_shared<detail::Supervisor>(member, options, std::move(outer))},
-        star_{std::make_unique<detail::Star>(*supervisor_, std::move(member.data_links))},
-        restarts_{member.restarts},
-        generation_{member.generation} {}
-
   /// Requires that nothing has been made on it yet.
   World(World&&) = default;
   World(const World&) = delete;
@@ -67,7 +60,7 @@ class World {
 
   /// For a program with its own `main`: joins the job of torchrun, mpirun or srun, or the one that
   /// RANK and WORLD_SIZE describe. Outside any it is a world of one rank. Only the timeouts count.
-  static World from_environment(const LaunchOptions& options = {}) {
+  [[nodiscard]] static World from_environment(const LaunchOptions& options = {}) {
     detail::validate(options);
     if (options.min_ranks > 0)
       detail::throw_error(
@@ -162,6 +155,14 @@ class World {
  private:
   using ByteSpan = std::span<const std::byte>;
 
+  World(detail::Membership member, const LaunchOptions& options,
+        std::shared_ptr<detail::Supervisor> outer = {})
+      : supervisor_{std::make_shared<detail::Supervisor>(member, options, std::move(outer))},
+        star_{std::make_unique<detail::Star>(*supervisor_, std::move(member.data_links))},
+        restarts_{member.restarts},
+        generation_{member.generation} {}
+
+  friend World detail::make_world(detail::Membership member, const LaunchOptions& options);
   friend detail::Supervisor& detail::supervisor_of(World& world);
   friend detail::Star& detail::star_of(World& world);
   friend detail::Switchboard& detail::switchboard_of(World& world);
@@ -188,6 +189,10 @@ class World {
 };
 
 namespace detail {
+
+inline World make_world(Membership member, const LaunchOptions& options) {
+  return {std::move(member), options};
+}
 
 inline Supervisor& supervisor_of(World& world) { return *world.supervisor_; }
 inline Star& star_of(World& world) { return *world.star_; }

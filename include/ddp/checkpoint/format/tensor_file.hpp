@@ -52,21 +52,27 @@ class TensorFile {
     file_.read(data_start_ + tensor.offset + offset, bytes);
   }
 
+  /// Reads a tensor's bytes from `start` to `stop`, and returns their share in its checksum.
+  [[nodiscard]] Crc crc_share_of(const StoredTensor& tensor, std::int64_t start, std::int64_t stop,
+                                 std::vector<std::byte>& scratch) const {
+    Crc share = 0;
+    for (std::int64_t at = start; at < stop; at += chunk_bytes) {
+      scratch.resize(static_cast<std::size_t>(std::min(chunk_bytes, stop - at)));
+      read(tensor, at, scratch);
+      share ^= crc_share(scratch, tensor.bytes - at - std::ssize(scratch));
+    }
+    return share;
+  }
+
   /// Reads one of `parts` equal parts of the data, and returns its share in each tensor's checksum.
   [[nodiscard]] std::vector<Crc> crc_shares(int part, int parts) const {
     const std::int64_t part_bytes = table_.data_bytes() / parts + 1;
-    std::vector<std::byte> chunk(static_cast<std::size_t>(std::min(chunk_bytes, part_bytes)));
+    std::vector<std::byte> scratch;
     std::vector<Crc> shares;
     for (const StoredTensor& tensor : table_.tensors()) {
-      Crc& share = shares.emplace_back();
       const std::int64_t start = part * part_bytes - tensor.offset;
-      const std::int64_t stop = std::min(tensor.bytes, start + part_bytes);
-      for (std::int64_t at = std::max<std::int64_t>(0, start); at < stop; at += chunk_bytes) {
-        const auto run =
-            std::span{chunk}.first(static_cast<std::size_t>(std::min(chunk_bytes, stop - at)));
-        read(tensor, at, run);
-        share ^= crc_share(run, tensor.bytes - at - std::ssize(run));
-      }
+      shares.push_back(crc_share_of(tensor, std::max<std::int64_t>(0, start),
+                                    std::min(tensor.bytes, start + part_bytes), scratch));
     }
     return shares;
   }

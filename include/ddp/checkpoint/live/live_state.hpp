@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ddp/checkpoint/live/live_keeper.hpp"
+#include "ddp/checkpoint/state/extras.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/world/supervisor.hpp"

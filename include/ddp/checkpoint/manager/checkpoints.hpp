@@ -18,6 +18,7 @@
 #include "ddp/checkpoint/manager/history.hpp"
 #include "ddp/checkpoint/manager/job_notice.hpp"
 #include "ddp/checkpoint/manager/saver.hpp"
+#include "ddp/checkpoint/state/extras.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/count.hpp"
@@ -26,6 +27,7 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/notice.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
@@ -147,9 +149,8 @@ class Checkpoints {
   void start() {
     errand().together([&] {
       detail::require_path(options_.directory);
-      if (options_.keep < 1) detail::throw_error("'keep' must be at least 1, not ", options_.keep);
-      if (options_.every_steps < 0)
-        detail::throw_error("'every_steps' cannot be ", options_.every_steps);
+      detail::require_at_least(1, options_.keep, "checkpoints", "keep");
+      detail::require_at_least(0, options_.every_steps, "checkpoints", "every_steps");
       if (!detail::is_non_negative(options_.every_time.count()))
         detail::throw_error("'every_time' cannot be ", options_.every_time.count(), " s");
       if (state_.world->rank() == 0) detail::make_writable_directory(options_.directory);

@@ -27,7 +27,6 @@ class History {
  public:
   explicit History(std::string directory) : directory_{std::move(directory)} {}
 
-  [[nodiscard]] const std::string& directory() const { return directory_; }
   [[nodiscard]] std::string path_of(std::int64_t step) const {
     return path_in(directory_, name_for(step));
   }

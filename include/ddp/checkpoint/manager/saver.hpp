@@ -52,7 +52,6 @@ class Saver {
   /// Collective. Waits for the previous save first.
   void save(Moment moment, bool in_background) {
     confirm();
-    history_->mark_rewritten(moment.step);
     save_ = std::make_unique<Save>(*state_, history_->path_of(moment.step), /*is_managed=*/true);
     moment_ = moment;
     has_failed_ = false;
@@ -82,6 +81,7 @@ class Saver {
     if (!save_) return;
     has_failed_ = true;
     if (std::exchange(save_, nullptr)->confirm()) tidy();
+    if (moment_) history_->mark_rewritten(moment_->step);
     has_failed_ = false;
   }
 

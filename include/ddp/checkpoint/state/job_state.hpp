@@ -19,7 +19,7 @@ struct JobState {
   /// The trainer's, for its collective calls.
   std::int32_t object = 0;
   MemorySpace device{};
-  std::function<int(const void* address, bool is_device_span)> gpu_of;
+  std::function<int(const void* address, bool is_on_gpu)> gpu_of;
   std::function<void(const Scope&)> emit;
   std::size_t extras = 0;
   /// The trainer's, if there is one.

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ddp/detail/meta.hpp"
+
 namespace ddp {
 
 namespace detail {
@@ -13,16 +15,14 @@ struct PerRank {
 };
 
 template <class T>
-inline constexpr bool is_per_rank = false;
-template <class T>
-inline constexpr bool is_per_rank<PerRank<T>> = true;
+inline constexpr bool is_per_rank = is_a<T, PerRank>;
 
 }  // namespace detail
 
 /// Marks state that differs between the ranks, so that a checkpoint keeps each one's. It can be
 /// loaded only on as many ranks as saved it.
 template <class T>
-detail::PerRank<T> per_rank(T&& state) {
+[[nodiscard]] detail::PerRank<T> per_rank(T&& state) {
   return {std::forward<T>(state)};
 }
 

@@ -42,7 +42,7 @@ struct Walk {
   const World* world;
   /// The trainer's device.
   MemorySpace device;
-  FunctionRef<int(const void* address, bool is_device_span)> gpu_of;
+  FunctionRef<int(const void* address, bool is_on_gpu)> gpu_of;
   FunctionRef<void(const Entry&)> sink;
 };
 
@@ -53,7 +53,9 @@ class Scope {
 
   explicit Scope(const Walk& walk) : walk_{&walk} {}
 
-  [[nodiscard]] bool is_saving() const { return walk_->purpose < Walk::Purpose::check; }
+  [[nodiscard]] bool is_saving() const {
+    return walk_->purpose != Walk::Purpose::check && !is_filling();
+  }
   [[nodiscard]] bool is_enrolling() const { return walk_->purpose == Walk::Purpose::enrol; }
   [[nodiscard]] bool is_salvaging() const { return walk_->purpose == Walk::Purpose::salvage; }
   [[nodiscard]] bool wants_trained_tensors() const {
@@ -175,10 +177,9 @@ class Scope {
       throw_error(Quoted{below(part).name_},
                   " has no values: ddp::Zero3 has sharded them, or its storage is null");
     }
-    if (tensor.movable != nullptr && tensor.attendant == nullptr) return tensor.movable->space;
-    const int gpu = tensor.value.empty()
-                        ? MemorySpace::host
-                        : walk_->gpu_of(tensor.value.data(), tensor.is_device_span);
+    if (tensor.memory != nullptr && tensor.attendant == nullptr) return tensor.memory->space;
+    const int gpu = tensor.value.empty() ? MemorySpace::host
+                                         : walk_->gpu_of(tensor.value.data(), tensor.is_on_gpu);
     if (gpu == MemorySpace::host) return {};
     if (gpu != walk_->device.gpu())
       throw_error(Quoted{below(part).name_},

@@ -10,7 +10,6 @@
 #include <sstream>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -34,6 +33,8 @@ namespace ddp {
 class StateVisitor;
 
 namespace detail {
+
+inline StateVisitor visitor_in(Scope scope);
 
 /// Reaches the part of a trainer that checkpoints use.
 struct StateAccess {
@@ -82,8 +83,6 @@ concept Optional = Nullable<T> && std::default_initializable<typename T::value_t
 /// the one for which `is_loading()` holds may change anything.
 class StateVisitor {
  public:
-  explicit StateVisitor(detail::Scope scope) : scope_{std::move(scope)} {}
-
   /// Whether what is visited has its saved value once `visit` returns.
   [[nodiscard]] bool is_loading() const { return scope_.is_filling(); }
 
@@ -104,6 +103,10 @@ class StateVisitor {
   }
 
  private:
+  friend StateVisitor detail::visitor_in(detail::Scope scope);
+
+  explicit StateVisitor(detail::Scope scope) : scope_{std::move(scope)} {}
+
   template <class T>
   void take(T& state) {
     if constexpr (detail::is_per_rank<T>) {
@@ -245,36 +248,6 @@ class StateVisitor {
 // NOLINTEND(cppcoreguidelines-missing-std-forward)
 // NOLINTEND(misc-no-recursion)
 
-namespace detail {
-
-/// `T`, as deduced for a forwarding reference, refers to something that outlives the call.
-template <class T>
-inline constexpr bool is_lasting =
-    std::is_lvalue_reference_v<T> || std::is_pointer_v<T> || is_buffer<T> || LastingStorage<T> ||
-    std::ranges::borrowed_range<T> || HasMemberState<T> || HasFreeState<T>;
-template <class T>
-inline constexpr bool is_lasting<PerRank<T>> = is_lasting<T>;
-
-template <class... Extras>
-void require_lasting() {
-  static_assert(
-      (is_lasting<Extras> && ...),
-      "ddp: a checkpoint cannot load into a temporary. Pass a variable, or a view of one.");
-}
-
-/// A function that emits a trainer, and then its extras under their numbers. It keeps references to
-/// those that are named, and copies of temporary views.
-template <class... Extras>
-auto with_extras(auto& trainer, Extras&&... extras) {
-  // NOLINTNEXTLINE(misc-const-correctness): its copy is written through.
-  std::tuple<Extras...> kept{std::forward<Extras>(extras)...};
-  return [&trainer, kept](const Scope& scope) mutable {
-    StateAccess::emit(trainer, scope);
-    [[maybe_unused]] int number = 0;
-    std::apply([&](auto&... extra) { (StateVisitor{scope}(concat(number++), extra), ...); }, kept);
-  };
-}
-
-}  // namespace detail
+inline StateVisitor detail::visitor_in(Scope scope) { return StateVisitor{std::move(scope)}; }
 
 }  // namespace ddp

@@ -30,7 +30,7 @@ inline void flush_output() {
 /// A forked process. It is killed when this object or the parent ends, however that ends.
 class ChildProcess {
  public:
-  struct Ending {
+  struct Exit {
     int status = 0;
     int signal = 0;  // What killed it, or 0.
 
@@ -82,7 +82,7 @@ class ChildProcess {
 
   /// How the child ended, the first time that it is found to have. Never blocks. A program that
   /// ignores SIGCHLD gets no details from the system, and sees status 0.
-  std::optional<Ending> reap() {
+  std::optional<Exit> reap() {
     int details = 0;
     if (!is_running() || ::waitpid(id_, &details, WNOHANG | WUNTRACED | WCONTINUED) == 0) {
       return std::nullopt;
@@ -90,8 +90,8 @@ class ChildProcess {
     is_stopped_ = WIFSTOPPED(details);
     if (is_stopped_ || WIFCONTINUED(details)) return std::nullopt;
     has_ended_ = true;
-    if (WIFSIGNALED(details)) return Ending{.signal = WTERMSIG(details)};
-    return Ending{.status = WEXITSTATUS(details)};
+    if (WIFSIGNALED(details)) return Exit{.signal = WTERMSIG(details)};
+    return Exit{.status = WEXITSTATUS(details)};
   }
 
  private:
@@ -101,7 +101,7 @@ class ChildProcess {
 };
 
 /// For a process that did not get to the end of its function.
-inline std::string describe_sudden_end(const ChildProcess::Ending& ending) {
+inline std::string describe_sudden_end(const ChildProcess::Exit& ending) {
   if (ending.signal == 0)
     return concat("exited with status ", ending.status, " before its function returned");
   // NOLINTNEXTLINE(concurrency-mt-unsafe): a launcher has one thread.

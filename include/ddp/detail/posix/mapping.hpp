@@ -1,11 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "ddp/detail/posix/file_descriptor.hpp"
@@ -37,8 +37,8 @@ inline std::shared_ptr<std::byte> map_memory(std::size_t bytes, int flags,
       [length = bytes + slack](std::byte* mapped) { ::munmap(mapped, length); }};
   std::byte* start = room.get();
   if (slack > 0) start += -reinterpret_cast<std::uintptr_t>(start) % huge_page_bytes;
-  return {room,
-          checked(::mmap(start, bytes, PROT_READ | PROT_WRITE, flags | MAP_FIXED, file.number(), 0))};
+  return {room, checked(::mmap(start, bytes, PROT_READ | PROT_WRITE, flags | MAP_FIXED,
+                               file.number(), 0))};
 }
 
 /// Turns pages that exist into huge ones, if Linux can: from 6.1 on it does so on request even for

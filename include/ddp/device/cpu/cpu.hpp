@@ -44,8 +44,8 @@ class Driver<Cpu> {
   static void prepare(const Workload& /*workload*/) {}
 
   static MemorySpace space() { return {}; }
-  static int gpu_of(const void* /*address*/, bool is_device_span) {
-    return is_device_span ? 0 : MemorySpace::host;
+  static int gpu_of(const void* /*address*/, bool is_on_gpu) {
+    return is_on_gpu ? 0 : MemorySpace::host;
   }
 
   Stamps& stamps() { return *stamps_; }

@@ -6,8 +6,8 @@
 #include <span>
 #include <type_traits>
 
-#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/detail/annotations.hpp"
+#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/half.hpp"

@@ -59,7 +59,7 @@ class Driver<Cuda> {
   }
 
   [[nodiscard]] MemorySpace space() const { return space_; }
-  [[nodiscard]] int gpu_of(const void* address, bool /*is_device_span*/) const {
+  [[nodiscard]] int gpu_of(const void* address, bool /*is_on_gpu*/) const {
     return gpu_holding(address, space_.gpu());
   }
 

@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "ddp/count.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
-#include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/role.hpp"
@@ -36,11 +36,9 @@ class NoiseScale {
   NoiseScale() : NoiseScale{NoiseOptions{}} {}
 
   explicit NoiseScale(const NoiseOptions& options) : options_{options} {
-    if (options.window < detail::NoiseEstimate::least_measurements || options.every_steps < 1) {
-      detail::throw_error("the noise scale needs a 'window' (", options.window,
-                          ") of at least 10, and 'every_steps' (", options.every_steps,
-                          ") of at least 1");
-    }
+    detail::require_at_least(detail::NoiseEstimate::least_measurements, options.window,
+                             "the noise scale", "window");
+    detail::require_at_least(1, options.every_steps, "the noise scale", "every_steps");
   }
 
   [[nodiscard]] StepNeeds needs(std::int64_t steps) const {

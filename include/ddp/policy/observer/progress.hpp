@@ -15,8 +15,8 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/role.hpp"
 
@@ -44,8 +44,7 @@ class Progress {
   explicit Progress(ProgressOptions options)
       : options_{std::move(options)},
         in_place_{options_.in_place.value_or(is_terminal(options_.out))} {
-    if (options_.total_steps < 0)
-      detail::throw_error("the progress option 'total_steps' cannot be ", options_.total_steps);
+    detail::require_at_least(0, options_.total_steps, "a progress line", "total_steps");
   }
 
   void after_step(const FinishedStep& step) {

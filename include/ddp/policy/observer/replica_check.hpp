@@ -10,6 +10,7 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
@@ -28,8 +29,7 @@ struct ReplicaCheck {
   Count every_steps = 100;
 
   void after_step(const FinishedStep& step) const {
-    if (every_steps < 1)
-      detail::throw_error("ReplicaCheck's 'every_steps' must be at least 1, not ", every_steps);
+    detail::require_at_least(1, every_steps, "a replica check", "every_steps");
     if (!step.report.updated || step.steps % every_steps != 0) return;
     const std::vector<TensorChecksum> tensors = step.checksums();
     std::vector<std::uint32_t> own;

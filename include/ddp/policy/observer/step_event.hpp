@@ -30,7 +30,7 @@ struct StepEvent {
   /// These are for `reduce` and `gather`.
   std::size_t bucket = 0;
   std::int64_t bytes = 0;
-  std::span<const std::string_view> tensors{};
+  std::span<const std::string_view> names{};  // Of its tensors.
 };
 
 }  // namespace ddp

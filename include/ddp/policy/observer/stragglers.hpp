@@ -14,6 +14,7 @@
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/quantile.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
@@ -62,9 +63,7 @@ class Stragglers {
   Stragglers() : Stragglers{StragglerOptions{}} {}
 
   explicit Stragglers(const StragglerOptions& options) : options_{options} {
-    if (options.window < 10)
-      detail::throw_error("the straggler option 'window' must be at least 10, not ",
-                          options.window);
+    detail::require_at_least(10, options.window, "stragglers", "window");
     if (!detail::is_non_negative(options.tolerance))
       detail::throw_error("the straggler option 'tolerance' cannot be ", options.tolerance);
   }

@@ -9,7 +9,7 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
-#include "ddp/error.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/output/output_file.hpp"
 #include "ddp/policy/observer/output/trace_events.hpp"
@@ -35,10 +35,8 @@ class Trace {
   /// Replaces the file, and makes its folders if need be.
   Trace(const World& world, const std::string& file, const TraceOptions& options = {})
       : options_{options} {
-    if (options.skip < 0 || options.steps < 1) {
-      detail::throw_error("a trace needs a 'skip' (", options.skip,
-                          ") of at least 0, and 'steps' (", options.steps, ") of at least 1");
-    }
+    detail::require_at_least(0, options.skip, "a trace", "skip");
+    detail::require_at_least(1, options.steps, "a trace", "steps");
     if (world.rank() != 0) return;
     file_.emplace(file, detail::OutputFile::Start::empty)
         .add(detail::TraceEvents::opening, detail::TraceEvents::closing);

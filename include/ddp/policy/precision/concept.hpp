@@ -1,19 +1,19 @@
 #pragma once
 
 #include <concepts>
-#include <cstdint>
 
+#include "ddp/count.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/half.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
 
-/// The loss's scale starts at `initial`, a power of two. It is halved after a step that overflows,
-/// and doubled after `growth_interval` steps in a row that do not, unless that is 0.
+/// The loss's scale starts at `initial_scale`, a power of two. It is halved after a step that
+/// overflows, and doubled after `growth_interval` steps in a row that do not, unless that is 0.
 struct LossScaling {
-  double initial = 1;
-  std::int64_t growth_interval = 0;
+  double initial_scale = 1;
+  Count growth_interval = 0;
 };
 
 /// A table of types. `Value` is that of the model's values and gradients, and `Wire` that in which

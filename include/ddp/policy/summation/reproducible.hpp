@@ -13,10 +13,8 @@ namespace ddp {
 struct Reproducible {
   using Role = role::Summation;
 
-  static constexpr int default_exponent = -28;
-
   /// Each closure's gradient is rounded to a multiple of 2^exponent, and must be smaller than
-  /// 2^(exponent + 47). From -64 to 16. If it is left out, a checkpoint's is used, or the default.
+  /// 2^(exponent + 47). From -64 to 16. If it is left out, a checkpoint's is used, or else -28.
   std::optional<Count> exponent{};
 };
 

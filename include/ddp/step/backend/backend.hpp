@@ -53,7 +53,7 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual MemorySpace space() const = 0;
-  [[nodiscard]] virtual int gpu_of(const void* address, bool is_device_span) const = 0;
+  [[nodiscard]] virtual int gpu_of(const void* address, bool is_on_gpu) const = 0;
   /// Collective. Zeroed memory that is exchanged fastest.
   virtual Memory allocate_shared(std::size_t bytes) = 0;
   virtual Timeline& timeline() = 0;

@@ -19,8 +19,8 @@ inline void require_reachable(const Backend& device, std::span<const Descriptor>
   const int own = device.space().gpu();
   for (const Descriptor& tensor : tensors) {
     for (const std::span<const std::byte> part : {tensor.value, tensor.grad}) {
-      if (part.empty() || (tensor.movable != nullptr && tensor.attendant == nullptr)) continue;
-      const int holder = device.gpu_of(part.data(), tensor.is_device_span);
+      if (part.empty() || (tensor.memory != nullptr && tensor.attendant == nullptr)) continue;
+      const int holder = device.gpu_of(part.data(), tensor.is_on_gpu);
       if (holder == own || (holder == MemorySpace::host && !tensor.is_trained)) continue;
       if (own == MemorySpace::host) {
         throw_error("'", tensor.name,
@@ -43,7 +43,7 @@ inline void broadcast_buffers(World& world, Backend& backend, const Layout& layo
     if (now.value.size() != known.value.size())
       throw_error("the buffer '", known.name, "' has changed its size since the trainer was built");
     if (now.value.empty()) return;
-    if (backend.gpu_of(now.value.data(), now.is_device_span) == backend.space().gpu()) {
+    if (backend.gpu_of(now.value.data(), now.is_on_gpu) == backend.space().gpu()) {
       backend.start({Exchange::Kind::broadcast, now.value});
     } else {
       copy_bytes(world.broadcast(now.value), now.value.data());

@@ -44,8 +44,8 @@ class TypedBackend final : public Backend {
   }
 
   [[nodiscard]] MemorySpace space() const override { return device_.space(); }
-  [[nodiscard]] int gpu_of(const void* address, bool is_device_span) const override {
-    return device_.gpu_of(address, is_device_span);
+  [[nodiscard]] int gpu_of(const void* address, bool is_on_gpu) const override {
+    return device_.gpu_of(address, is_on_gpu);
   }
   Memory allocate_shared(std::size_t bytes) override { return channel_.allocate(bytes); }
   Timeline& timeline() override { return timeline_; }

@@ -20,7 +20,7 @@ class LossScale {
   explicit LossScale(const P& precision) {
     if constexpr (requires { precision.loss_scaling(); }) {
       rule_ = precision.loss_scaling();
-      scale_ = rule_.initial;
+      scale_ = rule_.initial_scale;
       is_dynamic_ = true;
     }
   }

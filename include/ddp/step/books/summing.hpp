@@ -28,6 +28,8 @@
 
 namespace ddp::detail {
 
+inline constexpr int default_exponent = -28;
+
 inline constexpr const char* exponent_entry = "fixed_point_exponent";
 
 template <Summation S>
@@ -72,7 +74,7 @@ class Summing<Reproducible> {
   using WireFor = Fixed;
 
   explicit Summing(const Reproducible& policy)
-      : exponent_{policy.exponent.value_or(Reproducible::default_exponent)},
+      : exponent_{policy.exponent.value_or(default_exponent)},
         is_chosen_{policy.exponent.has_value()} {}
 
   void validate() const { validate(exponent_); }

@@ -57,7 +57,7 @@ inline void require_no_attendant(std::span<const Descriptor> tensors) {
 
 inline void require_parameters(std::span<const Descriptor> tensors) {
   for (const Descriptor& tensor : tensors) {
-    if (!tensor.is_trained || tensor.movable != nullptr) continue;
+    if (!tensor.is_trained || tensor.memory != nullptr) continue;
     throw_error(
         "'", tensor.name,
         "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a ddp::Parameter");

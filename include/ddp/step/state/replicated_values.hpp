@@ -52,7 +52,7 @@ class ReplicatedValues {
   void broadcast() {
     site_.backend->start({Exchange::Kind::broadcast, parameters_.bytes()});
     for (const Descriptor& tensor : site_.layout->tensors()) {
-      if (tensor.is_trained && tensor.movable == nullptr)
+      if (tensor.is_trained && tensor.memory == nullptr)
         site_.backend->start({Exchange::Kind::broadcast, tensor.value});
     }
     site_.backend->await_all();

@@ -32,9 +32,7 @@ struct Site {
   [[nodiscard]] const Descriptor& tensor(const Slot& slot) const {
     return layout->tensors()[slot.tensor];
   }
-  [[nodiscard]] bool is_parameter(const Slot& slot) const {
-    return tensor(slot).movable != nullptr;
-  }
+  [[nodiscard]] bool is_parameter(const Slot& slot) const { return tensor(slot).memory != nullptr; }
   [[nodiscard]] Call call(CallName name) const { return {.name = name, .object = object}; }
 
   [[nodiscard]] Regions allocate(FunctionRef<Array(const Bucket&)> shape) const {
@@ -48,14 +46,14 @@ struct Site {
 
   /// Copies a `Parameter`'s values from wherever it has been so far.
   void copy_in(const Slot& slot, const Array& to) const {
-    backend->space().copy(tensor(slot).value, to.data, tensor(slot).movable->space);
+    backend->space().copy(tensor(slot).value, to.data, tensor(slot).memory->space);
   }
 
   /// Of the values that the model owns, and so also of their gradients.
   [[nodiscard]] std::int64_t model_owned_bytes() const {
     std::size_t bytes = 0;
     for (const Descriptor& own : layout->tensors())
-      bytes += own.is_trained && own.movable == nullptr ? own.bytes() : 0;
+      bytes += own.is_trained && own.memory == nullptr ? own.bytes() : 0;
     return static_cast<std::int64_t>(bytes);
   }
 };

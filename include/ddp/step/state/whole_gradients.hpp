@@ -39,7 +39,7 @@ class WholeGradients {
       for (const Slot& slot : bucket.slots) {
         std::byte* gradient = gradient_of(bucket, slot);
         if (const auto& tensor = site.tensor(slot); tensor.attendant != nullptr) {
-          attended_[bucket.kind].push_back(tensor.movable);
+          attended_[bucket.kind].push_back(tensor.memory);
         } else {
           zeroing_[bucket.kind].add({.target = gradient, .size = slot.size});
         }

@@ -2,13 +2,13 @@
 
 #include <array>
 #include <cstdlib>
-#include <iostream>
 #include <thread>
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/posix/poll.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
@@ -36,7 +36,7 @@ class ExitDeadline {
       if (conditions.front().revents != 0) return;
     }
     if (stop_.wait(limit)) return;
-    std::cerr << concat("ddp: ", verdict.reason(), "\n");
+    tell(verdict.reason());
     std::_Exit(EXIT_FAILURE);
   }
 

@@ -24,7 +24,7 @@
 #include "ddp/world/cluster/reception.hpp"
 #include "ddp/world/cluster/roster.hpp"
 #include "ddp/world/cluster/venue.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 
 namespace ddp::detail {
 

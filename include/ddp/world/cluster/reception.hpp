@@ -25,7 +25,7 @@
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/cluster/roster.hpp"
 #include "ddp/world/cluster/venue.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/topology.hpp"
 
 namespace ddp::detail {

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <cstdlib>
-#include <iostream>
 #include <optional>
 #include <string>
 #include <utility>
@@ -17,7 +16,7 @@
 #include "ddp/world/cluster/venue.hpp"
 #include "ddp/world/elastic/enlistment.hpp"
 #include "ddp/world/elastic/service.hpp"
-#include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
 #include "ddp/world/world.hpp"
@@ -75,7 +74,7 @@ inline Service::Result found_job(const JobEnvironment& job, const LaunchOptions&
     fixed.min_ranks = 0;
     Membership member = join_job(job, options.timeout, next_meeting_number());
     if (job.address.empty()) keep_nccl_on_loopback();
-    World world{std::move(member), fixed};
+    World world = make_world(std::move(member), fixed);
     Member self = member_at(venue);
     self.id.first_rank = static_cast<std::uint32_t>(world.rank());
     self.address = supervisor_of(world).topology().address;
@@ -103,8 +102,7 @@ inline std::optional<int> serve_in_cluster(const LaunchOptions& options,
   } catch (const Error& error) {
     result = {Ending::failed, EXIT_FAILURE, error.what()};
   }
-  if (result.status != 0) std::cerr << concat("ddp: ", result.reason, "\n");
-  return as_exit_status(result.status);
+  return announce_end(result.status, result.reason);
 }
 
 }  // namespace ddp::detail

@@ -20,6 +20,7 @@
 #include "ddp/world/cluster/reception.hpp"
 #include "ddp/world/elastic/member.hpp"
 #include "ddp/world/link.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/verdict.hpp"
 

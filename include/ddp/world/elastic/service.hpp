@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdlib>
-#include <iostream>
 #include <optional>
 #include <string>
 #include <utility>
@@ -14,12 +13,14 @@
 #include "ddp/detail/posix/child_process.hpp"
 #include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/cluster/exit_deadline.hpp"
 #include "ddp/world/elastic/crew.hpp"
 #include "ddp/world/elastic/enlistment.hpp"
 #include "ddp/world/elastic/generation.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
 #include "ddp/world/tenure.hpp"
@@ -57,7 +58,7 @@ class Service {
                 enlistment.hub_listener);
         member.restarts = enlistment.restarts;
         member.tenure = &tenure;
-        World world{std::move(member), options_};
+        World world = make_world(std::move(member), options_);
         run(world, *generation, crew);
       } catch (...) {
         if (!is_regrouping(*generation))
@@ -113,8 +114,8 @@ class Service {
     }
     tenure.seat = taken[static_cast<std::size_t>(world.local_rank())];
     if (world.rank() == 0 && !generation.news.empty()) {
-      std::cerr << concat("ddp: ", generation.news, "; going on with ", world.size(),
-                          world.size() == 1 ? " rank\n" : " ranks\n");
+      tell(concat(generation.news, "; going on with ", world.size(),
+                  world.size() == 1 ? " rank\n" : " ranks"));
     }
   }
 

@@ -68,13 +68,13 @@ struct Portable {
   template <class Vector, class Halves>
   DDP_INLINE static void widen_binary16(Vector& wide, const Halves& narrow) {
     for (std::size_t lane = 0; lane < vector_bytes / sizeof(float); ++lane)
-      wide[lane] = Binary16Format::widen(narrow[lane]);
+      wide[lane] = numbers::Binary16Format::widen(narrow[lane]);
   }
 
   template <class Halves, class Vector>
   DDP_INLINE static void narrow_binary16(Halves& narrow, const Vector& wide) {
     for (std::size_t lane = 0; lane < vector_bytes / sizeof(float); ++lane)
-      narrow[lane] = Binary16Format::narrow(wide[lane]);
+      narrow[lane] = numbers::Binary16Format::narrow(wide[lane]);
   }
 
   template <class Kernel>

@@ -40,8 +40,12 @@ using ElementIn = std::remove_pointer_t<decltype(std::declval<Array&>().data())>
 
 /// A `DeviceSpan`, or a `std::span` such as a `Parameter` gives.
 template <class Array>
-concept DeviceArray = OneOf<Array, DeviceSpan<ElementIn<Array>>, std::span<ElementIn<Array>>> &&
-                      Plain<ElementIn<Array>> && !std::is_const_v<ElementIn<Array>>;
+concept ReadableDeviceArray =
+    OneOf<Array, DeviceSpan<ElementIn<Array>>, std::span<ElementIn<Array>>> &&
+    Plain<std::remove_const_t<ElementIn<Array>>>;
+
+template <class Array>
+concept DeviceArray = ReadableDeviceArray<Array> && !std::is_const_v<ElementIn<Array>>;
 
 template <class Array>
 concept SummableDeviceArray = DeviceArray<Array> && Summable<ElementIn<Array>>;
@@ -136,7 +140,7 @@ class Nccl {
   }
 
   /// Not collective. Its stream waits until rank `to` receives it.
-  template <detail::DeviceArray Array>
+  template <detail::ReadableDeviceArray Array>
   void send(Array data, Count to, Stream stream = {}) {
     courier_.send(describe(detail::send_name, data), to, [&](const detail::Link& link) {
       enqueue(data, stream, [&](ncclComm_t communicator) {
@@ -206,7 +210,8 @@ class Nccl {
   /// A trainer has checked its own memory, and compared its own calls, beforehand.
   template <class Array>
   [[nodiscard]] detail::Call describe(detail::CallName name, const Array& data) const {
-    detail::Call call = detail::call_on<detail::ElementIn<Array>>(name, data.size_bytes());
+    detail::Call call =
+        detail::call_on<std::remove_const_t<detail::ElementIn<Array>>>(name, data.size_bytes());
     call.object = object_;
     if (!detail::UnloggedCalls::active() && data.size() > 0 &&
         detail::gpu_holding(data.data(), session_->gpu()) != session_->gpu()) {

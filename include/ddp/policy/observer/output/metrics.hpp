@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "ddp/count.hpp"
-#include "ddp/error.hpp"
+#include "ddp/detail/require.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 
 namespace ddp {
@@ -22,8 +22,7 @@ struct Metric {
 };
 
 inline MetricsOptions checked(MetricsOptions options) {
-  if (options.every_steps < 1)
-    throw_error("the metrics option 'every_steps' must be at least 1, not ", options.every_steps);
+  require_at_least(1, options.every_steps, "metrics", "every_steps");
   return options;
 }
 

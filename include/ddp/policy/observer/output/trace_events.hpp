@@ -51,9 +51,9 @@ class TraceEvents {
 
   /// All the names would make up most of the file.
   static std::string contents(const StepEvent& event) {
-    return concat(R"(,"bytes":)", event.bytes, R"(,"tensors":)", event.tensors.size(),
-                  R"(,"first":)", JsonString{as_utf8(event.tensors.front())}, R"(,"last":)",
-                  JsonString{as_utf8(event.tensors.back())});
+    return concat(R"(,"bytes":)", event.bytes, R"(,"tensors":)", event.names.size(), R"(,"first":)",
+                  JsonString{as_utf8(event.names.front())}, R"(,"last":)",
+                  JsonString{as_utf8(event.names.back())});
   }
 
   [[nodiscard]] std::string start(const char* phase, std::string_view title,

@@ -10,7 +10,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
-#include <iostream>
 #include <memory>
 #include <optional>
 #include <string>
@@ -40,10 +39,10 @@ namespace ddp::detail {
 ///
 /// It kills a process that has been stopped for the timeout, before the others would drop it. They
 /// then know that it is dead, and need no majority.
-class LocalCrew {
+class LocalElasticJob {
  public:
-  LocalCrew(const LaunchOptions& options, int restarts, Notice& notice,
-            FunctionRef<int(World&)> body)
+  LocalElasticJob(const LaunchOptions& options, int restarts, Notice& notice,
+                  FunctionRef<int(World&)> body)
       : options_{options},
         notice_{&notice},
         body_{body},
@@ -71,9 +70,9 @@ class LocalCrew {
     }
   }
 
-  LocalCrew(const LocalCrew&) = delete;
-  LocalCrew& operator=(const LocalCrew&) = delete;
-  ~LocalCrew() = default;
+  LocalElasticJob(const LocalElasticJob&) = delete;
+  LocalElasticJob& operator=(const LocalElasticJob&) = delete;
+  ~LocalElasticJob() = default;
 
   /// Waits until the job has ended, and its processes have or their grace has. Prints a failure.
   int finish() {
@@ -84,8 +83,7 @@ class LocalCrew {
       for (std::size_t place = 0; place < places_.size(); ++place) look_at(place, lap);
     }
     pass_notice_on();
-    if (status_ != 0) std::cerr << concat("ddp: ", cause_, "\n");
-    return as_exit_status(status_);
+    return announce_end(status_, cause_);
   }
 
   /// The signal by which this process was given notice, or 0.
@@ -152,7 +150,7 @@ class LocalCrew {
   void look_at(std::size_t place, Seconds lap) {
     auto& [process, stopped_for] = places_[place];
     if (!process) return;
-    const std::optional<ChildProcess::Ending> exit = process->reap();
+    const std::optional<ChildProcess::Exit> exit = process->reap();
     stopped_for = process->is_stopped() ? stopped_for + lap : Seconds{};
     const bool is_frozen = stopped_for > options_.timeout;
     if (!exit && !is_frozen) return;
