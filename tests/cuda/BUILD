@@ -60,6 +60,7 @@ unified_tests(
     srcs = [
         "kernel_test.cpp",
         "nccl_test.cpp",
+        "surface_test.cpp",
         "trainer_test.cpp",
         "//tests/trainer:on_any_device",
     ] + select({
@@ -69,6 +70,7 @@ unified_tests(
     deps = [
         ":platform",
         "//examples/policies",
+        "//tests/surface:fields",
     ],
 )
 

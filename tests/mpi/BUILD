@@ -4,7 +4,10 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 cc_binary(
     name = "cases",
     testonly = True,
-    srcs = ["mpi_test.cpp"],
+    srcs = [
+        "mpi_test.cpp",
+        "surface_test.cpp",
+    ],
     copts = ["-Og"],
     deps = [
         "//:mpi",

@@ -24,6 +24,7 @@ fi
 suite "started by ddp" 3
 suite "started for one thread" 3 | grep -F "started without MPI_THREAD_MULTIPLE"
 suite "without mpirun"
+suite surface 2
 "$mpirun" -n 2 "$example"
 
 # Both would hang: the survivors in MPI's call, and the rank that exits in MPI_Finalize.

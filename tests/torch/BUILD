@@ -4,7 +4,10 @@ load("//tests:defs.bzl", "unified_tests")
 unified_tests(
     name = "cases",
     srcs = glob(["*.cpp"]),
-    deps = [":support"],
+    deps = [
+        ":support",
+        "//tests/surface:fields",
+    ],
 )
 
 cc_library(

@@ -50,7 +50,7 @@ void require_json(std::string_view text) {
 TEST_CASE("progress shows the recent loss, the speed and the time left, from where a run resumed") {
   test::on_threads(2, [](ddp::World& world) {
     std::ostringstream out;
-    ddp::Progress progress{{.total_steps = 100, .unit = "tokens", .out = &out}};
+    ddp::Progress progress{{.total_steps = 100, .unit = "tokens", .log = &out}};
     progress.after_step(finished(world, 58, 9));
     progress.after_step(finished(world, 59, 3));
     progress.after_step(finished(world, 59, std::numeric_limits<double>::quiet_NaN(), false));
@@ -66,7 +66,7 @@ TEST_CASE("progress rewrites one line in place, and ends it even if the run stop
     for (const int total : {0, 2}) {
       std::ostringstream out;
       {
-        ddp::Progress progress{{.total_steps = total, .out = &out, .in_place = true}};
+        ddp::Progress progress{{.total_steps = total, .log = &out, .in_place = true}};
         for (const int step : {1, 2}) progress.after_step(finished(world, step, 1));
       }
       CHECK(std::ranges::count(out.str(), '\r') == 2);

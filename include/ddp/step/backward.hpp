@@ -9,9 +9,14 @@
 #include "ddp/step/value_guard.hpp"
 
 namespace ddp {
+
+class Backward;
+
 namespace detail {
 
 using GradientListener = FunctionRef<void(const Named& gradient, bool is_used)>;
+
+inline Backward make_backward(GradientListener listener, ValueLender* lender, float loss_scale);
 
 }  // namespace detail
 
@@ -22,10 +27,6 @@ class Backward {
   /// A pass that no trainer listens to, for running a backward pass alone, as a gradient check
   /// does.
   Backward() = default;
-
-  /// Trainers make these.
-  Backward(detail::GradientListener listener, detail::ValueLender* lender, float loss_scale)
-      : listener_{listener}, lender_{lender}, loss_scale_{loss_scale} {}
 
   // NOLINTBEGIN(cppcoreguidelines-missing-std-forward): arguments are named, never consumed.
 
@@ -54,7 +55,8 @@ class Backward {
   ValueGuard use(Parts&&... parts) {
     if (lender_ == nullptr) return {};
     const std::lock_guard lock{mutex_};
-    return {*lender_, [&](auto action) { detail::for_each_lease(action, parts...); }};
+    return detail::borrow_values(*lender_,
+                                 [&](auto action) { detail::for_each_lease(action, parts...); });
   }
 
   // NOLINTEND(cppcoreguidelines-missing-std-forward)
@@ -63,7 +65,13 @@ class Backward {
   [[nodiscard]] float loss_scale() const { return loss_scale_; }
 
  private:
+  friend Backward detail::make_backward(detail::GradientListener listener,
+                                        detail::ValueLender* lender, float loss_scale);
+
   static constexpr auto ignore = [](const detail::Named& /*gradient*/, bool /*is_used*/) {};
+
+  Backward(detail::GradientListener listener, detail::ValueLender* lender, float loss_scale)
+      : listener_{listener}, lender_{lender}, loss_scale_{loss_scale} {}
 
   void announce(bool are_used, auto&... gradients) {
     [[maybe_unused]] const auto tell = [&](const detail::Named& gradient) {
@@ -78,6 +86,11 @@ class Backward {
   float loss_scale_ = 1;
   std::mutex mutex_;
 };
+
+inline Backward detail::make_backward(GradientListener listener, ValueLender* lender,
+                                      float loss_scale) {
+  return {listener, lender, loss_scale};
+}
 
 /// One micro-batch: it adds to the gradients, and returns its `Loss`.
 template <class F>

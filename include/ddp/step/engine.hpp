@@ -218,7 +218,7 @@ class Engine {
     if (scope.is_filling()) ++rewrites_;
     if (scope.is_for_weights()) return;
     const Scope books = scope.in(Section::optimizer).below("trainer");
-    const StateVisitor visit{books};
+    const StateVisitor visit = visitor_in(books);
     visit("", tally_);
     visit("", base_->loss_scale);
     base_->summing.emit(books);

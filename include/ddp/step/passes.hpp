@@ -70,7 +70,7 @@ class Passes {
       if (sends) send_complete_buckets();
     };
     site_.layout->require_unmoved();
-    Backward backward{on_ready, begin_pass(), pass.loss_scale};
+    Backward backward = make_backward(on_ready, begin_pass(), pass.loss_scale);
     Loss loss;
     timeline().time({StepEvent::Kind::compute}, [&] {
       loss = pass.call(backward, site_.layout->attendants(), *site_.backend);

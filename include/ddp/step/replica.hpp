@@ -133,7 +133,7 @@ class Replica {
     requires(S::shards_values)
   {
     {
-      const ValueGuard guard{stores_.lockstep, list};
+      const ValueGuard guard = borrow_values(stores_.lockstep, list);
       stores_.values.await_whole();
       await_device();
       body();

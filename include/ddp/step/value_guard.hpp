@@ -7,6 +7,9 @@
 #include "ddp/model/lease.hpp"
 
 namespace ddp {
+
+class ValueGuard;
+
 namespace detail {
 
 /// Makes sharded values exist for a while.
@@ -25,16 +28,14 @@ class ValueLender {
   virtual void take_back(Loan loan) noexcept = 0;
 };
 
+inline ValueGuard borrow_values(ValueLender& lender, ValueLender::List list);
+
 }  // namespace detail
 
 /// While it lives, the values that `Backward::use` named exist. Keep it within its closure.
 class [[nodiscard]] ValueGuard {
  public:
   ValueGuard() = default;
-  /// `Backward::use` makes these.
-  ValueGuard(detail::ValueLender& lender, detail::ValueLender::List list)
-      : lender_{&lender}, loan_{lender.lend(list)} {}
-
   ValueGuard(const ValueGuard&) = delete;
   ValueGuard& operator=(const ValueGuard&) = delete;
   ValueGuard(ValueGuard&& other) noexcept
@@ -51,8 +52,18 @@ class [[nodiscard]] ValueGuard {
   }
 
  private:
+  friend ValueGuard detail::borrow_values(detail::ValueLender& lender,
+                                          detail::ValueLender::List list);
+
+  ValueGuard(detail::ValueLender& lender, detail::ValueLender::List list)
+      : lender_{&lender}, loan_{lender.lend(list)} {}
+
   detail::ValueLender* lender_ = nullptr;
   detail::ValueLender::Loan loan_ = 0;
 };
+
+inline ValueGuard detail::borrow_values(ValueLender& lender, ValueLender::List list) {
+  return {lender, list};
+}
 
 }  // namespace ddp

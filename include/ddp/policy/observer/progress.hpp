@@ -28,8 +28,8 @@ struct ProgressOptions {
   /// What `Loss::count` counts.
   std::string unit = "samples";
   /// It may be null.
-  std::ostream* out = &std::cout;
-  /// Whether one line is written over and over. By default it is if `out` is a terminal.
+  std::ostream* log = &std::cout;
+  /// Whether one line is written over and over. By default it is if `log` is a terminal.
   std::optional<bool> in_place{};
 };
 
@@ -43,12 +43,12 @@ class Progress {
 
   explicit Progress(ProgressOptions options)
       : options_{std::move(options)},
-        in_place_{options_.in_place.value_or(is_terminal(options_.out))} {
+        in_place_{options_.in_place.value_or(is_terminal(options_.log))} {
     detail::require_at_least(0, options_.total_steps, "a progress line", "total_steps");
   }
 
   void after_step(const FinishedStep& step) {
-    if (step.world.rank() != 0 || options_.out == nullptr) return;
+    if (step.world.rank() != 0 || options_.log == nullptr) return;
 
     // What came before the first step, such as loading a checkpoint, does not recur.
     const bool is_first = all_.updates == 0;
@@ -60,10 +60,10 @@ class Progress {
 
     const bool is_last = step.steps == options_.total_steps;
     if (!is_first && !is_last && !is_due(step.steps)) return;
-    if (!line_) line_ = {options_.out, [](std::ostream* out) { *out << '\n' << std::flush; }};
+    if (!line_) line_ = {options_.log, [](std::ostream* out) { *out << '\n' << std::flush; }};
     *line_ << (in_place_ ? "\r" + describe(step.steps) + "\x1b[K" : describe(step.steps));
     if (!in_place_ || is_last) line_.reset();
-    options_.out->flush();
+    options_.log->flush();
     recent_ = {};
   }
 
