@@ -14,6 +14,14 @@ compiler_test(
     ],
 )
 
+sh_test(
+    name = "layers_test",
+    size = "small",
+    srcs = ["layers_test.sh"],
+    data = ["//:headers"],
+    tags = ["unsanitized"],
+)
+
 exports_files(["link_test.cpp"])
 
 cc_library(

@@ -40,7 +40,7 @@ TEST_CASE("options keep their order, types and defaults") {
   fields<ddp::CheckpointOptions>()
       .next<std::string>(&ddp::CheckpointOptions::directory)
       .next<Count>(&ddp::CheckpointOptions::every_steps, 0)
-      .next<Seconds>(&ddp::CheckpointOptions::every_time, 0)
+      .next<Seconds>(&ddp::CheckpointOptions::every_time, Seconds{})
       .next<Count>(&ddp::CheckpointOptions::keep, 3)
       .next<bool>(&ddp::CheckpointOptions::background, true);
   fields<ddp::ExportOptions>()
