@@ -185,7 +185,7 @@ TEST_CASE("a job measures the levels that it has, alike on all ranks") {
       CHECK(world.broadcast(step) == step);
     });
   }
-  test::check_all_throw(1, [](ddp::World& world) { measure_network(world, scaling::Network{}); },
+  test::check_all_throw(1, [](ddp::World& world) { return measure_network(world, scaling::Network{}); },
                         {"two ranks"});
 }
 

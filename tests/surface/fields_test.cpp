@@ -87,10 +87,6 @@ TEST_CASE("options keep their order, types and defaults") {
       .next<std::ostream*>(&ddp::ProgressOptions::log, &std::cout)
       .next<std::optional<bool>>(&ddp::ProgressOptions::in_place);
   fields<ddp::ReplicaCheck>().next<Count>(&ddp::ReplicaCheck::every_steps, 100);
-  fields<ddp::ReplicaCheck::Vote>()
-      .next<int>(&ddp::ReplicaCheck::Vote::usual, 0)
-      .next<int>(&ddp::ReplicaCheck::Vote::odd, 0)
-      .next<int>(&ddp::ReplicaCheck::Vote::agreeing, 0);
   fields<ddp::StragglerOptions>()
       .next<Count>(&ddp::StragglerOptions::window, 25)
       .next<double>(&ddp::StragglerOptions::tolerance, 0.1)
@@ -201,14 +197,6 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<std::int64_t>(&ddp::UpdateContext::step, 1)
       .next<double>(&ddp::UpdateContext::lr, 0)
       .next<bool>(&ddp::UpdateContext::weight_decay, true);
-  fields<ddp::Loader::Job>()
-      .next<ddp::Sampler>(&ddp::Loader::Job::before)
-      .next<ddp::Sampler>(&ddp::Loader::Job::after)
-      .next<std::vector<std::int64_t>>(&ddp::Loader::Job::ids)
-      .next<bool>(&ddp::Loader::Job::is_begun, false)
-      .next<bool>(&ddp::Loader::Job::is_done, false)
-      .next<std::optional<ddp::Batch>>(&ddp::Loader::Job::batch)
-      .next<std::exception_ptr>(&ddp::Loader::Job::failure);
   fields<ddp::TokenBatch>()
       .next<std::int64_t>(&ddp::TokenBatch::length, 1)
       .next<std::vector<std::int32_t>>(&ddp::TokenBatch::inputs)

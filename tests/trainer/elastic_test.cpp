@@ -355,7 +355,7 @@ TEST_CASE("options that contradict each other are refused") {
   check_mentions(error_of({.ranks = 2, .min_ranks = 3}), {"2 ranks with 'min_ranks' 3"});
   check_mentions(error_of({.min_ranks = -1}), {"'min_ranks' must be at least 0, not -1"});
   check_mentions(error_of({.replacements = 1}), {"'replacements' needs 'min_ranks'"});
-  check_mentions(test::error_of([] { ddp::World::from_environment(three); }),
+  check_mentions(test::error_of([] { return ddp::World::from_environment(three); }),
                  {"needs ddp::launch"});
 }
 

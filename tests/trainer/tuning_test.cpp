@@ -255,7 +255,7 @@ TEST_CASE("a step's events follow each other, and only who asks gets them") {
                    gather[0].start, gather[1].end, std::chrono::steady_clock::now()}));
     CHECK(reduce[0].bytes == 128);
     CHECK(gather[1].bucket == 1);
-    CHECK(gather[1].tensors.front() == "0.w");
+    CHECK(gather[1].names.front() == "0.w");
   });
 }
 
