@@ -117,6 +117,17 @@ TEST_CASE("shared memory copes with arrays that lie differently on each rank") {
   });
 }
 
+TEST_CASE("a ring takes shards of several slices, of which the last shard has fewer") {
+  constexpr std::size_t slice = (std::size_t{512} << 10U) / sizeof(float);
+  test::on_threads(3, [](ddp::World& world) {
+    ddp::TcpRing ring{world};
+    for (const std::size_t size : {6 * slice, 6 * slice + 1, 7 * slice + 5}) {
+      std::vector<float> data(size);
+      check_collectives(ring, world, std::span{data});
+    }
+  });
+}
+
 TEST_CASE("in a ring each rank sends 2(W-1)/W of the data") {
   constexpr std::int64_t bytes = 24 * 40'000;
   constexpr std::int64_t header = sizeof(ddp::detail::Call);

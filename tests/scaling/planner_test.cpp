@@ -185,8 +185,9 @@ TEST_CASE("a job measures the levels that it has, alike on all ranks") {
       CHECK(world.broadcast(step) == step);
     });
   }
-  test::check_all_throw(1, [](ddp::World& world) { return measure_network(world, scaling::Network{}); },
-                        {"two ranks"});
+  test::check_all_throw(
+      1, [](ddp::World& world) { return measure_network(world, scaling::Network{}); },
+      {"two ranks"});
 }
 
 }  // namespace

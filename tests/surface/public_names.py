@@ -77,7 +77,11 @@ def names_in(scope: Cursor, path: tuple[str, ...] = ()) -> Iterator[Name]:
                 yield from names_in(cursor, (*path, cursor.spelling))
             continue
         is_defined_elsewhere = cursor.semantic_parent.canonical != scope.canonical
-        if is_defined_elsewhere or is_implied(cursor) or (cursor.kind in CLASSES and not cursor.is_definition()):
+        if (
+            is_defined_elsewhere
+            or is_implied(cursor)
+            or (cursor.kind in CLASSES and not cursor.is_definition())
+        ):
             continue
         if cursor.kind in CLASSES | FUNCTIONS | OTHERS:
             own = (*path, cursor.spelling.split("<")[0])
@@ -94,12 +98,11 @@ def public_names(unit: Cursor) -> set[Name]:
 
 
 def places_used(unit: Cursor, folder: str) -> set[str]:
-    """Of the declarations that the files in `folder` refer to."""
+    """Of the declarations that the unit's own file and the files in `folder` refer to."""
     used = set()
     for top in unit.get_children():
-        if top.location.file is None or folder not in top.location.file.name:
-            continue
-        for cursor in top.walk_preorder():
-            if cursor.referenced is not None:
-                used.add(place_of(cursor.referenced))
+        file = str(top.location.file)
+        if file == unit.spelling or folder in file:
+            referred = (cursor.referenced for cursor in top.walk_preorder())
+            used |= {place_of(cursor) for cursor in referred if cursor is not None}
     return used

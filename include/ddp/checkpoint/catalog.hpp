@@ -22,8 +22,8 @@
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/world.hpp"
 

@@ -6,8 +6,8 @@
 
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/together.hpp"

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "ddp/detail/posix/directory.hpp"
-#include "ddp/detail/utf8.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

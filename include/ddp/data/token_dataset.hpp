@@ -12,8 +12,8 @@
 #include "ddp/count.hpp"
 #include "ddp/data/file_pattern.hpp"
 #include "ddp/data/token_file.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/require.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp {

@@ -10,7 +10,7 @@
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/posix/file.hpp"
-#include "ddp/detail/utf8.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

@@ -11,6 +11,7 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"

@@ -10,8 +10,8 @@
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/format/tensor_file.hpp"
 #include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

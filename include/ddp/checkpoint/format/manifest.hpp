@@ -12,8 +12,8 @@
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/json.hpp"
 #include "ddp/detail/posix/file.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

@@ -17,8 +17,8 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/json.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

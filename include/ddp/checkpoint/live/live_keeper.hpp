@@ -14,6 +14,7 @@
 #include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"

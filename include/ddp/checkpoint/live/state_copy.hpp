@@ -12,6 +12,7 @@
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/detail/bytes.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/payload.hpp"

@@ -15,8 +15,8 @@
 #include "ddp/checkpoint/format/manifest.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 

@@ -17,8 +17,8 @@
 #include <system_error>
 
 #include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

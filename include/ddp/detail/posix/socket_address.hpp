@@ -16,8 +16,8 @@
 #include <vector>
 
 #include "ddp/detail/posix/file_descriptor.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

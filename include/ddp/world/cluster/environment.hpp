@@ -14,8 +14,8 @@
 #include <utility>
 
 #include "ddp/detail/posix/socket_address.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/detail/utf8.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {

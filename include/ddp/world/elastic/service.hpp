@@ -17,6 +17,7 @@
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/cluster/exit_deadline.hpp"
+#include "ddp/world/elastic/assembly.hpp"
 #include "ddp/world/elastic/crew.hpp"
 #include "ddp/world/elastic/enlistment.hpp"
 #include "ddp/world/elastic/generation.hpp"

@@ -9,6 +9,7 @@
 namespace ddp::detail {
 
 inline constexpr int warp_threads = 32;
+inline constexpr unsigned whole_warp = ~0U;  // As a mask of its threads.
 inline constexpr int block_threads = 256;
 inline constexpr int chunks_per_thread = 8;
 

@@ -66,7 +66,6 @@ class SquareDigits {
 
   /// The whole warp calls it.
   __device__ void fold_into(Ledger& ledger) const {
-    constexpr unsigned whole_warp = ~0U;
     std::uint64_t carry = 0;
 #pragma unroll
     for (int i = 0; i < count; ++i) {

@@ -40,7 +40,6 @@ class Columns {
 
   /// The whole warp calls it.
   __device__ void fold_into(double* total, Store how = Store::assign) {
-    constexpr unsigned whole_warp = ~0U;
 #pragma unroll
     for (unsigned half = warp_threads / 2; half > 0; half /= 2) {
 #pragma unroll
