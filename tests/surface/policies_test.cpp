@@ -65,6 +65,11 @@ struct Borrowing : ddp::Adam {
   DDP_RULE static void update(auto& element) { ddp::Adam::update(element); }
 };
 static_assert(ddp::Optimizer<Borrowing>);
+static_assert(requires(ddp::Element<float, 2, 8> element) {
+  ddp::Adam::update(element);
+  ddp::AdamW::update(element);
+  ddp::Sgd::update(element);
+});
 
 TEST_CASE("optimizers, clipping, precisions and schedules") {
   const ddp::UpdateContext context{.step = 1, .lr = 0.5};

@@ -7,6 +7,8 @@
 // After the above, which must come before doctest.
 #include "tests/surface/fields.hpp"
 
+static_assert(requires(ddp::TorchModel model, void (&visit)()) { model.visit_parameters(visit); });
+
 TEST_CASE("TorchModel's public names") {
   using Choose = std::function<ddp::ParameterOptions(const std::string&, const at::Tensor&)>;
   test::fields<ddp::TorchOptions>()
@@ -18,7 +20,7 @@ TEST_CASE("TorchModel's public names") {
   ddp::TorchModel from_module{*linear, {.overlap = false}};
   ddp::TorchModel from_pointer{linear.ptr()};
   for (ddp::TorchModel* model : {&from_holder, &from_module, &from_pointer}) {
-    const auto forwarding = test::InlineModel{[&](auto& visit) { model->visit_parameters(visit); }};
+    test::InlineModel forwarding{[&](auto& visit) { model->visit_parameters(visit); }};
     int count = 0;
     ddp::for_each_parameter(forwarding, [&](const auto&) { ++count; });
     CHECK(count == 2);
