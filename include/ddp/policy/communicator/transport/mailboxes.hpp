@@ -16,16 +16,6 @@
 
 namespace ddp::detail {
 
-/// Where an array lies among a communicator's shared blocks.
-struct SharedLocation {
-  static constexpr std::uint64_t nowhere = ~std::uint64_t{0};
-
-  std::uint64_t block = nowhere;
-  std::uint64_t offset = 0;
-
-  friend bool operator==(const SharedLocation&, const SharedLocation&) = default;
-};
-
 /// Lets the ranks of one machine proceed in rounds. In a round, each rank fills its outbox, calls
 /// `exchange`, and may then read every rank's inbox until it calls `exchange` again.
 ///
@@ -40,8 +30,13 @@ class Mailboxes {
     FutexWord round;
     std::atomic<std::uint32_t> sleepers;
     Call call;
-    SharedLocation location;
+    /// The rest of the cache line that the peers watch.
+    std::array<std::byte, 16> note;
     alignas(Memory::alignment) std::array<std::byte, payload_bytes> payload;
+
+    std::byte* room_for(std::size_t bytes) {
+      return bytes <= note.size() ? note.data() : payload.data();
+    }
   };
 
   /// Ranks are known here by their places in `machine`.

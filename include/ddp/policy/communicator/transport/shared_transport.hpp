@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -13,6 +14,7 @@
 #include "ddp/policy/communicator/transport/mailboxes.hpp"
 #include "ddp/policy/communicator/transport/operation.hpp"
 #include "ddp/policy/communicator/transport/shared_block.hpp"
+#include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/world.hpp"
@@ -46,27 +48,16 @@ class SharedTransport {
 
   void run(const Operation& operation) {
     if (ranks_ == 1) return;
-    const bool is_small = operation.data.size() * copies_.size() <= small_bytes;
-    const Allocation* block = is_small ? nullptr : allocation_holding(operation.data);
-    const SharedLocation location =
-        block != nullptr ? SharedLocation{block->id, block->offset_of(operation.data)}
-                         : SharedLocation{};
-    Mailboxes::Box& opening = mailboxes_.outbox();
-    opening.call = operation.call;
-    opening.location = location;
-    if (is_small) copy_bytes(operation.data, opening.payload.data());
-    mailboxes_.exchange();
+    if (operation.data.size() * copies_.size() <= small_bytes) return run_small(operation);
 
-    bool is_shared = block != nullptr;
-    for (int rank = 0; rank < ranks_; ++rank) {
-      const Mailboxes::Box& peer = mailboxes_.inbox(rank);
-      supervisor_of(*world_).expect_same(operation.call, machine_.rank_at(rank), peer.call);
-      is_shared = is_shared && peer.location == location;
-    }
-
-    if (is_small) {
-      run_on_payloads(operation);
-    } else if (is_shared) {
+    const Allocation* block = allocation_holding(operation.data);
+    const Location location =
+        block != nullptr ? Location{block->id, block->offset_of(operation.data)} : Location{};
+    open(operation.call, bytes_of(location));
+    const auto lies_alike = [&](const std::byte* message) {
+      return read_as<Location>({message, sizeof location}) == location;
+    };
+    if (block != nullptr && std::all_of(copies_.begin(), copies_.end(), lies_alike)) {
       run_in_place(operation, static_cast<std::ptrdiff_t>(block->stride));
     } else if (operation.is_broadcast()) {
       broadcast_in_pieces(operation);
@@ -78,6 +69,16 @@ class SharedTransport {
  private:
   /// Up to this many bytes over all ranks, reading everything beats a second round.
   static constexpr std::size_t small_bytes = std::size_t{16} << 10U;
+
+  /// Where an array lies among the allocations.
+  struct Location {
+    static constexpr std::uint64_t nowhere = ~std::uint64_t{0};
+
+    std::uint64_t block = nowhere;
+    std::uint64_t offset = 0;
+
+    friend bool operator==(const Location&, const Location&) = default;
+  };
 
   struct Allocation {
     std::uint64_t id;
@@ -115,6 +116,20 @@ class SharedTransport {
     for (int rank = 0; rank < ranks_; ++rank) copy_of(rank) = where(rank);
   }
 
+  /// The first round, in which the ranks compare their calls. It points `copies_` at their
+  /// messages.
+  void open(const Call& call, std::span<const std::byte> message) {
+    Mailboxes::Box& own = mailboxes_.outbox();
+    copy_bytes(message, own.room_for(message.size()));
+    own.call = call;  // Last, since a waiting peer takes that cache line back at once.
+    mailboxes_.exchange();
+    aim([&](int rank) {
+      Mailboxes::Box& peer = mailboxes_.inbox(rank);
+      supervisor_of(*world_).expect_same(call, machine_.rank_at(rank), peer.call);
+      return peer.room_for(message.size());
+    });
+  }
+
   /// Sums `bytes` bytes of all `copies_` into each of `destinations`.
   void sum_copies(const Operation& operation, std::size_t bytes,
                   std::span<std::byte* const> destinations) {
@@ -130,8 +145,8 @@ class SharedTransport {
     }
   }
 
-  void run_on_payloads(const Operation& operation) {
-    aim([&](int rank) { return mailboxes_.inbox(rank).payload.data(); });
+  void run_small(const Operation& operation) {
+    open(operation.call, operation.data);
     if (!operation.reduces()) return read_copies(operation);
     std::byte* const result = operation.data.data();
     sum_copies(operation, operation.data.size(), {&result, 1});
