@@ -45,7 +45,7 @@ def eager_or_compiled(contender: Callable[[Command], Contender]) -> Contender:
 
 
 def open_mpi(transport: str, *sizes: int) -> Contender:
-    """With its own choice of algorithm, recursive doubling, the ring, or the ring in segments."""
+    """With its own choice of algorithm, or with one of five that are forced."""
 
     def with_settings(**more: str) -> Contender:
         settings = {"pml": "ob1", "btl": f"self,{transport}", "btl_tcp_if_include": "lo"} | more
@@ -53,11 +53,16 @@ def open_mpi(transport: str, *sizes: int) -> Contender:
         launcher = ["mpirun", "--allow-run-as-root", "--bind-to", "core", "-n", "2"]
         return program([*launcher, *flags, f"{os.environ['DDP_PEERS']}/open_mpi"], *sizes)
 
-    chosen = (
-        with_settings(coll_tuned_use_dynamic_rules="1", coll_tuned_allreduce_algorithm=number)
-        for number in "345"
-    )
-    return best_of(with_settings(), *chosen)
+    def forced(algorithm: str, segment_bytes: int = 0) -> Contender:
+        return with_settings(
+            coll_tuned_use_dynamic_rules="1",
+            coll_tuned_allreduce_algorithm=algorithm,
+            coll_tuned_allreduce_algorithm_segmentsize=str(segment_bytes),
+        )
+
+    whole = (forced(algorithm) for algorithm in ("recursive_doubling", "ring", "rabenseifner"))
+    in_segments = (forced("segmented_ring", size) for size in (256 << 10, 1 << 20))
+    return best_of(with_settings(), *whole, *in_segments)
 
 
 def gpt_step(command: Command, sequences: int) -> Contender:

@@ -165,6 +165,17 @@ TEST_CASE("a damaged checkpoint is passed over with a warning, and does not coun
   CHECK(test::names_in(scratch.path()).starts_with("step-000000010"));
 }
 
+TEST_CASE("a damaged checkpoint that has been saved anew counts as kept again") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  const ddp::CheckpointOptions options{.directory = scratch.path(), .every_steps = 10, .keep = 2};
+  test::on_threads(2, [&](ddp::World& world) { train(world, options, 20); });
+  damage(scratch / "step-000000020/optimizer.safetensors");
+  const test::CapturedErrors errors;
+  test::on_threads(2, [&](ddp::World& world) { CHECK(train(world, options, 30) == 10); });
+  CHECK(test::names_in(scratch.path()).starts_with("step-000000020"));
+}
+
 TEST_CASE("it never starts afresh over checkpoints that it cannot use") {
   const test::WatchedDisk disk;
   const test::Scratch scratch;

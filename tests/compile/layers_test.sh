@@ -9,10 +9,10 @@ find -L ddp -mindepth 2 -type f | sort | xargs awk '
     split(FILENAME, own, "/")
     if (!(own[2] in level)) { print FILENAME " is in a folder without a place in the order"; faults++ }
   }
-  /^#include "ddp\/[a-z]*\// && !/step\/step_report.hpp/ {
+  /^#include "ddp\/[a-z]*\// && !(/step\/step_report.hpp/ && own[2] ~ /policy|data/) {
     ++includes
     split($2, other, "/")
     if (level[other[2]] > level[own[2]]) { print FILENAME " includes " $2; faults++ }
   }
-  /^#include "ddp\/(trainer|defaults|ddp).hpp/ && own[2] != "testing" { print FILENAME " includes " $2; faults++ }
+  /^#include "ddp\/[a-z]*.hpp/ && !/(count|error|half).hpp/ && own[2] != "testing" { print FILENAME " includes " $2; faults++ }
   END { exit faults > 0 || includes == 0 }'

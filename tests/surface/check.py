@@ -37,7 +37,7 @@ def main() -> int:
     unit = cindex.Index.create().parse(sys.argv[1], sys.argv[2:])
     faults = [str(note) for note in unit.diagnostics if note.severity >= cindex.Diagnostic.Error]
     names = sorted(public_names(unit.cursor), key=lambda name: (name.path, name.place))
-    used = places_used(unit.cursor, "tests/")
+    used = places_used(unit.cursor, "surface")
     words = words_by_name()
     for name in names:
         where = f"{name.place}: ddp::{'::'.join(name.path)}"

@@ -73,7 +73,8 @@ static_assert(requires(ddp::Element<float, 2, 8> element) {
 
 TEST_CASE("optimizers, clipping, precisions and schedules") {
   const ddp::UpdateContext context{.step = 1, .lr = 0.5};
-  CHECK(ddp::Adam{}.coefficients(context) == ddp::AdamW{.weight_decay = 0}.coefficients(context));
+  CHECK(ddp::Adam{}.coefficients(context) != ddp::Adam{.eps = 1}.coefficients(context));
+  CHECK(ddp::AdamW{}.coefficients(context) != ddp::AdamW{.eps = 1}.coefficients(context));
   CHECK(ddp::Sgd{}.coefficients(context) != ddp::Sgd{.momentum = 0.9}.coefficients(context));
 
   const float coefficients[]{2};  // NOLINT(*-avoid-c-arrays): as an element refers to them.

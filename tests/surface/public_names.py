@@ -97,12 +97,12 @@ def public_names(unit: Cursor) -> set[Name]:
     return {name for scope in libraries if scope.spelling == "ddp" for name in names_in(scope)}
 
 
-def places_used(unit: Cursor, folder: str) -> set[str]:
-    """Of the declarations that the unit's own file and the files in `folder` refer to."""
+def places_used(unit: Cursor, word: str) -> set[str]:
+    """Of the declarations used by the unit's own file, and by those with `word` in their paths."""
     used = set()
     for top in unit.get_children():
         file = str(top.location.file)
-        if file == unit.spelling or folder in file:
+        if file == unit.spelling or word in file:
             referred = (cursor.referenced for cursor in top.walk_preorder())
             used |= {place_of(cursor) for cursor in referred if cursor is not None}
     return used

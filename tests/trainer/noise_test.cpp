@@ -183,6 +183,15 @@ TEST_CASE("an epoch's short last batch does not make the batch look too small") 
   });
 }
 
+TEST_CASE("a batch that the program has made smaller grows again") {
+  test::on_threads(2, [](ddp::World& world) {
+    Growing run{world, {.max_batch = 1000, .every_steps = 200}, {.batch = 200}};
+    CHECK(run.train_to(400).empty());
+    run.sampler.set_global_batch(20);
+    CHECK(run.train_to(600) == std::vector<std::int64_t>{40});
+  });
+}
+
 TEST_CASE("a run with a controller resumes as if it had never stopped") {
   const test::Scratch scratch;
   test::on_threads(2, [&](ddp::World& world) {

@@ -49,14 +49,13 @@ class BatchController {
   /// Call it after each step, on every rank. Returns whether the batch has grown.
   bool after_step(const StepReport& report) {
     if (!report.updated) return false;
-    full_count_ = std::max(full_count_, double{report.count});
+    const std::int64_t now = sampler_->global_batch();
+    count_per_sample_ = std::max(count_per_sample_, report.count / static_cast<double>(now));
     if (++steps_ < options_.every_steps) return false;
     steps_ = 0;
 
-    const std::int64_t now = sampler_->global_batch();
-    const std::int64_t next = batch_after(now, full_count_);
+    const std::int64_t next = batch_after(now);
     if (next <= now) return false;
-    full_count_ *= static_cast<double>(next) / static_cast<double>(now);
     sampler_->set_global_batch(next);
     follow(now, next);
     return true;
@@ -68,7 +67,7 @@ class BatchController {
   void visit_state(auto&& visit) {
     visit("noise", *noise_);
     visit("steps", steps_);
-    visit("full_count", full_count_);
+    visit("count_per_sample", count_per_sample_);
 
     double initial_lr = initial_lr_;
     std::int64_t initial_batch = initial_batch_;
@@ -89,13 +88,13 @@ class BatchController {
     scale_rate_(options_.rule == RateRule::linear ? growth : std::sqrt(growth));
   }
 
-  /// `count` is what a batch of `now` samples has in the unit of the noise scale, such as tokens.
-  [[nodiscard]] std::int64_t batch_after(std::int64_t now, double count) const {
+  [[nodiscard]] std::int64_t batch_after(std::int64_t now) const {
     const std::optional<NoiseReport> noise = noise_->report();
     if (!noise && !noise_->is_drowned()) return now;
-    const double growth = noise ? std::min(2.0, noise->critical_batch / count) : 2;
+    const double twice = 2 * static_cast<double>(now);
     const std::int64_t most = std::min<std::int64_t>(options_.max_batch, sampler_->samples());
-    const double wanted = growth * static_cast<double>(now);
+    const double wanted =
+        noise ? std::min(twice, noise->critical_batch / count_per_sample_) : twice;
     return wanted < static_cast<double>(most) ? static_cast<std::int64_t>(wanted) : most;
   }
 
@@ -106,7 +105,9 @@ class BatchController {
   double initial_lr_;
   std::function<void(double)> scale_rate_;
   std::int64_t steps_ = 0;  // Since the last decision.
-  double full_count_ = 0;   // Of a whole batch: the largest, since an epoch's last may be short.
+  /// In the noise scale's unit, such as tokens. The largest, since an epoch's last batch may be
+  /// short.
+  double count_per_sample_ = 0;
 };
 
 }  // namespace ddp

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "ddp/detail/numeric.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/text.hpp"
 
@@ -32,13 +33,20 @@ inline std::shared_ptr<std::byte> map_memory(std::size_t bytes, int flags,
       throw_system_error(concat("map ", bytes, " bytes of memory"), code);
     return static_cast<std::byte*>(start);
   };
-  const std::shared_ptr<std::byte> room{
-      checked(::mmap(nullptr, bytes + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
-      [length = bytes + slack](std::byte* mapped) { ::munmap(mapped, length); }};
-  std::byte* start = room.get();
-  if (slack > 0) start += -reinterpret_cast<std::uintptr_t>(start) % huge_page_bytes;
-  return {room, checked(::mmap(start, bytes, PROT_READ | PROT_WRITE, flags | MAP_FIXED,
-                               file.number(), 0))};
+  const std::size_t length = round_up(bytes, page_bytes());
+  std::byte* const room =
+      checked(::mmap(nullptr, length + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  std::size_t head = 0;
+  if (slack > 0) {  // It is given back, since Linux limits the number of a process's mappings.
+    head = -reinterpret_cast<std::uintptr_t>(room) % huge_page_bytes;
+    if (head > 0) ::munmap(room, head);
+    ::munmap(room + head + length, slack - head);
+  }
+  std::shared_ptr<std::byte> memory{room + head,
+                                    [length](std::byte* start) { ::munmap(start, length); }};
+  checked(
+      ::mmap(memory.get(), length, PROT_READ | PROT_WRITE, flags | MAP_FIXED, file.number(), 0));
+  return memory;
 }
 
 /// Turns pages that exist into huge ones, if Linux can: from 6.1 on it does so on request even for
