@@ -150,4 +150,5 @@ int main(int argc, char** argv) {
     if (pair.rank() == 0) std::cout << seconds << '\n';
   }
   ::wait(nullptr);
+  return 0;
 }

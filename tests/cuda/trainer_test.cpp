@@ -94,7 +94,7 @@ TEST_CASE("Nccl conforms, and so does Lion on a GPU") {
 class Framework final : private ddp::detail::Attendant {
  public:
   void visit_parameters(auto&& visit) {
-    ddp::detail::Storage<float> value{.data = w.value().data(), .shape = w.shape()};
+    const ddp::detail::Storage<float> value{.data = w.value().data(), .shape = w.shape()};
     ddp::detail::Storage<float> grad = value;
     grad.data = w.grad().data();
     ddp::detail::ParameterMemory& memory = ddp::detail::ParameterAccess::memory(w);
@@ -126,7 +126,9 @@ TEST_CASE("a framework's stream comes after the zeroing, and before a reduction 
   test::on_threads(2, [](ddp::World& world) {
     Framework model;
     // A framework's tensors are on the GPU before they have a trainer.
-    Trainer<Parameters>{model.storage, world};
+    {
+      const Trainer<Parameters> first{model.storage, world};
+    }
     ddp::Trainer<Framework, test::Communicator, ddp::Sgd> trainer{model, world, ddp::Sgd{.lr = 1}};
     for (int i = 0; i < 2; ++i)
       trainer.step([](ddp::Backward& /*pass*/) { return ddp::Loss{.count = 1}; });

@@ -55,7 +55,7 @@ struct Decaying {
   }
 
   auto leaving_out_single(bool is_left_out, double count = 1) {
-    return [=, this](ddp::Backward& pass) {
+    return [this, is_left_out, count](ddp::Backward& pass) {
       if (is_left_out) pass.unused(model.single);
       return ddp::Loss{.count = count};
     };

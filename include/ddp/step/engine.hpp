@@ -192,6 +192,7 @@ class Engine {
   }
 
   /// For a checkpoint, of which `emit` names all.
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): it is moved.
   JobState job_state(std::function<void(const Scope&)> emit, std::size_t extras) {
     guard_.require_idle();
     return {.world = base_->world,

@@ -20,8 +20,9 @@ class Interception {
 
   Interception(const at::Tensor& leaf, Receiver receiver)
       : accumulator_{torch::autograd::impl::grad_accumulator(leaf)} {
-    accumulator_->add_pre_hook(std::make_unique<Hook>(std::move(receiver)));
-    hook_ = accumulator_->pre_hooks().back().get();
+    auto hook = std::make_unique<Hook>(std::move(receiver));
+    hook_ = hook.get();
+    accumulator_->add_pre_hook(std::move(hook));
   }
 
   Interception(const Interception&) = delete;

@@ -75,7 +75,8 @@ class Usage {
     const bool has_missed = std::any_of(groups_.begin(), groups_.end(),
                                         [](const Group& group) { return group.missed > 0; });
     if (scope.is_saving() && !has_missed) return;
-    const bool is_saved = scope.recall_if_saved("has_missed_updates", scope.is_saving()) != 0;
+    const bool is_saved =
+        scope.recall_if_saved("has_missed_updates", scope.is_saving() ? 1 : 0) != 0;
     const Scope counts = scope.below("missed_updates");
     for (const std::size_t tensor : trained_) {
       const auto missed = is_saved ? counts.recall(tensors_[tensor].name, missed_[tensor]) : 0;
