@@ -58,14 +58,14 @@ void check_bucket_policy(const Examiner& examiner, const P& policy) {
       const std::int64_t bytes = (std::int64_t{1} << (13 * i % 41)) / 4 * 4;
       gradients[i] = {names[i], bytes, bytes, std::chrono::milliseconds{7 * i % 10}};
     }
-    BucketContext context{gradients};
+    const BucketContext context{gradients};
     const BucketPlan plan = policy.plan(context);
     examiner.require(places_each_once(plan, count), "its plan for ", count,
                      " gradients does not place each exactly once");
     examiner.require(BucketPlan(policy.plan(context)) == plan, "it gives two plans for one model");
     if constexpr (LearningBucketPolicy<P>) {
-      context.cost = ReductionCost{std::chrono::microseconds{50}, 1e9};
-      examiner.require(places_each_once(policy.plan(context), count), "what it learns for ", count,
+      const BucketContext measured{gradients, ReductionCost{std::chrono::microseconds{50}, 1e9}};
+      examiner.require(places_each_once(policy.plan(measured), count), "what it learns for ", count,
                        " gradients does not place each exactly once");
     }
   }

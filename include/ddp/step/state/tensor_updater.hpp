@@ -44,7 +44,7 @@ class TensorUpdater {
         const std::int32_t group = table.groups[slot.tensor];
         if (group == CoefficientTable::untouched || site_.placement->owned_of(slot).size == 0)
           continue;
-        WholeTensorOf<O, T> tensor = describe<WholeTensorOf<O, T>>(bucket, slot, value_at);
+        auto tensor = describe<WholeTensorOf<O, T>>(bucket, slot, value_at);
         const std::size_t count = tensor.coefficients.size();
         std::copy_n(&table.numbers[static_cast<std::size_t>(group) * count], count,
                     tensor.coefficients.begin());
