@@ -16,6 +16,7 @@ from bench.contenders import (
     ddp_gpt,
     eager_or_compiled,
     gpt_step,
+    on_each_core,
     open_mpi,
     program,
     pytorch,
@@ -138,23 +139,23 @@ def step(flags: Flags) -> None:
 
 def gpt(flags: Flags) -> None:
     words = ["gpt", str(flags.steps), str(flags.text)]
-    contenders = {
-        "ddp": ddp_gpt(flags.text, flags.steps, ranks=2, sequences=12),
-        "One rank": ddp_gpt(flags.text, flags.steps, ranks=1, sequences=6),
-        "PyTorch DDP": eager_or_compiled(lambda peer: gpt_step([*peer, *words], sequences=12)),
-    }
-    results = take_turns(contenders, flags.repeats)
+    ours = ddp_gpt(flags.text, flags.steps, ranks=2, sequences=12)
+    theirs = eager_or_compiled(lambda peer: gpt_step([*peer, *words], sequences=12))
     print_pairs_head()
-    for peer in ("PyTorch DDP", "One rank"):
-        print_pair("The small GPT", results, "ddp", peer)
+    compare("The small GPT", ours, "PyTorch DDP", theirs, flags)
 
 
-def mlp(flags: Flags) -> None:
-    print_pairs_head()
-    for rows in (32, 256):
-        for stage in ("replicated", "zero1"):
-            two, one = (ddp("mlp_step", stage, rows, ranks=ranks) for ranks in (2, 1))
-            compare(f"The MLP, {rows} rows a rank, {stage}", two, "One rank", one, flags)
+def efficiency(flags: Flags) -> None:
+    def report(work: str, one: Contender, two: Contender) -> None:
+        results = take_turns({"ddp": two, "one": one, "apart": on_each_core(one)}, flags.repeats)
+        ratios = (ratio_text(results.ratios(peer)) for peer in ("one", "apart"))
+        print_row(work, time_text(results.median("ddp")), *ratios)
+
+    print_head("Work", "Two ranks", "One rank / two", "Two lone ranks at once / two")
+    report("The small GPT", *(ddp_gpt(flags.text, flags.steps, n, 6 * n) for n in (1, 2)))
+    for rows, stage in (32, "replicated"), (32, "zero1"), (256, "replicated"):
+        steps = (ddp("mlp_step", stage, rows, ranks=ranks) for ranks in (1, 2))
+        report(f"The MLP, {rows} rows a rank, {stage}", *steps)
 
 
 def libtorch(flags: Flags) -> None:
@@ -176,7 +177,7 @@ def growth(flags: Flags) -> None:
 
 
 def main() -> None:
-    every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, mlp]
+    every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
     parts = {part.__name__: part for part in [*every, libtorch, saves, growth]}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", help="a text for the GPT [the project's own]")

@@ -5,6 +5,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,20 @@ def program(command: Command, *sizes: int) -> Contender:
 def best_of(*settings: Contender) -> Contender:
     """For each size, whichever setting is fastest in this run."""
     return lambda: [min(figures) for figures in zip(*(run() for run in settings), strict=True)]
+
+
+def on_each_core(alone: Contender) -> Contender:
+    """The slower of two runs at once that have nothing to do with each other."""
+
+    def run_on(core: int) -> list[float]:
+        os.sched_setaffinity(0, {core})  # Of this thread, and so of the program that it starts.
+        return alone()
+
+    def run() -> list[float]:
+        with ThreadPoolExecutor() as pool:
+            return max(pool.map(run_on, sorted(os.sched_getaffinity(0))[:2]))
+
+    return run
 
 
 def ddp(name: str, work: str, *sizes: int, ranks: int = 2) -> Contender:
@@ -73,8 +88,12 @@ def gpt_step(command: Command, sequences: int) -> Contender:
 def ddp_gpt(text: Path, steps: int, ranks: int, sequences: int) -> Contender:
     flags = {"data": text, "steps": steps, "ranks": ranks, "batch": sequences, "sample": 0}
     command = ["bazel-bin/examples/gpt/train", *(f"--{name}={v}" for name, v in flags.items())]
-    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
-    return gpt_step(["taskset", "--cpu-list", cores, *command, "--evaluate=1000"], sequences)
+
+    def run() -> list[float]:
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
+        return gpt_step(["taskset", "--cpu-list", cores, *command, "--evaluate=1000"], sequences)()
+
+    return run
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ install_from_conda_forge() {
 }
 
 install_python_packages() {
-  python3 -m venv "$1" && "$1/bin/pip" install --quiet --requirement tools/requirements.txt
+  python3 -m venv "$1" && "$1/bin/pip" install --quiet --no-compile --requirement tools/requirements.txt
 }
 
 # conda_environment PACKAGE...

@@ -78,8 +78,9 @@ filegroup(
 filegroup(
     name = "on_any_device",
     srcs = select({
-        # Interpreting kernels under a sanitizer is slow. These have the threads and the failures.
-        ":sanitized": [
+        # Interpreting kernels under a sanitizer is slow. These have the failures and the threads.
+        ":sanitized": ["misuse_test.cpp"],
+        ":threads_only": [
             "misuse_test.cpp",
             "overlap_test.cpp",
             "sharding_test.cpp",
