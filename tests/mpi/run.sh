@@ -7,6 +7,8 @@ cd "$TEST_TMPDIR"
 export HOME=$TEST_TMPDIR DDP_SECRET=sesame
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1
 export PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe
+# Open MPI names its files in /dev/shm by a process id, which two sandboxes may both have.
+export OMPI_MCA_btl_vader_backing_directory=$TEST_TMPDIR OMPI_MCA_btl_sm_backing_directory=$TEST_TMPDIR
 
 # suite NAME [RANKS]: under mpirun, if ranks are given. A suite without a case fails.
 suite() {
