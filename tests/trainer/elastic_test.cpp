@@ -115,6 +115,13 @@ void check_success(const test::JobResult& job, std::initializer_list<std::string
 
 constexpr ddp::LaunchOptions three{.ranks = 3, .min_ranks = 1};
 
+TEST_CASE("the last rank goes on alone, and says so in one line") {
+  const test::JobResult job =
+      take_census({.ranks = 2, .min_ranks = 1}, {once(1, "closure", 2, die)});
+  check_success(job, {"ddp: rank 1 died; going on with 1 rank\n"});
+  CHECK(job.errors.find("\n\n") == std::string::npos);
+}
+
 TEST_CASE("each sample is in exactly one update, whichever rank dies and wherever") {
   for (const int rank : {0, 2}) {
     const std::string died = ddp::detail::concat("rank ", rank, " died; going on with 2 ranks");

@@ -105,6 +105,7 @@ class Save {
   [[nodiscard]] std::string receipt(int of_rank) const {
     return path_in(staging(), concat("receipt-", of_rank));
   }
+  [[nodiscard]] std::string taken_receipt() const { return receipt(0) + ".taken"; }
 
   /// Returns this rank's shares in the checksums of all tensors, file after file.
   [[nodiscard]] std::vector<Crc> write_tensors(Shares shares) const {
@@ -140,12 +141,12 @@ class Save {
     return found == ranks();
   }
 
-  /// Two ranks may both find all the receipts. The one that creates the manifest goes on.
+  /// Two ranks may both find all the receipts. The one that takes rank 0's goes on. Creating a file
+  /// would not do: a slow call could still succeed after the other's commit had moved that file up.
   void commit() {
-    const std::string path = path_in(staging(), Manifest::file_name);
-    if (!claim_file(path)) return;
+    if (!claim_file(receipt(0), taken_receipt())) return;
     const std::string json = manifest().json();
-    const File file = File::for_writing(path);
+    const File file = File::for_writing(path_in(staging(), Manifest::file_name));
     file.write(0, std::as_bytes(std::span{json}));
     file.sync();
     require_warrant();
@@ -159,7 +160,8 @@ class Save {
     std::vector<Crc> all(tensors);
     std::vector<Crc> one(tensors);
     for (int writer = 0; writer < ranks(); ++writer) {
-      File::for_reading(receipt(writer)).read(0, std::as_writable_bytes(std::span{one}));
+      File::for_reading(writer == 0 ? taken_receipt() : receipt(writer))
+          .read(0, std::as_writable_bytes(std::span{one}));
       for (std::size_t i = 0; i < tensors; ++i) all[i] ^= one[i];
     }
     Manifest manifest{.ranks = ranks(), .is_managed = is_managed_};

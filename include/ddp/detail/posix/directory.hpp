@@ -104,12 +104,11 @@ inline void make_writable_directory(const std::string& path) {
   if (::access(path_in(path, ".").c_str(), W_OK | X_OK) != 0) throw_file_error("write into", path);
 }
 
-/// Creates an empty file. Returns false if it was there already, or if its directory has gone.
-inline bool claim_file(const std::string& path) {
-  const int number = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (number < 0 && errno != EEXIST && errno != ENOENT && errno != ESTALE)
-    throw_file_error("create", path);
-  return number >= 0 && ::close(number) == 0;
+/// Renames a file, for which several may compete. Returns false if it, or its directory, has gone.
+inline bool claim_file(const std::string& from, const std::string& to) {
+  if (std::rename(from.c_str(), to.c_str()) == 0) return true;
+  if (errno != ENOENT && errno != ESTALE) throw_file_error("write", to);
+  return false;
 }
 
 inline void rename_path(const std::string& from, const std::string& to) {

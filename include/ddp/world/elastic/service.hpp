@@ -116,7 +116,7 @@ class Service {
     tenure.seat = taken[static_cast<std::size_t>(world.local_rank())];
     if (world.rank() == 0 && !generation.news.empty()) {
       tell(concat(generation.news, "; going on with ", world.size(),
-                  world.size() == 1 ? " rank\n" : " ranks"));
+                  world.size() == 1 ? " rank" : " ranks"));
     }
   }
 
