@@ -149,12 +149,18 @@ TEST_CASE("a failure in the background reaches every rank once, and deletes noth
   CHECK(test::names_in(scratch.path()) == "step-000000003");
 }
 
+/// Leaves steps 10 and 20, and returns the options that saved them.
+ddp::CheckpointOptions save_two_and_damage_last(const test::Scratch& scratch) {
+  ddp::CheckpointOptions options{.directory = scratch.path(), .every_steps = 10, .keep = 2};
+  test::on_threads(2, [&](ddp::World& world) { train(world, options, 20); });
+  damage(scratch / "step-000000020/optimizer.safetensors");
+  return options;
+}
+
 TEST_CASE("a damaged checkpoint is passed over with a warning, and does not count as kept") {
   const test::WatchedDisk disk;
   const test::Scratch scratch;
-  const ddp::CheckpointOptions options{.directory = scratch.path(), .every_steps = 10, .keep = 2};
-  test::on_threads(2, [&](ddp::World& world) { train(world, options, 20); });
-  damage(scratch / "step-000000020/optimizer.safetensors");
+  save_two_and_damage_last(scratch);
   const test::CapturedErrors errors;
   test::on_threads(3, [&](ddp::World& world) {
     CHECK(train(world, {.directory = scratch.path(), .keep = 2}, 21) == 10);
@@ -168,9 +174,7 @@ TEST_CASE("a damaged checkpoint is passed over with a warning, and does not coun
 TEST_CASE("a damaged checkpoint that has been saved anew counts as kept again") {
   const test::WatchedDisk disk;
   const test::Scratch scratch;
-  const ddp::CheckpointOptions options{.directory = scratch.path(), .every_steps = 10, .keep = 2};
-  test::on_threads(2, [&](ddp::World& world) { train(world, options, 20); });
-  damage(scratch / "step-000000020/optimizer.safetensors");
+  const ddp::CheckpointOptions options = save_two_and_damage_last(scratch);
   const test::CapturedErrors errors;
   test::on_threads(2, [&](ddp::World& world) { CHECK(train(world, options, 30) == 10); });
   CHECK(test::names_in(scratch.path()).starts_with("step-000000020"));
