@@ -90,6 +90,7 @@ def ddp_gpt(text: Path, steps: int, ranks: int, sequences: int) -> Contender:
     command = ["bazel-bin/examples/gpt/train", *(f"--{name}={v}" for name, v in flags.items())]
 
     def run() -> list[float]:
+        # Asked at each run, since `on_each_core` narrows them.
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
         return gpt_step(["taskset", "--cpu-list", cores, *command, "--evaluate=1000"], sequences)()
 
