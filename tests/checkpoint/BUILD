@@ -3,6 +3,7 @@ load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 package(default_testonly = True)
 
 TESTS = [
+    "compatibility_test",
     "crash_test",
     "extras_test",
     "format_test",
@@ -44,7 +45,7 @@ cc_library(
         name = name,
         size = "small",
         args = ["--source-file=*/checkpoint/%s.cpp" % name],
-        data = glob(["version_1/*"]) + ["//tests/reference:weights.safetensors"],
+        data = glob(["version_*/*"]) + ["//tests/reference:weights.safetensors"],
         deps = ["//tests/trainer:cases"],
     )
     for name in TESTS

@@ -1,10 +1,12 @@
-// Kills and full disks at every write of a save.
+// Kills and full disks at every write of a save, and ranks that race to commit it.
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
+#include <latch>
 #include <memory>
 #include <optional>
 #include <string>
@@ -172,6 +174,53 @@ TEST_CASE("every file is on the disk before the commit, and the commit before sa
   CHECK(last("mkdir run") < last("fsync parent"));
   CHECK(last("fsync staging") < last("rename .ddp-committed"));
   CHECK(log.at(static_cast<std::size_t>(last("rename .ddp-committed"))) == "fsync run");
+}
+
+/// For a hook: makes each of two ranks find both receipts.
+void show_receipts_together(std::string_view call, const std::string& path, std::latch& both) {
+  if (call != "rename" || !(path.ends_with("receipt-0") || path.ends_with("receipt-1"))) return;
+  std::filesystem::copy_file(path + ".draft", path);
+  both.arrive_and_wait();
+}
+
+void save_step_4_on_two_ranks(const std::string& directory) {
+  test::on_threads(2, [&](ddp::World& world) {
+    SmallRun run{world};
+    run.run_to(4);
+    run.trainer.save(directory, run.sampler);
+  });
+  CHECK(test::names_in(directory) == four_files);
+  CHECK(step_in(directory) == 4);
+}
+
+TEST_CASE("of two ranks that find all receipts one commits, however late the other's claim comes") {
+  const test::Scratch scratch;
+  std::latch both_have_receipts{2};
+  std::latch has_committed{1};
+  std::atomic<int> claims = 0;
+  std::atomic<int> manifests = 0;
+  const test::WatchedDisk disk{[&](std::string_view call, const std::string& path) {
+    show_receipts_together(call, path, both_have_receipts);
+    if (call == "rename" && path.ends_with(".taken") && ++claims == 1) has_committed.wait();
+    if (call == "fsync" && path.ends_with("ddp-checkpoint.json")) ++manifests;
+    if (call == "rmdir" && path.ends_with(".ddp-committed")) has_committed.count_down();
+    return 0;
+  }};
+  save_step_4_on_two_ranks(scratch.path());
+  CHECK(claims == 2);
+  CHECK(manifests == 1);
+}
+
+TEST_CASE("if the file system hides the receipts for a while, rank 0 commits once all have met") {
+  const test::Scratch scratch;
+  std::latch both_have_receipts{2};
+  std::atomic<int> claims = 0;
+  const test::WatchedDisk disk{[&](std::string_view call, const std::string& path) {
+    show_receipts_together(call, path, both_have_receipts);
+    return call == "rename" && path.ends_with(".taken") && ++claims <= 2 ? ESTALE : 0;
+  }};
+  save_step_4_on_two_ranks(scratch.path());
+  CHECK(claims == 3);
 }
 
 TEST_CASE("an export that fails leaves the earlier file, and no other") {

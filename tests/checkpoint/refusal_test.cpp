@@ -1,4 +1,4 @@
-// Checkpoints that are damaged, newer, or of something else; and one that is old, but must load.
+// Checkpoints that are damaged, newer, or of something else.
 #include <sys/stat.h>
 
 #include <chrono>
@@ -248,40 +248,18 @@ TEST_CASE("any text is a name, but not twice") {
   });
 }
 
-/// What wrote tests/checkpoint/version_1, on two ranks. Later releases must go on reading that.
-struct FixtureRun {
-  explicit FixtureRun(ddp::World& world)
-      : trainer{model, world, ddp::Fp16{.initial_scale = 4, .growth_interval = 3},
-                ddp::AdamW{.lr = 0.125}},
-        sampler{world, {.samples = 10, .global_batch = 4, .seed = 5}} {}
-
-  ddp::StepReport step() {
-    for (const std::int64_t id : sampler.next()) {
-      const auto size = static_cast<float>(id);
-      trainer.accumulate(model.adding({size, -1, 2, size * size, 0}));
+TEST_CASE("a name that looks like per-rank state still needs its place") {
+  const test::WatchedDisk disk;
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    SmallRun run{world};
+    for (const std::string name : {"a@rank", "a@rank1", "a@rank1.b", "a@rank2", "a@rank-1"}) {
+      Named both{{"kept", name}};
+      run.trainer.save(scratch.path(), both);
+      run.trainer.load(scratch.path(), both);
+      Named one{{"kept"}};
+      check_mentions(error_of([&] { run.trainer.load(scratch.path(), one); }), {name, "no place"});
     }
-    return trainer.step();
-  }
-
-  test::Tensors<ddp::float16> model{{3, 2}};
-  ddp::Trainer<test::Tensors<ddp::float16>, ddp::Fp16> trainer;
-  ddp::Sampler sampler;
-};
-
-TEST_CASE("a checkpoint of version 1 goes on as the run that wrote it") {
-  test::on_threads(2, [](ddp::World& world) {
-    FixtureRun unbroken{world};
-    for (int i = 0; i < 4; ++i) unbroken.step();
-    FixtureRun resumed{world};
-    std::string note;
-    int own = -1;
-    resumed.trainer.load("tests/checkpoint/version_1", resumed.sampler, note, ddp::per_rank(own));
-    CHECK(note == "version 1");
-    CHECK(own == 10 * world.rank());
-    CHECK(resumed.sampler == unbroken.sampler);
-    for (int i = 0; i < 3; ++i) CHECK(resumed.step().loss_scale == unbroken.step().loss_scale);
-    CHECK(resumed.trainer.steps() == 7);
-    CHECK(test::same_bits(resumed.model.values(), unbroken.model.values()));
   });
 }
 

@@ -9,7 +9,7 @@ from clang import cindex
 from public_names import Name, places_used, public_names
 
 REFERENCE = Path("docs/reference.md")
-# The reference explains these once, for all that have them.
+# The reference explains `Role` once, and the standard what an iterator has.
 COMMON = {"Role", "value_type", "difference_type"}
 
 

@@ -147,7 +147,7 @@ struct AllObservers {
     ddp::ReplicaCheck{}.after_step(step);
     lines.log(step.steps, "time", step.times.total().count());
     board.log(step.steps, "loss", step.report.loss);
-    step.with_values([&] { CHECK(step.checksums().size() == 1); });
+    CHECK(step.with_values([&] { return step.checksums(); }).size() == 1);
     CHECK((step.world.size() == 1 && step.first_gradient && !step.events.empty()));
   }
 

@@ -29,16 +29,17 @@ using test::error_of;
 ddp::FinishedStep finished(ddp::World& world, std::int64_t steps, double loss,
                            bool updated = true) {
   static constexpr auto none = [] { return std::vector<ddp::TensorChecksum>{}; };
-  return {world,
-          steps,
-          {.loss = loss,
-           .count = 300,
-           .grad_norm = 0.25,
-           .lr = 0.125,
-           .loss_scale = 1,
-           .updated = updated},
-          {.outside = 0.5s, .compute = 1s, .waiting = 0.25s, .update = 0.25s},
-          none};
+  static constexpr auto at_once = [](auto function) { function(); };
+  ddp::FinishedStep step = ddp::detail::finished_step(world, {none, at_once});
+  step.steps = steps;
+  step.report = {.loss = loss,
+                 .count = 300,
+                 .grad_norm = 0.25,
+                 .lr = 0.125,
+                 .loss_scale = 1,
+                 .updated = updated};
+  step.times = {.outside = 0.5s, .compute = 1s, .waiting = 0.25s, .update = 0.25s};
+  return step;
 }
 
 void require_json(std::string_view text) {

@@ -203,9 +203,13 @@ class Load {
     }
   }
 
-  [[nodiscard]] bool is_another_ranks(std::string_view name) const {
-    return name.find(rank_mark) != std::string_view::npos &&
-           !name.ends_with(concat(rank_mark, state_->world->rank()));
+  /// Whether the name is marked as the `per_rank` state of another rank, which then checks it.
+  [[nodiscard]] bool is_another_ranks(const std::string& name) const {
+    const std::size_t mark = name.rfind(rank_mark);
+    if (mark == std::string::npos) return false;
+    int owner = -1;
+    std::from_chars(name.data() + mark + rank_mark.size(), name.data() + name.size(), owner);
+    return owner >= 0 && owner < state_->world->size() && owner != state_->world->rank();
   }
 
   /// The name of an extra starts with its number. A load may leave out the last ones.

@@ -57,7 +57,10 @@ class Save {
       require_path(folder_.path());
       require_warrant();
       make_directories(staging());
-      if (rank() == 0) folder_.prepare(token_);
+      if (rank() == 0) {
+        require_warrant();  // Again, since the disk may have taken long.
+        folder_.prepare(token_);
+      }
       leave_receipt(write_tensors(shares));
       if (has_all_receipts()) commit();
     });
@@ -137,7 +140,7 @@ class Save {
 
   [[nodiscard]] bool has_all_receipts() const {
     int found = 0;
-    while (found < ranks() && path_exists(receipt(found))) ++found;
+    while (found < ranks() && is_still_there(receipt(found))) ++found;
     return found == ranks();
   }
 

@@ -153,9 +153,13 @@ class Engine {
       const StepRecord record = replica_->take_record();
       const auto checksums = [&] { return replica_->checksums(); };
       const auto lend = [&](auto body) { replica_->with_all_values(body); };
-      const auto first =
+      FinishedStep step = finished_step(world(), {checksums, lend});
+      step.steps = steps();
+      step.report = report;
+      step.first_gradient =
           replica_->take_first_gradient(base_->summing.gradient_scale(report.loss_scale));
-      tell({world(), steps(), report, {}, checksums, lend, first, record.events});
+      step.events = record.events;
+      tell(step);
       if constexpr (LearningBucketPolicy<Buckets>)
         has_moved = tuner.learn(record, world(), *backend_, base_->blueprint, replica_, commits_);
     });

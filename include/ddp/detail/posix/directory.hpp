@@ -40,6 +40,10 @@ inline std::string parent_of(std::string_view path) {
   return std::string{path.substr(0, std::max<std::size_t>(slash, 1))};
 }
 
+/// Whether an `errno` says that a path is not there. NFS has a code of its own for one that another
+/// machine has just removed.
+inline bool means_gone(int code) { return code == ENOENT || code == ESTALE; }
+
 enum class PathKind : std::uint8_t { absent, file, directory, link, other };
 
 /// Of the path itself: a symbolic link is not followed.
@@ -76,8 +80,7 @@ inline std::vector<std::string> list_directory(const std::string& path) {
     const std::string_view name = static_cast<const char*>(entry->d_name);
     if (name != "." && name != "..") names.emplace_back(name);
   }
-  if (const int code = errno; code != 0 && code != ENOENT && code != ESTALE)
-    throw_file_error("list", path, code);
+  if (const int code = errno; code != 0 && !means_gone(code)) throw_file_error("list", path, code);
   return names;
 }
 
@@ -104,10 +107,17 @@ inline void make_writable_directory(const std::string& path) {
   if (::access(path_in(path, ".").c_str(), W_OK | X_OK) != 0) throw_file_error("write into", path);
 }
 
+/// Whether a file exists that another process may take away at any time, with its directory.
+inline bool is_still_there(const std::string& path) {
+  if (::access(path.c_str(), F_OK) == 0) return true;
+  if (!means_gone(errno)) throw_file_error("examine", path);
+  return false;
+}
+
 /// Renames a file, for which several may compete. Returns false if it, or its directory, has gone.
 inline bool claim_file(const std::string& from, const std::string& to) {
   if (std::rename(from.c_str(), to.c_str()) == 0) return true;
-  if (errno != ENOENT && errno != ESTALE) throw_file_error("write", to);
+  if (!means_gone(errno)) throw_file_error("write", to);
   return false;
 }
 

@@ -1,13 +1,16 @@
 #pragma once
 
 #include <chrono>
+#include <concepts>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/result_within.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/world/world.hpp"
@@ -55,27 +58,55 @@ struct TensorChecksum {
   std::uint32_t crc32c = 0;
 };
 
+class FinishedStep;
+
 namespace detail {
-inline constexpr auto call_at_once = [](FunctionRef<void()> function) { function(); };
+
+/// How an observer reaches the trainer's values.
+struct ValueAccess {  // NOLINT(cppcoreguidelines-pro-type-member-init): they have no default.
+  FunctionRef<std::vector<TensorChecksum>()> checksums;
+  FunctionRef<void(FunctionRef<void()>)> lend;
+};
+
+inline FinishedStep finished_step(World& world, ValueAccess values);
+
 }  // namespace detail
 
-/// What an observer is told after each step. It is valid during that call.
-struct FinishedStep {  // NOLINT(cppcoreguidelines-pro-type-member-init): only a trainer makes one.
-  World& world;        // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+/// What an observer is told after each step. Only a trainer makes one, which is valid during that
+/// call.
+class FinishedStep {
+ public:
+  World& world;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
   /// The trainer's `steps()`, which counts this one if it updated.
-  std::int64_t steps;
+  std::int64_t steps = 0;
   StepReport report;
   /// This rank's.
   StepTimes times;
+  /// These are this rank's, and are empty unless one of its observers has asked for them.
+  std::optional<FirstGradient> first_gradient;
+  std::span<const StepEvent> events;
+
   /// Reads this rank's copy of every parameter. Under `Zero3` there are no copies, and it gives
   /// none.
-  detail::FunctionRef<std::vector<TensorChecksum>()> checksums;
-  /// Collective. Runs a function while the values exist, as the trainer's `with_values` does.
-  detail::FunctionRef<void(detail::FunctionRef<void()>)> with_values = detail::call_at_once;
+  [[nodiscard]] std::vector<TensorChecksum> checksums() const { return values_.checksums(); }
 
-  /// These are this rank's, and are empty unless one of its observers has asked for them.
-  std::optional<FirstGradient> first_gradient{};
-  std::span<const StepEvent> events{};
+  /// Collective. Returns `function()`, during which all values exist even under `Zero3`.
+  template <std::invocable Function>
+  std::invoke_result_t<Function&> with_values(Function function) const {
+    return detail::result_within(function, values_.lend);
+  }
+
+ private:
+  friend FinishedStep detail::finished_step(World& world, detail::ValueAccess values);
+
+  FinishedStep(World& of_trainer, detail::ValueAccess values)
+      : world{of_trainer}, values_{values} {}
+
+  detail::ValueAccess values_;
 };
+
+inline FinishedStep detail::finished_step(World& world, ValueAccess values) {
+  return {world, values};
+}
 
 }  // namespace ddp
