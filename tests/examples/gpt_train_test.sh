@@ -64,7 +64,10 @@ done
 [[ $(<"out/m ü.jsonl") == *'{"step":20,"updated":true'*'"critical_batch"'*'"validation_loss"'* ]] || fail "the metrics"
 [[ $(<out/trace.json) == *'"rank 2"'*'gather bucket'* ]] || fail "the trace"
 grep -q validation_loss out/board/events.out.tfevents.* || fail "the events"
-output=$("$program" "${tiny[@]}" --ranks 2 --steps 210 --batch 2 --max-batch 3 --evaluate 500 2>&1)
+
+# On this text the critical batch is over 200 tokens. The project's own changes with every edit.
+seq 20000 >numbers.txt
+output=$("$program" "${tiny[@]}" --data numbers.txt --ranks 2 --steps 210 --batch 2 --max-batch 3 --evaluate 500 2>&1)
 [[ $output == *"step 100: the critical batch is about"*"the batch grows to 3 sequences"* ]] || fail "$output"
 
 # 100 tokens are fewer than the 8 ranks' batches would like, and a pipe has no size.

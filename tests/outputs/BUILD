@@ -7,5 +7,8 @@ cc_binary(
     srcs = ["write_outputs.cpp"],
     copts = ["-Og"],
     tags = ["manual"],
-    deps = ["//:ddp"],
+    deps = [
+        "//:ddp",
+        "//tests/support:finished_step",
+    ],
 )

@@ -7,9 +7,10 @@
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include <ddp/ddp.hpp>
+
+#include "tests/support/finished_step.hpp"
 
 namespace {
 
@@ -35,13 +36,12 @@ void train(ddp::World& world, const std::string& directory, int first_step, doub
                        ddp::Trace{world, directory + "/trace.json"}};
 
   // A checkpoint cannot hold these names, so the writers are told of the steps by hand.
-  const auto no_checksums = [] { return std::vector<ddp::TensorChecksum>{}; };
   for (std::int64_t step = first_step; step <= 6; ++step) {
     const ddp::StepReport report = trainer.step([&](ddp::Backward& /*pass*/) {
       return ddp::Loss{.sum = sign * static_cast<double>(step), .count = 1};
     });
-    metrics.after_step({world, step, report, {}, no_checksums});
-    board.after_step({world, step, report, {}, no_checksums});
+    metrics.after_step(test::finished_step(world, step, report));
+    board.after_step(test::finished_step(world, step, report));
   }
   for (const std::string_view name : names) {
     metrics.log(6, name, sign * std::numeric_limits<double>::infinity());

@@ -1,6 +1,14 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
+    name = "finished_step",
+    testonly = True,
+    hdrs = ["finished_step.hpp"],
+    visibility = ["//tests:__subpackages__"],
+    deps = ["//:ddp"],
+)
+
+cc_library(
     name = "rules",
     testonly = True,
     hdrs = ["rules.hpp"],

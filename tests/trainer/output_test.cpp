@@ -17,6 +17,7 @@
 #include "tests/checkpoint/disk.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"
+#include "tests/support/finished_step.hpp"
 #include "tests/support/ranks.hpp"
 
 namespace {
@@ -28,18 +29,14 @@ using test::error_of;
 /// A step of 2 s, of which 0.5 s are outside the trainer.
 ddp::FinishedStep finished(ddp::World& world, std::int64_t steps, double loss,
                            bool updated = true) {
-  static constexpr auto none = [] { return std::vector<ddp::TensorChecksum>{}; };
-  static constexpr auto at_once = [](auto function) { function(); };
-  ddp::FinishedStep step = ddp::detail::finished_step(world, {none, at_once});
-  step.steps = steps;
-  step.report = {.loss = loss,
-                 .count = 300,
-                 .grad_norm = 0.25,
-                 .lr = 0.125,
-                 .loss_scale = 1,
-                 .updated = updated};
-  step.times = {.outside = 0.5s, .compute = 1s, .waiting = 0.25s, .update = 0.25s};
-  return step;
+  const ddp::StepReport report{.loss = loss,
+                               .count = 300,
+                               .grad_norm = 0.25,
+                               .lr = 0.125,
+                               .loss_scale = 1,
+                               .updated = updated};
+  return test::finished_step(world, steps, report,
+                             {.outside = 0.5s, .compute = 1s, .waiting = 0.25s, .update = 0.25s});
 }
 
 void require_json(std::string_view text) {

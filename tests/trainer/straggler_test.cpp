@@ -3,13 +3,13 @@
 #include <cstdint>
 #include <random>
 #include <sstream>
-#include <vector>
 
 #include <doctest/doctest.h>
 
 #include "ddp/ddp.hpp"
 
 #include "tests/support/checks.hpp"
+#include "tests/support/finished_step.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensors.hpp"
 
@@ -94,7 +94,6 @@ Finding first_finding(ddp::World& world, double noise, int onset, int steps) {
   ddp::Stragglers stragglers{{.log = nullptr}};
   std::mt19937 random{static_cast<unsigned>(1000 * onset + world.rank())};
   std::normal_distribution<double> jitter{1, noise};
-  const auto no_checksums = [] { return std::vector<ddp::TensorChecksum>{}; };
   for (int step = 1; step <= steps; ++step) {
     const double pace =
         jitter(random) * (step > onset && world.rank() == world.size() - 1 ? 1.2 : 1);
@@ -103,7 +102,7 @@ Finding first_finding(ddp::World& world, double noise, int onset, int steps) {
                                .compute = 85ms * pace,
                                .waiting = Seconds{static_cast<double>(random() % 100) / 1000},
                                .update = 10ms * pace};
-    stragglers.after_step({world, step, {}, times, no_checksums});
+    stragglers.after_step(test::finished_step(world, step, {}, times));
     if (const auto& found = stragglers.report().straggler) return {step, *found};
   }
   return {};
@@ -126,11 +125,10 @@ TEST_CASE("a rank 20% slower than the rest is named within 50 steps, whenever it
 TEST_CASE("a loader that stalls at every third step is named") {
   test::on_threads(3, [](ddp::World& world) {
     ddp::Stragglers stragglers{{.log = nullptr}};
-    const auto no_checksums = [] { return std::vector<ddp::TensorChecksum>{}; };
     for (int step = 1; step <= 25; ++step) {
       const bool stalls = world.rank() == 1 && step % 3 == 0;
-      stragglers.after_step(
-          {world, step, {}, {.outside = stalls ? 60ms : 5ms, .compute = 10ms}, no_checksums});
+      const ddp::StepTimes times{.outside = stalls ? 60ms : 5ms, .compute = 10ms};
+      stragglers.after_step(test::finished_step(world, step, {}, times));
     }
     const ddp::Straggler straggler = stragglers.report().straggler.value_or(ddp::Straggler{});
     CHECK(straggler.rank == 1);
