@@ -39,6 +39,8 @@ class Flags:
 
 
 def time_text(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
 
 
