@@ -92,6 +92,7 @@ class FinishedStep {
 
   /// Collective. Returns `function()`, during which all values exist even under `Zero3`.
   template <std::invocable Function>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): the function may be run for its effect alone.
   std::invoke_result_t<Function&> with_values(Function function) const {
     return detail::result_within(function, values_.lend);
   }
