@@ -54,7 +54,7 @@ TEST_CASE("a checkpoint of version 1 goes on as the run that wrote it") {
   });
 }
 
-/// One of each kind of thing that `visit_state` may name.
+/// State that is not plain numbers. The fixture fixes its fields.
 struct Notebook {
   enum class Phase : std::uint8_t { early, late };
 
@@ -116,7 +116,7 @@ struct RunWithExtras {
   Notebook notebook;
 };
 
-TEST_CASE("so does one with a second trainer, a growing batch and state of every kind") {
+TEST_CASE("so does one with a second trainer, a growing batch and a notebook") {
   test::on_threads(2, [](ddp::World& world) {
     RunWithExtras unbroken{world};
     RunWithExtras resumed{world};
