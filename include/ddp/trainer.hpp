@@ -128,10 +128,10 @@ class Trainer {
     detail::export_state(state_with(), file, options);
   }
 
-  /// Collective, between steps. Reads the values and buffers from a safetensors file. The
-  /// optimizer's state stays as it is.
-  ImportReport import_weights(const std::string& file, const ImportOptions& options = {}) {
-    return detail::import_state(state_with(), file, options);
+  /// Collective, between steps. Reads the values and buffers from a safetensors file, an index of
+  /// shards, or a model's folder. The optimizer's state stays as it is.
+  ImportReport import_weights(const std::string& path, const ImportOptions& options = {}) {
+    return detail::import_state(state_with(), path, options);
   }
 
   [[nodiscard]] MemoryReport memory() const { return parts_.engine.memory(); }

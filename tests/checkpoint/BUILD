@@ -7,6 +7,7 @@ TESTS = [
     "crash_test",
     "extras_test",
     "format_test",
+    "import_test",
     "manager_test",
     "refusal_test",
     "weights_test",

@@ -49,7 +49,13 @@ TEST_CASE("options keep their order, types and defaults") {
   fields<ddp::ImportOptions>()
       .next<std::string>(&ddp::ImportOptions::prefix)
       .next<bool>(&ddp::ImportOptions::allow_missing, false)
-      .next<bool>(&ddp::ImportOptions::allow_unused, false);
+      .next<bool>(&ddp::ImportOptions::allow_unused, false)
+      .next<std::vector<ddp::ImportOptions::Rename>>(&ddp::ImportOptions::rename)
+      .next<std::vector<std::string>>(&ddp::ImportOptions::transpose)
+      .next<std::vector<std::string>>(&ddp::ImportOptions::skip);
+  fields<ddp::ImportOptions::Rename>()
+      .next<std::string>(&ddp::ImportOptions::Rename::from)
+      .next<std::string>(&ddp::ImportOptions::Rename::to);
   fields<ddp::SamplerOptions>()
       .next<Count>(&ddp::SamplerOptions::samples, 0)
       .next<Count>(&ddp::SamplerOptions::global_batch, 0)

@@ -5,46 +5,31 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "ddp/checkpoint/errand.hpp"
 #include "ddp/checkpoint/format/safetensors.hpp"
 #include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/format/weight_files.hpp"
+#include "ddp/checkpoint/import_mapping.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
-#include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
+#include "ddp/model/shape.hpp"
 #include "ddp/world/supervisor.hpp"
 
-namespace ddp {
-
-struct ImportOptions {
-  /// Only the file's tensors whose names start with this count, and without it.
-  std::string prefix{};
-  /// Whether the model may have tensors that the file lacks. They keep their values.
-  bool allow_missing = false;
-  /// Whether the file may have tensors that the model lacks.
-  bool allow_unused = false;
-};
-
-/// The names, as in the file, of what the options let pass.
-struct ImportReport {
-  std::vector<std::string> missing;
-  std::vector<std::string> unused;
-};
-
-namespace detail {
+namespace ddp::detail {
 
 inline bool is_convertible(DataType type) {
   return type == data_type_of<bfloat16>() ||
@@ -58,65 +43,58 @@ void with_float_type(DataType type, const auto& use) {
   type == data_type_of<bfloat16>() ? use(bfloat16{}) : use(float16{});
 }
 
-/// One import of a file of weights, which checks everything before it writes anything.
+/// One import of weights, which checks everything before it writes anything.
 class Import {
  public:
   /// `is_compared` says whether other ranks read it too, and so need `describe`.
   Import(const std::string& path, ImportOptions options, bool is_compared)
-      : file_{path},
-        options_{std::move(options)},
-        is_compared_{is_compared},
-        is_used_(file_.table().tensors().size()) {}
+      : files_{path}, mapping_{files_, std::move(options)}, is_compared_{is_compared} {}
 
   void check(const Entry& entry) {
-    if (const StoredTensor* stored = match(entry)) {
-      if (is_compared_) take_fingerprint(*stored, entry.spread);
-      return;
+    const std::vector<const Source*> sources = sources_of(entry);
+    for (const Source* source : sources) {
+      require_fit(*source, entry);
+      if (source != sources.front()) require_equal(*sources.front(), *source, entry);
     }
-    const std::string name = options_.prefix + entry.name;
-    if (!options_.allow_missing) throw_error("it has no tensor ", Quoted{name});
-    missing_.insert(name);
+    if (is_compared_ && !sources.empty()) take_fingerprint(*sources.front(), entry);
   }
 
   /// After all entries have been checked.
-  [[nodiscard]] ImportReport report() const {
-    ImportReport report{{missing_.begin(), missing_.end()}, {}};
-    for (std::size_t i = 0; const StoredTensor& tensor : file_.table().tensors()) {
-      if (is_used_[i++] || !tensor.name.starts_with(options_.prefix)) continue;
-      if (!options_.allow_unused)
-        throw_error("it has the tensor ", Quoted{tensor.name},
-                    ", which the model lacks; see the option 'allow_unused'");
-      report.unused.push_back(tensor.name);
-    }
-    return report;
-  }
+  [[nodiscard]] ImportReport report() const { return mapping_.report(); }
 
   /// After all entries have been checked. Ranks that differ in it would get different values.
-  [[nodiscard]] std::string describe() const {
-    return concat("the prefix ", Quoted{options_.prefix}, "\n", fingerprints_);
-  }
+  [[nodiscard]] const std::string& describe() const { return fingerprints_; }
 
   void fill(const Entry& entry) {
-    const StoredTensor* stored = match(entry);
-    if (stored == nullptr) return;
-    const DataType source = type_named(stored->dtype).value_or(DataType{});
-    mover_.put_into(entry, [&](std::int64_t offset, std::span<std::byte> run) {
-      if (source == entry.type || !is_convertible(source)) return file_.read(*stored, offset, run);
-      scratch_.resize(run.size() / entry.type.bytes * source.bytes);
-      file_.read(*stored, offset / entry.type.bytes * source.bytes, scratch_);
-      with_float_type(source, [&]<class From>(From) {
-        with_float_type(entry.type, [&]<class To>(To) { convert<From, To>(run); });
-      });
-    });
+    const std::vector<const Source*> sources = sources_of(entry);
+    if (sources.empty()) return;
+    const Source& source = *sources.front();
+    mover_.put_into(source.is_transposed ? transposed(entry, source) : entry,
+                    [&](std::int64_t offset, std::span<std::byte> run) {
+                      read(source, entry.type, offset, run);
+                    });
   }
 
  private:
-  /// Of a sharded tensor only the start is read, since no rank needs all of it.
-  void take_fingerprint(const StoredTensor& stored, Spread spread) {
-    const std::int64_t bytes =
-        spread == Spread::sharded ? std::min(stored.bytes, chunk_bytes) : stored.bytes;
-    fingerprints_ += concat(Quoted{stored.name}, " with the checksum ",
-                            file_.crc_share_of(stored, 0, bytes, scratch_), "\n");
+  using Source = ImportMapping::Source;
+
+  /// A tied tensor may be there under any of its names.
+  std::vector<const Source*> sources_of(const Entry& entry) {
+    std::vector<std::string_view> names{entry.name};
+    names.insert(names.end(), entry.aliases.begin(), entry.aliases.end());
+    return mapping_.sources_of(names);
+  }
+
+  /// Fills `run` with the source's elements as `type`. `offset` counts bytes of that type.
+  void read(const Source& source, DataType type, std::int64_t offset, std::span<std::byte> run) {
+    const DataType stored = type_named(source.stored->dtype).value_or(DataType{});
+    if (stored == type || !is_convertible(stored))
+      return source.file->read(*source.stored, offset, run);
+    scratch_.resize(run.size() / type.bytes * stored.bytes);
+    source.file->read(*source.stored, offset / type.bytes * stored.bytes, scratch_);
+    with_float_type(stored, [&]<class From>(From) {
+      with_float_type(type, [&]<class To>(To) { convert<From, To>(run); });
+    });
   }
 
   template <class From, class To>
@@ -128,22 +106,35 @@ class Import {
     }
   }
 
-  /// A tied tensor may be there under any of its names.
-  const StoredTensor* match(const Entry& entry) {
-    const StoredTensor* found = nullptr;
-    const auto look_for = [&](const std::string& name) {
-      const std::optional<std::size_t> index = file_.table().find(options_.prefix + name);
-      if (!index) return;
-      is_used_[*index] = true;
-      if (found == nullptr) found = &file_.table().tensors()[*index];
-    };
-    look_for(entry.name);
-    for (const std::string& alias : entry.aliases) look_for(alias);
-    if (found != nullptr && !fits(*found, entry)) {
-      throw_error(Quoted{found->name}, " is ", found->describe_form(), " there, but ",
-                  entry.as_stored().describe_form(), " in the model");
+  /// The entry's memory, seen as the file's matrix. A transposition only swaps the storage order.
+  static Entry transposed(Entry entry, const Source& source) {
+    entry.shape = Shape::of(source.stored->shape);
+    entry.order = entry.order == Order::column_major ? Order::row_major : Order::column_major;
+    return entry;
+  }
+
+  /// Of a sharded tensor only the start is read, since no rank needs all of it.
+  void take_fingerprint(const Source& source, const Entry& entry) {
+    const StoredTensor& stored = *source.stored;
+    const std::int64_t bytes =
+        entry.spread == Spread::sharded ? std::min(stored.bytes, chunk_bytes) : stored.bytes;
+    fingerprints_ +=
+        concat(Quoted{stored.name}, " with the checksum ",
+               source.file->crc_share_of(stored, 0, bytes, scratch_),
+               source.is_transposed ? ", transposed," : "", " for ", Quoted{entry.name}, "\n");
+  }
+
+  static void require_fit(const Source& source, const Entry& entry) {
+    StoredTensor stored = *source.stored;
+    if (source.is_transposed) {
+      if (stored.shape.size() != 2 || entry.order == Order::channels_last)
+        throw_error("only a matrix can be transposed, and ", Quoted{stored.name}, " is none");
+      std::swap(stored.shape.front(), stored.shape.back());
     }
-    return found;
+    if (fits(stored, entry)) return;
+    throw_error(Quoted{stored.name}, " is ", stored.describe_form(),
+                source.is_transposed ? " when transposed, but " : " there, but ",
+                entry.as_stored().describe_form(), " in the model");
   }
 
   /// Extents of 1 do not count, and a flat array takes any shape of its size.
@@ -160,12 +151,26 @@ class Import {
     return shape == wanted.shape || (is_flat && stored.bytes / type->bytes == wanted.shape.front());
   }
 
-  TensorFile file_;
-  ImportOptions options_;
+  /// Two copies of a tied tensor must agree, or one of them would be dropped.
+  void require_equal(const Source& first, const Source& second, const Entry& entry) {
+    const auto bytes = static_cast<std::int64_t>(entry.type.size_of(entry.shape.size()));
+    std::vector<std::byte> ours;
+    std::vector<std::byte> theirs;
+    for (std::int64_t offset = 0; offset < bytes; offset += chunk_bytes) {
+      ours.resize(static_cast<std::size_t>(std::min(chunk_bytes, bytes - offset)));
+      theirs.resize(ours.size());
+      read(first, entry.type, offset, ours);
+      read(second, entry.type, offset, theirs);
+      if (ours == theirs && first.is_transposed == second.is_transposed) continue;
+      throw_error(Quoted{first.stored->name}, " and ", Quoted{second.stored->name},
+                  " differ there, but are tied in the model; untie them, or skip one");
+    }
+  }
+
+  WeightFiles files_;
+  ImportMapping mapping_;
   bool is_compared_;
   std::string fingerprints_;
-  std::vector<bool> is_used_;
-  std::set<std::string> missing_;
   RunMover mover_;
   std::vector<std::byte> scratch_;
 };
@@ -178,7 +183,6 @@ inline ImportReport import_state(JobState state, const std::string& path,
   std::unique_ptr<Import> source;
   ImportReport report;
   errand.together([&] {
-    require_path(path);
     source = std::make_unique<Import>(path, options, state.world->size() > 1);
     state.walk(Walk::Purpose::check, [&](const Entry& entry) { source->check(entry); });
     report = source->report();
@@ -189,6 +193,4 @@ inline ImportReport import_state(JobState state, const std::string& path,
   return report;
 }
 
-}  // namespace detail
-
-}  // namespace ddp
+}  // namespace ddp::detail

@@ -8,11 +8,10 @@
 
 #include "ddp/checkpoint/export_weights.hpp"
 #include "ddp/checkpoint/format/section.hpp"
-#include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/format/weight_files.hpp"
 #include "ddp/checkpoint/import_weights.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/detail/posix/directory.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/model/visitor.hpp"
@@ -20,7 +19,7 @@
 
 namespace ddp {
 
-/// What a safetensors file holds.
+/// What a safetensors file holds, or all the shards of a model.
 struct WeightsInfo {
   struct Tensor {
     /// As the format spells it: `F32`, `BF16`, `I64`.
@@ -32,13 +31,12 @@ struct WeightsInfo {
   std::map<std::string, std::string> metadata;
 };
 
-/// Reads only the file's header, so that a model can be built to fit.
-[[nodiscard]] inline WeightsInfo inspect_weights(const std::string& file) {
-  detail::require_path(file);
-  const detail::TensorFile source{file};
-  WeightsInfo info{{}, source.table().metadata()};
-  for (const detail::StoredTensor& tensor : source.table().tensors())
-    info.tensors[tensor.name] = {tensor.dtype, tensor.shape};
+/// Reads only the headers, so that a model can be built to fit. It takes the paths of an import.
+[[nodiscard]] inline WeightsInfo inspect_weights(const std::string& path) {
+  const detail::WeightFiles files{path};
+  WeightsInfo info{{}, files.metadata()};
+  for (const auto& [name, tensor] : files.tensors())
+    info.tensors[tensor.stored->name] = {tensor.stored->dtype, tensor.stored->shape};
   return info;
 }
 
@@ -62,12 +60,13 @@ void export_weights(const M& model, const std::string& file, const ExportOptions
                        options);
 }
 
-/// Reads a model's values and buffers from a safetensors file, by name, converting between
-/// floating-point types. If the file does not fit, it throws and changes nothing.
+/// Reads a model's values and buffers by name, converting between floating-point types. `path` is a
+/// safetensors file, an index of shards, or a model's folder. If the weights do not fit, it throws
+/// and changes nothing.
 template <Model M>
-ImportReport import_weights(M& model, const std::string& file, const ImportOptions& options = {}) {
+ImportReport import_weights(M& model, const std::string& path, const ImportOptions& options = {}) {
   World alone = detail::make_world({}, {});
-  return detail::import_state(detail::state_of_lone_model(detail::ModelRef{model}, alone), file,
+  return detail::import_state(detail::state_of_lone_model(detail::ModelRef{model}, alone), path,
                               options);
 }
 

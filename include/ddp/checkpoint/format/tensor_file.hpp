@@ -29,6 +29,7 @@ class TensorFile {
     if (file_.size() > length_bytes) file_.read(0, writable_bytes_of(length));
     if (length == 0 || length > max_header_bytes ||
         static_cast<std::int64_t>(length) > file_.size() - length_bytes) {
+      refuse_other_formats();
       throw_error("cannot read ", Quoted{path},
                   ": it is cut short or is not a safetensors file: it has ", file_.size(),
                   " bytes, and claims a header of ", length, " (the limit is ", max_header_bytes,
@@ -78,6 +79,17 @@ class TensorFile {
   }
 
  private:
+  /// Names the files that people most often take for safetensors.
+  void refuse_other_formats() const {
+    const std::string start = file_.read_text(0, std::min<std::int64_t>(file_.size(), 64));
+    reading(path(), [&] {
+      if (start.starts_with("PK\3\4"))
+        throw_error("it is a zip archive, as torch.save writes; convert it to safetensors");
+      if (start.starts_with("version https://git-lfs"))
+        throw_error("it is a Git LFS pointer; fetch the real file with git lfs pull");
+    });
+  }
+
   void require_whole(std::int64_t data_bytes) const {
     for (const StoredTensor& tensor : table_.tensors()) {
       if (tensor.offset <= data_bytes && tensor.offset + tensor.bytes > data_bytes)

@@ -60,6 +60,12 @@ inline PathKind kind_of(const std::string& path) {
 
 inline bool path_exists(const std::string& path) { return kind_of(path) != PathKind::absent; }
 
+/// Follows symbolic links.
+inline bool is_directory(const std::string& path) {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
+}
+
 /// Zero if that cannot be told.
 inline std::chrono::seconds time_since_change(const std::string& path) {
   struct stat status{};

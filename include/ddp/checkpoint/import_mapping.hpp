@@ -1,0 +1,171 @@
+/// The options of an import, and how they pair a file's tensors with a model's.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ddp/checkpoint/format/weight_files.hpp"
+#include "ddp/detail/name_pattern.hpp"
+#include "ddp/detail/quoted.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+
+namespace ddp {
+
+/// In a pattern, `*` stands for any text, dots included. Patterns match the file's names without
+/// the prefix, and one that matches nothing is an error.
+struct ImportOptions {
+  struct Rename {
+    std::string from;
+    /// Each `*` gets the text of the corresponding one in `from`.
+    std::string to;
+  };
+
+  /// Only the file's tensors whose names start with this count, and without it.
+  std::string prefix{};
+  /// Whether the model may have tensors that the file lacks. They keep their values.
+  bool allow_missing = false;
+  /// Whether the file may have tensors that the model lacks.
+  bool allow_unused = false;
+  /// The model's names for the file's tensors. The first that matches applies.
+  std::vector<Rename> rename{};
+  /// Patterns for the file's matrices that the model holds transposed.
+  std::vector<std::string> transpose{};
+  /// Patterns for tensors that take no part, by their names in the file or in the model.
+  std::vector<std::string> skip{};
+};
+
+/// The names, as in the file, of what `allow_missing` and `allow_unused` let pass.
+struct ImportReport {
+  std::vector<std::string> missing;
+  std::vector<std::string> unused;
+};
+
+namespace detail {
+
+/// A file's tensors under the model's names. It notes what is asked of it, for `report`.
+class ImportMapping {
+ public:
+  struct Source : WeightFiles::Located {
+    bool is_transposed = false;
+    bool is_used = false;
+  };
+
+  /// `files` must outlive it.
+  ImportMapping(const WeightFiles& files, ImportOptions options) : options_{std::move(options)} {
+    for (const auto& [from, to] : options_.rename) {
+      if (std::count(from.begin(), from.end(), '*') != std::count(to.begin(), to.end(), '*'))
+        throw_error("to rename ", Quoted{from}, " to ", Quoted{to}, ", both need equally many '*'");
+    }
+    for (const auto& [name, located] : files.tensors()) {
+      if (name.starts_with(options_.prefix)) add(name.substr(options_.prefix.size()), located);
+    }
+    for (const auto& rule : options_.rename) require_matched("rename", rule.from);
+    for (const auto& pattern : options_.transpose) require_matched("transpose", pattern);
+  }
+
+  ImportMapping(const ImportMapping&) = delete;
+  ImportMapping& operator=(const ImportMapping&) = delete;
+  ~ImportMapping() = default;
+
+  /// Returns the sources of one of the model's tensors, which has several names if it is tied.
+  std::vector<const Source*> sources_of(const std::vector<std::string_view>& names) {
+    std::vector<const Source*> found;
+    bool is_skipped = false;
+    for (const std::string_view name : names) {
+      is_skipped |= matches(options_.skip, name) || skipped_.contains(name);
+      if (const auto source = sources_.find(name); source != sources_.end()) {
+        source->second.is_used = true;
+        found.push_back(&source->second);
+      }
+    }
+    if (found.empty() && !is_skipped) missing_.insert(concat(options_.prefix, names.front()));
+    return found;
+  }
+
+  /// Call it after asking for all of the model's tensors. Throws unless the options allow the rest.
+  [[nodiscard]] ImportReport report() const {
+    ImportReport report{{missing_.begin(), missing_.end()}, {}};
+    for (const auto& [name, source] : sources_) {
+      if (!source.is_used) report.unused.push_back(source.stored->name);
+    }
+    const bool is_disjoint = report.unused.size() == sources_.size();
+    if (!missing_.empty() && (!options_.allow_missing || is_disjoint)) {
+      throw_error("it has no tensor ", Quoted{report.missing.front()},
+                  is_disjoint ? ", nor any other of the model's" : "", hint(report));
+    }
+    if (!report.unused.empty() && !options_.allow_unused) {
+      throw_error("it has the tensor ", Quoted{report.unused.front()},
+                  ", which the model lacks; see the options 'skip' and 'allow_unused'");
+    }
+    for (const auto& pattern : options_.skip) require_matched("skip", pattern);
+    return report;
+  }
+
+ private:
+  void add(std::string_view name, const WeightFiles::Located& located) {
+    std::optional<std::string> renamed;
+    for (const auto& [from, to] : options_.rename) {
+      const std::optional<Wildcards> wildcards = match(from, name);
+      if (wildcards && !renamed) renamed = fill_pattern(to, *wildcards);
+    }
+    const std::string target = renamed.value_or(std::string{name});
+    const bool is_transposed = matches(options_.transpose, name);
+    const bool is_skipped_in_file = matches(options_.skip, name);
+    if (matches(options_.skip, target) || is_skipped_in_file) {
+      skipped_.insert(target);
+      return;
+    }
+    const auto [place, is_new] = sources_.try_emplace(target, Source{located, is_transposed});
+    if (!is_new) {
+      throw_error("both ", Quoted{place->second.stored->name}, " and ",
+                  Quoted{located.stored->name}, " would be the model's ", Quoted{target});
+    }
+  }
+
+  /// `pattern` is one of the options' own strings.
+  std::optional<Wildcards> match(const std::string& pattern, std::string_view name) {
+    std::optional<Wildcards> wildcards = match_pattern(pattern, name);
+    if (wildcards) matched_.insert(&pattern);
+    return wildcards;
+  }
+
+  bool matches(const std::vector<std::string>& patterns, std::string_view name) {
+    bool any = false;
+    for (const std::string& pattern : patterns) any |= match(pattern, name).has_value();
+    return any;
+  }
+
+  /// A misspelt pattern could leave a square matrix untransposed, and nothing else would show it.
+  void require_matched(std::string_view option, const std::string& pattern) const {
+    if (matched_.contains(&pattern)) return;
+    throw_error("the pattern ", Quoted{pattern}, " of the option '", option, "' matches no tensor",
+                options_.prefix.empty() ? "" : "; leave the prefix out of it");
+  }
+
+  /// Looks for the first missing tensor under another prefix.
+  [[nodiscard]] std::string hint(const ImportReport& report) const {
+    const std::string wanted = report.missing.front().substr(options_.prefix.size());
+    for (const std::string& name : report.unused) {
+      if (!name.ends_with("." + wanted)) continue;
+      return concat("; try the prefix ", Quoted{name.substr(0, name.size() - wanted.size())});
+    }
+    return "; see the options 'prefix', 'rename', 'skip' and 'allow_missing'";
+  }
+
+  ImportOptions options_;
+  std::map<std::string, Source, std::less<>> sources_;
+  std::set<std::string, std::less<>> skipped_;
+  std::set<std::string> missing_;
+  std::set<const std::string*> matched_;
+};
+
+}  // namespace detail
+}  // namespace ddp
