@@ -17,6 +17,7 @@ unified_tests(
         name = name,
         size = "small",
         args = ["--source-file=*/%s.cpp" % name],
+        data = ["//tests/reference:tokens"],
         deps = [":cases"],
     )
     for name in TESTS

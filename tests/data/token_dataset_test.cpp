@@ -1,6 +1,7 @@
 #include "ddp/data/token_dataset.hpp"
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -55,6 +56,40 @@ TEST_CASE("shards of every format are one sequence, in the order of their number
   CHECK(listed.batch(Ids{1}).inputs == Tokens{8, 0});
 }
 
+/// A file as `numpy.save` writes it.
+std::string npy(const std::string& descr, const std::string& shape, const std::string& elements,
+                const std::string& is_fortran = "False") {
+  std::string dict =
+      "{'descr': '" + descr + "', 'fortran_order': " + is_fortran + ", 'shape': " + shape + ", }";
+  dict.resize(117, ' ');
+  return std::string{"\x93NUMPY\1\0v\0", 10} + dict + "\n" + elements;
+}
+
+Tokens all_tokens(const std::string& pattern) {
+  const ddp::TokenDataset data{pattern, {.length = 1}};
+  Tokens tokens(static_cast<std::size_t>(data.tokens()));
+  data.read(0, tokens);
+  return tokens;
+}
+
+TEST_CASE("NumPy's own files are read row after row, in each version of the format") {
+  CHECK(all_tokens("tests/reference/tokens_*.npy") ==
+        Tokens{1, 2, 3, 4, 5, 128'000, 7, 65'535, 9, 2'147'483'647});
+}
+
+TEST_CASE("a .npy file may hold any type of integer, in either byte order") {
+  const test::Scratch scratch;
+  for (const char* type : {"i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"}) {
+    const std::string zeros(static_cast<std::size_t>(type[1] - '1'), '\0');
+    test::write_file(scratch / "a.npy",
+                     npy(std::string{"<"} + type, "(2,)", "\5" + zeros + "\177" + zeros));
+    test::write_file(scratch / "b.npy", npy(std::string{">"} + type, "()", zeros + "\6"));
+    test::write_file(scratch / "c.npy", npy(std::string{"|"} + type, "(0, 4)", ""));
+    CAPTURE(type);
+    CHECK(all_tokens(scratch / "*.npy") == Tokens{5, 127, 6});
+  }
+}
+
 TEST_CASE("tokens beyond 2 and 4 GiB of a sparse file are read") {
   const test::Scratch scratch;
   const auto file = ddp::detail::File::for_writing(scratch / "sparse.bin");
@@ -98,7 +133,18 @@ TEST_CASE("a bad file is refused by name") {
   check_mentions(error_for(llm_c_header(2024'05'20, 1, 3).substr(0, 100)), {"promises 3 tokens"});
   check_mentions(error_for(llm_c_header(2024'05'20, 2, 0)), {"version 2"});
   check_mentions(error_for(llm_c_header(2024'03'26, 3, 0)), {"format 20240326"});
-  check_mentions(error_for("\x93NUMPY and so on"), {".npy"});
+  check_mentions(error_for("\x93NUMPY and so on"), {"version 32 of the .npy"});
+  check_mentions(error_for(npy("<f4", "(1,)", "abcd")), {"'<f4', but tokens are integers"});
+  check_mentions(error_for(npy("|O", "(1,)", "abcd")), {"'|O'"});
+  check_mentions(error_for(npy("<i2", "(2,)", bare({1, 65'436}))), {"token 1 of", "is -100"});
+  check_mentions(error_for(npy("<u8", "(2,)", test::bytes_of(Ids{1, 1LL << 32U}))),
+                 {"is 4294967296"});
+  check_mentions(error_for(npy("<u2", "(3,)", bare({1, 2}))), {"does not fit the 4 bytes"});
+  check_mentions(error_for(npy("<u2", "(4611686018427387904, 4)", "")), {"does not fit"});
+  check_mentions(error_for(npy("<u2", "(2, x)", bare({1, 2}))), {"no valid shape"});
+  check_mentions(error_for(npy("|u1", "(2, 2)", "abcd", "True")), {"Fortran order"});
+  check_mentions(error_for(npy("<u2", "(2,)", "").substr(0, 50)), {"cut short"});
+  check_mentions(error_for(std::string{"PK\3\4\x2d\0\0\0\0\0\0\0", 12}), {"zip archive"});
   check_mentions(error_of([&] { ddp::TokenDataset{scratch / "absent", {.length = 1}}; }),
                  {"absent", "No such file"});
   check_mentions(error_of([&] { ddp::TokenDataset{scratch / "*.txt", {.length = 1}}; }),

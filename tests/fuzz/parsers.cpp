@@ -93,7 +93,11 @@ bool fuzz_token_file(std::string_view bytes) {
   const auto layout = ddp::detail::parse_token_file(std::as_bytes(std::span{bytes}));
   abort_unless(layout.offset + file->size() * layout.token_bytes == std::ssize(bytes));
   std::vector<std::int32_t> tokens(static_cast<std::size_t>(file->size()));
-  file->read(0, tokens, std::int64_t{1} << 32U);
+  try {
+    file->read(0, tokens, std::int64_t{1} << 32U);
+  } catch (const ddp::Error&) {
+    abort_unless(layout.is_signed || layout.token_bytes == 8);
+  }
   return true;
 }
 

@@ -5,3 +5,9 @@ exports_files(
     ]),
     visibility = ["//tests:__subpackages__"],
 )
+
+filegroup(
+    name = "tokens",
+    srcs = glob(["*.npy"]),
+    visibility = ["//tests:__subpackages__"],
+)

@@ -5,6 +5,7 @@ From the project's root: python -m tests.reference.generate
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
@@ -74,8 +75,21 @@ def weights():
     }
 
 
+def write_tokens():
+    """For tests/data/token_dataset_test.cpp: a file of each version of the .npy format."""
+    arrays = [
+        np.array([[1, 2, 3], [4, 5, 128_000]], "<i8"),
+        np.array([7, 65_535], ">u2"),
+        np.array([9, 2**31 - 1], "<u4"),
+    ]
+    for version, array in enumerate(arrays, 1):
+        with Path(__file__).with_name(f"tokens_{version}.npy").open("wb") as file:
+            np.lib.format.write_array(file, array, (version, 0))
+
+
 if __name__ == "__main__":
     write("optimizers.txt", optimizer_rows())
     write("gpt.txt", gpt_rows())
     write("conv_net.txt", conv_net_rows())
     save_file(weights(), Path(__file__).with_name("weights.safetensors"), {"note": 'a "b"\n'})
+    write_tokens()

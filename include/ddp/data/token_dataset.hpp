@@ -35,7 +35,7 @@ struct TokenBatch {
   std::vector<std::int32_t> targets{};
 };
 
-/// The token files of nanoGPT or llm.c, mapped into memory, as one sequence that is cut into
+/// Token files of NumPy, nanoGPT or llm.c, mapped into memory, as one sequence that is cut into
 /// samples. Any thread may read it. The files must not shrink meanwhile.
 class TokenDataset {
  public:

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -7,7 +9,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
+#include <type_traits>
+#include <utility>
 
+#include "ddp/data/npy.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/quoted.hpp"
@@ -22,7 +28,33 @@ struct TokenLayout {
   std::int64_t offset = 0;
   std::int64_t token_bytes = 2;
   std::int64_t tokens = 0;
+  bool is_signed = false;
+  bool is_big_endian = false;
 };
+
+/// The tokens are the array's elements, row after row.
+inline TokenLayout parse_npy_tokens(std::span<const std::byte> file) {
+  const NpyHeader header = parse_npy_header(file);
+  const std::string& type = header.descr;
+  const auto has = [&](std::size_t place, std::string_view choices) {
+    return choices.find(type[place]) != std::string_view::npos;
+  };
+  if (type.size() != 3 || !has(0, "<>|=") || !has(1, "iu") || !has(2, "1248"))
+    throw_error("it holds NumPy's type ", Quoted{type}, ", but tokens are integers");
+  const auto is_long = [](std::int64_t extent) { return extent > 1; };
+  if (header.is_fortran_order &&
+      std::count_if(header.shape.begin(), header.shape.end(), is_long) > 1)
+    throw_error("it is in Fortran order; save numpy.ascontiguousarray(tokens) instead");
+
+  const std::int64_t token_bytes = type[2] - '0';
+  std::int64_t bytes = token_bytes;
+  bool overflows = false;
+  for (const std::int64_t extent : header.shape)
+    overflows |= __builtin_mul_overflow(bytes, extent, &bytes);
+  if (const std::int64_t found = std::ssize(file) - header.bytes; overflows || bytes != found)
+    throw_error("the shape in its header does not fit the ", found, " bytes that follow");
+  return {header.bytes, token_bytes, bytes / token_bytes, type[1] == 'i', type[0] == '>'};
+}
 
 /// llm.c's header is 256 words: a date that names the format, a version, and the number of tokens.
 inline TokenLayout parse_llm_c_header(std::span<const std::byte> file) {
@@ -43,15 +75,15 @@ inline TokenLayout parse_llm_c_header(std::span<const std::byte> file) {
   return layout;
 }
 
-/// Tells llm.c's files from nanoGPT's, which are bare 16-bit tokens. It reads only the first bytes.
+/// Tells the formats apart by their first bytes. nanoGPT's has no header, and 16-bit tokens.
 inline TokenLayout parse_token_file(std::span<const std::byte> file) {
   const auto word = [&](std::size_t index) { return read_as<std::uint32_t>(file, index); };
   if (file.size() >= 12) {
     if (word(0) / 1'00'00 == 2024 && word(1) < 100) return parse_llm_c_header(file);
-    if (std::memcmp(file.data(), "\x93NUMPY", 6) == 0) {
-      throw_error(
-          "it is in NumPy's .npy format; write the tokens with array.astype('uint16').tofile(...)");
-    }
+    if (std::memcmp(file.data(), npy_magic.data(), npy_magic.size()) == 0)
+      return parse_npy_tokens(file);
+    if (std::memcmp(file.data(), "PK\3\4", 4) == 0 && word(1) % 0x1'0000 < 64)
+      throw_error("it is a zip archive, such as .npz or .pt; save the tokens with numpy.save");
   }
   if (file.size() % 2 != 0)
     throw_error("it has ", file.size(), " bytes, which are not whole 16-bit tokens");
@@ -72,23 +104,33 @@ class TokenFile {
 
   [[nodiscard]] std::int64_t size() const { return layout_.tokens; }
 
-  /// Requires that the file has these tokens. Throws if one is not below `vocabulary`.
+  /// Requires that the file has these tokens. Throws if one is negative, or not below `vocabulary`.
   void read(std::int64_t first, std::span<std::int32_t> tokens, std::int64_t vocabulary) const {
-    layout_.token_bytes == 2 ? read_from<std::uint16_t>(first, tokens, vocabulary)
-                             : read_from<std::uint32_t>(first, tokens, vocabulary);
+    const auto read_width = [&]<class Unsigned>(Unsigned /*type*/) {
+      layout_.is_signed ? read_from<std::make_signed_t<Unsigned>>(first, tokens, vocabulary)
+                        : read_from<Unsigned>(first, tokens, vocabulary);
+    };
+    if (layout_.token_bytes == 1) return read_width(std::uint8_t{});
+    if (layout_.token_bytes == 2) return read_width(std::uint16_t{});
+    layout_.token_bytes == 4 ? read_width(std::uint32_t{}) : read_width(std::uint64_t{});
   }
 
  private:
   template <class Stored>
   void read_from(std::int64_t first, std::span<std::int32_t> tokens,
                  std::int64_t vocabulary) const {
-    const auto* stored = reinterpret_cast<const Stored*>(bytes_.get() + layout_.offset);
+    const std::byte* start = bytes_.get() + layout_.offset;
     for (std::int64_t index = first; std::int32_t& token : tokens) {
-      if (stored[index] >= vocabulary) {
-        throw_error("token ", index, " of ", Quoted{path_}, " is ", stored[index],
-                    ", but the vocabulary has only ", vocabulary);
+      std::array<std::byte, sizeof(Stored)> bytes{};
+      std::memcpy(bytes.data(), start + index * std::ssize(bytes), bytes.size());
+      if (layout_.is_big_endian) std::reverse(bytes.begin(), bytes.end());
+      const auto stored = +std::bit_cast<Stored>(bytes);
+      if (std::cmp_less(stored, 0) || std::cmp_greater_equal(stored, vocabulary)) {
+        throw_error("token ", index, " of ", Quoted{path_}, " is ", stored,
+                    ", but the vocabulary has only ", vocabulary, ", numbered from 0");
       }
-      token = static_cast<std::int32_t>(stored[index++]);
+      token = static_cast<std::int32_t>(stored);
+      ++index;
     }
   }
 
