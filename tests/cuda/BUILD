@@ -54,7 +54,7 @@ cuda_library(
     deps = [":platform"],
 )
 
-# The tests that run both on the model and on GPUs. tools/gpu_check lists the same sources.
+# The tests that run both on the model and on GPUs. tools/gpu/CMakeLists.txt has the same.
 unified_tests(
     name = "portable_cases",
     srcs = [
@@ -125,6 +125,20 @@ FILTERS = {
     ]
     for name, args in FILTERS.items()
 ]
+
+# What tools/gpu_check does on a machine with one GPU.
+cc_test(
+    name = "one_gpu_test",
+    size = "medium",
+    args = ["--source-file=*/process_test.cpp"],
+    env = {"CUDA_MODEL_GPUS": "1"},
+    tags = ["unsanitized"],
+    deps = [
+        ":kernels",
+        ":portable_cases",
+        "//tests/cuda/model",
+    ],
+)
 
 sh_test(
     name = "schedules_test",

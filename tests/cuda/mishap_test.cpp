@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <latch>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -135,6 +136,23 @@ TEST_CASE("an error of NCCL fails every rank, and an aborted sum changes no valu
   check_trouble(60s, injecting(Mishap::broken_link), {"rank 1 failed: NCCL: system error"});
 }
 
+TEST_CASE("a failure of the network does not blame the rank that sees it") {
+  check_trouble(60s, injecting(Mishap::remote_failure),
+                {"the network or a peer has failed, as seen from rank 1: NCCL: remote error"});
+}
+
+TEST_CASE("an abort makes no call of CUDA first, which could block behind the collective") {
+  test::on_threads(1, [](ddp::World& world) {
+    ddp::detail::NcclHandle handle;
+    handle.open(ddp::detail::agree_on_nccl_id(world), 0, 1);
+    const int selections = cuda_model::device_selections();
+    const int aborted = cuda_model::aborted_communicators();
+    handle.abort();
+    CHECK(cuda_model::aborted_communicators() == aborted + 1);
+    CHECK(cuda_model::device_selections() == selections);
+  });
+}
+
 TEST_CASE("a step whose sum ended with an error is not reported good") {
   check_trouble(60s, injecting(Mishap::corruption), {"rank 1 failed: NCCL: internal error"}, false);
 }
@@ -196,6 +214,26 @@ TEST_CASE("a lack of device memory says how much was asked for") {
   test::check_all_throw(
       1, [](ddp::World& world) { static_cast<void>(ddp::Nccl{world}.allocate(1L << 40)); },
       {"allocate 1099511627776 bytes on GPU 0", "cudaErrorMemoryAllocation"});
+}
+
+/// Stands in for a framework that has a block in its cache, while CUDA refuses any more.
+std::shared_ptr<std::byte> take_cached_block(std::size_t /*bytes*/, int /*gpu*/) {
+  void* start = nullptr;
+  cudaMalloc(&start, sizeof(float));
+  return {static_cast<std::byte*>(start), cudaFree};
+}
+
+TEST_CASE("when CUDA has no memory left, a framework's cache serves, zeroed and given back") {
+  const int objects = cuda_model::live_objects();
+  ddp::detail::framework_allocator() = take_cached_block;
+  cuda_model::refuse_next_allocation();
+  {
+    const test::Array<float> array{1};
+    CHECK(test::read(array.span()) == std::vector<float>{0});
+    CHECK(cuda_model::live_objects() == objects + 1);
+  }
+  ddp::detail::framework_allocator() = nullptr;
+  CHECK(cuda_model::live_objects() == objects);
 }
 
 }  // namespace

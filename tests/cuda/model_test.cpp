@@ -9,6 +9,7 @@
 #include <numeric>
 #include <span>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include <cuda_runtime_api.h>
@@ -211,6 +212,93 @@ TEST_CASE("ranks that see the same one GPU, or none, get a clear error") {
   };
   test::check_mentions(errors_with("1"), {"each of the 2 ranks", "but 1 is visible"});
   test::check_mentions(errors_with("0"), {"cannot find a GPU"});
+}
+
+TEST_CASE("ranks take GPUs by their place among those that see the same ones") {
+  using ddp::detail::assign_gpus;
+  using Gpus = std::vector<ddp::detail::GpuUuid>;
+  using Numbers = std::vector<int>;
+  const Gpus ab{{'a'}, {'b'}};
+  const Gpus cd{{'c'}, {'d'}};
+  CHECK(assign_gpus({{ab}, {cd}, {ab}, {cd}}) == Numbers{0, 0, 1, 1});
+  CHECK(assign_gpus({{ab}, {Gpus{{'b'}, {'a'}}}}) == Numbers{0, 0});
+  CHECK(assign_gpus({{ab}, {Gpus{{'a'}}}}) == Numbers{1, 0});
+  CHECK(assign_gpus({{ab}, {ab, 0}}) == Numbers{1, 0});
+  CHECK(assign_gpus({{ab, -1, "x"}, {ab, -1, "y"}, {ab, -1, "z"}}) == Numbers{0, 1, 0});
+  test::check_mentions(test::error_of([&] { assign_gpus({{ab}, {cd}, {ab}, {ab}}); }),
+                       {"each of the 3 ranks", "but 2 are visible"});
+}
+
+/// Makes each rank look as it does in a container of its own: alone on a machine of one host name.
+void put_in_containers(ddp::World& world) {
+  // NOLINTNEXTLINE(*-const-cast): only this test changes a topology.
+  auto& topology = const_cast<ddp::detail::Topology&>(ddp::detail::supervisor_of(world).topology());
+  std::iota(topology.machines.begin(), topology.machines.end(), 0);
+  topology.hosts.assign(topology.machines.size(), "node");
+}
+
+TEST_CASE("ranks in separate containers get different GPUs, also if a group asks first") {
+  for (const bool asks_in_group : {false, true}) {
+    const test::JobResult job = test::on_processes({.ranks = 4}, [&](ddp::World& world) {
+      ddp::World pair = world.split(world.rank() % 2, -world.rank());
+      put_in_containers(world);
+      const int gpu = ddp::select_gpu(asks_in_group ? pair : world);
+      const bool stays = ddp::select_gpu(pair) == gpu && ddp::select_gpu(world) == gpu;
+      return world.local_rank() == 0 && gpu == world.rank() && stays ? 0 : 1;
+    });
+    CHECK_MESSAGE(job.status == 0, job.errors);
+  }
+}
+
+/// What a job prints that builds an `Nccl` with a variable set, and whose rank 0 meets `mishap`.
+std::string errors_of_nccl(const char* variable, const char* value, cuda_model::Mishap mishap) {
+  return outcome([&](ddp::World& world) {
+    set_variable(variable, value);
+    cuda_model::inject(mishap, 0);
+    const ddp::Nccl nccl{world};
+    return true;
+  });
+}
+
+TEST_CASE("an NCCL that is too old is refused") {
+  const auto errors_with = [](const char* version) {
+    return errors_of_nccl("CUDA_MODEL_NCCL_VERSION", version, cuda_model::Mishap::none);
+  };
+  test::check_mentions(errors_with("22602"), {"needs NCCL 2.27 or newer", "22602"});
+  CHECK(errors_with("22703").empty());
+}
+
+TEST_CASE("NCCL's errors for hidden GPUs and for a small /dev/shm come with their cures") {
+  const auto errors_with = [](const char* details) {
+    return errors_of_nccl("CUDA_MODEL_NCCL_DETAILS", details, cuda_model::Mishap::refusal);
+  };
+  test::check_mentions(errors_with("Cuda failure 101 'invalid device ordinal'"),
+                       {"--gpus-per-task; use --gpus-per-node"});
+  test::check_mentions(errors_with("Error while creating shared memory segment /dev/shm/nccl-x"),
+                       {"--shm-size"});
+}
+
+TEST_CASE("a process that exits while NCCL still waits for a peer keeps its status") {
+  for (const bool does_peer_end : {true, false}) {
+    const test::JobResult job = test::on_processes({}, [&](ddp::World& world) {
+      const ncclUniqueId id = ddp::detail::agree_on_nccl_id(world);
+      ddp::detail::NcclHandle own;
+      ddp::detail::NcclHandle peer;
+      own.open(id, 0, 2);
+      ddp::detail::use_gpu(1);
+      peer.open(id, 1, 2);
+      while (own.state() == ncclInProgress || peer.state() == ncclInProgress) {
+      }
+      own.close();
+      std::thread{[&] {
+        std::this_thread::sleep_for(std::chrono::milliseconds{200});
+        if (does_peer_end) peer.abort();
+      }}.detach();
+      std::exit(7);  // NOLINT(concurrency-mt-unsafe): that is what is tested.
+      return 0;
+    });
+    CHECK_MESSAGE(job.status == 7, job.errors);
+  }
 }
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include <doctest/doctest.h>
-#include <nvtx3/nvToolsExt.h>
 
 #include "ddp/ddp.hpp"
 #include "ddp/testing.hpp"
@@ -234,6 +233,19 @@ TEST_CASE("a parameter follows its trainer to a GPU and back, and is assigned ac
   });
 }
 
+TEST_CASE("a loader's function runs on the rank's GPU") {
+  if (!test::can_run_nccl(2)) return;
+  test::on_threads(2, [](ddp::World& world) {
+    const int gpu = ddp::select_gpu(world);
+    ddp::Sampler sampler{world, {.samples = 2, .global_batch = 2}};
+    ddp::Loader loader{sampler, [](const auto& /*ids*/) { return ddp::detail::current_gpu(); }};
+    CHECK(gpu == world.rank());
+    CHECK(loader.next() == gpu);
+  });
+}
+
+#if __has_include(<nvtx3/nvToolsExt.h>)
+
 std::vector<std::string>& nvtx_ranges() {
   thread_local std::vector<std::string> names;
   return names;
@@ -267,5 +279,11 @@ TEST_CASE("a profiler sees the stages of a step") {
                                                     "ddp::update", "ddp::wait"});
   });
 }
+
+#else
+
+TEST_CASE("a profiler sees the stages of a step") { MESSAGE("skipped: NVTX is not installed"); }
+
+#endif
 
 }  // namespace

@@ -106,6 +106,66 @@ TEST_CASE("clipping by hand is refused, unless overlap is off") {
   }
 }
 
+TEST_CASE("autocast's copies of the weights are never stale, and never cut a gradient off") {
+  on_threads(1, [](ddp::World& world) {
+    torch::nn::Linear net{torch::nn::LinearOptions{1, 1}.bias(false)};
+    torch::nn::init::ones_(net->weight);
+    ddp::TorchModel model{net};
+    Trainer<> trainer{model, world, ddp::Sgd{.lr = 0.25}};
+    const auto square = [&] {
+      at::autocast::set_autocast_enabled(torch::kCPU, true);
+      const torch::Tensor output = net(torch::ones({1, 1}));
+      at::autocast::set_autocast_enabled(torch::kCPU, false);
+      return output.to(torch::kFloat).square().sum();
+    };
+    for (const double weight : {0.5, 0.25, 0.125}) {
+      trainer.step(descending(square));
+      const torch::NoGradGuard evaluating;
+      CHECK(square().item<double>() == weight * weight);
+    }
+  });
+}
+
+/// Two parameters in one storage with a gap, as cuDNN keeps an RNN's, and one that is apart.
+struct Flattened : torch::nn::Module {
+  torch::Tensor flat = torch::tensor({1.0F, 2.0F, 7.0F, 3.0F});
+  torch::Tensor b = register_parameter("b", flat.narrow(0, 3, 1).detach());
+  torch::Tensor a = register_parameter("a", flat.narrow(0, 0, 2).detach());
+  torch::Tensor apart = register_parameter("apart", torch::ones(1));
+};
+
+TEST_CASE_TEMPLATE("parameters that share a storage stay in it", Stage, ddp::Replicated, ddp::Zero1,
+                   ddp::Zero2) {
+  const test::Scratch scratch;
+  on_threads(2, [&](ddp::World& world) {
+    Flattened net;
+    net.flat[0] += world.rank();  // Rank 0's values count.
+    ddp::TorchModel model{net};
+    const auto closure = descending(
+        [&] { return (net.a.sum() + 2 * net.b.sum() + net.apart.sum()) * (2 * world.rank()); });
+    {
+      ddp::Trainer trainer{model, world, unit_sgd, Stage{},
+                           ddp::TunedBuckets{.steps = 1, .log = nullptr}};
+      trainer.step(closure);
+      trainer.save(scratch.path());
+      while (trainer.steps() < 5) trainer.step(closure);
+      CHECK(elements_of({net.flat, net.apart}) == Doubles{-4, -3, 7, -7, -4});
+    }
+    ddp::Trainer trainer{model, world, unit_sgd, Stage{},
+                         ddp::TunedBuckets{.steps = 0, .log = nullptr}};
+    trainer.load(scratch.path());
+    CHECK(elements_of({net.flat, net.apart}) == Doubles{0, 1, 7, 1, 0});
+    trainer.step(closure);
+    CHECK(elements_of({net.flat, net.apart}) == Doubles{-1, 0, 7, -1, -1});
+    CHECK(net.a.is_alias_of(net.flat));
+  });
+}
+
+TEST_CASE("a libtorch for CUDA has the function that gives its current stream") {
+  CHECK((ddp::detail::current_stream_getter() != nullptr) ==
+        at::detail::getCUDAHooks().hasCUDART());
+}
+
 TEST_CASE("a module in float16 is trained with a loss scale") {
   on_threads(2, [](ddp::World& world) {
     Pair pair;

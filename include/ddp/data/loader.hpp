@@ -76,7 +76,7 @@ auto fetch_batch(F& function, SampleIds ids, const Sampler& start) {
 }  // namespace detail
 
 /// Runs `function(ids)` or `function(ids, context)` on a sampler's coming batches, on threads of
-/// its own.
+/// its own. If the rank has selected a GPU, it is current on those threads.
 ///
 /// It looks ahead with a copy, and moves the sampler itself only as batches are consumed. So a
 /// checkpoint of either holds the position of the training loop. If something else moves the
@@ -179,6 +179,7 @@ class Loader {
 
   void run(Job& job) {
     try {
+      detail::supervisor_of(detail::world_of(job.before)).gpu().make_current();
       job.batch.emplace(detail::fetch_batch(function_, job.ids, job.before));
     } catch (...) {
       job.failure = std::current_exception();

@@ -81,6 +81,10 @@ class Layout {
   /// Moves a `Parameter` to new memory, which holds its values already.
   void rehome(std::size_t index, ParameterMemory memory) {
     Descriptor& tensor = tensors_[index];
+    if (!tensor.is_value_movable()) {
+      memory.value = Memory{}.share(tensor.value);
+      memory.is_value_fixed = true;
+    }
     tensor.value = memory.value.as<std::byte>();
     tensor.grad = memory.grad.as<std::byte>();
     tensor.lease = memory.lease.get();

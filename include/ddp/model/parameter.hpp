@@ -37,6 +37,8 @@ struct ParameterMemory {
   std::shared_ptr<Lease> lease{};
   /// For an attendant, which must then overwrite `grad`: that saves zeroing it and reading it.
   bool is_grad_stale = false;
+  /// If set, a trainer replaces only the gradient, and `value` names storage that the model owns.
+  bool is_value_fixed = false;
 
   [[nodiscard]] bool is_value_leased() const { return lease && lease->covers_value(); }
 

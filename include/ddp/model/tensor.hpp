@@ -36,6 +36,10 @@ struct Tensor {
   Attendant* attendant = nullptr;
 
   [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
+  /// Whether a trainer moves the value into its arena.
+  [[nodiscard]] bool is_value_movable() const {
+    return memory != nullptr && !memory->is_value_fixed;
+  }
 };
 
 template <class T>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/full.h>
 #include <c10/core/GradMode.h>
@@ -20,6 +21,7 @@
 #include "ddp/model/attendant.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/step/backward.hpp"
+#include "ddp/torch/cuda.hpp"
 #include "ddp/torch/interception.hpp"
 #include "ddp/torch/tensors.hpp"
 
@@ -43,7 +45,7 @@ class AutogradPass {
   AutogradPass(std::span<const TorchLeaf> leaves, Backward& pass, Attendant::OnStream on_stream,
                bool overlaps)
       : leaves_{leaves}, pass_{&pass}, on_stream_{on_stream}, overlaps_{overlaps} {
-    clear_grads();
+    clear_leftovers();
     std::unordered_set<const void*> seen;
     for (const TorchLeaf& leaf : leaves) {
       ++progress_[leaf.memory].visits;
@@ -56,7 +58,7 @@ class AutogradPass {
 
   AutogradPass(const AutogradPass&) = delete;
   AutogradPass& operator=(const AutogradPass&) = delete;
-  ~AutogradPass() { clear_grads(); }
+  ~AutogradPass() { clear_leftovers(); }
 
   void run(FunctionRef<void()> closure) {
     for (const TorchLeaf& leaf : leaves_) {  // Or a frozen leaf would hold up all later buckets.
@@ -82,8 +84,11 @@ class AutogradPass {
     bool is_announced = false;
   };
 
-  void clear_grads() const {
+  /// Autocast keeps its 16-bit copies of the weights until it is told to drop them. A copy from
+  /// before an update would be stale, and one from an evaluation would pass no gradient on.
+  void clear_leftovers() const {
     for (const TorchLeaf& leaf : leaves_) leaf.tensor.mutable_grad().reset();
+    at::autocast::clear_cache();
   }
 
   void receive(const TorchLeaf& leaf, const at::Tensor& gradient) {

@@ -4,7 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_as_real.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -12,13 +11,10 @@
 #include <string_view>
 #include <utility>
 
-#include "ddp/detail/function_ref.hpp"
-#include "ddp/device/context.hpp"
 #include "ddp/device/cpu/streaming.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
-#include "ddp/model/attendant.hpp"
 #include "ddp/model/shape.hpp"
 #include "ddp/model/storage.hpp"
 
@@ -123,15 +119,6 @@ inline void overwrite(const at::Tensor& to, const at::Tensor& from) {
   } else {
     to.copy_(from);
   }
-}
-
-/// Runs `task`, whose work on libtorch's current stream for the tensor's device is ordered with a
-/// trainer's.
-inline void on_current_stream(const at::Tensor& tensor, Attendant::OnStream on_stream,
-                              FunctionRef<void()> task) {
-  if (!tensor.is_cuda()) return task();
-  const c10::Stream current = c10::impl::VirtualGuardImpl{c10::kCUDA}.getStream(tensor.device());
-  on_stream(static_cast<CUstream_st*>(current.native_handle()), task);
 }
 
 }  // namespace ddp::detail

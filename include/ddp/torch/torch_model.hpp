@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/device/framework_allocator.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/attendant.hpp"
 #include "ddp/model/buffer.hpp"
@@ -24,6 +25,7 @@
 #include "ddp/model/visitor.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/torch/autograd_pass.hpp"
+#include "ddp/torch/cuda.hpp"
 #include "ddp/torch/tensors.hpp"
 
 namespace ddp {
@@ -40,7 +42,8 @@ struct TorchOptions {
 /// A libtorch module as a model. A closure only has to call `backward()` on its summed loss.
 ///
 /// A trainer moves the parameters into its own memory, where the module goes on using them, also
-/// after the trainer is gone. One that requires no gradient when the first is built is a buffer.
+/// after the trainer is gone. Parameters that are parts of a larger storage stay there, since cuDNN
+/// wants an RNN's so. One that requires no gradient when the first trainer is built is a buffer.
 class TorchModel final : private detail::Attendant {
  public:
   /// The module must outlive it.
@@ -56,6 +59,7 @@ class TorchModel final : private detail::Attendant {
       : module_{std::move(module)}, options_{std::move(options)} {
     if (!module_) detail::throw_error("a ddp::TorchModel needs a module, but was given null");
     close_gaps();
+    detail::framework_allocator() = detail::allocate_through_libtorch;
   }
 
   TorchModel(const TorchModel&) = delete;
@@ -101,6 +105,8 @@ class TorchModel final : private detail::Attendant {
     if (parameter.numel() == 0) return nullptr;
     auto& memory = memories_[parameter.data_ptr()];
     if (!memory) memory = std::make_unique<detail::ParameterMemory>();
+    if (!is_adopted(*memory))
+      memory->is_value_fixed = parameter.storage().nbytes() > parameter.nbytes();
     return parameter.requires_grad() || is_adopted(*memory) ? memory.get() : nullptr;
   }
 
@@ -136,14 +142,14 @@ class TorchModel final : private detail::Attendant {
   }
 
   void follow_memory() override {
-    for (const auto& [name, tensor, memory] : leaves()) {
-      tensor.mutable_grad().reset();
-      tensor.set_data(detail::tensor_like(tensor, memory->value));
-    }
     Memories moved;  // Leaves out those of tensors that are frozen or gone.
-    for (auto& [address, memory] : memories_) {
-      const void* now = memory->value.as<std::byte>().data();
-      if (now != nullptr && now != address) moved.emplace(now, std::move(memory));
+    for (const auto& [name, tensor, memory] : leaves()) {
+      Memories::node_type entry = memories_.extract(tensor.data_ptr());
+      tensor.mutable_grad().reset();
+      if (!memory->is_value_fixed) tensor.set_data(detail::tensor_like(tensor, memory->value));
+      if (entry.empty()) continue;  // It is tied to an earlier one.
+      entry.key() = tensor.data_ptr();
+      moved.insert(std::move(entry));
     }
     memories_ = std::move(moved);
   }

@@ -18,6 +18,7 @@
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
+#include "ddp/world/gpu_choice.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/tenure.hpp"
@@ -87,6 +88,9 @@ class Supervisor {
 
   /// Null unless the job is elastic.
   [[nodiscard]] Tenure* tenure() const { return tenure_; }
+
+  /// All worlds of a rank share it: its groups, and the generations of an elastic job.
+  [[nodiscard]] GpuChoice& gpu() const { return tenure_ != nullptr ? tenure_->gpu : job_->gpu_; }
 
   /// See `Warrant::require`.
   void require_warrant() const {
@@ -202,6 +206,7 @@ class Supervisor {
   std::shared_ptr<Supervisor> outer_;
   Supervisor* job_;
   Tenure* tenure_;
+  GpuChoice gpu_;
   std::atomic<std::int32_t> objects_ = 0;
   CallLog log_;
   std::shared_ptr<Verdict> verdict_;

@@ -12,6 +12,7 @@
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/posix/notice.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/gpu_choice.hpp"
 
 namespace ddp::detail {
 
@@ -48,6 +49,7 @@ struct Tenure {
   Warrant warrant;
   /// Its number on its machine. Unlike its local rank, that stays.
   int seat = -1;
+  GpuChoice gpu;
 
   /// In the order in which the rank's function makes their keepers.
   std::deque<Keepsake> keepsakes;

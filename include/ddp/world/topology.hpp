@@ -65,6 +65,18 @@ struct Topology {
         std::count(machines.begin(), machines.begin() + limit, machine_of(rank)));
   }
 
+  /// How many of the ranks below `limit` have the host name of `rank`. Unlike `count_beside`, this
+  /// includes ranks that a container has put into namespaces of their own.
+  [[nodiscard]] int count_on_host(int rank, int limit) const {
+    if (hosts.empty()) return count_beside(rank, limit);
+    const auto host_of = [&](int machine) -> auto& {
+      return hosts[static_cast<std::size_t>(machine)];
+    };
+    return static_cast<int>(
+        std::count_if(machines.begin(), machines.begin() + limit,
+                      [&](int machine) { return host_of(machine) == host_of(machine_of(rank)); }));
+  }
+
   /// That of a world of these ranks, in this order.
   [[nodiscard]] Topology restricted_to(const Group& group) const {
     Topology part{.machines = {}, .address = address, .key = key};

@@ -30,7 +30,7 @@ class World;
 namespace detail {
 
 inline World make_world(Membership member, const LaunchOptions& options);
-inline Supervisor& supervisor_of(World& world);
+inline Supervisor& supervisor_of(const World& world);
 inline Star& star_of(World& world);
 /// Collective the first time, since a world listens only once it may be called.
 inline Switchboard& switchboard_of(World& world);
@@ -163,7 +163,7 @@ class World {
         generation_{member.generation} {}
 
   friend World detail::make_world(detail::Membership member, const LaunchOptions& options);
-  friend detail::Supervisor& detail::supervisor_of(World& world);
+  friend detail::Supervisor& detail::supervisor_of(const World& world);
   friend detail::Star& detail::star_of(World& world);
   friend detail::Switchboard& detail::switchboard_of(World& world);
 
@@ -194,7 +194,7 @@ inline World make_world(Membership member, const LaunchOptions& options) {
   return {std::move(member), options};
 }
 
-inline Supervisor& supervisor_of(World& world) { return *world.supervisor_; }
+inline Supervisor& supervisor_of(const World& world) { return *world.supervisor_; }
 inline Star& star_of(World& world) { return *world.star_; }
 
 inline Switchboard& switchboard_of(World& world) {

@@ -3,7 +3,9 @@
 /// - `CUDA_MODEL_SCHEDULE`: `eager`, `compute_first`, `communication_first`, or a random seed.
 /// - `CUDA_MODEL_GPUS`: how many GPUs there are, 8 by default.
 /// - `CUDA_MODEL_FIRST_GPU`: which of the machine's GPUs is this process's GPU 0.
-/// - `NCCL_COMM_BLOCKING`: as in NCCL.
+/// - `CUDA_MODEL_NCCL_DETAILS`: the text that NCCL gives with an error.
+/// - `CUDA_MODEL_NCCL_VERSION`: the version that NCCL claims at run time.
+/// - `NCCL_COMM_BLOCKING` and `NCCL_HOSTID`: as in NCCL.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +34,12 @@ int live_objects();
 /// How many communicators were aborted, and not finalized and destroyed.
 int aborted_communicators();
 
+/// How often any thread has made a GPU current.
+int device_selections();
+
+/// Makes the calling thread's next allocation fail for lack of memory.
+void refuse_next_allocation();
+
 /// Holds up the later work of `stream` for as long as `is_stuck()`.
 void stall(cudaStream_t stream, std::function<bool()> is_stuck);
 
@@ -43,6 +51,8 @@ enum class Mishap : std::uint8_t {
   silence,
   /// It never ends, and NCCL reports an asynchronous error.
   broken_link,
+  /// The same, with the error that NCCL gives for the network or a peer.
+  remote_failure,
   /// It ends with wrong numbers, and NCCL then reports an asynchronous error.
   corruption,
 };

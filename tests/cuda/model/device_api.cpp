@@ -4,6 +4,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "tests/cuda/model/control.hpp"
 #include "tests/cuda/model/fault.hpp"
 #include "tests/cuda/model/machine.hpp"
 
@@ -44,8 +45,15 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaSetDevice(int gpu) {
   if (gpu < 0 || gpu >= Machine::Lock {} -> gpus) return cudaErrorInvalidDevice;
+  const Machine::Lock machine;
+  ++machine->selections;
   Machine::current_gpu() = gpu;
   return cudaSuccess;
+}
+
+int cuda_model::device_selections() {
+  const Machine::Lock machine;
+  return machine->selections;
 }
 
 cudaError_t cudaGetDevice(int* gpu) {

@@ -51,6 +51,7 @@ class Machine {
   AddressSpace memory;
   Streams streams;
   int events = 0;
+  int selections = 0;
   int communicators = 0;
 
  private:

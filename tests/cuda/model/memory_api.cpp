@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include <cuda_runtime_api.h>
@@ -15,9 +16,14 @@
 namespace cuda_model {
 namespace {
 
+bool& refuses_next() {
+  thread_local bool refuses = false;
+  return refuses;
+}
+
 cudaError_t allocate(void** start, std::size_t bytes, int owner) {
   constexpr std::size_t capacity = std::size_t{1} << 30U;
-  if (bytes > capacity) return cudaErrorMemoryAllocation;
+  if (std::exchange(refuses_next(), false) || bytes > capacity) return cudaErrorMemoryAllocation;
   ++counts().allocations;
   counts().bytes += static_cast<std::int64_t>(bytes);
   counts().peak_bytes = std::max(counts().peak_bytes, counts().bytes);
@@ -66,6 +72,9 @@ cudaError_t copy(void* to, const void* from, std::size_t bytes, cudaMemcpyKind k
 }
 
 }  // namespace
+
+void refuse_next_allocation() { refuses_next() = true; }
+
 }  // namespace cuda_model
 
 using cuda_model::AddressSpace;

@@ -2,12 +2,15 @@
 
 #include <cstddef>
 #include <cstring>
+#include <memory>
 #include <span>
+#include <utility>
 
 #include <cuda_runtime_api.h>
 
 #include "ddp/detail/text.hpp"
 #include "ddp/device/cuda/runtime.hpp"
+#include "ddp/device/framework_allocator.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
 
@@ -17,14 +20,36 @@ namespace ddp::detail {
 /// streams. So each is fenced by this.
 inline void await_gpu() { check_cuda(cudaDeviceSynchronize(), "finish the GPU's work"); }
 
+/// Returns null if no framework is in use, or if it has no room either.
+inline std::shared_ptr<std::byte> allocate_from_framework(std::size_t bytes, int gpu) {
+  const FrameworkAllocator allocate = framework_allocator();
+  std::shared_ptr<std::byte> block = allocate != nullptr ? allocate(bytes, gpu) : nullptr;
+  if (!block) return nullptr;
+  // The framework orders a block's uses only on its own stream. So the GPU's work has to end before
+  // the block is taken over, and again before it is given back.
+  await_gpu();
+  std::byte* start = block.get();
+  return {start, [kept = std::move(block), gpu](std::byte* /*start*/) {
+            cudaSetDevice(gpu);
+            cudaDeviceSynchronize();
+          }};
+}
+
 inline Memory allocate_on_gpu(std::size_t bytes, int gpu) {
   use_gpu(gpu);
   void* start = nullptr;
-  check_cuda(cudaMalloc(&start, bytes), concat("allocate ", bytes, " bytes on GPU ", gpu));
-  Memory memory{{static_cast<std::byte*>(start), DestroyWith<cudaFree>{}}, bytes};
-  check_cuda(cudaMemset(start, 0, bytes), "clear a GPU's memory");
+  const cudaError_t result = cudaMalloc(&start, bytes);
+  std::shared_ptr<std::byte> block;
+  if (result == cudaSuccess) {
+    block = {static_cast<std::byte*>(start), DestroyWith<cudaFree>{}};
+  } else if (result == cudaErrorMemoryAllocation) {
+    cudaGetLastError();  // Otherwise the framework's next check would report it.
+    block = allocate_from_framework(bytes, gpu);
+  }
+  if (!block) check_cuda(result, concat("allocate ", bytes, " bytes on GPU ", gpu));
+  check_cuda(cudaMemset(block.get(), 0, bytes), "clear a GPU's memory");
   await_gpu();
-  return memory;
+  return {std::move(block), bytes};
 }
 
 inline void copy_with_gpu(std::span<const std::byte> from, void* to, int gpu) {

@@ -6,7 +6,11 @@
 #include <string_view>
 
 #include <cuda_runtime_api.h>
+
+// NVTX is a package of its own, which not every installation of CUDA has.
+#if __has_include(<nvtx3/nvToolsExt.h>)
 #include <nvtx3/nvToolsExt.h>
+#endif
 
 #include "ddp/error.hpp"
 
@@ -105,10 +109,14 @@ inline void require_shared_by_threads(cudaStream_t stream) {
 /// Names a stretch of this thread's work in Nsight's timeline.
 class NvtxRange {
  public:
+#if __has_include(<nvtx3/nvToolsExt.h>)
   explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
+  ~NvtxRange() { nvtxRangePop(); }
+#else
+  explicit NvtxRange(const char* /*name*/) {}
+#endif
   NvtxRange(const NvtxRange&) = delete;
   NvtxRange& operator=(const NvtxRange&) = delete;
-  ~NvtxRange() { nvtxRangePop(); }
 };
 
 }  // namespace ddp::detail

@@ -1,15 +1,16 @@
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <bit>
 #include <cstddef>
+#include <cstdlib>
 #include <string>
 #include <vector>
 
 #include <cuda_runtime_api.h>
 
+#include "ddp/device/cuda/gpu_assignment.hpp"
 #include "ddp/device/cuda/runtime.hpp"
+#include "ddp/world/gpu_choice.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/together.hpp"
 #include "ddp/world/world.hpp"
@@ -30,10 +31,29 @@ inline int visible_gpus() {
   return count;
 }
 
-inline std::string too_few_gpus(int gpus, int ranks) {
-  return concat("each of the ", ranks, " ranks on this machine needs a GPU of its own, but ", gpus,
-                gpus == 1 ? " is" : " are",
-                " visible; start fewer ranks, or check CUDA_VISIBLE_DEVICES");
+inline GpuRequest own_gpu_request(const Supervisor& supervisor) {
+  GpuRequest request{std::vector<GpuUuid>(static_cast<std::size_t>(visible_gpus())),
+                     supervisor.gpu().number()};
+  for (int gpu = 0; GpuUuid & uuid : request.visible) {
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, gpu++), "read a GPU's properties");
+    uuid = std::bit_cast<GpuUuid>(properties.uuid);
+  }
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): NCCL reads it in the same way.
+  if (const char* host_id = std::getenv("NCCL_HOSTID")) request.host_id = host_id;
+
+  const Supervisor& job = supervisor.job();
+  if (request.required != GpuChoice::none || &supervisor == &job || request.visible.size() == 1)
+    return request;
+  // A group cannot ask the job's other ranks what they take, so each goes by its place on its host.
+  const Topology& topology = job.topology();
+  request.required =
+      job.tenure() != nullptr ? job.tenure()->seat : topology.count_on_host(job.rank(), job.rank());
+  if (request.required >= std::ssize(request.visible)) {
+    throw CommonError{
+        too_few_gpus(request.visible.size(), topology.count_on_host(job.rank(), job.size()))};
+  }
+  return request;
 }
 
 }  // namespace detail
@@ -41,30 +61,29 @@ inline std::string too_few_gpus(int gpus, int ranks) {
 /// Collective. Makes this rank's GPU current on this thread, and returns its number. Call it before
 /// allocating device memory or creating streams.
 ///
-/// That is GPU `local_rank()`, or the only one that the rank sees, as under a scheduler that shows
-/// each rank its own. Neither a split nor a regrouping changes it. Every rank throws if there is no
-/// driver, or if two ranks would share a GPU.
+/// Ranks that see the same GPUs take them in the order of their ranks, also if they run in separate
+/// containers. Neither a split nor a regrouping changes a rank's GPU. Every rank throws if there is
+/// no driver, or if two ranks would share a GPU.
 inline int select_gpu(World& world) {
+  const detail::Supervisor& supervisor = detail::supervisor_of(world);
   const detail::Call call{.name = "select_gpu"};
-  const detail::Supervisor& job = detail::supervisor_of(world).job();
-  using Identity = std::array<char, sizeof(cudaUUID_t)>;
-  const std::vector<Identity> gpus = world.all_gather(detail::make_together(world, call, [&] {
-    const int visible = detail::visible_gpus();
-    if (visible != 1 && visible < job.local_size()) {
-      throw detail::CommonError{detail::too_few_gpus(visible, job.local_size())};
-    }
-    const int seat = job.tenure() != nullptr ? job.tenure()->seat : job.local_rank();
-    const int gpu = visible == 1 ? 0 : seat;
+  const detail::GpuRequest own =
+      detail::make_together(world, call, [&] { return detail::own_gpu_request(supervisor); });
+
+  const auto visible = world.all_gather(own.visible);
+  const auto required = world.all_gather(own.required);
+  const auto host_ids = world.all_gather(own.host_id);
+  std::vector<detail::GpuRequest> requests;
+  requests.reserve(visible.size());
+  for (std::size_t rank = 0; rank < visible.size(); ++rank)
+    requests.push_back({visible[rank], required[rank], host_ids[rank]});
+
+  return detail::make_together(world, call, [&] {
+    const int gpu = detail::assign_gpus(requests)[static_cast<std::size_t>(world.rank())];
     detail::use_gpu(gpu);
-    cudaDeviceProp properties{};
-    detail::check_cuda(cudaGetDeviceProperties(&properties, gpu), "read a GPU's properties");
-    return std::bit_cast<Identity>(properties.uuid);
-  }));
-  const bool is_shared =
-      std::count(gpus.begin(), gpus.end(), gpus[static_cast<std::size_t>(world.rank())]) > 1;
-  detail::throw_if_any_complains(world, call,
-                                 is_shared ? detail::too_few_gpus(1, job.local_size()) : "");
-  return detail::current_gpu();
+    supervisor.gpu().set(gpu, detail::use_gpu);
+    return gpu;
+  });
 }
 
 }  // namespace ddp

@@ -28,7 +28,7 @@ class GatheredValues {
     for (const Bucket& bucket : site.buckets()) {
       for (const Slot& slot : bucket.slots) {
         const Array place = values_[bucket].part(slot);
-        if (site.is_parameter(slot)) {
+        if (site.tensor(slot).is_value_movable()) {
           site.copy_in(slot, place);
         } else {
           from_model_[bucket.kind].add({place.data, site.tensor(slot).value.data(), slot.size});
@@ -69,7 +69,7 @@ class GatheredValues {
   void free() { values_ = {}; }
 
   void add_to(MemoryReport& report) const {
-    report.values += std::ssize(values_.bytes()) + site_.model_owned_bytes();
+    report.values += std::ssize(values_.bytes()) + site_.model_owned_value_bytes();
   }
 
  private:

@@ -25,7 +25,7 @@ class ReplicatedValues {
     parameters_ = site.allocate([&](const Bucket& bucket) {
       Array array{.type = bucket.format.value};
       for (const Slot& slot : bucket.slots) {
-        if (site.is_parameter(slot))
+        if (site.tensor(slot).is_value_movable())
           offsets_[slot.tensor] =
               std::exchange(array.size, array.size + round_up(slot.size, granule));
       }
@@ -33,7 +33,7 @@ class ReplicatedValues {
     });
     for (const Bucket& bucket : site.buckets()) {
       for (const Slot& slot : bucket.slots) {
-        if (site.is_parameter(slot)) site.copy_in(slot, array_of(slot));
+        if (site.tensor(slot).is_value_movable()) site.copy_in(slot, array_of(slot));
       }
     }
   }
@@ -52,7 +52,7 @@ class ReplicatedValues {
   void broadcast() {
     site_.backend->start({Exchange::Kind::broadcast, parameters_.bytes()});
     for (const Descriptor& tensor : site_.layout->tensors()) {
-      if (tensor.is_trained && tensor.memory == nullptr)
+      if (tensor.is_trained && !tensor.is_value_movable())
         site_.backend->start({Exchange::Kind::broadcast, tensor.value});
     }
     site_.backend->await_all();
@@ -65,13 +65,13 @@ class ReplicatedValues {
   void free() { parameters_ = {}; }
 
   void add_to(MemoryReport& report) const {
-    report.values += std::ssize(parameters_.bytes()) + site_.model_owned_bytes();
+    report.values += std::ssize(parameters_.bytes()) + site_.model_owned_value_bytes();
   }
 
  private:
   [[nodiscard]] Array array_of(const Slot& slot) const {
     const Descriptor& tensor = site_.tensor(slot);
-    if (!site_.is_parameter(slot)) return {tensor.value.data(), slot.size, tensor.type};
+    if (!tensor.is_value_movable()) return {tensor.value.data(), slot.size, tensor.type};
     return parameters_[site_.buckets()[slot.bucket]].part(offsets_[slot.tensor], slot.size);
   }
 

@@ -49,11 +49,18 @@ struct Site {
     backend->space().copy(tensor(slot).value, to.data, tensor(slot).memory->space);
   }
 
-  /// Of the values that the model owns, and so also of their gradients.
-  [[nodiscard]] std::int64_t model_owned_bytes() const {
+  [[nodiscard]] std::int64_t model_owned_value_bytes() const {
+    return trained_bytes([](const Descriptor& own) { return !own.is_value_movable(); });
+  }
+  [[nodiscard]] std::int64_t model_owned_gradient_bytes() const {
+    return trained_bytes([](const Descriptor& own) { return own.memory == nullptr; });
+  }
+
+ private:
+  [[nodiscard]] std::int64_t trained_bytes(FunctionRef<bool(const Descriptor&)> counts) const {
     std::size_t bytes = 0;
     for (const Descriptor& own : layout->tensors())
-      bytes += own.is_trained && own.memory == nullptr ? own.bytes() : 0;
+      bytes += own.is_trained && counts(own) ? own.bytes() : 0;
     return static_cast<std::int64_t>(bytes);
   }
 };

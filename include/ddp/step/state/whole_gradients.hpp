@@ -114,7 +114,7 @@ class WholeGradients {
 
   void add_to(MemoryReport& report) const {
     report.gradients +=
-        std::ssize(wire_.bytes()) + std::ssize(apart_.bytes()) + site_.model_owned_bytes();
+        std::ssize(wire_.bytes()) + std::ssize(apart_.bytes()) + site_.model_owned_gradient_bytes();
     report.accumulator += std::ssize(sums_.bytes());
   }
 

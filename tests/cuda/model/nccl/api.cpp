@@ -2,8 +2,11 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
+#include <functional>
 #include <map>
 #include <memory>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -43,6 +46,7 @@ struct Library {
   std::map<ncclComm_t, std::unique_ptr<ncclComm>> live;
   std::map<int, Mishap> mishaps;  // By rank.
   int aborted = 0;
+  int destroying = 0;
 };
 
 /// Use it under the machine's lock.
@@ -153,7 +157,8 @@ using namespace cuda_model;
 // NOLINTBEGIN(*-declaration-parameter-name)
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version =
+      std::stoi(setting("CUDA_MODEL_NCCL_VERSION", std::to_string(NCCL_VERSION_CODE).c_str()));
   return ncclSuccess;
 }
 
@@ -163,7 +168,11 @@ const char* ncclGetErrorString(ncclResult_t result) {
   return names.at(result);
 }
 
-const char* ncclGetLastError(ncclComm_t /*ignored*/) { return "the model's details"; }
+const char* ncclGetLastError(ncclComm_t /*ignored*/) {
+  thread_local std::string details;
+  details = setting("CUDA_MODEL_NCCL_DETAILS", "the model's details");
+  return details.c_str();
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Machine::Lock machine;
@@ -179,8 +188,14 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId 
   const Mishap mishap = std::exchange(library().mishaps[rank], Mishap::none);
   if (mishap == Mishap::refusal) return ncclUnhandledCudaError;
   const int gpu = Machine::current_gpu();
+  const std::size_t host = std::hash<std::string>{}(setting("NCCL_HOSTID", ""));
+  [[maybe_unused]] static const int has_exit_handler = std::atexit([] {
+    const Machine::Lock at_exit;
+    if (library().destroying > 0) fault("NCCL's exit handler ran while a thread was inside NCCL");
+  });
   auto communicator = std::make_unique<ncclComm>(ncclComm{
-      .member = std::make_shared<Member>(id, rank, ranks, machine->first_gpu + gpu),
+      .member = std::make_shared<Member>(id, rank, ranks,
+                                         host + static_cast<std::size_t>(machine->first_gpu + gpu)),
       .gpu = gpu,
       .is_blocking = setting("NCCL_COMM_BLOCKING", config->blocking == 0 ? "0" : "1") == "1"});
   if (mishap == Mishap::none) communicator->member->arrive();
@@ -210,7 +225,9 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
   Machine::Lock machine;
   if (checked(handle).stage != Stage::finalized)
     fault("a communicator was destroyed before it was finalized");
+  ++library().destroying;
   machine.wait_until([&] { return handle->member->are_all_leaving(); });
+  --library().destroying;
   release(handle, machine);
   return ncclSuccess;
 }

@@ -25,7 +25,7 @@ struct Member::Seat {
   enum class Stage : std::uint8_t { absent, present, leaving, aborted };
 
   std::atomic<Stage> stage;
-  int gpu;
+  std::size_t gpu;
   /// How many collectives this rank has posted its input for, and made its output of.
   std::atomic<std::uint64_t> posted;
   std::atomic<std::uint64_t> finished;
@@ -56,7 +56,7 @@ ncclUniqueId Member::make_id() {
   return id;
 }
 
-Member::Member(const ncclUniqueId& id, int rank, int ranks, int gpu)
+Member::Member(const ncclUniqueId& id, int rank, int ranks, std::size_t gpu)
     : path_{&id.internal[1]}, table_{MemoryFile::open(path_).map()}, rank_{rank}, ranks_{ranks} {
   if (ranks > max_ranks) fault("more than ", max_ranks, " ranks are not modelled");
   if (own().stage != Seat::Stage::absent) fault("an id of NCCL's was used twice");
@@ -90,8 +90,9 @@ std::array<Task, 2> Member::tasks_for(const Collective& collective, Mishap misha
     return tasks_for_receive(collective, memory);
   const std::shared_ptr<Member> self = shared_from_this();
   const std::uint64_t number = ++issued_;
-  const bool hangs = mishap == Mishap::silence || mishap == Mishap::broken_link;
+  const bool hangs = mishap != Mishap::none && mishap != Mishap::corruption;
   if (mishap == Mishap::broken_link) error_ = ncclSystemError;
+  if (mishap == Mishap::remote_failure) error_ = ncclRemoteError;
 
   const auto once_all = [=](std::atomic<std::uint64_t> Seat::* counter, std::uint64_t count) {
     return [=] {

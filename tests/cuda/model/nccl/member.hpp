@@ -23,8 +23,8 @@ class Member : public std::enable_shared_from_this<Member> {
   /// Makes the place where a communicator's ranks meet. It lasts until rank 0's member is gone.
   static ncclUniqueId make_id();
 
-  /// `gpu` is among those of the whole machine.
-  Member(const ncclUniqueId& id, int rank, int ranks, int gpu);
+  /// Ranks with the same `gpu` are refused.
+  Member(const ncclUniqueId& id, int rank, int ranks, std::size_t gpu);
   Member(const Member&) = delete;
   Member& operator=(const Member&) = delete;
   ~Member();

@@ -2,22 +2,21 @@
 
 #include <array>
 #include <bit>
-#include <string>
 
 #include <nccl.h>
 
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/communicator/nccl/errors.hpp"
 #include "ddp/world/together.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
-/// Call it at once: NCCL keeps one last message for the whole process.
-inline std::string describe_nccl_error(ncclResult_t result) {
-  const std::string details = ncclGetLastError(nullptr);
-  return concat("NCCL: ", ncclGetErrorString(result), details.empty() ? "" : ": ", details);
-}
+/// Older versions keep a non-blocking call's state in the calling thread's storage, which breaks
+/// when a thread has two communicators, or ends before its communicator does.
+inline constexpr int oldest_nccl = NCCL_VERSION(2, 27, 0);
+static_assert(NCCL_VERSION_CODE >= oldest_nccl, "ddp: Nccl needs NCCL 2.27 or newer.");
 
 /// Collective. A fresh id for one communicator, once all ranks are found to run one version.
 inline ncclUniqueId agree_on_nccl_id(World& world) {
@@ -30,8 +29,8 @@ inline ncclUniqueId agree_on_nccl_id(World& world) {
   using Id = std::array<char, sizeof(ncclUniqueId)>;
   const Id id = make_together(world, call, [&] {
     check(ncclGetVersion(&version));
-    if (version < NCCL_VERSION(2, 19, 0)) {
-      throw_error("ddp needs NCCL 2.19 or newer, but the program has loaded version ", version);
+    if (version < oldest_nccl) {
+      throw_error("ddp needs NCCL 2.27 or newer, but the program has loaded version ", version);
     }
     ncclUniqueId made{};
     if (world.rank() == 0) check(ncclGetUniqueId(&made));

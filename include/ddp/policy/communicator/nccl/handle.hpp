@@ -1,6 +1,9 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <chrono>
+#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -11,13 +14,26 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/child_process.hpp"
 #include "ddp/detail/posix/poll.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0), "ddp: Nccl needs NCCL 2.19 or newer.");
-
 namespace ddp::detail {
+
+/// Makes `exit` wait until `ended` is set, since the exit handlers of NCCL and CUDA must not run
+/// while a thread is inside them. Handlers run in reverse order, so this one comes before theirs.
+/// If the wait is in vain, the process ends with its status, but without the remaining handlers.
+inline void delay_exit_until(std::shared_ptr<const Event> ended) {
+  using Argument = std::shared_ptr<const Event>;
+  const auto handler = [](int status, void* argument) {
+    const std::unique_ptr<Argument> event{static_cast<Argument*>(argument)};
+    if ((*event)->wait(std::chrono::seconds{5})) return;
+    flush_output();
+    ::_exit(status);
+  };
+  ::on_exit(handler, new Argument{std::move(ended)});
+}
 
 /// Owns an `ncclComm_t`, and lets one thread at a time into NCCL with it. It is non-blocking, so a
 /// call may answer `ncclInProgress`; then ask for the `state` until that is something else.
@@ -75,17 +91,23 @@ class NcclHandle {
     const std::lock_guard lock{mutex_};
     ncclComm_t communicator = std::exchange(communicator_, nullptr);
     if (communicator == nullptr) return;
+    std::shared_ptr<Event> ended;
+    std::thread ending;
     try {
-      const auto ended = std::make_shared<Event>();
-      std::thread ending = start_helper_thread("ddp-nccl-end", [=, gpu = gpu_] {
-        cudaSetDevice(gpu);
+      ended = std::make_shared<Event>();
+      ending = start_helper_thread("ddp-nccl-end", [=, gpu = gpu_] {
+        // An abort selects the GPU itself, after it has stopped the kernels that could block this.
+        if (end != ncclCommAbort) cudaSetDevice(gpu);
         end(communicator);
         ended->set();
       });
-      ended->wait(patience) ? ending.join() : ending.detach();
     } catch (...) {
       end(communicator);  // No thread could be started.
+      return;
     }
+    if (ended->wait(patience)) return ending.join();
+    ending.detach();
+    delay_exit_until(std::move(ended));
   }
 
   int gpu_ = 0;

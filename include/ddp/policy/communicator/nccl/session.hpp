@@ -23,6 +23,7 @@
 #include "ddp/device/cuda/select_gpu.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/nccl/bootstrap.hpp"
+#include "ddp/policy/communicator/nccl/errors.hpp"
 #include "ddp/policy/communicator/nccl/handle.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
@@ -149,7 +150,7 @@ class NcclSession {
 
   /// A broken connection is mostly a symptom. The watchdog gets time to name the rank that died.
   void report(ncclResult_t error) {
-    const std::string reason = concat(supervisor_->name(), " failed: ", describe_nccl_error(error));
+    const std::string reason = describe_nccl_failure(supervisor_->name(), error);
     if (error == ncclRemoteError || error == ncclSystemError) supervisor_->await_cause(deference);
     supervisor_->report(reason);
   }
