@@ -95,6 +95,9 @@ filegroup(
 
 filegroup(
     name = "manual",
-    srcs = ["README.md"] + glob(["docs/**/*.md"]),
+    srcs = [
+        "CHANGELOG.md",
+        "README.md",
+    ] + glob(["docs/**/*.md"]),
     visibility = ["//:__subpackages__"],
 )

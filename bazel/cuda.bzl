@@ -15,6 +15,10 @@ def _nvcc_impl(ctx):
     # Without this, a rule that calls a host function compiles, to a kernel that does nothing.
     args.add("-Werror=cross-execution-space-call")
 
+    # nvcc optimises only the kernels by itself, and the host's code must follow Bazel's mode.
+    if ctx.var["COMPILATION_MODE"] == "opt":
+        args.add("-Xcompiler=-O2")
+
     # The build's own flags reach the host compiler. -Wpedantic would refuse nvcc's line markers.
     for flag in ctx.fragments.cpp.copts:
         if flag == "-Werror":
@@ -51,7 +55,7 @@ nvcc = rule(
     doc = "Runs nvcc on one file.",
 )
 
-def cuda_library(name, src, deps = [], flags = [], gencode = DEFAULT_GENCODE, testonly = False, **kwargs):
+def cuda_library(name, src, deps = [], flags = [], gencode = DEFAULT_GENCODE, testonly = False, tags = [], **kwargs):
     """A `cc_library` made of one .cu file.
 
     Args:
@@ -61,6 +65,7 @@ def cuda_library(name, src, deps = [], flags = [], gencode = DEFAULT_GENCODE, te
       flags: Further flags for nvcc.
       gencode: The GPUs to compile for.
       testonly: As for any rule.
+      tags: As for any rule.
       **kwargs: Passed to `cc_library`.
     """
     nvcc(
@@ -68,6 +73,7 @@ def cuda_library(name, src, deps = [], flags = [], gencode = DEFAULT_GENCODE, te
         src = src,
         out = name + ".o",
         flags = ["-c", "-no-compress", "-Xcompiler=-fPIC", "-gencode=" + gencode] + flags,
+        tags = tags,
         testonly = testonly,
         deps = deps,
     )
@@ -75,6 +81,7 @@ def cuda_library(name, src, deps = [], flags = [], gencode = DEFAULT_GENCODE, te
         name = name,
         srcs = [name + ".o"],
         linkstatic = True,
+        tags = tags,
         testonly = testonly,
         deps = deps,
         **kwargs

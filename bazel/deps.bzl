@@ -1,10 +1,18 @@
-"""Finds Eigen, doctest, CUDA, MPI and libtorch on the machine. Downloads nothing."""
+"""Finds the header-only libraries, CUDA, MPI and libtorch on the machine. Downloads nothing."""
 
 load(":find_cuda.bzl", "find_cuda")
 load(":find_mpi.bzl", "find_mpi")
 load(":find_torch.bzl", "find_torch")
 
 _PREFIX_VARIABLES = ["DDP_DEPS_PREFIX", "CONDA_PREFIX"]
+
+# Only the examples and the tools use CLI11 and nlohmann's JSON, and only the tests use doctest.
+_HEADER_LIBRARIES = [
+    ("cli11", "CLI/CLI.hpp", "include", "libcli11-dev"),
+    ("doctest", "doctest/doctest.h", "include", "doctest-dev"),
+    ("eigen", "Eigen/Core", "include/eigen3", "libeigen3-dev"),
+    ("json", "nlohmann/json.hpp", "include", "nlohmann-json3-dev"),
+]
 
 _HEADER_LIBRARY = """\
 load("@rules_cc//cc:defs.bzl", "cc_library")
@@ -59,22 +67,15 @@ _installed_headers = repository_rule(
 def ddp_dependencies():
     """Declares each repository that the caller has not declared already."""
     existing = native.existing_rules()
-    if "ddp_eigen" not in existing:
-        _installed_headers(
-            name = "ddp_eigen",
-            header = "Eigen/Core",
-            include_dir = "include/eigen3",
-            package = "libeigen3-dev",
-            target = "eigen",
-        )
-    if "ddp_doctest" not in existing:
-        _installed_headers(
-            name = "ddp_doctest",
-            header = "doctest/doctest.h",
-            include_dir = "include",
-            package = "doctest-dev",
-            target = "doctest",
-        )
+    for target, header, include_dir, package in _HEADER_LIBRARIES:
+        if "ddp_" + target not in existing:
+            _installed_headers(
+                name = "ddp_" + target,
+                header = header,
+                include_dir = include_dir,
+                package = package,
+                target = target,
+            )
     if "ddp_cuda" not in existing:
         find_cuda(name = "ddp_cuda")
     if "ddp_mpi" not in existing:

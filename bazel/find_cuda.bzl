@@ -7,7 +7,7 @@ package(default_visibility = ["//visibility:public"])
 
 filegroup(
     name = "header_files",
-    srcs = glob(["include/*.h", "include/*.hpp", "include/crt/**", "include/nvtx3/**"]) + ["nccl/nccl.h"],
+    srcs = glob(["include/*.h", "include/*.hpp", "include/crt/**", "include/nvtx3/**"], allow_empty = True) + ["nccl/nccl.h"],
 )
 
 cc_library(
@@ -50,7 +50,11 @@ def _first_existing(ctx, folders, name):
 def _find_cuda_impl(ctx):
     wish = ctx.os.environ.get("DDP_CUDA")
     home = ctx.os.environ.get("CUDA_HOME") or "/usr/local/cuda"
-    prefixes = [prefix for prefix in [ctx.os.environ.get("NCCL_HOME"), home, "/usr"] if prefix]
+
+    # A process loads one NCCL, and libtorch needs the one that pip has installed beside it.
+    torch = ctx.os.environ.get("LIBTORCH")
+    beside_torch = torch + "/../nvidia/nccl" if torch else None
+    prefixes = [prefix for prefix in [ctx.os.environ.get("NCCL_HOME"), beside_torch, home, "/usr"] if prefix]
     libraries = [p + "/" + d for p in prefixes for d in ["lib64", "lib", "lib/x86_64-linux-gnu"]]
     parts = {
         "bin/nvcc": _first_existing(ctx, [home], "bin/nvcc"),
@@ -63,7 +67,7 @@ def _find_cuda_impl(ctx):
         fail("DDP_CUDA is 1, but {} cannot be found. Set CUDA_HOME or NCCL_HOME.".format(missing))
 
     is_used = not missing and wish != "0"
-    ctx.file("config.bzl", "NVCC = %r\n" % (parts["bin/nvcc"] if is_used else "nvcc"))
+    ctx.file("config.bzl", "HAS_CUDA = %r\nNVCC = %r\n" % (is_used, parts["bin/nvcc"] if is_used else "nvcc"))
     ctx.file("BUILD", _FOUND if is_used else _ABSENT)
     if is_used:
         ctx.symlink(home + "/include", "include")
@@ -72,7 +76,7 @@ def _find_cuda_impl(ctx):
 
 find_cuda = repository_rule(
     implementation = _find_cuda_impl,
-    environ = ["CUDA_HOME", "DDP_CUDA", "NCCL_HOME"],
+    environ = ["CUDA_HOME", "DDP_CUDA", "LIBTORCH", "NCCL_HOME"],
     local = True,
     configure = True,
     doc = "`DDP_CUDA=0` hides CUDA, and `DDP_CUDA=1` makes its absence an error.",

@@ -24,6 +24,8 @@ cc_library(
 
 def _find_torch_impl(ctx):
     root = ctx.os.environ.get("LIBTORCH")
+    has_cuda = bool(root) and root.startswith("/") and ctx.path(root + "/lib/libtorch_cuda.so").exists
+    ctx.file("config.bzl", "TORCH_HAS_CUDA = %r\n" % has_cuda)
     if not root:
         ctx.file("BUILD", _ABSENT)
         return

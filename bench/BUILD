@@ -32,6 +32,7 @@ cc_library(
             NATIVE,
             [
                 "//examples/common",
+                "//examples/common:command_line",
                 "//examples/gpt:model",
             ],
         ),

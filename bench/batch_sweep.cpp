@@ -1,15 +1,13 @@
 // One run of bench/scaling's sweep over batch sizes: trains a small GPT until its held-out loss
 // reaches a target. It prints a JSON object for each look at that loss.
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
-#include <filesystem>
 #include <iostream>
 #include <optional>
 #include <span>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include <ddp/ddp.hpp>
@@ -25,7 +23,7 @@ constexpr std::int64_t held_out_windows = 512;
 constexpr std::size_t micro_batch = 32;
 
 struct Run {
-  std::filesystem::path data{};
+  std::string data{};
   std::int64_t batch = 4;
   std::int64_t base_batch = 4;
   double lr = 0.01;
@@ -85,21 +83,19 @@ void train(const Run& run, const common::Corpus& corpus, ddp::World& world) {
 }
 
 int measure(common::Arguments arguments) {
-  using common::Integer;
-  using Real = common::Number<double>;
+  using common::add_integer;
   Run run;
-  const auto flags = std::to_array<common::Flag>({
-      {"--data", "FILE", "a text", common::TextFile{&run.data}},
-      {"--batch", "N", "sequences in a step", Integer{&run.batch, 2, 1 << 20}},
-      {"--base-batch", "N", "the batch that the rate is for", Integer{&run.base_batch, 1, 1 << 20}},
-      {"--lr", "X", "the rate", Real{&run.lr, 0, 100}},
-      {"--target", "X", "the held-out loss to reach", Real{&run.target, 0, 100}},
-      {"--warmup", "N", "steps in which the rate rises", Integer{&run.warmup, 0, 1 << 20}},
-      {"--steps", "N", "when to give up", Integer{&run.steps, 1, 1 << 30}},
-      {"--seed", "N", "decides the weights and the batches", Integer{&run.seed, 0, 1 << 30}},
-  });
-  if (!common::parse(arguments, flags, "Trains a small GPT to a target loss.")) return EXIT_SUCCESS;
-  const common::Corpus corpus{common::locate(run.data), context};
+  CLI::App app{"Trains a small GPT to a target loss."};
+  common::add_path(app, "--data", "FILE", run.data, "a text")->required();
+  add_integer(app, "--batch", run.batch, 2, 1 << 20, "sequences in a step");
+  add_integer(app, "--base-batch", run.base_batch, 1, 1 << 20, "the batch that the rate is for");
+  common::add_real(app, "--lr", run.lr, 0, 100, "the rate");
+  common::add_real(app, "--target", run.target, 0, 100, "the held-out loss to reach");
+  add_integer(app, "--warmup", run.warmup, 0, 1 << 20, "steps in which the rate rises");
+  add_integer(app, "--steps", run.steps, 1, 1 << 30, "when to give up");
+  add_integer(app, "--seed", run.seed, 0, 1 << 30, "decides the weights and the batches");
+  if (!common::parse(app, arguments)) return EXIT_SUCCESS;
+  const common::Corpus corpus{run.data, context};
   return ddp::launch(1, [&](ddp::World& world) { train(run, corpus, world); });
 }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from bench import growth_report
+from bench import growth_report, llama_report
 from bench.contenders import (
     Contender,
     Results,
@@ -166,6 +166,10 @@ def libtorch(flags: Flags) -> None:
     compare("The MLP in libtorch", ours, "PyTorch DDP", pytorch("mlp", 32), flags)
 
 
+def llama(flags: Flags) -> None:
+    llama_report.report(flags.text, flags.repeats)
+
+
 def saves(flags: Flags) -> None:
     gigabyte = 10**9 // 12
     blocking, background, copy = (ddp("save", w, gigabyte) for w in ("blocking", "stall", "memcpy"))
@@ -180,9 +184,9 @@ def growth(flags: Flags) -> None:
 
 def main() -> None:
     every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
-    parts = {part.__name__: part for part in [*every, libtorch, saves, growth]}
+    parts = {part.__name__: part for part in [*every, libtorch, llama, saves, growth]}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
-    parser.add_argument("--data", help="a text for the GPT [the project's own]")
+    parser.add_argument("--data", help="a text for the GPT and the Llama [the project's own]")
     parser.add_argument("--steps", type=positive, default=200, help="of the GPT [200]")
     parser.add_argument("--repeats", type=positive, default=5, help="turns of each contender [5]")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="some parts [all]")

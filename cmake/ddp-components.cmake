@@ -44,9 +44,12 @@ endmacro()
 macro(ddp_find_nccl)
   set(ddp_reason "needs the CUDA toolkit and NCCL; set CUDAToolkit_ROOT or NCCL_HOME")
   find_package(CUDAToolkit QUIET)
-  set(ddp_hints ${NCCL_HOME} $ENV{NCCL_HOME} ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR})
+  # A process loads one NCCL, and libtorch needs the one that pip has installed beside it.
+  set(ddp_hints ${NCCL_HOME} $ENV{NCCL_HOME} ${TORCH_INSTALL_PREFIX}/../nvidia/nccl
+                ${CUDAToolkit_LIBRARY_ROOT} ${CUDAToolkit_TARGET_DIR})
   find_path(DDP_NCCL_INCLUDE_DIR nccl.h HINTS ${ddp_hints} PATH_SUFFIXES include)
-  find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 HINTS ${ddp_hints} PATH_SUFFIXES lib lib64)
+  find_library(DDP_NCCL_LIBRARY NAMES nccl libnccl.so.2 NAMES_PER_DIR
+               HINTS ${ddp_hints} PATH_SUFFIXES lib lib64)
   if(CMAKE_VERSION VERSION_LESS 3.25.2)
     set(ddp_reason "needs CMake 3.25.2, the first that knows C++20 for nvcc")
   elseif(CUDAToolkit_FOUND AND DDP_NCCL_INCLUDE_DIR AND DDP_NCCL_LIBRARY)

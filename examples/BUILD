@@ -36,14 +36,24 @@ cc_test(
     deps = ["//:torch"],
 )
 
+# tools/llama_check compares it with transformers.
+cc_binary(
+    name = "import_gpt2",
+    srcs = ["import_gpt2.cpp"],
+    copts = ["-O0"],
+    deps = ["//:torch"],
+)
+
 filegroup(
     name = "sources",
     srcs = glob([
         "*.cpp",
         "*.sbatch",
     ]) + [
+        "//examples/common:sources",
         "//examples/cuda:sources",
         "//examples/gpt:sources",
+        "//examples/llama:sources",
         "//examples/policies:sources",
     ],
     visibility = ["//tests:__subpackages__"],

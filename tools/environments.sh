@@ -38,8 +38,16 @@ install_python_packages() {
 # conda_environment PACKAGE...
 conda_environment() { cached_environment tools "$*" install_from_conda_forge "$@"; }
 
-# Bazel, Eigen and doctest.
-build_environment() { conda_environment "bazel=$(<.bazelversion)" eigen=3.4.0 doctest=2.4.12; }
+# Bazel, and the header-only libraries.
+build_environment() {
+  conda_environment "bazel=$(<.bazelversion)" eigen=3.4.0 doctest=2.4.12 cli11=2.6.2 nlohmann_json=3.12.0
+}
+
+# A CMake that is new enough for CUDA.
+cmake_environment() { conda_environment cmake=4.1.2; }
+
+# The oldest libtorch that ddp supports, without CUDA.
+old_torch_environment() { conda_environment 'libtorch=2.7.1=cpu*'; }
 
 mpi_environment() { conda_environment openmpi=5.0.11; }
 

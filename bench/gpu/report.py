@@ -1,4 +1,4 @@
-"""`report.py MEASURE` runs ddp's GPU benchmark beside PyTorch, and fails if a target is missed."""
+"""`python -m bench.gpu.report MEASURE` runs the fused update's benchmark beside PyTorch."""
 
 import statistics
 import subprocess
@@ -6,6 +6,8 @@ import sys
 import time
 
 import torch
+
+from bench.gpu.verdicts import Verdicts
 
 ELEMENTS = 2**28
 # For each float: a copy reads and writes it. The update zeroes, measures, and then reads four
@@ -35,7 +37,7 @@ def pytorch_seconds(elements: int, device: str) -> float:
     return statistics.median(results[3:])
 
 
-def report(measure: str, ranks: int, elements: int, device: str) -> bool:
+def report(measure: str, ranks: int, elements: int, device: str) -> None:
     command = [measure, str(ranks), str(elements)]
     ours = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     copy, update, step = map(float, ours.split())
@@ -45,10 +47,11 @@ def report(measure: str, ranks: int, elements: int, device: str) -> bool:
     share, ratio = update_rate / copy_rate, theirs / update
     print(f"Device-to-device copy: {copy_rate:.0f} GB/s")
     print(f"Clip + AdamW + zero, {elements} parameters: {update * 1e3:.3f} ms")
-    print(f"  {update_rate:.0f} GB/s, {share:.0%} of the copy's (target: 90%)")
-    print(f"  {ratio:.2f} times as fast as PyTorch's {theirs * 1e3:.3f} ms (target: 1.3)")
     print(f"The same with the all-reduce over {ranks} GPUs: {step * 1e3:.3f} ms")
-    return bool(share >= 0.9 and ratio >= 1.3)
+    verdicts = Verdicts()
+    verdicts.check(share >= 0.9, f"{update_rate:.0f} GB/s, {share:.0%} of the copy's (90%)")
+    verdicts.check(ratio >= 1.3, f"{ratio:.2f} times as fast as PyTorch's {theirs:.4f} s (1.3)")
+    verdicts.finish()
 
 
 if __name__ == "__main__":
@@ -56,4 +59,4 @@ if __name__ == "__main__":
     print(f"{gpus} x {torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
     # Both sides together need 32 bytes for each element.
     fitting = torch.cuda.mem_get_info()[0] // 48 // 2**20 * 2**20
-    sys.exit(0 if report(sys.argv[1], gpus, min(ELEMENTS, fitting), "cuda") else 1)
+    report(sys.argv[1], gpus, min(ELEMENTS, fitting), "cuda")

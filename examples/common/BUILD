@@ -7,14 +7,57 @@ package(default_visibility = [
     "//tools:__pkg__",
 ])
 
-# What the language models share: the text and the command line.
+# What the language models train on.
 cc_library(
     name = "common",
     srcs = [
         "corpus.cpp",
         "token_files.cpp",
     ],
-    hdrs = glob(["*.hpp"]),
+    hdrs = [
+        "batch.hpp",
+        "corpus.hpp",
+        "dataset.hpp",
+        "recipe.hpp",
+        "token_files.hpp",
+    ],
+    linkstatic = True,
+    deps = [
+        ":program",
+        "//:ddp",
+    ],
+)
+
+cc_library(
+    name = "program",
+    srcs = [
+        "printable.cpp",
+        "program.cpp",
+    ],
+    hdrs = [
+        "printable.hpp",
+        "program.hpp",
+    ],
+    linkstatic = True,
+)
+
+cc_library(
+    name = "command_line",
+    srcs = ["command_line.cpp"],
+    hdrs = ["command_line.hpp"],
+    copts = ["-O0"],  # It takes no time to speak of, and this compiles fastest.
+    linkstatic = True,
+    deps = [
+        ":program",
+        "@ddp_cli11//:cli11",
+    ],
+)
+
+cc_library(
+    name = "training_flags",
+    srcs = ["training_flags.cpp"],
+    hdrs = ["training_flags.hpp"],
+    copts = ["-O0"],
     linkstatic = True,
     deps = [
         ":command_line",
@@ -23,17 +66,20 @@ cc_library(
 )
 
 cc_library(
-    name = "command_line",
+    name = "training",
     srcs = [
-        "command_line.cpp",
-        "printable.cpp",
+        "monitors.cpp",
+        "training.cpp",
     ],
     hdrs = [
-        "command_line.hpp",
-        "printable.hpp",
+        "monitors.hpp",
+        "training.hpp",
     ],
     linkstatic = True,
-    deps = ["//:ddp"],
+    deps = [
+        ":common",
+        ":training_flags",
+    ],
 )
 
 genrule(
@@ -44,4 +90,12 @@ genrule(
     ],
     outs = ["project_text.txt"],
     cmd = "cat $(SRCS) > $@",
+)
+
+filegroup(
+    name = "sources",
+    srcs = glob([
+        "*.cpp",
+        "*.hpp",
+    ]),
 )

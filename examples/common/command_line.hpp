@@ -1,83 +1,39 @@
+/// The kinds of flag that the examples and tools add to CLI11's parser. Each variable holds its
+/// default until `parse`. CLI11 is slow to compile, so only the files that declare flags include
+/// it.
 #pragma once
 
+#include <CLI/CLI.hpp>
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <optional>
 #include <span>
-#include <stdexcept>
 #include <string>
 #include <string_view>
-#include <variant>
+
+#include "examples/common/program.hpp"
 
 namespace common {
 
-/// A command line that makes no sense.
-class UsageError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
+/// Takes any spelling of a whole number, such as `1e3`. Unlike CLI11's own, it reads `010` as ten.
+CLI::Option* add_integer(CLI::App& app, const std::string& name, std::int64_t& value,
+                         std::int64_t lowest, std::int64_t highest, const std::string& meaning);
 
-template <class T>
-struct Number {
-  T* value;
-  T lowest;
-  T highest;
-};
+/// Unlike CLI11's own range, it refuses NaN.
+CLI::Option* add_real(CLI::App& app, const std::string& name, double& value, double lowest,
+                      double highest, const std::string& meaning);
+CLI::Option* add_real(CLI::App& app, const std::string& name, std::optional<double>& value,
+                      double lowest, double highest, const std::string& meaning);
 
-using Integer = Number<std::int64_t>;
+/// Takes one of `words`, in any letter case, and stores its place among them.
+CLI::Option* add_choice(CLI::App& app, const std::string& name, std::size_t& index,
+                        std::span<const std::string_view> words, const std::string& meaning);
 
-/// A number without a default.
-struct OptionalNumber {
-  std::optional<double>* value;
-  double lowest;
-  double highest;
-};
+/// Stores the path as `locate` gives it. `kind` is the placeholder in the help, such as `FILE`.
+CLI::Option* add_path(CLI::App& app, const std::string& name, const std::string& kind,
+                      std::string& path, const std::string& meaning);
 
-/// A text file. The path is empty for the project's own docs and headers.
-struct TextFile {
-  std::filesystem::path* path;
-};
-
-/// A file or a directory. It is empty for none, and else as `locate` gives it.
-struct Path {
-  std::string* path;
-};
-
-/// One of a few words. `index` is its place among them.
-struct Choice {
-  std::size_t* index = nullptr;
-  std::span<const std::string_view> words;
-};
-
-/// A flag that takes no value.
-struct Switch {
-  bool* is_on;
-};
-
-struct Flag {
-  std::string_view name;
-  std::string_view placeholder;
-  std::string_view meaning;
-  /// Where its value goes, which holds the default until then.
-  std::variant<Switch, TextFile, Path, Choice, Integer, Number<double>, OptionalNumber> target;
-};
-
-using Arguments = std::span<const std::string_view>;
-
-/// Takes `--name value` and `--name=value`. Throws a `UsageError` of one line. For `--help` it
-/// prints `summary` and the flags, and returns false.
-[[nodiscard]] bool parse(Arguments arguments, std::span<const Flag> flags,
-                         std::string_view summary);
-
-/// Whether the arguments, which `parse` has accepted, hold the flag `name`.
-bool is_given(Arguments arguments, std::string_view name);
-
-/// Where to open a `TextFile`. `bazel run` starts a program in its own folder, and says where the
-/// user stood. The build puts the project's text beside the program's folder.
-std::filesystem::path locate(const std::filesystem::path& text_file);
-
-/// A `main` that turns an exception into one line and an exit status.
-int run_program(int argc, char** argv, int (*program)(Arguments));
+/// Throws a `UsageError` of one line. For `--help` it prints the help, and returns false.
+[[nodiscard]] bool parse(CLI::App& app, Arguments arguments);
 
 }  // namespace common

@@ -16,6 +16,7 @@
 
 #include "examples/common/batch.hpp"
 #include "examples/common/printable.hpp"
+#include "examples/common/program.hpp"
 
 namespace common {
 namespace {
@@ -62,7 +63,9 @@ std::int64_t shortest_text(std::int64_t context) {
 }  // namespace
 
 Corpus::Corpus(const std::filesystem::path& file, std::int64_t context)
-    : context_{context}, tokens_{read_bytes(file)}, held_out_start_{training_part(size())} {
+    : context_{context},
+      tokens_{read_bytes(file.empty() ? project_text() : file)},
+      held_out_start_{training_part(size())} {
   if (tokens_.empty()) refuse(file, "it is empty");
   if (const std::int64_t needed = shortest_text(context); size() < needed) {
     refuse(file, "it has " + std::to_string(size()) + " bytes, and a context of " +

@@ -16,10 +16,13 @@ class Corpus final : public Dataset {
  public:
   static constexpr std::int64_t max_bytes = std::int64_t{1} << 30U;
 
-  /// Throws, naming the file, if it cannot be read, or is too short for `context` or too long.
+  /// An empty path stands for the project's own text. Throws, naming the file, if it cannot be
+  /// read, or is too short for `context` or too long.
   Corpus(const std::filesystem::path& file, std::int64_t context);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(tokens_); }
+  /// The byte that each token stands for.
+  [[nodiscard]] const std::string& alphabet() const { return alphabet_; }
   [[nodiscard]] std::string describe() const override;
   [[nodiscard]] std::int64_t vocabulary() const override { return std::ssize(alphabet_); }
 
@@ -40,7 +43,7 @@ class Corpus final : public Dataset {
 
   std::int64_t context_;
   std::vector<unsigned char> tokens_;
-  std::string alphabet_;  // The byte that each token stands for.
+  std::string alphabet_;
   std::int64_t held_out_start_;
 };
 

@@ -44,10 +44,12 @@ std::string printable(std::string_view bytes) {
   return text;
 }
 
-std::string quoted_on_one_line(std::string_view bytes) {
-  std::string text = "'";
+std::string on_one_line(std::string_view bytes) {
+  std::string text;
   for (const char c : printable(bytes)) text += c == '\n' ? "\\n" : std::string(1, c);
-  return text + "'";
+  return text;
 }
+
+std::string quoted_on_one_line(std::string_view bytes) { return "'" + on_one_line(bytes) + "'"; }
 
 }  // namespace common

@@ -9,7 +9,8 @@ namespace common {
 /// valid UTF-8, or is a control other than a newline or a tab, becomes U+FFFD.
 std::string printable(std::string_view bytes);
 
-/// `printable`, in quotes and with newlines spelled out, for an error message.
+/// `printable` with newlines spelled out, for an error message.
+std::string on_one_line(std::string_view bytes);
 std::string quoted_on_one_line(std::string_view bytes);
 
 }  // namespace common

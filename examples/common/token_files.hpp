@@ -11,7 +11,7 @@
 
 namespace common {
 
-/// Token files of nanoGPT or llm.c. A sample is a window that overlaps no other.
+/// Token files of NumPy, nanoGPT or llm.c. A sample is a window that overlaps no other.
 class TokenFiles final : public Dataset {
  public:
   /// Each is a file or a pattern. If `held_out` is empty, the last tenth of `training` is held out.

@@ -25,12 +25,26 @@ cc_library(
     deps = [":kernels"],
 )
 
+cc_library(
+    name = "flags",
+    srcs = ["flags.cpp"],
+    copts = ["-O0"],
+    linkstatic = True,
+    deps = [
+        ":headers",
+        "//examples/common:command_line",
+    ],
+)
+
 # The whole program but for CUDA's libraries, which the tests replace.
 cuda_library(
     name = "program",
     src = "train.cu",
     flags = ["-Xcompiler=-Og"],  # The host only launches kernels.
-    deps = [":model"],
+    deps = [
+        ":flags",
+        ":model",
+    ],
 )
 
 cc_binary(

@@ -1,48 +1,21 @@
 // Trains a small language model on GPUs, a process for each. Run it with --help for the flags.
-#include <array>
 #include <cmath>
 #include <cstdint>
-#include <filesystem>
+#include <cstdlib>
 #include <iomanip>
 #include <iostream>
+#include <optional>
 #include <stdexcept>
-#include <string_view>
 
 #include <ddp/nccl.hpp>
 
-#include "examples/common/command_line.hpp"
 #include "examples/common/corpus.hpp"
+#include "examples/common/program.hpp"
+#include "examples/cuda/flags.hpp"
 #include "examples/cuda/model.hpp"
 
 namespace mlp {
 namespace {
-
-struct Flags {
-  std::filesystem::path data{};
-  std::int64_t ranks = 1;
-  std::int64_t steps = 3000;
-  std::int64_t seed = 0;
-  std::int64_t batch = 1024;
-  double lr = 3e-3;
-  Sizes sizes{};
-};
-
-/// The limits keep every array below the 2^31 elements that the kernels index.
-auto table_for(Flags& flags) {
-  using common::Integer;
-  return std::to_array<common::Flag>({
-      {"--data", "FILE", "a text file of up to 1 GiB", common::TextFile{&flags.data}},
-      {"--ranks", "N", "GPUs to train on", Integer{&flags.ranks, 1, 256}},
-      {"--steps", "N", "updates to make", Integer{&flags.steps, 1, 1'000'000'000}},
-      {"--seed", "N", "decides the weights and the batches",
-       Integer{&flags.seed, 0, 1'000'000'000}},
-      {"--batch", "N", "predictions in a step, over all ranks", Integer{&flags.batch, 1, 65'536}},
-      {"--lr", "X", "the peak learning rate", common::Number<double>{&flags.lr, 0, 10}},
-      {"--context", "N", "tokens that a prediction sees", Integer{&flags.sizes.context, 1, 64}},
-      {"--embedding", "N", "numbers for a token", Integer{&flags.sizes.embedding, 1, 256}},
-      {"--hidden", "N", "units in the hidden layer", Integer{&flags.sizes.hidden, 1, 16'384}},
-  });
-}
 
 /// Over one prediction for each whole held-out window. The ranks share them.
 double validation_loss(Model& model, const common::Corpus& corpus, const Flags& flags,
@@ -91,11 +64,10 @@ void run_rank(const common::Corpus& corpus, const Flags& flags, ddp::World& worl
 }
 
 int run(common::Arguments arguments) {
-  constexpr std::string_view summary =
-      "Trains an embedding and an MLP on the bytes of a text, on GPUs. The last tenth is held out.";
-  Flags flags;
-  if (!common::parse(arguments, table_for(flags), summary)) return EXIT_SUCCESS;
-  const common::Corpus corpus{common::locate(flags.data), flags.sizes.context};
+  const std::optional<Flags> parsed = parse_flags(arguments);
+  if (!parsed) return EXIT_SUCCESS;
+  Flags flags = *parsed;
+  const common::Corpus corpus{flags.data, flags.sizes.context};
   if (corpus.held_out_window(0).length < flags.sizes.context) {
     throw common::UsageError{"the last tenth of the text must be longer than --context"};
   }

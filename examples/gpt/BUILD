@@ -10,12 +10,10 @@ cc_library(
     name = "flags",
     srcs = [
         "flags.cpp",
-        "monitors.cpp",
         "pretrained.cpp",
     ],
     hdrs = [
         "flags.hpp",
-        "monitors.hpp",
         "pretrained.hpp",
         "sizes.hpp",
     ],
@@ -23,7 +21,7 @@ cc_library(
     linkstatic = True,
     deps = [
         "//:ddp",
-        "//examples/common",
+        "//examples/common:training_flags",
     ],
 )
 
@@ -41,7 +39,6 @@ cc_library(
         "layers.hpp",
         "matrix.hpp",
         "model.hpp",
-        "recipe.hpp",
         "sizes.hpp",
         "weights.hpp",
     ],
@@ -67,7 +64,7 @@ cc_binary(
         ":flags",
         ":model",
         "//:ddp",
-        "//examples/common",
+        "//examples/common:training",
     ],
 )
 

@@ -9,8 +9,8 @@
 #include "ddp/model/for_each_parameter.hpp"
 #include "ddp/trainer.hpp"
 
+#include "examples/common/recipe.hpp"
 #include "examples/gpt/model.hpp"
-#include "examples/gpt/recipe.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
@@ -70,8 +70,8 @@ TEST_CASE("the recipe's first ten losses and norms match PyTorch's, on unequal r
   test::on_threads(3, [](ddp::World& world) {
     gpt::Gpt model{{.vocabulary = 65}, 0};
     fill_with_noise(model, 1.0F / 32);
-    ddp::Trainer trainer{model, world, gpt::recipe::optimizer(1e-3), gpt::recipe::clipping,
-                         gpt::recipe::schedule(40)};
+    ddp::Trainer trainer{model, world, common::recipe::optimizer(1e-3), common::recipe::clipping,
+                         common::recipe::schedule(40)};
     const std::vector<int> shares{0, 3, 3, 4};
     const auto rank = static_cast<std::size_t>(world.rank());
     std::vector<double> losses;

@@ -96,6 +96,10 @@ for shard in 1 2; do printf '\1\0\2\0\3\0\4\0\4\1%.0s' {1..100} >"tokens_$shard.
 output=$("$program" "${tiny[@]}" --tokens 'tokens_*.bin' --vocabulary 261 --steps 150 --lr 0.02)
 [[ $output == *"1000 tokens"*"validation loss 0.0"*"1 2 3 4 260 1 2"* ]] || fail "$output"
 
+# Flags as people type them.
+output=$(HOME=$PWD "$program" "${tiny[@]}" --steps=1e1 --ranks ' 02 ' --sharding ZeRO1 --metrics=~/typed.jsonl)
+[[ $output == *"on 2 ranks"*"step 10/10"* && -s typed.jsonl ]] || fail "$output"
+
 "$program" --help | grep -- '--data FILE' >/dev/null || fail "--help"
 
 : >empty.txt
@@ -106,11 +110,12 @@ refuses "'empty.txt': it is empty" --data empty.txt
 refuses "it has 10 bytes, and a context of 64 needs at least 73" --data short.txt
 refuses "Is a directory" --data "my texts"
 refuses "over the limit" --data huge.txt
-refuses "unknown flag '--stepz'" --stepz 5
-refuses "--steps needs a value" --steps
+refuses "--stepz" --stepz 5
+refuses "--steps: 1 required" --steps
 refuses "--steps needs a whole number from 0" --steps 1.5
 refuses "--ranks needs a whole number from 1 to 256, not '0'" --ranks 0
-refuses "--reproducible takes no value" --reproducible=no
+refuses "--data needs a path, not '--steps'" --data --steps
+refuses '--a\nb' $'--a\nb'
 refuses "needs --checkpoint" --min-ranks 1 --sharding zero1
 refuses "cannot be below --batch" --max-batch 2
 refuses "cannot be --reproducible" --max-batch 20 --reproducible
@@ -120,7 +125,7 @@ refuses "multiple of --heads" --width 10 --heads 4
 refuses "GB of memory" --width 65536 --layers 1024
 refuses "no file matches" --tokens 'absent*'
 refuses "it has 500 tokens, and a context of 300 needs at least 601" --tokens tokens_1.bin --context 300
-refuses "--held-out needs --tokens" --held-out tokens_1.bin
+refuses "--held-out requires --tokens" --held-out tokens_1.bin
 refuses "not a safetensors file" --init short.txt
 refuses "does not hold a GPT" --init "$(compgen -G "my run/*/optimizer.safetensors" | head -n 1)"
 refuses "have --width 16" --init trained.safetensors --width 32

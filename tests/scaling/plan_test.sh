@@ -40,7 +40,7 @@ BUILD_WORKING_DIRECTORY="$PWD/my plots" says "Predicted" "${model[@]}" --svg "ü
 [[ $(head -c 4 "my plots/ü.svg") == "<svg" ]]
 
 says "--parameters X" --help
-says "plan: --parameters is needed*failed" --ranks 4
+says "plan: --parameters is required*failed" --ranks 4
 says "--parameters needs a number from 1 to 1e+15, not '7.5B'*failed" --parameters 7.5B
 says "--ranks needs a whole number*failed" --parameters 1e9 --ranks 0
 says "--gpu needs one of a100, h100, not 'v100'*failed" --parameters 1e9 --gpu v100

@@ -9,7 +9,7 @@
 #include <ddp/scaling/measure_network.hpp>
 #include <ddp/world/launch.hpp>
 
-#include "examples/common/command_line.hpp"
+#include "examples/common/program.hpp"
 #include "tools/planner/plan.hpp"
 #include "tools/planner/request.hpp"
 

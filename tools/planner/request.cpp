@@ -11,6 +11,8 @@
 
 #include <ddp/scaling/presets.hpp>
 
+#include "examples/common/command_line.hpp"
+
 namespace planner {
 namespace {
 
@@ -30,7 +32,7 @@ constexpr auto stage_names =
 struct Flags {
   using Figure = std::optional<double>;
 
-  Figure parameters;
+  double parameters = 0;
   std::int64_t ranks = 8;
   std::size_t precision = 0;
   Figure optimizer_bytes;
@@ -49,72 +51,70 @@ struct Flags {
   std::size_t collectives = 0;
   std::int64_t ranks_per_node = scaling::Network{}.ranks_per_node;
   Figure within_bandwidth, within_latency, between_bandwidth, between_latency;
+  bool has_collectives = false;
+  bool has_ranks_per_node = false;
 
   bool measures = false;
   bool as_json = false;
   std::string svg;
 };
 
-auto table_for(Flags& flags) {
-  using common::Choice;
-  using common::Integer;
-  using Real = common::Number<double>;
-  using Optional = common::OptionalNumber;
+void add_flags(CLI::App& app, Flags& flags) {
+  using common::add_choice;
+  using common::add_integer;
+  using common::add_real;
   constexpr double tiny = 1e-6;
-  return std::to_array<common::Flag>({
-      {"--parameters", "X", "the model's size, such as 7.5e9; it is needed",
-       Optional{&flags.parameters, 1, 1e15}},
-      {"--ranks", "N", "the size of the job", Integer{&flags.ranks, 1, 1'000'000}},
-      {"--precision", "P", "bf16, fp16 or fp32", Choice{&flags.precision, precision_names}},
-      {"--optimizer-bytes", "X", "a parameter's state and master weight, if not Adam's",
-       Optional{&flags.optimizer_bytes, 0, 1000}},
-      {"--sharding", "S", "replicated, zero1, zero2, zero3, or auto: the lowest that fits",
-       Choice{&flags.stage, stage_names}},
-      {"--tokens", "X", "in a micro-batch of one rank", Real{&flags.tokens, 1, 1e12}},
-      {"--micro-batches", "N", "of one rank in a step",
-       Integer{&flags.micro_batches, 1, 1'000'000}},
-      {"--utilization", "X", "the share of the GPU's peak that the passes reach",
-       Real{&flags.utilization, tiny, 1}},
-      {"--forward-ms", "X", "a measured forward pass, in place of the estimate",
-       Optional{&flags.forward_ms, 0, 1e9}},
-      {"--backward-ms", "X", "a measured backward pass", Optional{&flags.backward_ms, 0, 1e9}},
-      {"--update-ms", "X", "a measured update of the whole model on one rank",
-       Optional{&flags.update_ms, 0, 1e9}},
-      {"--bucket-mib", "X", "the size of a bucket", Real{&flags.bucket_mib, tiny, 1e9}},
-      {"--first-bucket-mib", "X", "of the first", Real{&flags.first_bucket_mib, tiny, 1e9}},
-      {"--tensors", "N", "how many of equal size, which no bucket splits; 0 is very many",
-       Integer{&flags.tensors, 0, 1'000'000'000}},
-      {"--gpu", "G", "a100 or h100, with its NVLink and InfiniBand", Choice{&flags.gpu, gpu_names}},
-      {"--memory", "X", "of a GPU in GB, in place of the preset's",
-       Optional{&flags.memory, tiny, 1e9}},
-      {"--memory-bandwidth", "X", "in GB/s", Optional{&flags.memory_bandwidth, tiny, 1e9}},
-      {"--tflops", "X", "its peak for 16 bits", Optional{&flags.tflops, tiny, 1e9}},
-      {"--network", "N", "between nodes: infiniband, ethernet or nvlink",
-       Choice{&flags.network, network_names}},
-      {"--collectives", "C", "whose algorithms: nccl or host",
-       Choice{&flags.collectives, collectives_names}},
-      {"--ranks-per-node", "N", "which share the fast level",
-       Integer{&flags.ranks_per_node, 1, 1'000'000}},
-      {"--within-bandwidth", "X", "of a rank in a node, in GB/s one way",
-       Optional{&flags.within_bandwidth, tiny, 1e9}},
-      {"--within-latency", "X", "of a hop there, in microseconds",
-       Optional{&flags.within_latency, 0, 1e9}},
-      {"--between-bandwidth", "X", "of a whole node to the others, in GB/s one way",
-       Optional{&flags.between_bandwidth, tiny, 1e9}},
-      {"--between-latency", "X", "of a hop there, in microseconds",
-       Optional{&flags.between_latency, 0, 1e9}},
-      {"--measure", "", "times ddp::Host in the job that it is started in, or on 2 ranks here",
-       common::Switch{&flags.measures}},
-      {"--json", "", "prints JSON", common::Switch{&flags.as_json}},
-      {"--svg", "FILE", "where to draw the scaling curve", common::Path{&flags.svg}},
-  });
+  add_real(app, "--parameters", flags.parameters, 1, 1e15, "the model's size, such as 7.5e9")
+      ->required()
+      ->default_str("");
+  add_integer(app, "--ranks", flags.ranks, 1, 1'000'000, "the size of the job");
+  add_choice(app, "--precision", flags.precision, precision_names, "of the weights");
+  add_real(app, "--optimizer-bytes", flags.optimizer_bytes, 0, 1000,
+           "a parameter's state and master weight, if not Adam's");
+  add_choice(app, "--sharding", flags.stage, stage_names,
+             "the stage, where auto is the lowest that fits");
+  add_real(app, "--tokens", flags.tokens, 1, 1e12, "in a micro-batch of one rank");
+  add_integer(app, "--micro-batches", flags.micro_batches, 1, 1'000'000, "of one rank in a step");
+  add_real(app, "--utilization", flags.utilization, tiny, 1,
+           "the share of the GPU's peak that the passes reach");
+  add_real(app, "--forward-ms", flags.forward_ms, 0, 1e9,
+           "a measured forward pass, in place of the estimate");
+  add_real(app, "--backward-ms", flags.backward_ms, 0, 1e9, "a measured backward pass");
+  add_real(app, "--update-ms", flags.update_ms, 0, 1e9,
+           "a measured update of the whole model on one rank");
+  add_real(app, "--bucket-mib", flags.bucket_mib, tiny, 1e9, "the size of a bucket");
+  add_real(app, "--first-bucket-mib", flags.first_bucket_mib, tiny, 1e9, "of the first");
+  add_integer(app, "--tensors", flags.tensors, 0, 1'000'000'000,
+              "how many of equal size, which no bucket splits; 0 is very many");
+  add_choice(app, "--gpu", flags.gpu, gpu_names, "the GPU, with its NVLink and InfiniBand");
+  add_real(app, "--memory", flags.memory, tiny, 1e9, "of a GPU in GB, in place of the preset's");
+  add_real(app, "--memory-bandwidth", flags.memory_bandwidth, tiny, 1e9, "in GB/s");
+  add_real(app, "--tflops", flags.tflops, tiny, 1e9, "its peak for 16 bits");
+  add_choice(app, "--network", flags.network, network_names, "between nodes");
+  add_choice(app, "--collectives", flags.collectives, collectives_names, "whose algorithms");
+  add_integer(app, "--ranks-per-node", flags.ranks_per_node, 1, 1'000'000,
+              "which share the fast level");
+  add_real(app, "--within-bandwidth", flags.within_bandwidth, tiny, 1e9,
+           "of a rank in a node, in GB/s one way");
+  add_real(app, "--within-latency", flags.within_latency, 0, 1e9,
+           "of a hop there, in microseconds");
+  add_real(app, "--between-bandwidth", flags.between_bandwidth, tiny, 1e9,
+           "of a whole node to the others, in GB/s one way");
+  add_real(app, "--between-latency", flags.between_latency, 0, 1e9,
+           "of a hop there, in microseconds");
+  app.add_flag("--measure", flags.measures,
+               "times ddp::Host in the job that it is started in, or on 2 ranks here");
+  app.add_flag("--json", flags.as_json, "prints JSON");
+  common::add_path(app, "--svg", "FILE", flags.svg, "where to draw the scaling curve");
 }
 
 std::optional<Flags> parse_flags(common::Arguments arguments) {
   Flags flags;
-  if (!common::parse(arguments, table_for(flags),
-                     "Tells whether a model's state fits, and predicts how its training scales."))
-    return std::nullopt;
+  CLI::App app{"Tells whether a model's state fits, and predicts how its training scales."};
+  add_flags(app, flags);
+  if (!common::parse(app, arguments)) return std::nullopt;
+  flags.has_ranks_per_node = app.count("--ranks-per-node") > 0;
+  flags.has_collectives = app.count("--collectives") > 0;
   return flags;
 }
 
@@ -124,10 +124,9 @@ std::optional<std::chrono::duration<double>> milliseconds(Flags::Figure figure) 
 }
 
 scaling::Job job_of(const Flags& flags) {
-  if (!flags.parameters) throw common::UsageError{"--parameters is needed; see --help"};
   scaling::BytesPerParameter bytes = precisions.at(flags.precision);
   bytes.optimizer = flags.optimizer_bytes.value_or(bytes.optimizer);
-  return {.parameters = *flags.parameters,
+  return {.parameters = flags.parameters,
           .bytes = bytes,
           .stage = scaling::stages.at(flags.stage > 0 ? flags.stage - 1 : 0),
           .tokens = flags.tokens,
@@ -183,9 +182,8 @@ void override_network(common::Arguments arguments, Request& request) {
   replace(within.latency, within.source, flags.within_latency, 1e-6);
   replace(between.bandwidth, between.source, flags.between_bandwidth, 1e9);
   replace(between.latency, between.source, flags.between_latency, 1e-6);
-  if (common::is_given(arguments, "--ranks-per-node")) ranks_per_node = flags.ranks_per_node;
-  if (common::is_given(arguments, "--collectives"))
-    collectives = static_cast<scaling::Collectives>(flags.collectives);
+  if (flags.has_ranks_per_node) ranks_per_node = flags.ranks_per_node;
+  if (flags.has_collectives) collectives = static_cast<scaling::Collectives>(flags.collectives);
 }
 
 }  // namespace planner

@@ -7,7 +7,7 @@
 #include <ddp/scaling/hardware.hpp>
 #include <ddp/scaling/job.hpp>
 
-#include "examples/common/command_line.hpp"
+#include "examples/common/program.hpp"
 
 namespace planner {
 

@@ -8,7 +8,7 @@
 #include <ddp/policy/optimizer/adam.hpp>
 #include <ddp/policy/schedule/cosine.hpp>
 
-namespace gpt::recipe {
+namespace common::recipe {
 
 inline constexpr ddp::ClipNorm clipping{1.0};
 
@@ -21,4 +21,4 @@ inline ddp::Cosine schedule(std::int64_t steps) {
           .final_factor = 0.1};
 }
 
-}  // namespace gpt::recipe
+}  // namespace common::recipe

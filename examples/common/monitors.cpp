@@ -1,17 +1,17 @@
-#include "examples/gpt/monitors.hpp"
+#include "examples/common/monitors.hpp"
 
 #include <cstdint>
 #include <optional>
 #include <string_view>
 
-namespace gpt {
+namespace common {
 
-Monitors::Monitors(const ddp::World& world, const Flags& flags)
+Monitors::Monitors(const ddp::World& world, const TrainingFlags& flags, bool estimates_noise)
     : progress_{{.total_steps = flags.steps, .unit = "tokens"}} {
   if (!flags.metrics.empty()) metrics_.emplace(world, flags.metrics);
   if (!flags.tensorboard.empty()) board_.emplace(world, flags.tensorboard);
   if (!flags.trace.empty()) trace_.emplace(world, flags.trace);
-  if (flags.noise_scale || flags.max_batch > 0) noise_.emplace();
+  if (estimates_noise) noise_.emplace();
 }
 
 ddp::StepNeeds Monitors::needs(std::int64_t steps) const {
@@ -37,4 +37,4 @@ void Monitors::log(std::int64_t step, std::string_view name, double value) {
   if (board_) board_->log(step, name, value);
 }
 
-}  // namespace gpt
+}  // namespace common

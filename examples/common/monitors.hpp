@@ -10,9 +10,9 @@
 #include <ddp/policy/observer/tensorboard.hpp>
 #include <ddp/policy/observer/trace.hpp>
 
-#include "examples/gpt/flags.hpp"
+#include "examples/common/training_flags.hpp"
 
-namespace gpt {
+namespace common {
 
 /// The observers that the flags ask for, as one. A program that knows which it wants passes them to
 /// its trainer directly.
@@ -20,7 +20,7 @@ class Monitors {
  public:
   using Role = ddp::role::Observer;
 
-  Monitors(const ddp::World& world, const Flags& flags);
+  Monitors(const ddp::World& world, const TrainingFlags& flags, bool estimates_noise = false);
 
   [[nodiscard]] ddp::StepNeeds needs(std::int64_t steps) const;
   void after_step(const ddp::FinishedStep& step);
@@ -39,4 +39,4 @@ class Monitors {
   std::optional<ddp::NoiseScale> noise_;
 };
 
-}  // namespace gpt
+}  // namespace common

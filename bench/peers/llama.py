@@ -1,0 +1,99 @@
+"""Trains transformers' Llama under PyTorch DDP, as //examples/llama:train does with --no-shuffle.
+
+It takes the example's flags, and writes the loss and the time of each step as the example does.
+"""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import transformers
+from torch.multiprocessing.spawn import start_processes
+
+from examples.gpt import reference
+
+
+def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[dict[str, float]]:
+    tokens = torch.from_numpy(np.load(flags.tokens).astype(np.int64))
+    windows = tokens.unfold(0, flags.context + 1, flags.context)
+    if flags.steps * flags.batch > len(windows) * 9 // 10 or flags.batch % flags.ranks != 0:
+        raise ValueError("the steps must fit in one epoch, and the ranks must divide the batch")
+
+    loaded = transformers.LlamaForCausalLM.from_pretrained(flags.init, dtype=torch.float32)
+    model = cast(torch.nn.Module, loaded).to(device).train()
+
+    replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer = reference.optimizer(model, fused=True, lr=flags.lr)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda done: reference.rate_factor(done, flags.steps)
+    )
+    if flags.compile:
+        model.compile()  # type: ignore[no-untyped-call]
+
+    def loss_of(batch: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(device.type, torch.bfloat16, enabled=flags.autocast):
+            logits = replica(batch[:, :-1], use_cache=False).logits.float()
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+    steps = []
+    for batch in windows[: flags.steps * flags.batch].split(flags.batch):  # type: ignore[no-untyped-call]
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        loss = loss_of(batch.chunk(flags.ranks)[rank].to(device))
+        loss.backward()  # type: ignore[no-untyped-call]
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        schedule.step()
+        dist.all_reduce(total := loss.detach())
+        # Reading the loss waits for a GPU's work, so it comes before the clock.
+        mean = total.item() / flags.ranks
+        steps.append({"loss": mean, "seconds/step": time.perf_counter() - start})
+    return steps
+
+
+def run_rank(rank: int, flags: argparse.Namespace, meeting: str) -> None:
+    cores = sorted(os.sched_getaffinity(0))
+    torch.set_num_threads(flags.threads or max(1, len(cores) // flags.ranks))
+    device = torch.device("cpu")
+    if flags.device == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    backend = "nccl" if flags.device == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=meeting, rank=rank, world_size=flags.ranks)
+    steps = train(rank, flags, device)
+    if rank == 0:
+        flags.metrics.write_text("".join(json.dumps(step) + "\n" for step in steps))
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in "init", "tokens", "metrics":
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    for name in "context", "batch", "steps", "ranks":
+        parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--threads", type=int, default=0)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--autocast", action="store_true", help="multiplies in bf16")
+    parser.add_argument("--compile", action="store_true", help="uses torch.compile")
+    flags = parser.parse_args()
+
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    # Importing transformers can start CUDA, which would then be of no use after a fork.
+    method = "spawn" if flags.device == "cuda" else "fork"
+    with tempfile.TemporaryDirectory() as folder:
+        start_processes(  # type: ignore[no-untyped-call]
+            run_rank, (flags, f"file://{folder}/meeting"), flags.ranks, start_method=method
+        )
+
+
+if __name__ == "__main__":
+    main()

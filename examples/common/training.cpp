@@ -1,0 +1,90 @@
+#include "examples/common/training.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <iomanip>
+#include <iostream>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "examples/common/program.hpp"
+
+namespace common {
+namespace {
+
+/// Joins windows into batches. Only the very last window can be short, and it gets its own.
+std::vector<Batch> held_out_batches(const Dataset& data, std::span<const std::int64_t> windows) {
+  std::vector<Batch> batches;
+  for (const std::int64_t number : windows) {
+    const Batch window = data.held_out_window(number);
+    if (batches.empty() || batches.back().length != window.length)
+      batches.push_back({.length = window.length});
+    Batch& batch = batches.back();
+    batch.inputs.insert(batch.inputs.end(), window.inputs.begin(), window.inputs.end());
+    batch.targets.insert(batch.targets.end(), window.targets.begin(), window.targets.end());
+  }
+  return batches;
+}
+
+/// The ranks share the windows, and add sums and counts, so no token is padded or counted twice.
+double validation_loss(const Dataset& data, const ddp::Sampler& sampler, ddp::World& world,
+                       const std::function<ddp::Loss(const Batch&)>& loss_of) {
+  ddp::Loss own;
+  for (const std::vector<std::int64_t>& ids : sampler.evaluation_pass()) {
+    for (const Batch& batch : held_out_batches(data, ids)) {
+      const ddp::Loss loss = loss_of(batch);
+      own.sum += loss.sum;
+      own.count += loss.count;
+    }
+  }
+  const double total = world.sum(own.sum);
+  return total / world.sum(own.count);
+}
+
+}  // namespace
+
+Batches::Batches(const Dataset& data, const TrainingFlags& flags, ddp::World& world)
+    : sampler{world,
+              {.samples = data.training_samples(),
+               .global_batch = flags.batch,
+               .seed = flags.seed,
+               .shuffle = flags.shuffle,
+               .micro_batch = std::max<std::int64_t>(flags.micro_batch, 1)}},
+      loader{sampler, [&](const auto& ids, const ddp::BatchContext& context) {
+               if (flags.micro_batch == 0 && !ids.empty()) return Step{data.training_batch(ids)};
+               Step batches;
+               for (const ddp::MicroBatch& piece : context.micro_batches())
+                 batches.push_back(data.training_batch(piece.ids));
+               return batches;
+             }} {}
+
+double report_validation_loss(const Dataset& data, const TrainingFlags& flags, ddp::World& world,
+                              std::int64_t at_once,
+                              const std::function<ddp::Loss(const Batch&)>& loss_of) {
+  std::int64_t windows = data.held_out_windows();
+  if (flags.evaluate > 0) windows = std::min(windows, (flags.evaluate - 1) / flags.context + 1);
+  const ddp::Sampler sampler{world, {.samples = windows, .global_batch = at_once * world.size()}};
+  const double loss = validation_loss(data, sampler, world, loss_of);
+  if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
+  if (world.rank() == 0)
+    std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n';
+  return loss;
+}
+
+void require_memory(double bytes, const ddp::World& world) {
+  const double machine =
+      static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
+  const double needed = bytes * world.local_size() / world.size();
+  if (needed <= machine) return;
+  throw UsageError{"these sizes need about " + std::to_string(std::llround(needed / 1e9)) +
+                   " GB of memory, and this machine has " +
+                   std::to_string(std::llround(machine / 1e9)) + " GB"};
+}
+
+}  // namespace common

@@ -1,0 +1,79 @@
+/// The training loop and the evaluation that the GPT and the Llama share.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <iostream>
+#include <optional>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+
+#include "examples/common/batch.hpp"
+#include "examples/common/dataset.hpp"
+#include "examples/common/training_flags.hpp"
+
+namespace common {
+
+/// Fetches this rank's micro-batches ahead of each step.
+struct Batches {
+  using Step = std::vector<Batch>;
+  using Fetch = std::function<Step(const std::vector<std::int64_t>&, const ddp::BatchContext&)>;
+
+  /// The arguments must outlive it.
+  Batches(const Dataset& data, const TrainingFlags& flags, ddp::World& world);
+
+  ddp::Sampler sampler;
+  ddp::Loader<Fetch> loader;
+};
+
+/// Collective. Runs `backward(batch, pass)` on each micro-batch, and updates the model. A rank may
+/// have none. Its last one overlaps with the reduction.
+ddp::StepReport step(auto& trainer, const Batches::Step& batches, const auto& backward) {
+  if (batches.empty()) return trainer.step();
+  auto next = batches.begin();
+  const auto closure = [&](ddp::Backward& pass) { return backward(*next++, pass); };
+  while (next + 1 != batches.end()) trainer.accumulate(closure);
+  return trainer.step(closure);
+}
+
+/// Collective. Calls `take_step` until the trainer has made `--steps` updates. The trainer and
+/// `state` resume from a checkpoint or from the survivors of an elastic job if they can, and
+/// otherwise `start` is called first. Returns false if a signal has stopped the run early.
+bool run_steps(auto& trainer, auto& state, const TrainingFlags& flags, const ddp::World& world,
+               const std::function<void()>& start, const std::function<void()>& take_step) {
+  const auto announce = [&](const char* event) {
+    if (world.rank() == 0) std::cout << event << " step " << trainer.steps() << '\n' << std::flush;
+  };
+  std::optional<ddp::LiveState> live;
+  std::optional<ddp::Checkpoints> checkpoints;
+  if (flags.checkpoint.empty()) {
+    live.emplace(trainer, state);
+  } else {
+    checkpoints.emplace(
+        ddp::CheckpointOptions{.directory = flags.checkpoint, .every_steps = flags.save_every},
+        trainer, state);
+  }
+  (live ? live->was_restored() : checkpoints->resume()) ? announce("resumed from") : start();
+
+  while (trainer.steps() < flags.steps) {
+    take_step();
+    if (checkpoints && checkpoints->after_step().should_stop) {
+      announce("\nsaved and stopped at");
+      return false;
+    }
+  }
+  if (checkpoints) checkpoints->finish();
+  return true;
+}
+
+/// Collective. Prints and returns the mean loss of the held-out tokens. `loss_of` gets up to
+/// `at_once` windows in a batch. Throws if the loss is not finite.
+double report_validation_loss(const Dataset& data, const TrainingFlags& flags, ddp::World& world,
+                              std::int64_t at_once,
+                              const std::function<ddp::Loss(const Batch&)>& loss_of);
+
+/// Refuses a job that would end in the kernel killing a rank. `bytes` is for the whole job.
+void require_memory(double bytes, const ddp::World& world);
+
+}  // namespace common

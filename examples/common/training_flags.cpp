@@ -1,0 +1,84 @@
+#include "examples/common/training_flags.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <string_view>
+#include <thread>
+
+#include "examples/common/command_line.hpp"
+
+namespace common {
+
+std::int64_t allowed_cores() {
+  cpu_set_t allowed{};
+  // The call fails only past 1,024 cores.
+  if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+  return std::thread::hardware_concurrency();
+}
+
+TrainingFlags::TrainingFlags() : ranks{std::clamp<std::int64_t>(allowed_cores(), 1, 4)} {}
+
+ddp::LaunchOptions TrainingFlags::launch_options() const {
+  return {.ranks = ranks,
+          .timeout = std::chrono::duration<double>{timeout},
+          .max_restarts = max_restarts,
+          .min_ranks = min_ranks,
+          .replacements = replacements};
+}
+
+void add_training_flags(CLI::App& app, TrainingFlags& flags,
+                        std::span<const std::string_view> stages) {
+  constexpr std::int64_t any = std::numeric_limits<std::int64_t>::max();
+  add_path(app, "--data", "FILE", flags.data,
+           "a text of up to 1 GiB, whose distinct bytes are the tokens; by default the project's");
+  add_path(app, "--tokens", "FILES", flags.tokens,
+           "token files instead: .npy, nanoGPT's or llm.c's; may be a 'pattern*'")
+      ->excludes("--data");
+  add_path(app, "--held-out", "FILES", flags.held_out,
+           "token files to evaluate on, instead of the last tenth")
+      ->needs("--tokens");
+  add_integer(app, "--evaluate", flags.evaluate, 0, any,
+              "about how many held-out tokens to predict at most; 0 is all");
+
+  add_integer(app, "--ranks", flags.ranks, 1, 256, "processes to train on");
+  add_integer(app, "--steps", flags.steps, 0, 1'000'000'000, "updates to make; 0 only evaluates");
+  add_integer(app, "--seed", flags.seed, 0, any, "decides all that is random");
+  add_integer(app, "--context", flags.context, 1, 1 << 20, "tokens in a sequence");
+  add_integer(app, "--batch", flags.batch, 1, 1'000'000, "sequences in a step, over all ranks");
+  add_integer(app, "--micro-batch", flags.micro_batch, 0, 1'000'000,
+              "sequences in a pass; 0 is all of a rank's");
+  app.add_flag_callback(
+      "--no-shuffle", [&flags] { flags.shuffle = false; }, "takes the sequences in their order");
+  add_real(app, "--lr", flags.lr, 0, 10, "the peak learning rate");
+  add_choice(app, "--precision", flags.precision, precisions, "of the weights and gradients");
+  add_choice(app, "--sharding", flags.sharding, stages, "the stage of ZeRO");
+
+  add_path(app, "--checkpoint", "DIR", flags.checkpoint, "where to save, and to resume from");
+  add_integer(app, "--save-every", flags.save_every, 0, any, "updates between checkpoints")
+      ->needs("--checkpoint");
+  add_integer(app, "--max-restarts", flags.max_restarts, 0, 1'000'000,
+              "how often to restart after a failure");
+  add_integer(app, "--min-ranks", flags.min_ranks, 0, 1024,
+              "goes on without lost ranks while this many are left; 0 is never");
+  add_integer(app, "--replacements", flags.replacements, 0, 1'000'000,
+              "how many lost ranks to replace")
+      ->needs("--min-ranks");
+  add_real(app, "--timeout", flags.timeout, 0.1, 1e6, "seconds for which a rank may be frozen");
+
+  add_path(app, "--metrics", "FILE", flags.metrics, "where to add a line of JSON for each step");
+  add_path(app, "--tensorboard", "DIR", flags.tensorboard, "where to write events for TensorBoard");
+  add_path(app, "--trace", "FILE", flags.trace,
+           "where to write a timeline of the first 20 steps for Perfetto");
+
+  app.callback([&flags] {
+    if (flags.min_ranks > 0 && flags.sharding != 0 && flags.checkpoint.empty())
+      throw UsageError{"--min-ranks with --sharding needs --checkpoint, to go back to"};
+  });
+}
+
+}  // namespace common

@@ -1,0 +1,62 @@
+/// The flags that the GPT and the Llama share.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include <ddp/world/options.hpp>
+
+namespace CLI {  // NOLINT(readability-identifier-naming): it is CLI11's.
+class App;
+}
+
+namespace common {
+
+inline constexpr std::array<std::string_view, 3> precisions{"fp32", "bf16", "fp16"};
+inline constexpr std::array<std::string_view, 4> shardings{"replicated", "zero1", "zero2", "zero3"};
+
+/// The number of cores that this process may run on.
+std::int64_t allowed_cores();
+
+struct TrainingFlags {
+  TrainingFlags();
+
+  std::int64_t ranks;
+  std::int64_t steps = 2000;
+  std::int64_t seed = 0;
+  std::int64_t batch = 12;
+  /// 0 stands for all of a rank's sequences.
+  std::int64_t micro_batch = 0;
+  std::int64_t context = 64;
+  bool shuffle = true;
+  double lr = 1e-3;
+  /// These two are places in `precisions` and `shardings`.
+  std::size_t precision = 0;
+  std::size_t sharding = 0;
+  std::int64_t evaluate = 250'000;
+  std::int64_t save_every = 500;
+  std::int64_t max_restarts = 0;
+  std::int64_t min_ranks = 0;
+  std::int64_t replacements = 0;
+  double timeout = 60;
+  /// Each path is empty if its flag was not given.
+  std::string data;
+  std::string tokens;
+  std::string held_out;
+  std::string checkpoint;
+  std::string metrics;
+  std::string tensorboard;
+  std::string trace;
+
+  [[nodiscard]] ddp::LaunchOptions launch_options() const;
+};
+
+/// Adds a flag for each field. `stages` is the part of `shardings` that the program supports.
+void add_training_flags(CLI::App& app, TrainingFlags& flags,
+                        std::span<const std::string_view> stages = shardings);
+
+}  // namespace common

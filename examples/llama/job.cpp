@@ -1,0 +1,58 @@
+#include "examples/llama/job.hpp"
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include <ddp/data/seed.hpp>
+
+#include "examples/common/corpus.hpp"
+#include "examples/common/program.hpp"
+#include "examples/common/token_files.hpp"
+
+namespace llama {
+namespace {
+
+/// A text's tokens are its distinct bytes, which mean nothing to a model with other tokens.
+void require_fit(const common::Corpus& text, const std::string& alphabet,
+                 const ModelFolder& model) {
+  const auto known = model.metadata.find("alphabet");
+  if (model.has_tokenizer) {
+    throw common::UsageError{
+        "the model of --init has a tokenizer, so give it --tokens; "
+        "examples/llama/make_tokens.py makes them from a text"};
+  }
+  if (known != model.metadata.end() && known->second != alphabet)
+    throw common::UsageError{"the weights of --init were trained on a text with other bytes"};
+  if (text.vocabulary() > model.config.vocabulary) {
+    throw common::UsageError{"the 'vocab_size' of --init is " +
+                             std::to_string(model.config.vocabulary) + ", too few for " +
+                             text.describe()};
+  }
+}
+
+}  // namespace
+
+Job::Job(Flags given) : flags{std::move(given)} {
+  ModelFolder& model = flags.init;
+  std::string alphabet;
+  if (flags.tokens.empty()) {
+    auto text = std::make_unique<common::Corpus>(flags.data, flags.context);
+    if (model.path.empty()) model.config = Config::small(text->vocabulary(), flags.context);
+    for (const char byte : text->alphabet())
+      alphabet += std::to_string(static_cast<unsigned char>(byte)) + " ";
+    require_fit(*text, alphabet, model);
+    metadata["alphabet"] = alphabet;
+    data = std::move(text);
+  } else {
+    data = std::make_unique<common::TokenFiles>(flags.tokens, flags.held_out, flags.context,
+                                                model.config.vocabulary);
+  }
+
+  for (const char byte : model.config.describe_hidden_settings() + alphabet)
+    settings_hash = static_cast<std::int64_t>(ddp::derive_seed(settings_hash, int{byte}));
+  if (!flags.export_to.empty()) prepare_export(model, flags.export_to);
+}
+
+}  // namespace llama

@@ -1,0 +1,135 @@
+/// One rank's training, which is the same code on CPUs and on GPUs.
+#pragma once
+
+#include <torch/utils.h>
+
+#include <array>
+#include <bit>
+#include <concepts>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include <ddp/ddp.hpp>
+#include <ddp/torch.hpp>
+
+#include "examples/common/monitors.hpp"
+#include "examples/common/recipe.hpp"
+#include "examples/common/training.hpp"
+#include "examples/llama/flags.hpp"
+#include "examples/llama/job.hpp"
+#include "examples/llama/model.hpp"
+
+namespace llama {
+
+/// These are in the order of `common::precisions`.
+inline constexpr std::array types{torch::kFloat, torch::kBFloat16, torch::kHalf};
+inline constexpr std::array type_names{"float32", "bfloat16", "float16"};
+
+/// The precision for autocast to fp16: the weights are `float`, but the loss still needs a scale.
+struct ScaledFp32 : ddp::Fp16 {
+  using Value = float;
+  using Wire = float;
+};
+
+/// PyTorch starts by scaling the mean loss by 2^16. Here the loss is a sum over the step's tokens.
+template <class Precision>
+Precision precision_for(const Flags& flags) {
+  Precision precision;
+  if constexpr (std::derived_from<Precision, ddp::Fp16>) {
+    const auto tokens = static_cast<std::uint64_t>(flags.batch * flags.context);
+    precision.initial_scale /= static_cast<double>(std::bit_ceil(tokens));
+  }
+  return precision;
+}
+
+/// What a checkpoint keeps beside the trainer.
+struct State {
+  void visit_state(ddp::StateVisitor& visit) {
+    visit.expect("hash_of_config_and_alphabet", settings_hash);
+    visit("sampler", batches.sampler);
+  }
+
+  std::int64_t settings_hash;
+  common::Batches batches;
+};
+
+inline torch::Tensor loss_of(const Llama& llama, const common::Batch& batch, torch::Device device) {
+  const auto tensor_of = [&](const std::vector<common::Token>& tokens) {
+    return torch::tensor(tokens, torch::kLong).view({-1, batch.length}).to(device);
+  };
+  return llama.loss(tensor_of(batch.inputs), tensor_of(batch.targets));
+}
+
+template <class Communicator, class Precision, class Sharding>
+void train(Llama& llama, torch::Device device, const Job& job, ddp::World& world) {
+  const Flags& flags = job.flags;
+  const auto decay_only_matrices = [](const std::string& /*name*/, const torch::Tensor& tensor) {
+    return ddp::ParameterOptions{.weight_decay = tensor.dim() > 1};
+  };
+  ddp::TorchModel model{llama, {.parameter_options = decay_only_matrices}};
+  ddp::Trainer<ddp::TorchModel, Communicator, Precision, Sharding, ddp::AdamW, ddp::ClipNorm,
+               ddp::Cosine, common::Monitors>
+      trainer{model,
+              world,
+              precision_for<Precision>(flags),
+              common::recipe::optimizer(flags.lr),
+              common::recipe::clipping,
+              common::recipe::schedule(flags.steps),
+              common::Monitors{world, flags}};
+  State state{job.settings_hash, {*job.data, flags, world}};
+
+  const auto start = [&] {
+    if (flags.init.has_weights)
+      trainer.import_weights(flags.init.path, {.skip = flags.init.derived_tensors});
+  };
+  const auto backward = [&](const common::Batch& batch, ddp::Backward& pass) {
+    const torch::Tensor loss = loss_of(llama, batch, device);
+    (loss * pass.loss_scale()).backward();
+    return ddp::Loss{.sum = loss.item<double>(), .count = batch.targets.size()};
+  };
+  const auto take_step = [&] { common::step(trainer, state.batches.loader.next(), backward); };
+  if (!common::run_steps(trainer, state, flags, world, start, take_step)) return;
+
+  if (!flags.export_to.empty()) {
+    trainer.export_weights(flags.export_to + "/model.safetensors", {.metadata = job.metadata});
+    if (world.rank() == 0)
+      export_settings(flags.init, flags.export_to, type_names.at(flags.precision_of_weights()));
+  }
+
+  const torch::NoGradGuard no_grad;
+  const std::int64_t at_once =
+      flags.micro_batch > 0 ? flags.micro_batch : (flags.batch - 1) / world.size() + 1;
+  const double loss = common::report_validation_loss(
+      *job.data, flags, world, at_once, [&](const common::Batch& batch) {
+        const double sum = loss_of(llama, batch, device).item<double>();
+        return ddp::Loss{.sum = sum, .count = batch.targets.size()};
+      });
+  trainer.template observer<common::Monitors>().log(trainer.steps(), "validation_loss", loss);
+}
+
+template <class Communicator, class Precision>
+constexpr std::array by_sharding{train<Communicator, Precision, ddp::Replicated>,
+                                 train<Communicator, Precision, ddp::Zero1>,
+                                 train<Communicator, Precision, ddp::Zero2>};
+
+/// Builds the model on `device`, and chooses the trainer's policies by the flags.
+template <class Communicator>
+void train_on(torch::Device device, const Job& job, ddp::World& world) {
+  const Flags& flags = job.flags;
+  const torch::ScalarType weights = types.at(flags.precision_of_weights());
+  const torch::ScalarType compute = types.at(flags.precision);
+  Llama llama{flags.init.config, flags.context, torch::dtype(weights).device(device), compute};
+  if (!flags.init.has_weights) llama.randomize(static_cast<std::uint64_t>(flags.seed));
+
+  auto trainers = by_sharding<Communicator, ddp::Fp32>;
+  if (compute == torch::kHalf) trainers = by_sharding<Communicator, ScaledFp32>;
+  if (weights == torch::kHalf) trainers = by_sharding<Communicator, ddp::Fp16>;
+  if (weights == torch::kBFloat16) trainers = by_sharding<Communicator, ddp::Bf16>;
+  trainers.at(flags.sharding)(llama, device, job, world);
+}
+
+/// `train_on<ddp::Nccl>`, which nvcc must compile.
+void train_on_cuda(const Job& job, ddp::World& world);
+
+}  // namespace llama

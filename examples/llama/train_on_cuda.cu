@@ -1,0 +1,8 @@
+#include <ddp/nccl.hpp>
+
+#include "examples/llama/train.hpp"
+
+void llama::train_on_cuda(const Job& job, ddp::World& world) {
+  const auto gpu = static_cast<torch::DeviceIndex>(ddp::select_gpu(world));
+  train_on<ddp::Nccl>({torch::kCUDA, gpu}, job, world);
+}
