@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
 
 cc_library(
     name = "finished_step",
@@ -35,4 +35,20 @@ cc_library(
         "//:ddp",
         "@ddp_doctest//:doctest",
     ],
+)
+
+cc_binary(
+    name = "outcomes",
+    testonly = True,
+    srcs = ["outcomes.cpp"],
+    deps = [":support"],
+)
+
+sh_test(
+    name = "main_test",
+    size = "small",
+    srcs = ["main_test.sh"],
+    args = ["$(rootpath :outcomes)"],
+    data = [":outcomes"],
+    tags = ["unsanitized"],
 )
