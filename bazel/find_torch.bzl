@@ -33,14 +33,19 @@ def _find_torch_impl(ctx):
         fail("LIBTORCH must be an absolute path with lib/libtorch.so below it, not " + root)
 
     ctx.symlink(root + "/include", "include")
-    ctx.file("BUILD", _FOUND % [
+
+    # pip installs NVRTC beside libtorch, and Python loads it by its path. A program needs it in
+    # DT_RPATH, the only search path that also serves NVRTC's own dlopen.
+    nvrtc = [root + "/../nvidia/" + name + "/lib" for name in ["cu13", "cuda_nvrtc"]]
+    found = ["-Wl,--disable-new-dtags,-rpath," + folder for folder in nvrtc if ctx.path(folder).exists]
+    ctx.file("BUILD", _FOUND % (found + [
         "-L" + root + "/lib",
         "-Wl,-rpath," + root + "/lib",
         # A program names nothing in libtorch.so, whose only job is to load the CUDA back end.
         "-Wl,--push-state,--no-as-needed,-ltorch,--pop-state",
         "-ltorch_cpu",
         "-lc10",
-    ])
+    ]))
 
 find_torch = repository_rule(
     implementation = _find_torch_impl,

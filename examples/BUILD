@@ -41,7 +41,11 @@ cc_binary(
     name = "import_gpt2",
     srcs = ["import_gpt2.cpp"],
     copts = ["-O0"],
-    deps = ["//:torch"],
+    deps = [
+        "//:torch",
+        "@ddp_cli11//:cli11",
+        "@ddp_json//:json",
+    ],
 )
 
 filegroup(

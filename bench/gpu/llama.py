@@ -29,11 +29,11 @@ SMOLLM2_SIZES = {
 
 
 def write_inputs(folder: Path, sizes: dict[str, Any]) -> dict[str, Any]:
-    """Returns the flags that name them."""
+    """Saves a random model and some tokens, and returns the flags that name the files."""
     import transformers
 
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))  # type: ignore[no-untyped-call]
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
     model.save_pretrained(folder / "model")
     text = b"".join(header.read_bytes() for header in sorted(Path("include").rglob("*.hpp")))
     np.save(folder / "tokens.npy", np.tile(np.frombuffer(text, dtype=np.uint8), 4))
@@ -54,9 +54,10 @@ def check_losses(verdicts: Verdicts, program: str, flags: dict[str, Any]) -> Non
         (["--precision=bf16", "--sharding=zero1"], 0.1),
         (["--precision=bf16", "--autocast"], 0.1),
     ]:
-        difference = largest_difference(train([*example(program), *words], **flags), theirs)
-        finding = f"the losses of {' '.join(words) or 'fp32'} are within {difference:.1e}"
-        verdicts.check(difference < tolerance, f"{finding} of PyTorch's in fp32 ({tolerance})")
+        with verdicts.going_on_after_a_crash():
+            difference = largest_difference(train([*example(program), *words], **flags), theirs)
+            finding = f"the losses of {' '.join(words) or 'fp32'} are within {difference:.1e}"
+            verdicts.check(difference < tolerance, f"{finding} of PyTorch's in fp32 ({tolerance})")
 
 
 def check_cost(
@@ -81,8 +82,10 @@ def main(program: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         flags = write_inputs(Path(folder), SMOLLM2_SIZES)
         flags |= {"device": "cuda", "ranks": gpus, "steps": 20}
-        check_losses(verdicts, program, flags | {"context": 256, "batch": 2 * gpus})
-        check_cost(verdicts, program, flags | {"context": 1024, "batch": 8 * gpus}, gpu_probe())
+        with verdicts.going_on_after_a_crash():
+            check_losses(verdicts, program, flags | {"context": 256, "batch": 2 * gpus})
+        with verdicts.going_on_after_a_crash():
+            check_cost(verdicts, program, flags | {"context": 1024, "batch": 8 * gpus}, gpu_probe())
     verdicts.finish()
 
 

@@ -1,6 +1,9 @@
 """Counts a report's checks, and ends it with the line that tools/gpu_check reads."""
 
+import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
 
@@ -14,6 +17,14 @@ class Verdicts:
 
     def check(self, holds: bool, finding: str) -> None:
         self.note("passed" if holds else "failed", finding)
+
+    @contextmanager
+    def going_on_after_a_crash(self) -> Iterator[None]:
+        """Counts a program that fails as one failed check."""
+        try:
+            yield
+        except subprocess.CalledProcessError as error:
+            self.note("failed", str(error))
 
     def finish(self) -> NoReturn:
         print(", ".join(f"{count} {verdict}" for verdict, count in self.counts.items()))

@@ -35,7 +35,7 @@ def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[di
         optimizer, lambda done: reference.rate_factor(done, flags.steps)
     )
     if flags.compile:
-        model.compile()  # type: ignore[no-untyped-call]
+        model.compile()
 
     def loss_of(batch: torch.Tensor) -> torch.Tensor:
         with torch.autocast(device.type, torch.bfloat16, enabled=flags.autocast):

@@ -46,6 +46,13 @@ CLI::Option* add_value(CLI::App& app, const std::string& name, const std::string
   return app.add_option_function<std::string>(name, take_or_throw, meaning)->take_last();
 }
 
+/// A flag whose value was forgotten would otherwise take the next flag for a path.
+std::string path_in(const std::string& name, const std::string& text) {
+  std::string path = CLI::detail::trim_copy(text);
+  if (!path.empty() && !path.starts_with("--")) return path;
+  throw UsageError{text_of(name, " needs a path, not ", quoted_on_one_line(text))};
+}
+
 CLI::Option* add_real_to(CLI::App& app, const std::string& name, auto& value, double lowest,
                          double highest, const std::string& meaning) {
   const auto take = [=, &value](const std::string& text) {
@@ -100,11 +107,16 @@ CLI::Option* add_choice(CLI::App& app, const std::string& name, std::size_t& ind
 
 CLI::Option* add_path(CLI::App& app, const std::string& name, const std::string& kind,
                       std::string& path, const std::string& meaning) {
-  const auto take = [&path](const std::string& text) {
-    path = locate(text);
-    return !text.empty() && !text.starts_with("--");
+  const auto take = [=, &path](const std::string& text) { path = locate(path_in(name, text)); };
+  return app.add_option_function<std::string>(name, take, meaning)->type_name(kind);
+}
+
+CLI::Option* add_paths(CLI::App& app, const std::string& name, std::vector<std::string>& paths,
+                       const std::string& meaning) {
+  const auto take = [=, &paths](const std::vector<std::string>& texts) {
+    for (const std::string& text : texts) paths.push_back(locate(path_in(name, text)));
   };
-  return add_value(app, name, meaning, "a path", take)->type_name(kind);
+  return app.add_option_function<std::vector<std::string>>(name, take, meaning)->type_name("FILES");
 }
 
 bool parse(CLI::App& app, Arguments arguments) {

@@ -10,6 +10,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "examples/common/program.hpp"
 
@@ -32,6 +33,10 @@ CLI::Option* add_choice(CLI::App& app, const std::string& name, std::size_t& ind
 /// Stores the path as `locate` gives it. `kind` is the placeholder in the help, such as `FILE`.
 CLI::Option* add_path(CLI::App& app, const std::string& name, const std::string& kind,
                       std::string& path, const std::string& meaning);
+
+/// The same for any number of paths, after one flag or after several.
+CLI::Option* add_paths(CLI::App& app, const std::string& name, std::vector<std::string>& paths,
+                       const std::string& meaning);
 
 /// Throws a `UsageError` of one line. For `--help` it prints the help, and returns false.
 [[nodiscard]] bool parse(CLI::App& app, Arguments arguments);

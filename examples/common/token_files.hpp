@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 #include <ddp/data/token_dataset.hpp>
 
@@ -14,8 +15,11 @@ namespace common {
 /// Token files of NumPy, nanoGPT or llm.c. A sample is a window that overlaps no other.
 class TokenFiles final : public Dataset {
  public:
-  /// Each is a file or a pattern. If `held_out` is empty, the last tenth of `training` is held out.
-  TokenFiles(const std::string& training, const std::string& held_out, std::int64_t context,
+  using Paths = std::vector<std::string>;
+
+  /// Each path is a file or a pattern. If `held_out` is empty, the last tenth of `training` is held
+  /// out. Held-out files that `training` also names are left out of it, unless they are all it has.
+  TokenFiles(const Paths& training, const Paths& held_out, std::int64_t context,
              std::int64_t vocabulary);
 
   [[nodiscard]] std::string describe() const override;

@@ -1,6 +1,7 @@
 /// The training loop and the evaluation that the GPT and the Llama share.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <iostream>
@@ -50,11 +51,13 @@ bool run_steps(auto& trainer, auto& state, const TrainingFlags& flags, const ddp
   if (flags.checkpoint.empty()) {
     live.emplace(trainer, state);
   } else {
-    checkpoints.emplace(
-        ddp::CheckpointOptions{.directory = flags.checkpoint, .every_steps = flags.save_every},
-        trainer, state);
+    checkpoints.emplace(ddp::CheckpointOptions{.directory = flags.checkpoint,
+                                               .every_steps = flags.save_every,
+                                               .every_time = std::chrono::minutes{10}},
+                        trainer, state);
   }
-  (live ? live->was_restored() : checkpoints->resume()) ? announce("resumed from") : start();
+  const bool has_resumed = live ? live->was_restored() : checkpoints->resume();
+  has_resumed ? announce("resumed from") : start();
 
   while (trainer.steps() < flags.steps) {
     take_step();

@@ -35,13 +35,14 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags,
                         std::span<const std::string_view> stages) {
   constexpr std::int64_t any = std::numeric_limits<std::int64_t>::max();
   add_path(app, "--data", "FILE", flags.data,
-           "a text of up to 1 GiB, whose distinct bytes are the tokens; by default the project's");
-  add_path(app, "--tokens", "FILES", flags.tokens,
-           "token files instead: .npy, nanoGPT's or llm.c's; may be a 'pattern*'")
+           "a text of up to 1 GiB, whose distinct bytes are the tokens; under Bazel, the project's "
+           "own by default");
+  add_paths(app, "--tokens", flags.tokens,
+            "token files instead: .npy, nanoGPT's or llm.c's; each may be a 'pattern*'")
       ->excludes("--data");
-  add_path(app, "--held-out", "FILES", flags.held_out,
-           "token files to evaluate on, instead of the last tenth")
-      ->needs("--tokens");
+  add_paths(app, "--held-out", flags.held_out,
+            "token files to evaluate on, instead of the last tenth")
+      ->excludes("--data");
   add_integer(app, "--evaluate", flags.evaluate, 0, any,
               "about how many held-out tokens to predict at most; 0 is all");
 
@@ -59,7 +60,8 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags,
   add_choice(app, "--sharding", flags.sharding, stages, "the stage of ZeRO");
 
   add_path(app, "--checkpoint", "DIR", flags.checkpoint, "where to save, and to resume from");
-  add_integer(app, "--save-every", flags.save_every, 0, any, "updates between checkpoints")
+  add_integer(app, "--save-every", flags.save_every, 0, any,
+              "updates between checkpoints; there is also one every ten minutes")
       ->needs("--checkpoint");
   add_integer(app, "--max-restarts", flags.max_restarts, 0, 1'000'000,
               "how often to restart after a failure");
@@ -76,6 +78,10 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags,
            "where to write a timeline of the first 20 steps for Perfetto");
 
   app.callback([&flags] {
+    if (flags.tokens.empty() && !flags.held_out.empty()) {
+      if (flags.steps > 0) throw UsageError{"--held-out requires --tokens, or --steps 0"};
+      flags.tokens = flags.held_out;
+    }
     if (flags.min_ranks > 0 && flags.sharding != 0 && flags.checkpoint.empty())
       throw UsageError{"--min-ranks with --sharding needs --checkpoint, to go back to"};
   });

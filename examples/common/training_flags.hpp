@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <ddp/world/options.hpp>
 
@@ -45,8 +46,8 @@ struct TrainingFlags {
   double timeout = 60;
   /// Each path is empty if its flag was not given.
   std::string data;
-  std::string tokens;
-  std::string held_out;
+  std::vector<std::string> tokens;
+  std::vector<std::string> held_out;
   std::string checkpoint;
   std::string metrics;
   std::string tensorboard;

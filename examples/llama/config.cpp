@@ -25,6 +25,14 @@ constexpr std::int64_t largest_size = 1 << 24;
 /// These concern generation, outputs, other tasks or the file itself, and never the loss.
 bool is_irrelevant(std::string_view key) {
   constexpr auto keys = std::to_array<std::string_view>({"add_cross_attention",
+                                                         "attn_implementation",
+                                                         "bad_words_ids",
+                                                         "begin_suppress_tokens",
+                                                         "cache_implementation",
+                                                         "finetuning_task",
+                                                         "problem_type",
+                                                         "suppress_tokens",
+                                                         "task_specific_params",
                                                          "chunk_size_feed_forward",
                                                          "diversity_penalty",
                                                          "do_sample",

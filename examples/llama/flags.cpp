@@ -33,13 +33,13 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
                       "of each rank; 0 divides the cores among the ranks");
   // ddp::Zero3 does not take a libtorch module.
   common::add_training_flags(app, flags, std::span{common::shardings}.first(3));
-  app.get_option("--tokens")->needs("--init");
   app.get_option("--ranks")->description("processes to train on; on cuda, 1 by default");
   if (!common::parse(app, arguments)) return std::nullopt;
 
   if (flags.autocast && flags.precision == 0)
     throw common::UsageError{"--autocast needs --precision bf16 or fp16"};
   if (flags.is_on_cuda() && app.count("--ranks") == 0) flags.ranks = 1;
+  if (init.empty() && !flags.tokens.empty()) throw common::UsageError{"--tokens requires --init"};
   if (init.empty()) return flags;
 
   flags.init = ModelFolder::open(init);

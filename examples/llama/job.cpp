@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <utility>
+#include <vector>
 
 #include <ddp/data/seed.hpp>
 
@@ -13,6 +15,13 @@
 
 namespace llama {
 namespace {
+
+std::int64_t hash_of(const auto& numbers) {
+  std::uint64_t hash = 0;
+  for (const auto number : numbers)
+    hash = ddp::derive_seed(hash, static_cast<std::make_unsigned_t<decltype(number)>>(number));
+  return static_cast<std::int64_t>(hash);
+}
 
 /// A text's tokens are its distinct bytes, which mean nothing to a model with other tokens.
 void require_fit(const common::Corpus& text, const std::string& alphabet,
@@ -50,8 +59,14 @@ Job::Job(Flags given) : flags{std::move(given)} {
                                                 model.config.vocabulary);
   }
 
-  for (const char byte : model.config.describe_hidden_settings() + alphabet)
-    settings_hash = static_cast<std::int64_t>(ddp::derive_seed(settings_hash, int{byte}));
+  const std::int64_t samples = data->training_samples();
+  const common::Batch some =
+      data->training_batch(std::vector{std::int64_t{0}, samples / 2, samples - 1});
+  fixed_settings = {{"context", flags.context},
+                    {"hash_of_config", hash_of(model.config.describe_hidden_settings())},
+                    {"hash_of_init_weights", hash_of(model.sample_of_weights)},
+                    {"hash_of_alphabet", hash_of(alphabet)},
+                    {"hash_of_training_tokens", hash_of(some.inputs)}};
   if (!flags.export_to.empty()) prepare_export(model, flags.export_to);
 }
 

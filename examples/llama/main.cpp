@@ -24,7 +24,7 @@ constexpr bool has_cuda = false;
 
 /// The memory of the weights and the optimizer, over all ranks.
 double state_bytes(const Flags& flags, const ddp::World& world) {
-  // Of a parameter's 16 bytes, each rank has its own copy of this many at each stage.
+  // A parameter takes 16 bytes. Every rank holds `whole` of them, and the ranks share the rest.
   const double weight = flags.precision_of_weights() == 0 ? 4 : 2;
   const double whole = std::array{16.0, 2 * weight, weight}.at(flags.sharding);
   return (whole * world.size() + 16 - whole) * flags.init.config.parameters();
@@ -46,7 +46,8 @@ void run_rank(const Job& job, ddp::World& world) {
   at::set_num_threads(static_cast<int>(flags.threads > 0 ? flags.threads : cores));
   if (!flags.is_on_cuda()) common::require_memory(state_bytes(flags, world), world);
   if (world.rank() == 0 && world.restarts() == 0 && world.generation() == 0) {
-    std::cout << "training " << static_cast<std::int64_t>(flags.init.config.parameters())
+    std::cout << (flags.steps > 0 ? "training " : "evaluating ")
+              << static_cast<std::int64_t>(flags.init.config.parameters())
               << (flags.init.has_weights ? " pretrained" : " random") << " parameters on "
               << job.data->describe() << ", on " << world.size()
               << (world.size() == 1 ? " rank\n" : " ranks\n") << std::flush;

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <fstream>
 #include <iterator>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -65,10 +66,54 @@ bool is_tokenizer_file(const std::string& name) {
   return std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); });
 }
 
+/// This includes what an interrupted download leaves.
 bool looks_like_weights(const std::string& name) {
-  constexpr std::array ends{".safetensors", ".pth", ".pt", ".gguf", ".h5", ".msgpack", ".onnx"};
-  return name.starts_with("pytorch_model") || name.starts_with("adapter_model") ||
-         std::ranges::any_of(ends, [&](const char* end) { return name.ends_with(end); });
+  constexpr std::array starts{"model.", "model-", "pytorch_model", "adapter_model"};
+  constexpr std::array ends{".safetensors", ".pth",     ".pt",        ".gguf",
+                            ".h5",          ".msgpack", ".incomplete"};
+  return !name.ends_with(".py") && !name.ends_with(".md") &&
+         (std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); }) ||
+          std::ranges::any_of(ends, [&](const char* end) { return name.ends_with(end); }));
+}
+
+/// The names in a folder, sorted. One that does not exist has none.
+std::set<std::string> names_in(const fs::path& folder) {
+  std::set<std::string> names;
+  if (!fs::is_directory(folder)) return names;
+  for (const fs::directory_entry& entry : fs::directory_iterator{folder})
+    names.insert(entry.path().filename());
+  return names;
+}
+
+std::string sample_of(const fs::path& file) {
+  constexpr std::streamoff pieces = 256;
+  std::ifstream stream{file, std::ios::binary};
+  std::string sample;
+  for (std::streamoff i = 1; i < pieces; ++i) {
+    std::array<char, 16> piece{};
+    stream.seekg(static_cast<std::streamoff>(fs::file_size(file)) / pieces * i);
+    stream.read(piece.data(), piece.size());
+    sample.append(piece.data(), piece.size());
+  }
+  return sample;
+}
+
+/// An import would refuse these too, but could not name the setting.
+void require_fit(const ModelFolder& folder, const ddp::WeightsInfo& weights) {
+  const Config& config = folder.config;
+  const auto has = [&](std::int64_t layer, const char* name) {
+    return weights.tensors.contains("model.layers." + std::to_string(layer) + "." + name);
+  };
+  const auto require = [&](bool fits, const std::string& key) {
+    if (!fits)
+      refuse("start from", folder.path, "its weights do not fit '" + key + "' in config.json");
+  };
+  require(has(0, "mlp.up_proj.weight"), "architectures");
+  require(has(config.layers - 1, "mlp.up_proj.weight") && !has(config.layers, "mlp.up_proj.weight"),
+          "num_hidden_layers");
+  require(has(0, "self_attn.q_proj.bias") == config.has_attention_bias, "attention_bias");
+  require(has(0, "mlp.up_proj.bias") == config.has_mlp_bias, "mlp_bias");
+  require(config.is_head_tied || weights.tensors.contains("lm_head.weight"), "tie_word_embeddings");
 }
 
 }  // namespace
@@ -81,22 +126,25 @@ ModelFolder ModelFolder::open(const fs::path& path) {
                               "fetches a model from Hugging Face");
   }
   ModelFolder folder{path, read_config(path / "config.json")};
-  std::string other_weights;
-  for (const fs::directory_entry& entry : fs::directory_iterator{path}) {
-    const std::string name = entry.path().filename();
-    folder.has_weights |= name == "model.safetensors" || name == "model.safetensors.index.json";
-    folder.has_tokenizer |= is_tokenizer_file(name);
-    if (looks_like_weights(name)) other_weights = name;
-  }
-  if (!folder.has_weights && !other_weights.empty()) {
+  std::set<std::string> names = names_in(path);
+  folder.has_weights =
+      names.contains("model.safetensors") || names.contains("model.safetensors.index.json");
+  folder.has_tokenizer = std::ranges::any_of(names, is_tokenizer_file);
+  if (!folder.has_weights) {
+    names.merge(names_in(path / ".cache/huggingface/download"));
+    const auto other = std::ranges::find_if(names, looks_like_weights);
+    if (other == names.end()) return folder;
     refuse("start from", path,
-           "it has " + other_weights +
-               ", but neither model.safetensors nor model.safetensors.index.json");
+           "it has " + *other + ", but neither model.safetensors nor model.safetensors.index.json");
   }
-  if (!folder.has_weights) return folder;
 
   const ddp::WeightsInfo weights = ddp::inspect_weights(path);
+  require_fit(folder, weights);
   folder.metadata = weights.metadata;
+  for (const std::string& name : names) {
+    if (name.starts_with("model") && name.ends_with(".safetensors"))
+      folder.sample_of_weights += sample_of(path / name);
+  }
   for (const auto& [name, tensor] : weights.tensors) {
     if (name.ends_with("rotary_emb.inv_freq")) folder.derived_tensors.push_back(name);
   }
@@ -110,19 +158,23 @@ void prepare_export(const ModelFolder& source, const fs::path& target) {
   if (::access(target.c_str(), W_OK | X_OK) != 0) refuse("export to", target, last_error());
   if (!source.path.empty() && fs::equivalent(source.path, target))
     refuse("export to", target, "that would overwrite the model of --init");
-  for (const char* name : {"model.safetensors", "config.json"}) {
-    if (fs::is_directory(target / name)) refuse("export to", target / name, "it is a folder");
+  const std::set<std::string> names = names_in(target);
+  if (names.contains("model.safetensors") &&
+      ddp::inspect_weights(target).metadata.contains(export_mark))
+    return;
+  for (const std::string& name : names) {
+    if (name == "config.json" || looks_like_weights(name))
+      refuse("export to", target,
+             "its " + name + " is not from an earlier export; name a new folder");
   }
-  if (fs::exists(target / "ddp-checkpoint.json")) refuse("export to", target, "it is a checkpoint");
 }
 
 void export_settings(const ModelFolder& source, const fs::path& target, std::string_view dtype) {
   replace_file(target / "config.json", source.config.json_for(dtype));
-  if (source.path.empty()) return;
-  for (const fs::directory_entry& entry : fs::directory_iterator{source.path}) {
-    const std::string name = entry.path().filename();
-    if (entry.is_regular_file() && (is_tokenizer_file(name) || name == "generation_config.json"))
-      replace_file(target / name, read_file(entry.path(), 1U << 30U));
+  for (const std::string& name : names_in(source.path)) {
+    const fs::path file = source.path / name;
+    if (fs::is_regular_file(file) && (is_tokenizer_file(name) || name == "generation_config.json"))
+      replace_file(target / name, read_file(file, 1U << 30U));
   }
 }
 

@@ -45,12 +45,15 @@ Precision precision_for(const Flags& flags) {
 
 /// What a checkpoint keeps beside the trainer.
 struct State {
+  State(const Job& job, ddp::World& world)
+      : fixed{job.fixed_settings}, batches{*job.data, job.flags, world} {}
+
   void visit_state(ddp::StateVisitor& visit) {
-    visit.expect("hash_of_config_and_alphabet", settings_hash);
+    for (const auto& [name, value] : fixed) visit.expect(name, value);
     visit("sampler", batches.sampler);
   }
 
-  std::int64_t settings_hash;
+  Job::Settings fixed;
   common::Batches batches;
 };
 
@@ -77,7 +80,7 @@ void train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
               common::recipe::clipping,
               common::recipe::schedule(flags.steps),
               common::Monitors{world, flags}};
-  State state{job.settings_hash, {*job.data, flags, world}};
+  State state{job, world};
 
   const auto start = [&] {
     if (flags.init.has_weights)
@@ -102,7 +105,7 @@ void train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
       flags.micro_batch > 0 ? flags.micro_batch : (flags.batch - 1) / world.size() + 1;
   const double loss = common::report_validation_loss(
       *job.data, flags, world, at_once, [&](const common::Batch& batch) {
-        const double sum = loss_of(llama, batch, device).item<double>();
+        const auto sum = loss_of(llama, batch, device).item<double>();
         return ddp::Loss{.sum = sum, .count = batch.targets.size()};
       });
   trainer.template observer<common::Monitors>().log(trainer.steps(), "validation_loss", loss);

@@ -125,17 +125,30 @@ TEST_CASE("a backbone is renamed, and loads under a new head") {
   };
 
   check_mentions(error_with({{"h.*", "blocks"}}, {}), {"equally many '*'"});
-  check_mentions(error_with({{"net.h.*", "blocks.*"}}, {}), {"'net.h.*'", "leave the prefix out"});
+  check_mentions(error_with({{"net.h.*", "blocks.*"}}, {}), {"'net.h.*'", "names such as 'fc.w'"});
   check_mentions(error_with({{"h.0.w", "h.1.w"}}, {}), {"both 'net.h.0.w' and 'net.h.1.w'"});
   check_mentions(error_with({{"h.*", "blocks.*"}}, {"*.mask", "head.*", "fc.*", "haed.*"}),
                  {"'haed.*' of the option 'skip' matches no tensor"});
   check_mentions(error_of([&] { ddp::import_weights(old, file, {.allow_missing = true}); }),
                  {"nor any other", "try the prefix 'net.'"});
+  check_mentions(error_with({{"h.*", "layers.*"}}, {}), {"no tensor for the model's 'blocks.0.w'"});
+  check_mentions(error_with({}, {"*"}), {"leaves nothing to import"});
   CHECK(model.values() == Floats{0, 0, 5, 5, 6});
 
   CHECK(error_with({{"h.*", "blocks.*"}, {"fc.*", "head.*"}}, {"*.mask", "fc.w", "head.b"}) ==
         "no error");
   CHECK(model.values() == Floats{1, 2, 5, 5, 6});
+  CHECK(error_with({{"h.*", "blocks.*"}, {"fc.*", "head.*"}}, {"*.mask", "head.*"}) == "no error");
+}
+
+TEST_CASE("a renamed tensor can take the place of one that is skipped") {
+  const test::Scratch scratch;
+  ddp::export_weights(Named{}.add("w", {1}, 1).add("ema.w", {1}, 2), scratch / "model.safetensors");
+  Named model;
+  const ddp::ImportReport report = ddp::import_weights(model.add("w", {1}), scratch.path(),
+                                                       {.rename = {{"ema.*", "*"}}, .skip = {"w"}});
+  CHECK(model.values() == Floats{2});
+  CHECK(report.skipped == std::vector<std::string>{"w"});
 }
 
 TEST_CASE("a matrix is transposed into any order of storage") {

@@ -79,11 +79,16 @@ TEST_CASE("W ranks match one rank with the large batch, and each other bit for b
   test::check_equivalence<test::Communicator>({2, 3});
 }
 
-TEST_CASE("Nccl conforms, and so does Lion on a GPU") {
+TEST_CASE("Nccl conforms") {
   if (!test::can_run_nccl(2)) return;
   test::on_threads(2, [](ddp::World& world) {
     const auto make = [&] { return test::Communicator{world}; };
     CHECK(error_of([&] { ddp::testing::check_policy(world, make); }) == "no error");
+  });
+}
+
+TEST_CASE("Lion conforms on a GPU") {
+  test::on_threads(2, [](ddp::World& world) {
     CHECK(error_of([&] { ddp::testing::check_policy<test::Communicator>(world, Lion{}); }) ==
           "no error");
   });

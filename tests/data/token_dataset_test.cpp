@@ -81,8 +81,9 @@ TEST_CASE("a .npy file may hold any type of integer, in either byte order") {
   const test::Scratch scratch;
   for (const char* type : {"i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"}) {
     const std::string zeros(static_cast<std::size_t>(type[1] - '1'), '\0');
+    const std::string five = "\5" + zeros;
     test::write_file(scratch / "a.npy",
-                     npy(std::string{"<"} + type, "(2,)", "\5" + zeros + "\177" + zeros));
+                     npy(std::string{"<"} + type, "(2,)", five + ("\177" + zeros)));
     test::write_file(scratch / "b.npy", npy(std::string{">"} + type, "()", zeros + "\6"));
     test::write_file(scratch / "c.npy", npy(std::string{"|"} + type, "(0, 4)", ""));
     CAPTURE(type);
@@ -126,6 +127,7 @@ TEST_CASE("a bad file is refused by name") {
     return error;
   };
   check_mentions(error_for(""), {"is empty"});
+  check_mentions(error_for(std::string(298, 'a') + "\r\n"), {"it is a text"});
   check_mentions(error_for("odd"), {"not whole 16-bit tokens"});
   check_mentions(error_for(bare({49, 50})), {"token 1 of", "is 50", "only 50"});
   check_mentions(error_for(llm_c_header(2024'05'20, 1, 3) + bare({1, 2})),

@@ -213,7 +213,7 @@ class TinyLlama(Case):
         words = [f"--data={self.scratch}/text", "--context=32", "--ranks=2"]
         output = self.succeeds(f"--init={self.model}", *words, "--steps=0")
         count = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY)).num_parameters()
-        self.assertIn(f"training {count} random parameters", output)
+        self.assertIn(f"evaluating {count} random parameters", output)
         self.assertAlmostEqual(validation_loss(output), np.log(256), delta=0.1)
 
         small = self.scratch / "small"
@@ -252,6 +252,13 @@ class TinyLlama(Case):
         self.assertIn("resumed from", output)
         self.assertAlmostEqual(validation_loss(output), unbroken, delta=2e-3)
 
+        self.refuses("context", *saving, "--context=16")
+        tokens = np.load(self.tokens)
+        np.save(self.tokens, tokens[::-1])
+        self.refuses("hash_of_training_tokens", *saving)
+        np.save(self.tokens, tokens)
+        save_model(self.model, TINY | {"initializer_range": 0.2})
+        self.refuses("hash_of_init_weights", *saving)
         edit_config(self.model, rms_norm_eps=0.1)
         self.refuses("hash_of_config", *saving)
 
@@ -291,17 +298,38 @@ class TinyLlama(Case):
         self.refuses("at most 2048", *words, "--context=4096")
         self.refuses("would overwrite", *words, f"--export={self.model}/")
         self.refuses("cannot make the folder", *words, f"--export={self.tokens}")
+        other = save_model(self.scratch / "other", TINY)
+        self.refuses("is not from an earlier export", *words, f"--export={other}")
+        self.refuses("it is a text", f"--init={self.model}", f"--tokens={self.scratch}/text")
+        np.save(self.scratch / "late.npy", np.append(np.load(self.tokens), 256))
+        self.refuses("is 256, but", f"--init={self.model}", f"--tokens={self.scratch}/late.npy")
         if not torch.cuda.is_available():
             self.assertRegex(run(*words, "--device=cuda").stderr, "needs a build with nvcc|GPU")
 
         (self.model / "model.safetensors").rename(self.model / "pytorch_model.bin")
         self.refuses("it has pytorch_model.bin, but neither", *words)
+        download = self.model / ".cache/huggingface/download"
+        download.mkdir(parents=True)
+        (self.model / "pytorch_model.bin").rename(download / "x.incomplete")
+        self.refuses("it has x.incomplete, but neither", *words)
         separate = save_model(self.scratch / "separate", TINY | {"tie_word_embeddings": False})
         edit_config(separate, tie_word_embeddings=True)
         self.refuses("differ there, but are tied", *self.words(separate))
         shutil.copy(separate / "config.json", save_model(self.model, TINY))
         edit_config(self.model, tie_word_embeddings=False)
-        self.refuses("no tensor 'lm_head.weight'", *words)
+        self.refuses("do not fit 'tie_word_embeddings'", *words)
+
+    def test_token_files_add_up_and_held_out_ones_are_not_trained_on(self):
+        tokens = np.load(self.tokens)
+        for name, part in zip("abc", np.split(tokens[:3000], 3), strict=True):
+            np.save(self.scratch / f"part_{name}.npy", part)
+        a, b, c = sorted(self.scratch.glob("part_*"))
+        words = [f"--init={self.model}", "--context=32", "--steps=0", f"--held-out={c}"]
+        loss = validation_loss(self.succeeds(*words))
+        for given in ["--tokens", a, "--tokens", b], ["--tokens", self.scratch / "part_*"]:
+            output = self.succeeds(*words, *given)
+            self.assertIn("on 2000 tokens", output)
+            self.assertEqual(validation_loss(output), loss)
 
     def test_tokens_come_from_the_tokenizer_which_an_export_keeps(self):
         vocabulary = {"?": 0, "to": 1, "be": 2, "\n": 3}
@@ -331,7 +359,7 @@ class Gpt2(Case):
 
 class TinyGpt2(Gpt2):
     def test_it_loads_into_linear_layers_under_a_new_head(self):
-        config = transformers.GPT2Config(n_embd=128, n_layer=2, n_head=2, initializer_range=0.1)
+        config = transformers.GPT2Config(n_embd=128, n_layer=2, n_head=4, initializer_range=0.1)
         transformers.GPT2LMHeadModel(config).save_pretrained(self.scratch, max_shard_size="1MB")
         self.check_features(self.scratch)
 

@@ -22,6 +22,7 @@ cc_library(
     srcs = [
         "checks.cpp",
         "cluster.cpp",
+        "doctest.cpp",
         "files.cpp",
         "main.cpp",
         "ranks.cpp",

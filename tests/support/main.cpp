@@ -1,9 +1,5 @@
 // The `main` of every test program. It adds two rules to doctest's: a case that gives a message
 // which starts with "skipped" has not passed, and a filter that matches no case is a failure.
-
-// Tests fork, and send signals to what they forked, so doctest must leave the signals alone.
-#define DOCTEST_CONFIG_NO_POSIX_SIGNALS
-#define DOCTEST_CONFIG_IMPLEMENT
 #include <atomic>
 #include <cstdlib>
 #include <iostream>

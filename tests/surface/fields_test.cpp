@@ -149,7 +149,8 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<bool>(&ddp::CheckpointReport::should_stop, false);
   fields<ddp::ImportReport>()
       .next<std::vector<std::string>>(&ddp::ImportReport::missing)
-      .next<std::vector<std::string>>(&ddp::ImportReport::unused);
+      .next<std::vector<std::string>>(&ddp::ImportReport::unused)
+      .next<std::vector<std::string>>(&ddp::ImportReport::skipped);
   fields<ddp::WeightsInfo>()
       .next<std::map<std::string, ddp::WeightsInfo::Tensor>>(&ddp::WeightsInfo::tensors)
       .next<std::map<std::string, std::string>>(&ddp::WeightsInfo::metadata);

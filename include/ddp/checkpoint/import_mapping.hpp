@@ -38,14 +38,18 @@ struct ImportOptions {
   std::vector<Rename> rename{};
   /// Patterns for the file's matrices that the model holds transposed.
   std::vector<std::string> transpose{};
-  /// Patterns for tensors that take no part, by their names in the file or in the model.
+  /// Patterns for tensors that take no part, and that the model may have without the file. One that
+  /// matches no name in the file is matched with the renamed ones.
   std::vector<std::string> skip{};
 };
 
-/// The names, as in the file, of what `allow_missing` and `allow_unused` let pass.
 struct ImportReport {
+  /// The model's tensors that `allow_missing` let pass, each with the prefix before its name.
   std::vector<std::string> missing;
+  /// The file's tensors that `allow_unused` let pass.
   std::vector<std::string> unused;
+  /// The file's tensors that `skip` left out.
+  std::vector<std::string> skipped{};
 };
 
 namespace detail {
@@ -64,9 +68,20 @@ class ImportMapping {
       if (std::count(from.begin(), from.end(), '*') != std::count(to.begin(), to.end(), '*'))
         throw_error("to rename ", Quoted{from}, " to ", Quoted{to}, ", both need equally many '*'");
     }
+    std::vector<std::pair<std::string_view, WeightFiles::Located>> tensors;
     for (const auto& [name, located] : files.tensors()) {
-      if (name.starts_with(options_.prefix)) add(name.substr(options_.prefix.size()), located);
+      if (name.starts_with(options_.prefix))
+        tensors.emplace_back(name.substr(options_.prefix.size()), located);
     }
+    if (!tensors.empty()) example_ = tensors.front().first;
+    for (const std::string& pattern : options_.skip) {
+      const auto is_matched = [&](const auto& tensor) {
+        return match_pattern(pattern, tensor.first).has_value();
+      };
+      if (std::any_of(tensors.begin(), tensors.end(), is_matched))
+        matched_in_file_.insert(&pattern);
+    }
+    for (const auto& [name, located] : tensors) add(name, located);
     for (const auto& rule : options_.rename) require_matched("rename", rule.from);
     for (const auto& pattern : options_.transpose) require_matched("transpose", pattern);
   }
@@ -80,7 +95,7 @@ class ImportMapping {
     std::vector<const Source*> found;
     bool is_skipped = false;
     for (const std::string_view name : names) {
-      is_skipped |= matches(options_.skip, name) || skipped_.contains(name);
+      is_skipped |= matches(options_.skip, name) || skipped_names_.contains(name);
       if (const auto source = sources_.find(name); source != sources_.end()) {
         source->second.is_used = true;
         found.push_back(&source->second);
@@ -92,15 +107,20 @@ class ImportMapping {
 
   /// Call it after asking for all of the model's tensors. Throws unless the options allow the rest.
   [[nodiscard]] ImportReport report() const {
-    ImportReport report{{missing_.begin(), missing_.end()}, {}};
+    ImportReport report{{missing_.begin(), missing_.end()}, {}, skipped_};
     for (const auto& [name, source] : sources_) {
       if (!source.is_used) report.unused.push_back(source.stored->name);
     }
     const bool is_disjoint = report.unused.size() == sources_.size();
     if (!missing_.empty() && (!options_.allow_missing || is_disjoint)) {
-      throw_error("it has no tensor ", Quoted{report.missing.front()},
-                  is_disjoint ? ", nor any other of the model's" : "", hint(report));
+      const std::string own_name = report.missing.front().substr(options_.prefix.size());
+      throw_error("it has no tensor ",
+                  options_.rename.empty() ? concat(Quoted{report.missing.front()})
+                                          : concat("for the model's ", Quoted{own_name}),
+                  is_disjoint ? ", nor any other of the model's" : "", hint(own_name, report));
     }
+    if (is_disjoint && !options_.skip.empty())
+      throw_error("the option 'skip' leaves nothing to import");
     if (!report.unused.empty() && !options_.allow_unused) {
       throw_error("it has the tensor ", Quoted{report.unused.front()},
                   ", which the model lacks; see the options 'skip' and 'allow_unused'");
@@ -118,9 +138,12 @@ class ImportMapping {
     }
     const std::string target = renamed.value_or(std::string{name});
     const bool is_transposed = matches(options_.transpose, name);
-    const bool is_skipped_in_file = matches(options_.skip, name);
-    if (matches(options_.skip, target) || is_skipped_in_file) {
-      skipped_.insert(target);
+    bool is_skipped = false;
+    for (const std::string& pattern : options_.skip)
+      is_skipped |= match(pattern, matched_in_file_.contains(&pattern) ? name : target).has_value();
+    if (is_skipped) {
+      skipped_names_.insert(target);
+      skipped_.push_back(located.stored->name);
       return;
     }
     const auto [place, is_new] = sources_.try_emplace(target, Source{located, is_transposed});
@@ -147,12 +170,12 @@ class ImportMapping {
   void require_matched(std::string_view option, const std::string& pattern) const {
     if (matched_.contains(&pattern)) return;
     throw_error("the pattern ", Quoted{pattern}, " of the option '", option, "' matches no tensor",
-                options_.prefix.empty() ? "" : "; leave the prefix out of it");
+                example_.empty() ? concat(", since none has the prefix ", Quoted{options_.prefix})
+                                 : concat("; it is matched with names such as ", Quoted{example_}));
   }
 
   /// Looks for the first missing tensor under another prefix.
-  [[nodiscard]] std::string hint(const ImportReport& report) const {
-    const std::string wanted = report.missing.front().substr(options_.prefix.size());
+  [[nodiscard]] static std::string hint(const std::string& wanted, const ImportReport& report) {
     for (const std::string& name : report.unused) {
       if (!name.ends_with("." + wanted)) continue;
       return concat("; try the prefix ", Quoted{name.substr(0, name.size() - wanted.size())});
@@ -162,9 +185,12 @@ class ImportMapping {
 
   ImportOptions options_;
   std::map<std::string, Source, std::less<>> sources_;
-  std::set<std::string, std::less<>> skipped_;
+  std::string_view example_;
+  std::vector<std::string> skipped_;
+  std::set<std::string, std::less<>> skipped_names_;  // They are the model's.
   std::set<std::string> missing_;
   std::set<const std::string*> matched_;
+  std::set<const std::string*> matched_in_file_;
 };
 
 }  // namespace detail

@@ -75,6 +75,17 @@ inline TokenLayout parse_llm_c_header(std::span<const std::byte> file) {
   return layout;
 }
 
+/// Pairs of letters are valid tokens in a large vocabulary. Real tokens soon have a byte that is a
+/// control character, since that is the high byte of every number below 2304.
+inline bool starts_as_text(std::span<const std::byte> file) {
+  const auto is_control = [](std::byte byte) {
+    const auto code = std::to_integer<int>(byte);
+    return code < ' ' && code != '\t' && code != '\n' && code != '\r';
+  };
+  const auto start = file.first(std::min<std::size_t>(file.size(), 4096));
+  return start.size() >= 256 && std::none_of(start.begin(), start.end(), is_control);
+}
+
 /// Tells the formats apart by their first bytes. nanoGPT's has no header, and 16-bit tokens.
 inline TokenLayout parse_token_file(std::span<const std::byte> file) {
   const auto word = [&](std::size_t index) { return read_as<std::uint32_t>(file, index); };
@@ -85,6 +96,7 @@ inline TokenLayout parse_token_file(std::span<const std::byte> file) {
     if (std::memcmp(file.data(), "PK\3\4", 4) == 0 && word(1) % 0x1'0000 < 64)
       throw_error("it is a zip archive, such as .npz or .pt; save the tokens with numpy.save");
   }
+  if (starts_as_text(file)) throw_error("it is a text, and has to be turned into tokens first");
   if (file.size() % 2 != 0)
     throw_error("it has ", file.size(), " bytes, which are not whole 16-bit tokens");
   return {.tokens = std::ssize(file) / 2};

@@ -5,7 +5,6 @@
 #include <array>
 #include <cstddef>
 #include <map>
-#include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
@@ -37,17 +36,16 @@ inline std::string too_few_gpus(std::size_t gpus, std::ptrdiff_t ranks) {
 /// Returns the number of each rank's GPU: the first that it sees and that no other rank has. Ranks
 /// with fewer choices choose first, and otherwise the lower rank does.
 inline std::vector<int> assign_gpus(const std::vector<GpuRequest>& requests) {
-  const auto choices = [&](std::size_t rank) {
-    return requests[rank].required != GpuChoice::none ? 0 : requests[rank].visible.size();
-  };
-  std::vector<std::size_t> ranks(requests.size());
-  std::iota(ranks.begin(), ranks.end(), 0);
-  std::stable_sort(ranks.begin(), ranks.end(),
-                   [&](std::size_t a, std::size_t b) { return choices(a) < choices(b); });
+  std::vector<std::pair<std::size_t, std::size_t>> order;
+  order.reserve(requests.size());
+  for (const GpuRequest& request : requests)
+    order.emplace_back(request.required != GpuChoice::none ? 0 : request.visible.size(),
+                       order.size());
+  std::sort(order.begin(), order.end());
 
   std::map<GpuUuid, std::vector<std::string>> host_ids_on;
   std::vector<int> numbers(requests.size());
-  for (const std::size_t rank : ranks) {
+  for (const auto& [choices, rank] : order) {
     const GpuRequest& request = requests[rank];
     const auto gpu = request.required != GpuChoice::none
                          ? request.visible.begin() + request.required

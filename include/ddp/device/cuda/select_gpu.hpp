@@ -45,7 +45,8 @@ inline GpuRequest own_gpu_request(const Supervisor& supervisor) {
   const Supervisor& job = supervisor.job();
   if (request.required != GpuChoice::none || &supervisor == &job || request.visible.size() == 1)
     return request;
-  // A group cannot ask the job's other ranks what they take, so each goes by its place on its host.
+  // This call is collective only within a group, so it cannot learn which GPUs the other groups
+  // take. The nth rank of the job on this host takes GPU n, which no other group can choose.
   const Topology& topology = job.topology();
   request.required =
       job.tenure() != nullptr ? job.tenure()->seat : topology.count_on_host(job.rank(), job.rank());

@@ -19,7 +19,9 @@ inline std::string describe_nccl_error(ncclResult_t result) {
 /// Describes the job's failure after NCCL has given `rank` an error. Call it at once.
 inline std::string describe_nccl_failure(std::string_view rank, ncclResult_t result) {
   const std::string error = describe_nccl_error(result);
-  const auto mentions = [&](std::string_view part) { return error.find(part) != error.npos; };
+  const auto mentions = [&](std::string_view part) {
+    return error.find(part) != std::string::npos;
+  };
   // The rank that gets this error is usually healthy.
   if (result == ncclRemoteError)
     return concat("the network or a peer has failed, as seen from ", rank, ": ", error);
