@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <tuple>
-#include <vector>
 
 #include "ddp/nccl.hpp"
 
@@ -13,7 +12,6 @@
 
 namespace {
 
-using test::elements_of;
 using test::noise_tensor;
 
 /// An LSTM, whose weights cuDNN keeps in one storage, and a layer whose weights are apart.
@@ -29,9 +27,10 @@ struct Recurrent : torch::nn::Module {
   torch::nn::Linear head = register_module("head", torch::nn::Linear{8, 1});
 };
 
-/// Returns the weights after three steps of two micro-batches.
+/// Returns the weights after three steps of two micro-batches. They are a tensor since nvcc 13.0
+/// with g++ 13 cannot compile this template if it returns a `std::vector<double>`.
 template <class Communicator, class Sharding>
-std::vector<double> train_recurrent(ddp::World& world, torch::Device device) {
+torch::Tensor train_recurrent(ddp::World& world, torch::Device device) {
   Recurrent net{device};
   const void* flat = net.lstm->parameters().front().data_ptr();
   ddp::TorchModel model{net};
@@ -46,20 +45,19 @@ std::vector<double> train_recurrent(ddp::World& world, torch::Device device) {
     trainer.step(closure);
   }
   if (device.is_cuda()) CHECK(net.lstm->parameters().front().data_ptr() == flat);
-  return elements_of(net.parameters());
+  return torch::nn::utils::parameters_to_vector(net.parameters()).detach().cpu();
 }
 
 TEST_CASE_TEMPLATE("an LSTM keeps cuDNN's storage, and trains as on the CPU, on any stream",
                    Sharding, ddp::Replicated, ddp::Zero2) {
   test::on_threads(1, [](ddp::World& world) {
     const torch::Device gpu{torch::kCUDA, static_cast<torch::DeviceIndex>(ddp::select_gpu(world))};
-    const std::vector<double> expected =
-        train_recurrent<ddp::Host, ddp::Replicated>(world, torch::kCPU);
+    const torch::Tensor expected = train_recurrent<ddp::Host, ddp::Replicated>(world, torch::kCPU);
     // cuDNN multiplies in TF32.
-    CHECK(test::distance(train_recurrent<ddp::Nccl, Sharding>(world, gpu), expected) < 1e-3);
+    CHECK(train_recurrent<ddp::Nccl, Sharding>(world, gpu).allclose(expected, 0, 1e-3));
     const c10::StreamGuard side{
         c10::impl::VirtualGuardImpl{torch::kCUDA}.getStreamFromGlobalPool(gpu)};
-    CHECK(test::distance(train_recurrent<ddp::Nccl, Sharding>(world, gpu), expected) < 1e-3);
+    CHECK(train_recurrent<ddp::Nccl, Sharding>(world, gpu).allclose(expected, 0, 1e-3));
   });
 }
 

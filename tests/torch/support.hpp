@@ -34,7 +34,7 @@ inline torch::Tensor noise_tensor(std::int64_t stream, at::IntArrayRef shape) {
 inline std::vector<double> elements_of(const std::vector<torch::Tensor>& tensors) {
   std::vector<double> all;
   for (const torch::Tensor& tensor : tensors) {
-    const torch::Tensor flat = tensor.detach().to(torch::kCPU, torch::kDouble).contiguous();
+    const torch::Tensor flat = tensor.detach().to(torch::kDouble).contiguous();
     all.insert(all.end(), flat.data_ptr<double>(), flat.data_ptr<double>() + flat.numel());
   }
   return all;
