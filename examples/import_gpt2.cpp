@@ -92,6 +92,7 @@ int main(int argc, char** argv) try {
   app.add_option("folder", folder, "the model's folder")->required()->check(CLI::ExistingDirectory);
   CLI11_PARSE(app, argc, argv);
   print_features(folder);
+  return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 1;

@@ -81,9 +81,9 @@ TEST_CASE("a .npy file may hold any type of integer, in either byte order") {
   const test::Scratch scratch;
   for (const char* type : {"i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8"}) {
     const std::string zeros(static_cast<std::size_t>(type[1] - '1'), '\0');
-    const std::string five = "\5" + zeros;
-    test::write_file(scratch / "a.npy",
-                     npy(std::string{"<"} + type, "(2,)", five + ("\177" + zeros)));
+    std::string two = "\5" + zeros;
+    two += "\177" + zeros;
+    test::write_file(scratch / "a.npy", npy(std::string{"<"} + type, "(2,)", two));
     test::write_file(scratch / "b.npy", npy(std::string{">"} + type, "()", zeros + "\6"));
     test::write_file(scratch / "c.npy", npy(std::string{"|"} + type, "(0, 4)", ""));
     CAPTURE(type);

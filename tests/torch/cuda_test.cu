@@ -66,7 +66,7 @@ TEST_CASE("the library gets memory that libtorch has freed and still caches") {
   test::on_threads(1, [](ddp::World& world) {
     constexpr std::int64_t gibibyte = 1 << 30;
     const ddp::Nccl nccl{world};
-    torch::nn::Linear net{1, 1};
+    const torch::nn::Linear net{1, 1};
     const ddp::TorchModel model{net};
     std::size_t free = 0;
     std::size_t total = 0;
