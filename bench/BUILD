@@ -37,6 +37,11 @@ cc_library(
             ],
         ),
         (
+            "checks",
+            NATIVE,
+            ["//examples/gpt:model"],
+        ),
+        (
             "growth",
             [],
             ["//:ddp"],

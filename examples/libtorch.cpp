@@ -45,7 +45,6 @@ int main() {
       });
     }
 
-    trainer.broadcast_buffers();
     net->eval();
     const Images unseen{200};
     const auto right = (net->forward(unseen.pixels).argmax(1) == unseen.labels).sum().item<int>();

@@ -69,8 +69,10 @@ void train(ddp::World& world, const std::string& directory, const Fetch& fetch) 
   ddp::Trainer trainer{model, world, ddp::AdamW{.lr = 0.05}};
   ddp::Sampler sampler{world, {.samples = 100, .global_batch = 16}};
   ddp::Loader loader{sampler, fetch, {.prefetch = 4}};
-  ddp::Checkpoints checkpoints{
-      {.directory = directory, .every_steps = 50, .every_time = 10min}, trainer, sampler, best};
+  ddp::Checkpoints checkpoints{{.directory = directory, .every_steps = 50, .every_time = 5min},
+                               trainer,
+                               sampler,
+                               ddp::named("best", best)};
   checkpoints.resume();
   while (trainer.steps() < 300) {
     const std::vector<Point> batch = loader.next();

@@ -34,6 +34,39 @@ std::optional<T> number_in(const std::string& text) {
   return error == std::errc{} && stop == end ? std::optional{number} : std::nullopt;
 }
 
+struct Suffix {
+  std::string_view text;
+  double factor;
+};
+
+/// The suffixes of a unit, in lower case. `Unit::none` is for counts.
+std::vector<Suffix> suffixes_of(Unit unit) {
+  switch (unit) {
+    case Unit::seconds:
+      return {{"s", 1}, {"ms", 1e-3}, {"us", 1e-6}, {"m", 60}, {"min", 60}, {"h", 3600}};
+    case Unit::bytes:
+      return {{"kb", 1e3},  {"mb", 1e6},     {"gb", 1e9},     {"g", 1e9},
+              {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}};
+    case Unit::none:
+      break;
+  }
+  return {{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}, {"t", 1e12}};
+}
+
+/// A number such as `7B` or `80 GB`, in multiples of `scale`. It is NaN if the text is none.
+double quantity_in(const std::string& text, Scale scale) {
+  double number = 0;
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, number);
+  if (error != std::errc{}) return std::nan("");
+  const std::string suffix = CLI::detail::to_lower(CLI::detail::trim_copy({stop, end}));
+  if (suffix.empty()) return number;
+  for (const Suffix& known : suffixes_of(scale.unit)) {
+    if (suffix == known.text) return number * known.factor / scale.size;
+  }
+  return std::nan("");
+}
+
 /// `take` gets the value without surrounding spaces, and returns whether it is what is `needed`.
 /// If a flag is given twice, the last counts.
 CLI::Option* add_value(CLI::App& app, const std::string& name, const std::string& meaning,
@@ -54,9 +87,9 @@ std::string path_in(const std::string& name, const std::string& text) {
 }
 
 CLI::Option* add_real_to(CLI::App& app, const std::string& name, auto& value, double lowest,
-                         double highest, const std::string& meaning) {
+                         double highest, const std::string& meaning, Scale scale) {
   const auto take = [=, &value](const std::string& text) {
-    const double number = number_in<double>(text).value_or(std::nan(""));
+    const double number = quantity_in(text, scale);
     value = number;
     return number >= lowest && number <= highest;
   };
@@ -70,8 +103,11 @@ CLI::Option* add_integer(CLI::App& app, const std::string& name, std::int64_t& v
                          std::int64_t lowest, std::int64_t highest, const std::string& meaning) {
   const auto take = [=, &value](const std::string& text) {
     std::optional<std::int64_t> number = number_in<std::int64_t>(text);
-    const double real = number_in<double>(text).value_or(std::nan(""));
-    if (!number && real == std::trunc(real) && std::abs(real) < 0x1p53) number = std::llround(real);
+    const double real = quantity_in(text, {});
+    // A suffix may leave a rounding error, as in 1.1k.
+    if (!number && std::abs(real - std::round(real)) <= 0x1p-51 * std::abs(real) &&
+        std::abs(real) < 0x1p53)
+      number = std::llround(real);
     value = number.value_or(0);
     return number && value >= lowest && value <= highest;
   };
@@ -82,13 +118,14 @@ CLI::Option* add_integer(CLI::App& app, const std::string& name, std::int64_t& v
 }
 
 CLI::Option* add_real(CLI::App& app, const std::string& name, double& value, double lowest,
-                      double highest, const std::string& meaning) {
-  return add_real_to(app, name, value, lowest, highest, meaning)->default_str(text_of(value));
+                      double highest, const std::string& meaning, Scale scale) {
+  return add_real_to(app, name, value, lowest, highest, meaning, scale)
+      ->default_str(text_of(value));
 }
 
 CLI::Option* add_real(CLI::App& app, const std::string& name, std::optional<double>& value,
-                      double lowest, double highest, const std::string& meaning) {
-  return add_real_to(app, name, value, lowest, highest, meaning);
+                      double lowest, double highest, const std::string& meaning, Scale scale) {
+  return add_real_to(app, name, value, lowest, highest, meaning, scale);
 }
 
 CLI::Option* add_choice(CLI::App& app, const std::string& name, std::size_t& index,

@@ -16,15 +16,24 @@
 
 namespace common {
 
-/// Takes any spelling of a whole number, such as `1e3`. Unlike CLI11's own, it reads `010` as ten.
+enum class Unit : std::uint8_t { none, seconds, bytes };
+
+/// What a flag's bare number counts, such as milliseconds. One with a suffix is converted to that.
+struct Scale {
+  Unit unit = Unit::none;
+  double size = 1;
+};
+
+/// Takes any spelling of a whole number, such as `1e3` or `1k`. Unlike CLI11's own, it reads `010`
+/// as ten.
 CLI::Option* add_integer(CLI::App& app, const std::string& name, std::int64_t& value,
                          std::int64_t lowest, std::int64_t highest, const std::string& meaning);
 
 /// Unlike CLI11's own range, it refuses NaN.
 CLI::Option* add_real(CLI::App& app, const std::string& name, double& value, double lowest,
-                      double highest, const std::string& meaning);
+                      double highest, const std::string& meaning, Scale scale = {});
 CLI::Option* add_real(CLI::App& app, const std::string& name, std::optional<double>& value,
-                      double lowest, double highest, const std::string& meaning);
+                      double lowest, double highest, const std::string& meaning, Scale scale = {});
 
 /// Takes one of `words`, in any letter case, and stores its place among them.
 CLI::Option* add_choice(CLI::App& app, const std::string& name, std::size_t& index,

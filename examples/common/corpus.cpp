@@ -83,6 +83,13 @@ Corpus::Corpus(const std::filesystem::path& file, std::int64_t context)
   for (unsigned char& byte : tokens_) byte = token_of.at(byte);
 }
 
+std::string Corpus::alphabet() const {
+  std::string numbers;
+  for (const char byte : alphabet_)
+    numbers += std::to_string(static_cast<unsigned char>(byte)) + " ";
+  return numbers;
+}
+
 std::string Corpus::describe() const {
   return std::to_string(size()) + " bytes of text (" + std::to_string(vocabulary()) + " distinct)";
 }

@@ -21,8 +21,7 @@ class Corpus final : public Dataset {
   Corpus(const std::filesystem::path& file, std::int64_t context);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(tokens_); }
-  /// The byte that each token stands for.
-  [[nodiscard]] const std::string& alphabet() const { return alphabet_; }
+  [[nodiscard]] std::string alphabet() const override;
   [[nodiscard]] std::string describe() const override;
   [[nodiscard]] std::int64_t vocabulary() const override { return std::ssize(alphabet_); }
 

@@ -18,6 +18,8 @@ class Dataset {
 
   /// Its kind and size, for a message.
   [[nodiscard]] virtual std::string describe() const = 0;
+  /// For a text, the byte that each token stands for, as numbers with a space after each.
+  [[nodiscard]] virtual std::string alphabet() const { return {}; }
   [[nodiscard]] virtual std::int64_t vocabulary() const = 0;
 
   [[nodiscard]] virtual std::int64_t training_samples() const = 0;

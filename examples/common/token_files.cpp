@@ -43,18 +43,17 @@ void check_first_tokens(const ddp::TokenDataset& data) {
 
 }  // namespace
 
-TokenFiles::TokenFiles(const Paths& training, const Paths& held_out, std::int64_t context,
-                       std::int64_t vocabulary)
-    : vocabulary_{vocabulary},
-      training_{without(held_out, training), {.length = context, .vocabulary = vocabulary}},
-      held_out_{held_out.empty()
-                    ? training_
-                    : ddp::TokenDataset{held_out, {.length = context, .vocabulary = vocabulary}}},
+TokenFiles::TokenFiles(const Paths& training, const Paths& held_out,
+                       const ddp::TokenDatasetOptions& options)
+    : vocabulary_{options.vocabulary},
+      training_{without(held_out, training), options},
+      held_out_{held_out.empty() ? training_ : ddp::TokenDataset{held_out, options}},
       training_samples_{held_out.empty() ? training_.samples() * 9 / 10 : training_.samples()},
       first_held_out_{held_out.empty() ? training_samples_ : 0} {
   check_first_tokens(training_);
-  check_first_tokens(held_out_);
+  if (!held_out.empty()) check_first_tokens(held_out_);
   if (training_samples_ > 0) return;
+  const std::int64_t context = options.length;
   throw std::runtime_error{"cannot train on " + quoted_on_one_line(training.front()) + ": it has " +
                            std::to_string(training_.tokens()) + " tokens, and a context of " +
                            std::to_string(context) + " needs at least " +

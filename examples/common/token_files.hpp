@@ -19,8 +19,7 @@ class TokenFiles final : public Dataset {
 
   /// Each path is a file or a pattern. If `held_out` is empty, the last tenth of `training` is held
   /// out. Held-out files that `training` also names are left out of it, unless they are all it has.
-  TokenFiles(const Paths& training, const Paths& held_out, std::int64_t context,
-             std::int64_t vocabulary);
+  TokenFiles(const Paths& training, const Paths& held_out, const ddp::TokenDatasetOptions& options);
 
   [[nodiscard]] std::string describe() const override;
   [[nodiscard]] std::int64_t vocabulary() const override { return vocabulary_; }

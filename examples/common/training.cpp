@@ -1,13 +1,16 @@
 #include "examples/common/training.hpp"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdint>
 #include <functional>
 #include <iomanip>
 #include <iostream>
+#include <new>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -75,6 +78,17 @@ double report_validation_loss(const Dataset& data, const TrainingFlags& flags, d
   if (world.rank() == 0)
     std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n';
   return loss;
+}
+
+int launch(const TrainingFlags& flags, const std::function<bool(ddp::World&)>& train) {
+  // A status from a rank would fail the job, so forked ranks leave their word in shared memory.
+  void* shared = ::mmap(nullptr, sizeof(std::atomic<bool>), PROT_READ | PROT_WRITE,
+                        MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (shared == MAP_FAILED) throw std::bad_alloc{};
+  auto& has_stopped = *new (shared) std::atomic<bool>{false};
+  const int status =
+      ddp::launch(flags.launch_options(), [&](ddp::World& world) { has_stopped = !train(world); });
+  return status == 0 && has_stopped ? stopped_early : status;
 }
 
 void require_memory(double bytes, const ddp::World& world) {

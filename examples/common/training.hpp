@@ -1,7 +1,6 @@
 /// The training loop and the evaluation that the GPT and the Llama share.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <iostream>
@@ -39,22 +38,22 @@ ddp::StepReport step(auto& trainer, const Batches::Step& batches, const auto& ba
 }
 
 /// Collective. Calls `take_step` until the trainer has made `--steps` updates. The trainer and
-/// `state` resume from a checkpoint or from the survivors of an elastic job if they can, and
+/// `extras` resume from a checkpoint or from the survivors of an elastic job if they can, and
 /// otherwise `start` is called first. Returns false if a signal has stopped the run early.
-bool run_steps(auto& trainer, auto& state, const TrainingFlags& flags, const ddp::World& world,
-               const std::function<void()>& start, const std::function<void()>& take_step) {
+bool run_steps(auto& trainer, const TrainingFlags& flags, const ddp::World& world,
+               const std::function<void()>& start, const std::function<void()>& take_step,
+               auto&... extras) {
   const auto announce = [&](const char* event) {
     if (world.rank() == 0) std::cout << event << " step " << trainer.steps() << '\n' << std::flush;
   };
   std::optional<ddp::LiveState> live;
   std::optional<ddp::Checkpoints> checkpoints;
   if (flags.checkpoint.empty()) {
-    live.emplace(trainer, state);
+    live.emplace(trainer, extras...);
   } else {
-    checkpoints.emplace(ddp::CheckpointOptions{.directory = flags.checkpoint,
-                                               .every_steps = flags.save_every,
-                                               .every_time = std::chrono::minutes{10}},
-                        trainer, state);
+    checkpoints.emplace(
+        ddp::CheckpointOptions{.directory = flags.checkpoint, .every_steps = flags.save_every},
+        trainer, extras...);
   }
   const bool has_resumed = live ? live->was_restored() : checkpoints->resume();
   has_resumed ? announce("resumed from") : start();
@@ -75,6 +74,14 @@ bool run_steps(auto& trainer, auto& state, const TrainingFlags& flags, const ddp
 double report_validation_loss(const Dataset& data, const TrainingFlags& flags, ddp::World& world,
                               std::int64_t at_once,
                               const std::function<ddp::Loss(const Batch&)>& loss_of);
+
+/// The status of a run that has saved and stopped on a signal, so that `train && next` stops too.
+/// It is the `EX_TEMPFAIL` of `<sysexits.h>`, which asks for another try.
+inline constexpr int stopped_early = 75;
+
+/// Runs `train` on each rank, and returns the program's status. `train` returns false if it has
+/// stopped early.
+int launch(const TrainingFlags& flags, const std::function<bool(ddp::World&)>& train);
 
 /// Refuses a job that would end in the kernel killing a rank. `bytes` is for the whole job.
 void require_memory(double bytes, const ddp::World& world);

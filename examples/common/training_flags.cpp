@@ -43,6 +43,8 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags,
   add_paths(app, "--held-out", flags.held_out,
             "token files to evaluate on, instead of the last tenth")
       ->excludes("--data");
+  add_integer(app, "--token-bytes", flags.token_bytes, 0, 8,
+              "the width of tokens in files without a header; 0 is nanoGPT's 2");
   add_integer(app, "--evaluate", flags.evaluate, 0, any,
               "about how many held-out tokens to predict at most; 0 is all");
 
@@ -70,7 +72,8 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags,
   add_integer(app, "--replacements", flags.replacements, 0, 1'000'000,
               "how many lost ranks to replace")
       ->needs("--min-ranks");
-  add_real(app, "--timeout", flags.timeout, 0.1, 1e6, "seconds for which a rank may be frozen");
+  add_real(app, "--timeout", flags.timeout, 0.1, 1e6, "seconds for which a rank may be frozen",
+           {Unit::seconds});
 
   add_path(app, "--metrics", "FILE", flags.metrics, "where to add a line of JSON for each step");
   add_path(app, "--tensorboard", "DIR", flags.tensorboard, "where to write events for TensorBoard");

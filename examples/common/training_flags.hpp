@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include <ddp/data/token_dataset.hpp>
 #include <ddp/world/options.hpp>
 
 namespace CLI {  // NOLINT(readability-identifier-naming): it is CLI11's.
@@ -38,6 +39,7 @@ struct TrainingFlags {
   /// These two are places in `precisions` and `shardings`.
   std::size_t precision = 0;
   std::size_t sharding = 0;
+  std::int64_t token_bytes = 0;
   std::int64_t evaluate = 250'000;
   std::int64_t save_every = 500;
   std::int64_t max_restarts = 0;
@@ -54,6 +56,10 @@ struct TrainingFlags {
   std::string trace;
 
   [[nodiscard]] ddp::LaunchOptions launch_options() const;
+
+  [[nodiscard]] ddp::TokenDatasetOptions token_options(std::int64_t vocabulary) const {
+    return {.length = context, .vocabulary = vocabulary, .token_bytes = token_bytes};
+  }
 };
 
 /// Adds a flag for each field. `stages` is the part of `shardings` that the program supports.

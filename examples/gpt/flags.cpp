@@ -1,11 +1,17 @@
 #include "examples/gpt/flags.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 
+#include <ddp/checkpoint/weights.hpp>
+
 #include "examples/common/command_line.hpp"
+#include "examples/common/printable.hpp"
 #include "examples/gpt/pretrained.hpp"
 
 namespace gpt {
@@ -46,6 +52,27 @@ void require_coherent(const Flags& flags) {
         "--reproducible"};
 }
 
+/// Finds out now what would otherwise stop the export after all the training.
+void require_exportable(const Flags& flags) {
+  namespace fs = std::filesystem;
+  const fs::path file = fs::absolute(flags.export_to);
+  const auto refuse = [&](const std::string& reason) {
+    throw common::UsageError{"cannot export to " + common::quoted_on_one_line(flags.export_to) +
+                             ": " + reason};
+  };
+  if (!file.has_filename() || (fs::exists(file) && !fs::is_regular_file(file)))
+    refuse("name a file, not a folder");
+  fs::path folder = file.parent_path();
+  while (!fs::exists(folder)) folder = folder.parent_path();
+  if (!fs::is_directory(folder) || ::access(folder.c_str(), W_OK | X_OK) != 0)
+    refuse("its folder cannot be written");
+  try {
+    if (fs::exists(file) && fs::file_size(file) > 0) static_cast<void>(ddp::inspect_weights(file));
+  } catch (const ddp::Error&) {
+    refuse("it holds something other than weights");
+  }
+}
+
 void adopt_sizes_of_init(const CLI::App& app, Flags& flags) {
   const Sizes found = Pretrained{flags.init}.sizes;
   const auto adopt = [&](const std::string& flag, std::int64_t& size, std::int64_t in_file) {
@@ -79,6 +106,7 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
   add_flags(app, flags);
   if (!common::parse(app, arguments)) return std::nullopt;
   require_coherent(flags);
+  if (!flags.export_to.empty()) require_exportable(flags);
   if (!flags.tokens.empty() && app.count("--sample") == 0) flags.sample = 0;
   if (flags.reproducible && flags.micro_batch == 0) flags.micro_batch = 3;
   flags.sizes.context = flags.context;

@@ -29,6 +29,7 @@ Pretrained::Pretrained(const std::string& file) {
   shape_of("h.0.attn.c_attn.weight");
   while (info.tensors.contains(prefix + "h." + std::to_string(sizes.layers) + ".ln_1.weight"))
     ++sizes.layers;
+  if (info.metadata.contains("alphabet")) alphabet = info.metadata.at("alphabet");
   if (const auto heads = info.metadata.find("heads"); heads != info.metadata.end()) {
     const std::string& digits = heads->second;
     std::from_chars(digits.data(), digits.data() + digits.size(), sizes.heads);

@@ -12,6 +12,8 @@ struct Pretrained {
   explicit Pretrained(const std::string& file);
 
   /// `transformers` writes one before every name, but the published file has none.
+  /// As `Dataset::alphabet` gives it, if the file says.
+  std::string alphabet;
   std::string prefix;
   /// No shape shows `heads`. It is 0 unless the file's metadata gives it.
   Sizes sizes{.layers = 0, .heads = 0};

@@ -6,6 +6,7 @@
 #include <iostream>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 
 #include <ddp/ddp.hpp>
@@ -42,8 +43,21 @@ struct State {
   std::optional<ddp::BatchController> controller{};
 };
 
+/// Weights that were learnt for the bytes of one text are of no use with another's.
+struct Alphabet {
+  void visit_state(ddp::StateVisitor& visit) const {
+    std::string saved = bytes;
+    visit("", saved);
+    if (saved != bytes)
+      throw std::runtime_error{"the checkpoint was trained on a text with other bytes"};
+  }
+
+  std::string bytes;
+};
+
+/// Returns false if a signal has stopped it early.
 template <class... Policies>
-void train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
+bool train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
   ddp::Trainer<Gpt, Policies..., ddp::ClipNorm, ddp::Cosine, ddp::TunedBuckets, Monitors> trainer{
       model,
       world,
@@ -74,13 +88,17 @@ void train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::Wor
     if (state.controller && state.controller->after_step(report) && world.rank() == 0)
       std::cerr << "the batch grows to " << sampler.global_batch() << " sequences\n";
   };
-  if (!common::run_steps(trainer, state, flags, world, start, take_step)) return;
+  // Checkpoints of version 0.1 lack it, so it has a name.
+  auto alphabet = ddp::named("alphabet", Alphabet{data.alphabet()});
+  if (!common::run_steps(trainer, flags, world, start, take_step, state, alphabet)) return false;
 
   if (!flags.export_to.empty())
     trainer.export_weights(flags.export_to,
-                           {.metadata = {{"heads", std::to_string(flags.sizes.heads)}}});
+                           {.metadata = {{"heads", std::to_string(flags.sizes.heads)},
+                                         {"alphabet", data.alphabet()}}});
   const double loss = trainer.with_values([&] { return evaluate(model, data, flags, world); });
   monitors.log(trainer.steps(), "validation_loss", loss);
+  return true;
 }
 
 template <class... Policies>
@@ -105,7 +123,7 @@ double training_bytes(const Flags& flags, const ddp::World& world) {
                                     whole.at(flags.sharding) + integers);
 }
 
-void run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world) {
+bool run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world) {
   common::require_memory(training_bytes(flags, world), world);
   if (world.rank() == 0 && world.restarts() == 0 && world.generation() == 0) {
     std::cout << "training " << flags.sizes.parameters() << " parameters on " << data.describe()
@@ -116,19 +134,22 @@ void run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world
   // NOLINTNEXTLINE(misc-const-correctness): the call through a pointer writes to it.
   Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
             static_cast<Precision>(flags.precision)};
-  trainers.at(flags.precision).at(flags.sharding)(model, data, flags, world);
+  return trainers.at(flags.precision).at(flags.sharding)(model, data, flags, world);
 }
 
 std::unique_ptr<const common::Dataset> open_data(const Flags& flags) {
   if (!flags.tokens.empty())
-    return std::make_unique<common::TokenFiles>(flags.tokens, flags.held_out, flags.context,
-                                                flags.sizes.vocabulary);
+    return std::make_unique<common::TokenFiles>(flags.tokens, flags.held_out,
+                                                flags.token_options(flags.sizes.vocabulary));
   auto text = std::make_unique<common::Corpus>(flags.data, flags.context);
   if (!flags.init.empty() && text->vocabulary() != flags.sizes.vocabulary) {
     throw common::UsageError{"the weights of --init are for " +
                              std::to_string(flags.sizes.vocabulary) + " tokens, and do not fit " +
                              text->describe() + "; see --tokens"};
   }
+  if (const std::string known = flags.init.empty() ? "" : Pretrained{flags.init}.alphabet;
+      !known.empty() && known != text->alphabet())
+    throw common::UsageError{"the weights of --init were trained on a text with other bytes"};
   return text;
 }
 
@@ -138,8 +159,7 @@ int run(common::Arguments arguments) {
   Flags flags = *parsed;
   const std::unique_ptr<const common::Dataset> data = open_data(flags);
   flags.sizes.vocabulary = data->vocabulary();
-  return ddp::launch(flags.launch_options(),
-                     [&](ddp::World& world) { run_rank(*data, flags, world); });
+  return common::launch(flags, [&](ddp::World& world) { return run_rank(*data, flags, world); });
 }
 
 }  // namespace

@@ -49,14 +49,13 @@ Job::Job(Flags given) : flags{std::move(given)} {
   if (flags.tokens.empty()) {
     auto text = std::make_unique<common::Corpus>(flags.data, flags.context);
     if (model.path.empty()) model.config = Config::small(text->vocabulary(), flags.context);
-    for (const char byte : text->alphabet())
-      alphabet += std::to_string(static_cast<unsigned char>(byte)) + " ";
+    alphabet = text->alphabet();
     require_fit(*text, alphabet, model);
     metadata["alphabet"] = alphabet;
     data = std::move(text);
   } else {
-    data = std::make_unique<common::TokenFiles>(flags.tokens, flags.held_out, flags.context,
-                                                model.config.vocabulary);
+    data = std::make_unique<common::TokenFiles>(flags.tokens, flags.held_out,
+                                                flags.token_options(model.config.vocabulary));
   }
 
   const std::int64_t samples = data->training_samples();

@@ -39,7 +39,7 @@ void keep_freed_memory() {
   // NOLINTEND(concurrency-mt-unsafe)
 }
 
-void run_rank(const Job& job, ddp::World& world) {
+bool run_rank(const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;
   const std::int64_t cores =
       std::max<std::int64_t>(1, common::allowed_cores() / world.local_size());
@@ -55,7 +55,7 @@ void run_rank(const Job& job, ddp::World& world) {
   if constexpr (has_cuda) {
     if (flags.is_on_cuda()) return train_on_cuda(job, world);
   }
-  train_on<ddp::Host>(torch::kCPU, job, world);
+  return train_on<ddp::Host>(torch::kCPU, job, world);
 }
 
 int run(common::Arguments arguments) {
@@ -65,7 +65,7 @@ int run(common::Arguments arguments) {
     throw common::UsageError{"--device cuda needs a build with nvcc, NCCL and a libtorch for CUDA"};
   const Job job{std::move(*flags)};
   if (!job.flags.is_on_cuda()) keep_freed_memory();
-  return ddp::launch(job.flags.launch_options(), [&](ddp::World& world) { run_rank(job, world); });
+  return common::launch(job.flags, [&](ddp::World& world) { return run_rank(job, world); });
 }
 
 }  // namespace

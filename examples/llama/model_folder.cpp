@@ -88,10 +88,11 @@ std::set<std::string> names_in(const fs::path& folder) {
 std::string sample_of(const fs::path& file) {
   constexpr std::streamoff pieces = 256;
   std::ifstream stream{file, std::ios::binary};
+  const auto size = static_cast<std::streamoff>(fs::file_size(file));
   std::string sample;
   for (std::streamoff i = 1; i < pieces; ++i) {
     std::array<char, 16> piece{};
-    stream.seekg(static_cast<std::streamoff>(fs::file_size(file)) / pieces * i);
+    stream.seekg(size / pieces * i);
     stream.read(piece.data(), piece.size());
     sample.append(piece.data(), piece.size());
   }

@@ -64,8 +64,9 @@ inline torch::Tensor loss_of(const Llama& llama, const common::Batch& batch, tor
   return llama.loss(tensor_of(batch.inputs), tensor_of(batch.targets));
 }
 
+/// Returns false if a signal has stopped it early.
 template <class Communicator, class Precision, class Sharding>
-void train(Llama& llama, torch::Device device, const Job& job, ddp::World& world) {
+bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;
   const auto decay_only_matrices = [](const std::string& /*name*/, const torch::Tensor& tensor) {
     return ddp::ParameterOptions{.weight_decay = tensor.dim() > 1};
@@ -92,7 +93,7 @@ void train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
     return ddp::Loss{.sum = loss.item<double>(), .count = batch.targets.size()};
   };
   const auto take_step = [&] { common::step(trainer, state.batches.loader.next(), backward); };
-  if (!common::run_steps(trainer, state, flags, world, start, take_step)) return;
+  if (!common::run_steps(trainer, flags, world, start, take_step, state)) return false;
 
   if (!flags.export_to.empty()) {
     trainer.export_weights(flags.export_to + "/model.safetensors", {.metadata = job.metadata});
@@ -109,6 +110,7 @@ void train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
         return ddp::Loss{.sum = sum, .count = batch.targets.size()};
       });
   trainer.template observer<common::Monitors>().log(trainer.steps(), "validation_loss", loss);
+  return true;
 }
 
 template <class Communicator, class Precision>
@@ -118,7 +120,7 @@ constexpr std::array by_sharding{train<Communicator, Precision, ddp::Replicated>
 
 /// Builds the model on `device`, and chooses the trainer's policies by the flags.
 template <class Communicator>
-void train_on(torch::Device device, const Job& job, ddp::World& world) {
+bool train_on(torch::Device device, const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;
   const torch::ScalarType weights = types.at(flags.precision_of_weights());
   const torch::ScalarType compute = types.at(flags.precision);
@@ -129,10 +131,10 @@ void train_on(torch::Device device, const Job& job, ddp::World& world) {
   if (compute == torch::kHalf) trainers = by_sharding<Communicator, ScaledFp32>;
   if (weights == torch::kHalf) trainers = by_sharding<Communicator, ddp::Fp16>;
   if (weights == torch::kBFloat16) trainers = by_sharding<Communicator, ddp::Bf16>;
-  trainers.at(flags.sharding)(llama, device, job, world);
+  return trainers.at(flags.sharding)(llama, device, job, world);
 }
 
 /// `train_on<ddp::Nccl>`, which nvcc must compile.
-void train_on_cuda(const Job& job, ddp::World& world);
+bool train_on_cuda(const Job& job, ddp::World& world);
 
 }  // namespace llama

@@ -2,7 +2,7 @@
 
 #include "examples/llama/train.hpp"
 
-void llama::train_on_cuda(const Job& job, ddp::World& world) {
+bool llama::train_on_cuda(const Job& job, ddp::World& world) {
   const auto gpu = static_cast<torch::DeviceIndex>(ddp::select_gpu(world));
-  train_on<ddp::Nccl>({torch::kCUDA, gpu}, job, world);
+  return train_on<ddp::Nccl>({torch::kCUDA, gpu}, job, world);
 }

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstddef>
+#include <type_traits>
 #include <vector>
 
 #include <ddp/ddp.hpp>
 
-/// An exponential average of a model's values on the host, which starts at the first update's.
+/// An exponential average of a model's values on the host, which starts at the first update's. It
+/// takes in real-valued buffers too, since BatchNorm's statistics must suit the weights.
 template <class Model>
 class WeightAverage {
  public:
@@ -24,7 +26,8 @@ class WeightAverage {
   }
 
   void copy_to(Model& other) const {
-    for_each_value(other, [&]<class T>(std::size_t i, T& value) { value = T{average_.at(i)}; });
+    for_each_value(
+        other, [&]<class T>(std::size_t i, T& value) { value = static_cast<T>(average_.at(i)); });
   }
 
   /// To keep it in a checkpoint, pass the observer as an extra.
@@ -35,6 +38,11 @@ class WeightAverage {
     std::size_t i = 0;
     ddp::for_each_parameter(model, [&](const auto& parameter) {
       for (auto& value : parameter.value) use(i++, value);
+    });
+    ddp::for_each_buffer(model, [&]<class T>(const ddp::BufferView<T>& buffer) {
+      if constexpr (!std::is_integral_v<T>) {
+        for (T& value : buffer.value) use(i++, value);
+      }
     });
   }
 

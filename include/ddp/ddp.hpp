@@ -4,6 +4,7 @@
 // IWYU pragma: begin_exports
 #include "ddp/checkpoint/live/live_state.hpp"
 #include "ddp/checkpoint/manager/checkpoints.hpp"
+#include "ddp/checkpoint/state/named_extra.hpp"
 #include "ddp/checkpoint/state/per_rank.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/checkpoint/weights.hpp"

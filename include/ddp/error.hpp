@@ -3,6 +3,7 @@
 #include <initializer_list>
 #include <stdexcept>
 
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 
 namespace ddp {
@@ -24,7 +25,7 @@ namespace detail {
 
 [[noreturn, gnu::cold, gnu::noinline]] inline void throw_joined(
     std::initializer_list<TextPart> parts) {
-  throw Error{join(parts)};
+  throw Error{printable(join(parts))};
 }
 
 template <class... Parts>

@@ -78,10 +78,11 @@ class Trainer {
   /// Collective. A step with nothing further to add.
   StepReport step() { return conclude(/*has_run_last=*/false); }
 
-  /// Collective, between steps. Call it after writing to the values: all ranks take rank 0's.
+  /// Collective, between steps. Call it after writing to the values or the buffers: all ranks
+  /// take rank 0's.
   void values_changed() { parts_.engine.values_changed(); }
 
-  /// Collective, between steps. All ranks take rank 0's buffers, as before an evaluation.
+  /// Collective, between steps. All ranks take rank 0's buffers, as they do after each step.
   void broadcast_buffers() { parts_.engine.broadcast_buffers(); }
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under
@@ -170,7 +171,8 @@ class Trainer {
       begin_step();
       // Waits until the gradients are summed over the ranks.
       engine.complete_gradients(has_run_last);
-      // One small message: the global count, the rate and the optimizer's coefficients.
+      // One small message: the global count, the rate, the optimizer's coefficients, and
+      // fingerprints of what must be alike on all ranks.
       engine.agree_on_plan(parts_.optimizer, parts_.schedule, parts_.clipping);
       // One pass for the norm, and one that divides by the count, clips and applies the rule.
       engine.template update<typename Parts::Number>(parts_.optimizer);
@@ -191,8 +193,9 @@ class Trainer {
 
   template <class... Extras>
   detail::JobState state_with(Extras&&... extras) {
-    return parts_.engine.job_state(detail::with_extras(*this, std::forward<Extras>(extras)...),
-                                   sizeof...(extras));
+    const auto names = detail::ExtraNames::of(extras...);
+    return parts_.engine.job_state(
+        detail::with_extras(*this, names, std::forward<Extras>(extras)...), names);
   }
 
   void emit_state(const detail::Scope& scope) { parts_.emit_state(scope); }

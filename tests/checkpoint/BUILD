@@ -9,7 +9,9 @@ TESTS = [
     "format_test",
     "import_test",
     "manager_test",
+    "overwrite_test",
     "refusal_test",
+    "settings_test",
     "weights_test",
 ]
 
@@ -30,7 +32,9 @@ cc_library(
     copts = ["-Og"],
     linkopts = ["-Wl,--wrap=" + call for call in [
         "fsync",
+        "ftruncate",
         "mkdir",
+        "pread",
         "pwrite",
         "rename",
         "rmdir",

@@ -27,7 +27,10 @@ struct FixtureRun {
   ddp::StepReport step() {
     for (const std::int64_t id : sampler.next()) {
       const auto size = static_cast<float>(id);
-      trainer.accumulate(model.adding({size, -1, 2, size * size, 0}));
+      trainer.accumulate([&](ddp::Backward& pass) {
+        static_cast<void>(pass.loss_scale());  // The stored run took these for scaled gradients.
+        return model.adding({size, -1, 2, size * size, 0})(pass);
+      });
     }
     return trainer.step();
   }

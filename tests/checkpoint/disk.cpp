@@ -3,11 +3,14 @@
 #include <sys/types.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cerrno>
 #include <climits>
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -27,11 +30,29 @@ bool is_refused(std::string_view call, const std::string& path) {
   return code != 0;
 }
 
-bool is_refused(std::string_view call, int file) {
+std::string path_of(int file) {
   std::array<char, PATH_MAX> path{};
   const std::string link = "/proc/self/fd/" + std::to_string(file);
-  return ::readlink(link.c_str(), path.data(), path.size() - 1) > 0 &&
-         is_refused(call, path.data());
+  return ::readlink(link.c_str(), path.data(), path.size() - 1) > 0 ? path.data() : "";
+}
+
+bool is_refused(std::string_view call, int file) { return is_refused(call, path_of(file)); }
+
+enum class Nfs : std::uint8_t { off, on, forgetful };
+
+std::atomic<Nfs>& nfs() {
+  static std::atomic<Nfs> mode = Nfs::off;
+  return mode;
+}
+
+off_t& known_size(int file) {
+  thread_local std::map<std::string, off_t> sizes;
+  return sizes[path_of(file)];
+}
+
+std::atomic<long>& reads() {
+  static std::atomic<long> count = 0;
+  return count;
 }
 
 }  // namespace
@@ -42,9 +63,16 @@ WatchedDisk::WatchedDisk()
     : WatchedDisk{[](std::string_view /*call*/, const std::string& /*path*/) { return 0; }} {}
 WatchedDisk::~WatchedDisk() { active_hook() = outer_; }
 
+EmulatedNfs::EmulatedNfs(bool forgets_sizes) { nfs() = forgets_sizes ? Nfs::forgetful : Nfs::on; }
+EmulatedNfs::~EmulatedNfs() { nfs() = Nfs::off; }
+
+long count_reads() { return reads(); }
+
 // NOLINTBEGIN(*-reserved-identifier, *-identifier-naming): the linker's --wrap sets these names.
 extern "C" {
 ssize_t __real_pwrite(int file, const void* bytes, std::size_t count, off_t offset);
+ssize_t __real_pread(int file, void* bytes, std::size_t count, off_t offset);
+int __real_ftruncate(int file, off_t size);
 int __real_fsync(int file);
 int __real_mkdir(const char* path, mode_t mode);
 int __real_rename(const char* from, const char* to);
@@ -52,7 +80,25 @@ int __real_unlink(const char* path);
 int __real_rmdir(const char* path);
 
 ssize_t __wrap_pwrite(int file, const void* bytes, std::size_t count, off_t offset) {
-  return is_refused("pwrite", file) ? -1 : __real_pwrite(file, bytes, count, offset);
+  if (is_refused("pwrite", file)) return -1;
+  if (nfs() != Nfs::off) {
+    static constexpr std::array<char, 4096> zeros{};
+    const off_t padding = offset % std::ssize(zeros);
+    if (offset - padding >= known_size(file))
+      __real_pwrite(file, zeros.data(), static_cast<std::size_t>(padding), offset - padding);
+    known_size(file) = std::max(known_size(file), offset + static_cast<off_t>(count));
+  }
+  return __real_pwrite(file, bytes, count, offset);
+}
+
+ssize_t __wrap_pread(int file, void* bytes, std::size_t count, off_t offset) {
+  ++reads();
+  return __real_pread(file, bytes, count, offset);
+}
+
+int __wrap_ftruncate(int file, off_t size) {
+  if (nfs() == Nfs::on) known_size(file) = size;
+  return __real_ftruncate(file, size);
 }
 int __wrap_fsync(int file) {
   if (active_hook() == nullptr) return __real_fsync(file);

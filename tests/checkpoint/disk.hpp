@@ -27,4 +27,18 @@ class WatchedDisk {
   const DiskHook* outer_;
 };
 
+/// While it lives, each thread writes as a Linux NFS client of its own would, which has found each
+/// file empty: a write to a page beyond the size that it knows is padded back to the page's start.
+class EmulatedNfs {
+ public:
+  /// A client that `forgets_sizes` does so even after it has set the size, and so damages files.
+  explicit EmulatedNfs(bool forgets_sizes = false);
+  EmulatedNfs(const EmulatedNfs&) = delete;
+  EmulatedNfs& operator=(const EmulatedNfs&) = delete;
+  ~EmulatedNfs();
+};
+
+/// How often this process has called `pread`.
+long count_reads();
+
 }  // namespace test

@@ -101,7 +101,7 @@ TEST_CASE("a tensor beyond 4 GiB is written and read where it belongs") {
   constexpr std::int64_t size = (std::int64_t{1} << 32U) + 5;
   const auto table =
       detail::TensorTable::arrange({{"a", "U8", {size}, size}, {"b", "U8", {1}, 1}}, {});
-  detail::TensorFileWriter writer{scratch / "sparse", table, true};
+  detail::TensorFileWriter writer{ddp::detail::File::for_writing(scratch / "sparse"), table, true};
   writer.write(0, size - 1, detail::bytes_of('x'));
   writer.write(1, 0, detail::bytes_of('y'));
   const detail::TensorFile file{scratch / "sparse"};

@@ -15,6 +15,7 @@
 #include "tests/support/files.hpp"
 #include "tests/support/inline_model.hpp"
 #include "tests/support/ranks.hpp"
+#include "tests/support/tensors.hpp"
 
 namespace {
 
@@ -217,6 +218,27 @@ TEST_CASE("two copies of a tied tensor must be equal, unless one is skipped") {
   ddp::export_weights(Named{}.add("embedding", {2}, 3).add("head", {2}, 3), file);
   ddp::import_weights(tied, file);
   CHECK(w.value()[1] == 3);
+}
+
+TEST_CASE("a number that is too large for the model's type is refused before anything changes") {
+  const test::Scratch scratch;
+  ddp::export_weights(Named{}.add("0.w", {1}, 1).add("1.w", {2}, 65'504, 1e6), scratch / "large");
+  test::Tensors<ddp::float16> model{{1, 2}};
+  check_mentions(error_of([&] { ddp::import_weights(model, scratch / "large"); }),
+                 {"'1.w' holds 1065504", "too large for float16"});
+  CHECK(float{model.values()[0]} == 0);
+}
+
+TEST_CASE("ranks whose files differ only far into a sharded tensor are refused") {
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    const std::string file = scratch / std::to_string(world.rank());
+    test::Tensors model{{300'000}};
+    model.value(0).back() = static_cast<float>(world.rank());
+    ddp::export_weights(model, file);
+    ddp::Trainer<test::Tensors<>, ddp::Host, ddp::Sgd, ddp::Zero1> trainer{model, world};
+    check_mentions(error_of([&] { trainer.import_weights(file); }), {"the ranks differ", "'0.w'"});
+  });
 }
 
 }  // namespace

@@ -109,8 +109,8 @@ TEST_CASE(
     "training goes on while the disk is stuck, and the checkpoint is of the step that began it") {
   const test::Scratch scratch;
   std::atomic<bool> is_stuck = true;
-  const test::WatchedDisk disk{[&](std::string_view call, const std::string& /*path*/) {
-    if (call == "pwrite") is_stuck.wait(true);
+  const test::WatchedDisk disk{[&](std::string_view call, const std::string& path) {
+    if (call == "pwrite" && !path.ends_with(".ddp-lock")) is_stuck.wait(true);
     return 0;
   }};
   const ddp::CheckpointOptions options{.directory = scratch.path(), .every_steps = 10};
@@ -242,7 +242,8 @@ TEST_CASE(
     checkpoints.finish();
   });
   CHECK(test::names_in(scratch.path()) ==
-        "step-000000010 step-000000020 step-000000030-abandoned step-000000040-abandoned");
+        "step-000000010 step-000000020 step-000000020-abandoned step-000000030-abandoned "
+        "step-000000040-abandoned");
   CHECK(test::stored_bytes(scratch / "step-000000020/model.safetensors", "1.w") ==
         test::bytes_of(std::vector<float>{5, -20}));
   check_mentions(warnings.text(), {"gone back before step 40"});
@@ -272,6 +273,16 @@ TEST_CASE("it deletes only what it wrote") {
                            "run/step-000000004-best"}) {
     CHECK(test::names_in(scratch / kept).find("model.safetensors") != std::string::npos);
   }
+}
+
+TEST_CASE("it does not start afresh inside a checkpoint") {
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    SmallRun run{world};
+    run.trainer.save(scratch.path());
+    ddp::Checkpoints checkpoints{{.directory = scratch.path()}, run.trainer};
+    check_mentions(error_of([&] { checkpoints.resume(); }), {"is itself a checkpoint"});
+  });
 }
 
 TEST_CASE("bad options are refused at once") {

@@ -33,6 +33,8 @@ struct Model {
     visit("x", w, wide);
 #elif defined(OPTIONS_ON_CHILD)  // options go with
     visit("x", child, ddp::ParameterOptions{});
+#elif defined(AMOUNT_OF_DECAY)   // weight_decay is true or false
+    visit("x", w, dw, ddp::ParameterOptions{.weight_decay = w.front()});
 #endif
   }
 #endif

@@ -1,4 +1,5 @@
 // The kernels against the CPU's.
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -217,6 +218,45 @@ TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
     gpu.finish();
     CHECK(test::read(value.span()) == std::vector<float>(21, 2 - 3 * 2));
     CHECK(test::read(velocity.span())[20] == 2);
+  });
+}
+
+/// The sums and the first places that are not finite, of several samples of some misaligned runs.
+template <class D, class Word>
+std::vector<std::uint64_t> fingerprints(ddp::World& world) {
+  D device{DeviceContext{&supervisor_of(world)}};
+  const MemorySpace space = device.space();
+  std::vector<Word> words(12'000);
+  for (std::uint64_t state = 1; Word & word : words)
+    word = static_cast<Word>((state *= 0x2545'f491'4f6c'dd1d) >> (64 - 8 * sizeof word));
+  const ddp::Memory elements = upload(space, words);
+  SegmentTable table;
+  const Word* next = elements.as<Word>().data();
+  for (const std::int64_t size : {700, 1, 9001, 3, 300}) {
+    table.add({.source = std::exchange(next, next + size), .size = size});
+    if (size < 700) table.end_part();
+  }
+  table.upload(space);
+
+  std::vector<std::uint64_t> results(8);
+  const ddp::Memory sums = upload(space, results);
+  std::uint64_t* sum = sums.as<std::uint64_t>().data();
+  for (const Sampling sampling : {Sampling{1, 0}, Sampling{2, 1}, Sampling{7, 0}, Sampling{7, 5}}) {
+    device.template fingerprint<Word>({table.all(), 0, sampling, sum, 1, sum + 1, 0x1f0});
+    device.template fingerprint<Word>({table.part(1), 1040, sampling, sum, -1, nullptr, 0x1f0});
+    sum += 2;
+  }
+  device.finish();
+  MemorySpace{}.copy(sums.as<std::byte>(), results.data(), space);
+  return results;
+}
+
+TEST_CASE_TEMPLATE("fingerprints are the CPU's", Word, std::uint16_t, std::uint32_t,
+                   std::uint64_t) {
+  test::on_threads(1, [](ddp::World& world) {
+    const std::vector<std::uint64_t> expected = fingerprints<Driver<ddp::Cpu>, Word>(world);
+    CHECK(fingerprints<Driver<ddp::Cuda>, Word>(world) == expected);
+    CHECK(std::ranges::count(expected, 0U) == 0);
   });
 }
 

@@ -34,14 +34,17 @@ using Parts = std::initializer_list<std::string_view>;
 using test::check_mentions;
 using test::error_of;
 
-TEST_CASE("a step has six launches, one host wait and no allocation, for any number of tensors") {
+TEST_CASE(
+    "a usual step has twelve launches, one host wait and no allocation, for any number of "
+    "tensors") {
   for (const std::size_t tensors : {2U, 300U}) {
     test::on_threads(2, [&](ddp::World& world) {
       Model model{std::vector<std::size_t>(tensors, 5)};
       Trainer trainer{model, world};
+      for (int thorough = 0; thorough < 2; ++thorough) trainer.step();
       const cuda_model::Counts before = cuda_model::counts();
       CHECK(trainer.step([](ddp::Backward&) { return ddp::Loss{.count = 1}; }).updated);
-      CHECK(cuda_model::counts().launches - before.launches == 6);
+      CHECK(cuda_model::counts().launches - before.launches == 12);
       CHECK(cuda_model::counts().host_waits - before.host_waits == 1);
       CHECK(cuda_model::counts().allocations == before.allocations);
     });

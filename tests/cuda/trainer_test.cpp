@@ -111,12 +111,13 @@ class Framework final : private ddp::detail::Attendant {
   ddp::Parameter<float>& w = storage.all.front();  // NOLINT(*-ref-data-members)
 
  private:
-  void follow_memory() override {}
+  void follow_memory(std::weak_ptr<const void> /*trainer*/) override {}
+  bool is_frozen() override { return false; }
   void catch_up(OnStream on_stream) override {
     on_stream(stream_.get(), [] {});
   }
 
-  void attend(ddp::Backward& pass, OnStream on_stream,
+  void attend(ddp::Backward& pass, Seed /*seed*/, OnStream on_stream,
               ddp::detail::FunctionRef<void()> closure) override {
     closure();
     on_stream(stream_.get(), [&] { test::write(w.grad(), {1, 2}, stream_.get()); });
@@ -278,8 +279,11 @@ TEST_CASE("a profiler sees the stages of a step") {
   test::on_threads(1, [](ddp::World& world) {
     Model model{{1, 1}};
     Trainer<Model> trainer{model, world};
+    for (int thorough = 0; thorough < 2; ++thorough) trainer.step();
     nvtx_ranges().clear();
     trainer.step(model.adding({1, 1}));
+    nvtx_ranges().erase(std::unique(nvtx_ranges().begin(), nvtx_ranges().end()),
+                        nvtx_ranges().end());
     CHECK(nvtx_ranges() == std::vector<std::string>{"ddp::zero", "ddp::pack", "ddp::norm",
                                                     "ddp::update", "ddp::wait"});
   });

@@ -166,4 +166,24 @@ TEST_CASE("bad requests are refused") {
   check_mentions(error_of([&] { data.read(2, two); }), {"there are 3"});
 }
 
+TEST_CASE("the width of bare tokens is never guessed where it may be 32 bits") {
+  const test::Scratch scratch;
+  const std::string file = scratch / "wide.bin";
+  const auto first_two = [&](const ddp::TokenDatasetOptions& options) {
+    Tokens tokens(2);
+    ddp::TokenDataset{file, options}.read(0, tokens);
+    return tokens;
+  };
+  test::write_file(file, test::bytes_of(Tokens{128'000, 791}));
+  check_mentions(error_of([&] { first_two({.length = 1, .vocabulary = 128'256}); }),
+                 {"too large for 16 bits", "'token_bytes'"});
+  CHECK(first_two({.length = 1, .vocabulary = 128'256, .token_bytes = 4}) == Tokens{128'000, 791});
+  CHECK(first_two({.length = 1, .vocabulary = 128'256, .token_bytes = 2}) == Tokens{62'464, 1});
+  check_mentions(error_of([&] { first_two({.length = 1, .token_bytes = 3}); }),
+                 {"1, 2, 4 or 8, not 3"});
+  test::write_file(file, test::bytes_of(Tokens(100, 791)));
+  check_mentions(error_of([&] { first_two({.length = 1, .vocabulary = 50'257}); }),
+                 {"looks like 32-bit tokens"});
+}
+
 }  // namespace

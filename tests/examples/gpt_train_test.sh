@@ -68,7 +68,7 @@ grep -q validation_loss out/board/events.out.tfevents.* || fail "the events"
 # On this text the critical batch is over 200 tokens. The project's own changes with every edit.
 seq 20000 >numbers.txt
 output=$("$program" "${tiny[@]}" --data numbers.txt --ranks 2 --steps 210 --batch 2 --max-batch 3 --evaluate 500 2>&1)
-[[ $output == *"step 100: the critical batch is about"*"the batch grows to 3 sequences"* ]] || fail "$output"
+[[ $output == *"step 100: the simple noise scale is about"*"the batch grows to 3 sequences"* ]] || fail "$output"
 
 # 100 tokens are fewer than the 8 ranks' batches would like, and a pipe has no size.
 "$program" "${tiny[@]}" --data <(head -c 100 "my texts/fox ü.txt") --ranks 8 --batch 32 --steps 6 |
@@ -79,13 +79,32 @@ run=("${tiny[@]}" --batch 2 --ranks 2 --evaluate 500 --checkpoint "my run")
 "$program" "${run[@]}" --steps 1000000000 --save-every 10 >stopped.log &
 until compgen -G "my run/step-*" >/dev/null; do sleep 0.01; done
 kill -TERM $!
-wait $! || fail "a notice must end the job cleanly"
+wait $! && fail "a run that has stopped early must not succeed"
+(($? == 75)) || fail "a notice must end the job cleanly"
 stopped=$(sed -n 's/^saved and stopped at step //p' stopped.log)
 output=$("$program" "${run[@]}" --steps $((stopped + 50)) --export trained.safetensors)
 [[ $output == *"resumed from step $stopped"$'\n'* ]] || fail "stopped at '$stopped'" "$output"
 trained=$(validation_loss <<<"$output")
 output=$("$program" "${run[@]}" --heads 4 2>&1) && fail "other heads"
 [[ $output == *"'0.heads' was saved as 2"* ]] || fail "$output"
+
+# A text with as many distinct bytes, but other ones, would shift the tokens.
+seq 2000 >digits.txt
+tr 0-9 a-j <digits.txt >letters.txt
+small=("${tiny[@]}" --ranks 1 --evaluate 100 --sample 0 --checkpoint digits)
+"$program" "${small[@]}" --data digits.txt --steps 2 --export digits.safetensors >/dev/null
+output=$("$program" "${small[@]}" --data letters.txt --steps 4 2>&1) && fail "another alphabet"
+[[ $output == *"a text with other bytes"* ]] || fail "$output"
+refuses "a text with other bytes" --data letters.txt --init digits.safetensors
+
+# No output takes the place of the data, and an export that would fail does so before training.
+refuses "something other than weights" --data digits.txt --export digits.txt
+refuses "name a file, not a folder" --export digits
+refuses "its folder cannot be written" --export digits.txt/model.safetensors
+for flag in --trace --metrics; do
+  output=$("$program" "${tiny[@]}" --data digits.txt $flag digits.txt 2>&1) && fail "$flag"
+  [[ $output == *"holds something else"* ]] && seq 2000 | cmp - digits.txt || fail "$output"
+done
 
 # Exported weights bring their sizes along.
 imported=$("$program" --init trained.safetensors --steps 0 --evaluate 500 --sample 0 | validation_loss)
@@ -96,8 +115,13 @@ for shard in 1 2; do printf '\1\0\2\0\3\0\4\0\4\1%.0s' {1..100} >"tokens_$shard.
 output=$("$program" "${tiny[@]}" --tokens 'tokens_*.bin' --vocabulary 261 --steps 150 --lr 0.02)
 [[ $output == *"1000 tokens"*"validation loss 0.0"*"1 2 3 4 260 1 2"* ]] || fail "$output"
 
+printf '\0\364\1\0\27\3\0\0%.0s' {1..100} >wide.bin
+refuses "give their width" --tokens wide.bin --vocabulary 128256
+output=$("$program" "${tiny[@]}" --tokens wide.bin --token-bytes 4 --vocabulary 128256 --steps 0 --sample 0)
+[[ $output == *" 200 tokens"* ]] || fail "$output"
+
 # Flags as people type them.
-output=$(HOME=$PWD "$program" "${tiny[@]}" --steps=1e1 --ranks ' 02 ' --sharding ZeRO1 --metrics=~/typed.jsonl)
+output=$(HOME=$PWD "$program" "${tiny[@]}" --steps=1e1 --ranks ' 02 ' --sharding ZeRO1 --timeout 60s --metrics=~/typed.jsonl)
 [[ $output == *"on 2 ranks"*"step 10/10"* && -s typed.jsonl ]] || fail "$output"
 
 "$program" --help | grep -- '--data FILE' >/dev/null || fail "--help"

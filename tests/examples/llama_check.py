@@ -239,6 +239,7 @@ class TinyLlama(Case):
         process = self.start(saving, lambda: any(self.scratch.glob("run/step-*")))
         process.terminate()
         self.assertIn("saved and stopped", process.communicate()[0])
+        self.assertEqual(process.returncode, 75)
         resumed = self.succeeds(*saving)
         self.assertIn("resumed from", resumed)
         self.assertEqual(validation_loss(resumed), unbroken)

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <iostream>
 #include <span>
@@ -51,6 +52,22 @@ void train(ddp::World& world, std::int64_t steps, const std::function<void()>& a
   }
 }
 
+/// Saves only once the file `save` exists in `directory`, and ends when a fourth rank has joined.
+void train_sharded(ddp::World& world, const std::string& directory) {
+  Model model;
+  ddp::Trainer trainer{model, world, ddp::Zero1{}};
+  ddp::Checkpoints checkpoints{{.directory = directory + "/run"}, trainer};
+  checkpoints.resume();
+  for (bool is_saved = false; world.size() < 4;
+       std::this_thread::sleep_for(std::chrono::milliseconds{5})) {
+    trainer.step([](ddp::Backward& /*pass*/) { return ddp::Loss{.count = 1}; });
+    if (trainer.steps() == 1 && world.rank() == 0) std::cout << "running\n" << std::flush;
+    if (is_saved || !world.max(std::filesystem::exists(directory + "/save"))) continue;
+    checkpoints.finish();
+    is_saved = true;
+  }
+}
+
 void await_change(const ddp::World& world) {
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds{5})) world.throw_if_failed();
 }
@@ -80,6 +97,7 @@ int main(int argc, char** argv) {
   return ddp::launch({.ranks = 3, .timeout = timeout, .min_ranks = min_ranks},
                      [&](ddp::World& world) {
                        if (has("fall_apart")) return fall_apart(world);
+                       if (has("sharded")) return train_sharded(world, arguments.at(0));
                        train(world, std::stoll(arguments.at(0)), [&] {
                          if (has("announce") && world.rank() == 0)
                            std::cout << "running\n" << std::flush;

@@ -21,6 +21,8 @@ says "fits in 80 GB is Zero1. Activations are extra" "${model[@]}"
 says "Predicted, not measured* 1 Zero3*does not fit*> 64 Zero1* 4096 Zero1" "${model[@]}"
 says "fits in 24 GB is Zero2*H100 datasheet, SXM" "${model[@]}" --memory 24
 says "500 TFLOP/s*changed by flags" "${model[@]}" --tflops 500
+says "Replicated 120 GB*fits in 24 GB is Zero3*H100" --parameters 7.5B --ranks 8 --memory "24 GB" --gpu H100
+says "> 1000 Zero3" --parameters 7b --ranks 1k --sharding Zero3 --memory 80GB
 says "No stage fits" --parameters 1e12 --ranks 2
 says "Zero1 60.9 GB" "${model[@]}" --precision fp32
 says "Replicated 60.0 GB" "${model[@]}" --optimizer-bytes 4
@@ -29,8 +31,8 @@ says "> 24 Zero3" --parameters 1e9 --ranks 24 --sharding zero3
 
 # 1 GB in one bucket takes 1 s between two nodes at 1 GB/s.
 says "> 2 Replicated 8.00 1400 1000 28.6% " --parameters 5e8 --ranks 2 --ranks-per-node 1 \
-  --between-bandwidth 1 --between-latency 0 --bucket-mib 1000 --first-bucket-mib 1000 \
-  --forward-ms 100 --backward-ms 200 --update-ms 100
+  --between-bandwidth 1 --between-latency 0 --bucket-mib 1000 --first-bucket-mib 1GiB \
+  --forward-ms 0.1s --backward-ms 200ms --update-ms 100
 
 says "Node: 2 ranks*ddp::Host*Within:*(measured)*Between:*DGX" "${model[@]}" --measure
 says "Node: 8 ranks*Within: 5.00 GB/s" "${model[@]}" --measure --ranks-per-node 8 --within-bandwidth 5
@@ -41,7 +43,7 @@ BUILD_WORKING_DIRECTORY="$PWD/my plots" says "Predicted" "${model[@]}" --svg "ü
 
 says "--parameters X" --help
 says "plan: --parameters is required*failed" --ranks 4
-says "--parameters needs a number from 1 to 1e+15, not '7.5B'*failed" --parameters 7.5B
+says "--parameters needs a number from 1 to 1e+15, not '7.5GB'*failed" --parameters 7.5GB
 says "--ranks needs a whole number*failed" --parameters 1e9 --ranks 0
 says "--gpu needs one of a100, h100, not 'v100'*failed" --parameters 1e9 --gpu v100
 says "cannot write 'absent/x.svg': No such file*failed" --parameters 1e9 --svg absent/x.svg

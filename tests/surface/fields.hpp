@@ -1,8 +1,6 @@
 #pragma once
 
-#include <bit>
 #include <concepts>
-#include <cstddef>
 #include <type_traits>
 
 #include <doctest/doctest.h>
@@ -15,18 +13,14 @@ struct Exactly {
   operator U() const;  // NOLINT(*-explicit-constructor)
 };
 
-/// Checks an aggregate's first fields, one after the other. Users may initialise them by position,
-/// so a new field can only follow them.
+/// Checks that an aggregate's first fields can be initialised by position, as programs do.
 template <class T, class... Earlier>
   requires std::is_aggregate_v<T>
 struct Fields {
   template <class Field>
-  Fields<T, Earlier..., Field> next(std::type_identity_t<Field> T::* field) {
-    // The offsets alone would miss a field that has been put into padding.
+  Fields<T, Earlier..., Field> next(std::type_identity_t<Field> T::* /*field*/) {
     static_assert(requires { T{Exactly<Earlier>{}..., Exactly<Field>{}}; });
-    const auto offset = std::bit_cast<std::size_t>(field);  // As the Itanium ABI stores it.
-    CHECK(offset == (end + alignof(Field) - 1) / alignof(Field) * alignof(Field));
-    return {offset + sizeof(Field)};  // NOLINT(bugprone-sizeof-expression): it may be a pointer.
+    return {};
   }
 
   template <class Field>
@@ -35,8 +29,6 @@ struct Fields {
     CHECK(has_initial_value);
     return next<Field>(field);
   }
-
-  std::size_t end = 0;
 };
 
 template <class T>

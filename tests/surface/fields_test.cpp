@@ -33,14 +33,16 @@ TEST_CASE("options keep their order, types and defaults") {
       .next<Seconds>(&ddp::LaunchOptions::grace, std::chrono::seconds{2})
       .next<Count>(&ddp::LaunchOptions::max_restarts, 0)
       .next<Count>(&ddp::LaunchOptions::min_ranks, 0)
-      .next<Count>(&ddp::LaunchOptions::replacements, 0);
-  fields<ddp::ParameterOptions>()
-      .next<bool>(&ddp::ParameterOptions::weight_decay, true)
-      .next<double>(&ddp::ParameterOptions::lr_scale, 1);
+      .next<Count>(&ddp::LaunchOptions::replacements, 0)
+      .next<Seconds>(&ddp::LaunchOptions::start_timeout, Seconds{});
+  CHECK(ddp::ParameterOptions{}.weight_decay);
+  CHECK(ddp::ParameterOptions{}.lr_scale == 1);
+  CHECK(ddp::ParameterOptions{false, 2} ==
+        ddp::ParameterOptions{.weight_decay = false, .lr_scale = 2});
   fields<ddp::CheckpointOptions>()
       .next<std::string>(&ddp::CheckpointOptions::directory)
       .next<Count>(&ddp::CheckpointOptions::every_steps, 0)
-      .next<Seconds>(&ddp::CheckpointOptions::every_time, Seconds{})
+      .next<Seconds>(&ddp::CheckpointOptions::every_time, std::chrono::minutes{10})
       .next<Count>(&ddp::CheckpointOptions::keep, 3)
       .next<bool>(&ddp::CheckpointOptions::background, true);
   fields<ddp::ExportOptions>()
@@ -78,7 +80,8 @@ TEST_CASE("options keep their order, types and defaults") {
   fields<ddp::TokenDatasetOptions>()
       .next<Count>(&ddp::TokenDatasetOptions::length, 0)
       .next<Count>(&ddp::TokenDatasetOptions::stride, 0)
-      .next<Count>(&ddp::TokenDatasetOptions::vocabulary, std::int64_t{1} << 31U);
+      .next<Count>(&ddp::TokenDatasetOptions::vocabulary, std::int64_t{1} << 31U)
+      .next<Count>(&ddp::TokenDatasetOptions::token_bytes, 0);
   fields<ddp::SizedBuckets>()
       .next<Count>(&ddp::SizedBuckets::bytes, 25 << 20)
       .next<Count>(&ddp::SizedBuckets::first_bytes, 1 << 20);
@@ -215,6 +218,11 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<std::span<float>>(&ddp::ParameterView<float>::value)
       .next<std::span<float>>(&ddp::ParameterView<float>::grad)
       .next<ddp::ParameterOptions>(&ddp::ParameterView<float>::options);
+  fields<ddp::BufferView<int>>()
+      .next<std::string_view>(&ddp::BufferView<int>::name)
+      .next<ddp::Shape>(&ddp::BufferView<int>::shape)
+      .next<ddp::Order>(&ddp::BufferView<int>::order, ddp::Order::row_major)
+      .next<std::span<int>>(&ddp::BufferView<int>::value);
   fields<ddp::ReductionCost>()
       .next<Seconds>(&ddp::ReductionCost::latency)
       .next<double>(&ddp::ReductionCost::bandwidth, 0);

@@ -30,11 +30,13 @@ struct Net {
   ddp::Parameter<float> w{{2, 3}};
   std::vector<float> b = std::vector<float>(2), db = b;
   std::array<int, 1> seen{};
+  int limit = 9;
 
   void visit_parameters(auto&& visit) {
     visit("w", w, ddp::ParameterOptions{.lr_scale = 2});
     visit("b", b, db);
     visit("seen", ddp::buffer(seen));
+    visit("limit", ddp::constant(limit));
   }
 };
 static_assert(ddp::Model<Net>);
@@ -85,7 +87,8 @@ TEST_CASE("tensors") {
 
   std::string names;
   ddp::for_each_parameter(net, [&](const ddp::ParameterView<float>& view) { names += view.name; });
-  CHECK(names == "wb");
+  ddp::for_each_buffer(net, [&](const auto& view) { names += view.name; });
+  CHECK(names == "wbseenlimit");
 }
 
 TEST_CASE("steps") {
@@ -124,8 +127,8 @@ TEST_CASE("checkpoints and weights") {
     NetTrainer trainer{net, world};
     Best best;
     int own = world.rank();
-    trainer.save(scratch / "once", best, ddp::per_rank(own));
-    trainer.load(scratch / "once", best, ddp::per_rank(own));
+    trainer.save(scratch / "once", ddp::named("best", best), ddp::per_rank(own));
+    trainer.load(scratch / "once", ddp::named("best", best), ddp::per_rank(own));
     CHECK(best.loads == 1);
     trainer.export_weights(scratch / "weights", {.prefix = "net."});
     CHECK(trainer.import_weights(scratch / "weights", {.prefix = "net."}).unused.empty());
@@ -143,7 +146,7 @@ TEST_CASE("checkpoints and weights") {
   Net net;
   ddp::export_weights(net, scratch / "alone");
   CHECK(ddp::import_weights(net, scratch / "alone").missing.empty());
-  CHECK(ddp::inspect_weights(scratch / "alone").tensors.size() == 3);
+  CHECK(ddp::inspect_weights(scratch / "alone").tensors.size() == 4);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@ load("//tests:defs.bzl", "ddp_test", "unified_tests")
 
 # These know their device only through tests/support/platform.hpp.
 ON_ANY_DEVICE = [
+    "gradient_check_test",
     "misuse_test",
     "observer_test",
     "optimizer_test",
@@ -16,16 +17,21 @@ ON_ANY_DEVICE = [
     "step_test",
     "tuning_test",
     "unused_test",
+    "value_check_test",
 ]
 
 ON_THE_HOST = ON_ANY_DEVICE + [
     "allocation_test",
     "conformance_test",
     "elastic_test",
+    "lifetime_test",
     "noise_test",
     "output_test",
     "own_policy_test",
+    "random_program_test",
+    "regrouping_test",
     "replica_test",
+    "sampler_check_test",
     "straggler_test",
     "traffic_test",
 ]
@@ -48,15 +54,18 @@ config_setting(
 TAGS = {
     "allocation_test": ["unsanitized"],
     "conformance_test": ["unsanitized"],
+    "gradient_check_test": ["single_threaded"],
     "noise_test": ["unsanitized"],
     "optimizer_test": ["single_threaded"],
     "own_optimizer_test": ["single_threaded"],
     "own_policy_test": ["unsanitized"],
     "precision_test": ["single_threaded"],
+    "random_program_test": ["unsanitized"],
     "reproducible_test": ["single_threaded"],
     "resume_test": ["single_threaded"],
     "stages_test": ["unsanitized"],
     "unused_test": ["single_threaded"],
+    "value_check_test": ["single_threaded"],
 }
 
 filegroup(

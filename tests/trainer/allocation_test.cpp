@@ -60,7 +60,8 @@ void check_no_allocation() {
     world.barrier();
 
     const long when_warm = allocations;
-    while (trainer.steps() < 300) {  // Long enough for heartbeats too.
+    // This is long enough for heartbeats too. A thorough step maps sharded gradients anew.
+    while (trainer.steps() < (Stage::shards_gradients ? 256 : 300)) {
       trainer.accumulate(closure);
       trainer.step(closure);
     }

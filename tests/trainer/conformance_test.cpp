@@ -96,9 +96,12 @@ TEST_CASE("a communicator's fault is named on every rank") {
   check(ignores_root, false, "broadcast is wrong");
   check(averages, false, "the mean gradient has the norm");
   check(hides_nan, true, "a NaN on one rank does not stop the update");
-  check(drifts, true, "the replicas differ");
   check(counts_skips, true, "a skipped step changes the later ones");
   check(forgets, true, "a resumed run differs");
+  const auto drift = [](ddp::World& world) {
+    check_policy(world, [&] { return FaultyCommunicator{world, drifts}; }, {.lossy = true});
+  };
+  test::check_all_throw(2, drift, {"rank 0 and rank 1 have diverged"});
 }
 
 struct Normalising {

@@ -99,8 +99,8 @@ TEST_CASE("it reports after each window, and passes over steps that did not upda
     }
     CHECK(log.str().empty() == (world.rank() != 0));
     if (world.rank() != 0) return;
-    CHECK(log.str().starts_with("ddp: step 30: the critical batch is about "));
-    test::check_mentions(log.str(), {"; the recent mean of 16 takes ", "% more data and "});
+    CHECK(log.str().starts_with("ddp: step 30: the simple noise scale is about "));
+    test::check_mentions(log.str(), {"the recent mean batch is 16", "may be a few times more"});
     CHECK(log.str().find('\n') == log.str().size() - 1);
   });
 }

@@ -1,5 +1,6 @@
 // Observers, and trainers on groups.
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include <doctest/doctest.h>
@@ -21,14 +22,16 @@ struct Diary {
                    {static_cast<double>(step.steps), step.report.loss, step.world.sum(1.0)});
     if (step.report.loss < 0 && step.world.rank() == 1) throw ddp::Error{"a negative loss"};
     for (const ddp::TensorChecksum& tensor : step.checksums()) checksum = tensor.crc32c;
+    then();
   }
 
+  std::function<void()> then = [] {};
   std::vector<double> entries;
   std::uint32_t checksum = 0;
 };
 
 using Model = test::Tensors<float>;
-using Observed = ddp::Trainer<Model, test::Communicator, ddp::ReplicaCheck, ddp::Sgd, Diary>;
+using Observed = ddp::Trainer<Model, test::Communicator, Diary, ddp::ReplicaCheck, ddp::Sgd>;
 
 TEST_CASE("observers hear of every step, skipped ones too, and one that throws fails the job") {
   test::on_threads(2, [](ddp::World& world) {
@@ -60,10 +63,13 @@ TEST_CASE("the replica check names the rank and the tensor that have diverged") 
                           [&](ddp::World& world) {
                             Model model{{2, 3, 2}};
                             Observed trainer{model, world, ddp::ReplicaCheck{.every_steps = 2}};
-                            while (trainer.steps() < 10) {
-                              trainer.step(model.adding(std::vector<float>(7)));
-                              if (trainer.steps() == 2 && world.rank() == trial.culprit)
+                            // The trainer's own check would see this only in the next step.
+                            trainer.observer<Diary>().then = [&] {
+                              if (trainer.steps() == 4 && world.rank() == trial.culprit)
                                 test::write(model.value(1), {0, 0, 1e-30F});
+                            };
+                            while (trainer.steps() < 4) {
+                              trainer.step(model.adding(std::vector<float>(7)));
                             }
                           },
                           {trial.finding, " by step 4, first in '1.w'"});

@@ -124,7 +124,7 @@ TEST_CASE("a file that cannot be opened is an error, and a full disk is one warn
 TEST_CASE("a trace has each rank's events in its window, and is whole after every step") {
   const test::Scratch scratch;
   const std::string file = scratch / "trace.json";
-  test::write_file(file, std::string(100'000, 'x'));
+  test::write_file(file, std::string(100'000, ' '));
   test::on_threads(2, [&](ddp::World& world) {
     ddp::Trace trace{world, file, {.skip = 1, .steps = 2}};
     const std::chrono::steady_clock::time_point start{1s + world.rank() * 7us};

@@ -62,7 +62,7 @@ TEST_CASE("TopK loses nothing to micro-batches under Zero2, or to a loss scale t
     ddp::Trainer trainer{model,        world,     unit_sgd, TopK<ddp::Host>{world, 1e-9},
                          ddp::Zero2{}, Doubling{}};
     const auto closure = [&](ddp::Backward& pass) {
-      const float scale = trainer.steps() == 0 ? pass.loss_scale() : 0;
+      const float scale = pass.loss_scale() * (trainer.steps() == 0 ? 1.0F : 0.0F);
       return model.adding({scale, 2 * scale, 3 * scale, 4 * scale})(pass);
     };
     for (int step = 0; step < 3; ++step) {
@@ -155,6 +155,32 @@ TEST_CASE("LAMB works on a 16-bit model's master weights, alike at each stage an
     for (std::size_t i = 0; i < start.size(); ++i)
       moved += start[i] > 0.5 && values[i] != start[i] ? 1 : 0;
     CHECK(moved > 50);
+  });
+}
+
+struct WithStatistics {
+  void visit_parameters(auto&& visit) {
+    visit("", tensors);
+    visit("mean", ddp::buffer(mean));
+    visit("batches", ddp::buffer(batches));
+  }
+
+  Model tensors{{1}};
+  float mean = 0;
+  int batches = 0;
+};
+
+TEST_CASE("WeightAverage takes in the buffers that the weights depend on") {
+  test::on_threads(1, [](ddp::World& world) {
+    WithStatistics model;
+    ddp::Trainer trainer{model, world, unit_sgd, WeightAverage{model, 0.75F}};
+    for (const float mean : {4.0F, 8.0F}) {
+      model.mean = mean;
+      trainer.step(model.tensors.adding({1}));
+    }
+    WithStatistics average;
+    trainer.observer<WeightAverage<WithStatistics>>().copy_to(average);
+    CHECK(average.mean == 5);
   });
 }
 

@@ -40,7 +40,8 @@ TEST_CASE_TEMPLATE("512 micro-batches of gradient 1 add up to 512, not 256", Sta
     const std::vector<bfloat16> ones(model.values().size(), 1);
     trainer.step(model.adding(ones));
     CHECK(trainer.memory().accumulator == 0);
-    for (int i = 0; i < 512; ++i) trainer.accumulate(model.adding(ones, {.count = i == 0 ? 1 : 0}));
+    for (int i = 0; i < 512; ++i)
+      trainer.accumulate(model.adding(ones, {.sum = 1, .count = i == 0 ? 1 : 0}));
     trainer.step();
     CHECK(trainer.memory().accumulator > 0);
     trainer.step(model.adding(ones));

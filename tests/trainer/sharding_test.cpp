@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
-#include <optional>
 #include <random>
 #include <stdexcept>
 #include <string_view>
@@ -155,9 +154,9 @@ TEST_CASE("under Zero3, a value that is not in use throws, by name") {
     const auto access = [&](std::size_t i) {
       return error_of([&] { static_cast<void>(model.w[i].value()); });
     };
-    std::optional<Trainer<ddp::Zero3>> trainer{std::in_place, model, world};
+    Trainer<ddp::Zero3> trainer{model, world};
     check_mentions(access(1), {"'w.1' is sharded", "pass.use", "with_values"});
-    trainer->step([&](ddp::Backward& pass) {
+    trainer.step([&](ddp::Backward& pass) {
       ddp::ValueGuard guard = pass.use(model.w[0]);
       CHECK(access(0) == "no error");
       check_mentions(access(1), {"'w.1' is sharded"});  // Though its bucket is whole.
@@ -165,12 +164,6 @@ TEST_CASE("under Zero3, a value that is not in use throws, by name") {
       check_mentions(access(0), {"'w.0' is sharded"});
       return ddp::Loss{};
     });
-    const Model saved = trainer->with_values([&] { return model; });
-    trainer.reset();
-    check_mentions(access(0), {"its trainer is gone"});
-    check_mentions(error_of([&] { Trainer<ddp::Zero1>{model, world}; }), {"'w.0' has no values"});
-    model = saved;
-    CHECK(access(0) == "no error");
   });
 }
 

@@ -87,7 +87,7 @@ TEST_CASE("with a count of 0 everywhere there is no update and no NaN, however o
     test::write(model.value(0), {3});
     trainer.values_changed();
     for (int i = 0; i < 101; ++i) trainer.step();
-    const ddp::StepReport report = trainer.step(model.adding({1, 1}, {.count = 0}));
+    const ddp::StepReport report = trainer.step(model.adding({0, 0}, {.count = 0}));
     CHECK(!report.updated);
     CHECK(report.loss == 0);
     CHECK(report.grad_norm == 0);
@@ -189,15 +189,15 @@ TEST_CASE("a non-finite gradient on one rank makes every rank skip, and leaves n
   });
 }
 
-TEST_CASE("the hundredth non-finite step in a row throws") {
+TEST_CASE("a run fails when its non-finite steps outnumber its recent updates by 100") {
   on_threads(2, [](ddp::World& world) {
     Model model{{1}};
     SgdTrainer<Model> trainer{model, world};
     for (int i = 0; i < 99; ++i) trainer.step(model.adding({infinity}));
     trainer.step(model.adding({1}));
-    for (int i = 0; i < 99; ++i) trainer.step(model.adding({infinity}));
+    trainer.step(model.adding({infinity}));
     test::check_mentions(test::error_of([&] { trainer.step(model.adding({infinity})); }),
-                         {"non-finite for 100 steps"});
+                         {"non-finite in 100 more of the recent steps"});
   });
 }
 
@@ -270,7 +270,7 @@ struct WithBuffer {
   }
 };
 
-TEST_CASE("all ranks start from rank 0's values and buffers, and buffers then stay their own") {
+TEST_CASE("all ranks start from rank 0's values and buffers, and take them again when told") {
   on_threads(3, [](ddp::World& world) {
     const auto mark = static_cast<float>(world.rank() + 1);
     WithBuffer model;
@@ -287,7 +287,8 @@ TEST_CASE("all ranks start from rank 0's values and buffers, and buffers then st
     trainer.values_changed();
     trainer.step(model.trained.adding({1, 1}));
     CHECK(model.trained.values() == Floats{6, 7});
-    CHECK(test::read(model.seen.span())[0] == world.rank());
+    CHECK(test::read(model.seen.span())[0] == 0);
+    test::write(model.seen.span(), {world.rank(), 0});
     trainer.broadcast_buffers();
     CHECK(test::read(model.seen.span())[0] == 0);
   });

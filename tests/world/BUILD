@@ -3,8 +3,10 @@ load("//tests:defs.bzl", "unified_tests")
 
 TESTS = [
     "cluster_test",
+    "deadlock_test",
     "launch_test",
     "mesh_test",
+    "process_test",
     "roll_test",
     "split_test",
     "wire_test",
@@ -27,3 +29,16 @@ unified_tests(
     )
     for name in TESTS
 ]
+
+cc_test(
+    name = "openmp_test",
+    size = "small",
+    srcs = ["openmp_test.cpp"],
+    copts = [
+        "-O0",
+        "-fopenmp",
+    ],
+    linkopts = ["-fopenmp"],
+    tags = ["unsanitized"],
+    deps = ["//:ddp"],
+)

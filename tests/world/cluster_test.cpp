@@ -5,7 +5,10 @@
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): <csignal> need not declare POSIX.
 #include <unistd.h>
 
+#include <array>
 #include <chrono>
+#include <filesystem>
+#include <future>
 #include <initializer_list>
 #include <map>
 #include <optional>
@@ -35,12 +38,13 @@ using test::check_mentions;
 using Variables = std::map<std::string, std::string>;
 using Job = std::vector<JobEnvironment>;
 
-std::optional<JobEnvironment> job_in(Variables variables, const Variables& outer = {}) {
+std::optional<JobEnvironment> job_in(Variables variables, const Variables& outer = {},
+                                     int ranks = 1) {
   variables.insert(outer.begin(), outer.end());
   return detail::EnvironmentReader{[&](const char* name) {
            return variables.contains(name) ? variables[name].c_str() : nullptr;
          }}
-      .read();
+      .read(ranks);
 }
 
 /// "rank/size at address", or "none".
@@ -85,7 +89,10 @@ TEST_CASE("a wrong or missing variable is named") {
     return test::error_of([&] { job_in({{name, value}}, sound); });
   };
   check_mentions(error_with("RANK", "2"), {"RANK must be a number from 0 to 1, not '2'"});
-  check_mentions(error_with("WORLD_SIZE", "2 "), {"WORLD_SIZE must be"});
+  check_mentions(error_with("WORLD_SIZE", "2 2"), {"WORLD_SIZE must be"});
+  check_mentions(error_with("RANK", ""), {"WORLD_SIZE is '2', but RANK is not set"});
+  check_mentions(error_with("WORLD_SIZE", " "), {"RANK is '1', but WORLD_SIZE is not set"});
+  CHECK(place_in({{"RANK", " 1\r"}, {"MASTER_ADDR", "\ta\r\n"}}, sound) == "1/2 at a");
   check_mentions(error_with("MASTER_PORT", "70000"), {"MASTER_PORT must be"});
   check_mentions(error_with("MASTER_PORT", ""), {"set MASTER_PORT"});
   check_mentions(error_with("MASTER_ADDR", ""), {"set MASTER_ADDR"});
@@ -246,6 +253,84 @@ TEST_CASE("a group finds its own dead or frozen rank once rank 0 has left") {
     check_mentions(test::errors_of(job, body, options).back(),
                    {"rank 2 on host b", signal == SIGKILL ? " died" : " has been silent"});
   }
+}
+
+TEST_CASE("a launcher's only process forks the ranks that were asked for") {
+  const Variables one_task{
+      {"SLURM_JOB_ID", "7"}, {"SLURM_PROCID", "0"}, {"SLURM_STEP_NUM_TASKS", "1"}};
+  const Variables one_pod{
+      {"RANK", "0"}, {"WORLD_SIZE", "1"}, {"MASTER_ADDR", "pod"}, {"MASTER_PORT", "9"}};
+  CHECK(job_in(one_task));
+  CHECK(!job_in(one_task, {}, 4));
+  CHECK(!job_in(one_pod, {}, 8));
+  const test::CapturedErrors lines;
+  CHECK(job_in({{"WORLD_SIZE", "2"}}, one_pod, 8));
+  check_mentions(lines.text(), {"the job has 2 ranks and not 8"});
+}
+
+/// The two ranks of a job with plain variables. Each has these and its own further ones.
+Job pair_with(const Variables& first, const Variables& second) {
+  const Variables both{{"WORLD_SIZE", "2"},
+                       {"MASTER_ADDR", "localhost"},
+                       {"DDP_JOB_ID", test::job_on("a").front().id}};
+  Job job;
+  for (Variables own : {first, second}) {
+    own["RANK"] = std::to_string(job.size());
+    job.push_back(job_in(own, both).value_or(JobEnvironment{}));
+  }
+  return job;
+}
+
+TEST_CASE("without DDP_SECRET a job uses a key file, and without that it stays on loopback") {
+  namespace fs = std::filesystem;
+  const test::Scratch scratch;
+  const Variables at_home{{"HOME", scratch / "home"}};
+  const test::CapturedErrors warnings;
+  check_all_mention(test::errors_of(pair_with(at_home, at_home), add_ranks), {"no error"});
+  CHECK(warnings.text().empty());
+  const std::string file = scratch / "home/.ddp/secret";
+  CHECK(fs::status(file).permissions() == (fs::perms::owner_read | fs::perms::owner_write));
+  CHECK(test::names_in(scratch / "home/.ddp") == "secret");
+
+  // The file ends with a newline, which is no part of the secret.
+  check_all_mention(
+      test::errors_of(pair_with(at_home, {{"DDP_SECRET", test::read_file(file)}}), add_ranks),
+      {"no error"});
+  check_mentions(
+      test::errors_of(pair_with(at_home, {{"HOME", scratch / "other"}}), add_ranks, {.timeout = 1s})
+          .back(),
+      {"has refused rank 1", "~/.ddp/secret"});
+
+  fs::permissions(file, fs::perms::others_read, fs::perm_options::add);
+  Job job = pair_with(at_home, {});
+  for (JobEnvironment& rank : job) rank.address = "node01.invalid";
+  const std::vector<std::string> errors = test::errors_of(job, add_ranks);
+  check_mentions(errors[0], {"chmod 600", "can be reached over a network"});
+  check_mentions(errors[1], {"HOME is not set", "can be reached over a network"});
+}
+
+TEST_CASE("two jobs that nothing tells apart are both refused") {
+  Job job = test::job_on("ab");
+  const detail::Port port = test::port_of(detail::try_to_listen({}));
+  for (JobEnvironment& rank : job)
+    rank = {.rank = rank.rank, .size = 2, .port = port, .secret = "s"};
+  const auto start = [&](int rank) {
+    return test::errors_of({job[static_cast<std::size_t>(rank)]}, add_ranks).front();
+  };
+  std::array rank_0s{std::async(std::launch::async, start, 0),
+                     std::async(std::launch::async, start, 0)};
+  // The one that has found the port taken ends first.
+  std::size_t loser = 0;
+  while (rank_0s.at(loser).wait_for(1ms) != std::future_status::ready) loser = 1 - loser;
+  check_mentions(rank_0s.at(loser).get(), {"cannot listen"});
+  check_all_mention({start(1), start(1), rank_0s.at(1 - loser).get()},
+                    {"two jobs cannot be told apart"});
+}
+
+TEST_CASE("the meeting has a longer limit than a silent rank") {
+  CHECK(detail::start_timeout_of({}) == 10min);
+  CHECK(detail::start_timeout_of({.timeout = 1s}) == 10s);
+  CHECK(detail::start_timeout_of({.start_timeout = 3s}) == 3s);
 }
 
 }  // namespace

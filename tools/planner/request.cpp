@@ -28,6 +28,11 @@ constexpr std::array precisions{scaling::adam_16_bit, scaling::adam_16_bit, scal
 constexpr auto stage_names =
     std::to_array<Words>({"auto", "replicated", "zero1", "zero2", "zero3"});
 
+constexpr common::Scale in_ms{common::Unit::seconds, 1e-3};
+constexpr common::Scale in_us{common::Unit::seconds, 1e-6};
+constexpr common::Scale in_mib{common::Unit::bytes, 0x1p20};
+constexpr common::Scale in_gb{common::Unit::bytes, 1e9};
+
 /// The flags in their own units. A figure that is empty comes from a preset.
 struct Flags {
   using Figure = std::optional<double>;
@@ -64,7 +69,7 @@ void add_flags(CLI::App& app, Flags& flags) {
   using common::add_integer;
   using common::add_real;
   constexpr double tiny = 1e-6;
-  add_real(app, "--parameters", flags.parameters, 1, 1e15, "the model's size, such as 7.5e9")
+  add_real(app, "--parameters", flags.parameters, 1, 1e15, "the model's size, such as 7.5B")
       ->required()
       ->default_str("");
   add_integer(app, "--ranks", flags.ranks, 1, 1'000'000, "the size of the job");
@@ -78,16 +83,17 @@ void add_flags(CLI::App& app, Flags& flags) {
   add_real(app, "--utilization", flags.utilization, tiny, 1,
            "the share of the GPU's peak that the passes reach");
   add_real(app, "--forward-ms", flags.forward_ms, 0, 1e9,
-           "a measured forward pass, in place of the estimate");
-  add_real(app, "--backward-ms", flags.backward_ms, 0, 1e9, "a measured backward pass");
+           "a measured forward pass, in place of the estimate", in_ms);
+  add_real(app, "--backward-ms", flags.backward_ms, 0, 1e9, "a measured backward pass", in_ms);
   add_real(app, "--update-ms", flags.update_ms, 0, 1e9,
-           "a measured update of the whole model on one rank");
-  add_real(app, "--bucket-mib", flags.bucket_mib, tiny, 1e9, "the size of a bucket");
-  add_real(app, "--first-bucket-mib", flags.first_bucket_mib, tiny, 1e9, "of the first");
+           "a measured update of the whole model on one rank", in_ms);
+  add_real(app, "--bucket-mib", flags.bucket_mib, tiny, 1e9, "the size of a bucket", in_mib);
+  add_real(app, "--first-bucket-mib", flags.first_bucket_mib, tiny, 1e9, "of the first", in_mib);
   add_integer(app, "--tensors", flags.tensors, 0, 1'000'000'000,
               "how many of equal size, which no bucket splits; 0 is very many");
   add_choice(app, "--gpu", flags.gpu, gpu_names, "the GPU, with its NVLink and InfiniBand");
-  add_real(app, "--memory", flags.memory, tiny, 1e9, "of a GPU in GB, in place of the preset's");
+  add_real(app, "--memory", flags.memory, tiny, 1e9, "of a GPU in GB, in place of the preset's",
+           in_gb);
   add_real(app, "--memory-bandwidth", flags.memory_bandwidth, tiny, 1e9, "in GB/s");
   add_real(app, "--tflops", flags.tflops, tiny, 1e9, "its peak for 16 bits");
   add_choice(app, "--network", flags.network, network_names, "between nodes");
@@ -96,12 +102,12 @@ void add_flags(CLI::App& app, Flags& flags) {
               "which share the fast level");
   add_real(app, "--within-bandwidth", flags.within_bandwidth, tiny, 1e9,
            "of a rank in a node, in GB/s one way");
-  add_real(app, "--within-latency", flags.within_latency, 0, 1e9,
-           "of a hop there, in microseconds");
+  add_real(app, "--within-latency", flags.within_latency, 0, 1e9, "of a hop there, in microseconds",
+           in_us);
   add_real(app, "--between-bandwidth", flags.between_bandwidth, tiny, 1e9,
            "of a whole node to the others, in GB/s one way");
   add_real(app, "--between-latency", flags.between_latency, 0, 1e9,
-           "of a hop there, in microseconds");
+           "of a hop there, in microseconds", in_us);
   app.add_flag("--measure", flags.measures,
                "times ddp::Host in the job that it is started in, or on 2 ranks here");
   app.add_flag("--json", flags.as_json, "prints JSON");

@@ -3,10 +3,13 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <numeric>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "ddp/checkpoint/catalog.hpp"
 #include "ddp/checkpoint/errand.hpp"
@@ -55,7 +58,13 @@ inline void prepare_export(const std::string& path) {
   }
 }
 
-/// Collective. The ranks write a temporary file together, which then replaces `path`.
+/// One number for the shares of all tensors. Like a share, it adds up by exclusive or.
+inline Crc combine_shares(std::span<const Crc> shares) {
+  return crc_remainder(std::as_bytes(shares));
+}
+
+/// Collective. The ranks write a temporary file together, which then replaces the file that `path`
+/// leads to.
 inline void export_state(JobState state, const std::string& path, const ExportOptions& options) {
   state.is_for_weights = true;
   state.emit = [&, emit = state.emit](const Scope& scope) {
@@ -65,23 +74,29 @@ inline void export_state(JobState state, const std::string& path, const ExportOp
   PerSection<Metadata> metadata{{options.metadata}};
   metadata[Section::model].try_emplace("format", "pt");
   const Catalog catalog{state, errand, metadata};
+  state.require_equal_replicas();
   const TensorTable& table = catalog.table(Section::model);
   errand.require_same(concat("a header with the checksum ", crc32c(table.header())));
 
   const bool is_first = state.world->rank() == 0;
+  std::string target;
+  errand.together([&] {
+    require_path(path);
+    target = follow_links(path);
+  });
   const std::string draft =
-      path_in(parent_of(path), concat(draft_prefix, make_token(*state.world)));
+      path_in(parent_of(target), concat(draft_prefix, make_token(*state.world)));
   try {
     errand.together([&] {
-      require_path(path);
       if (!is_first) return;
-      prepare_export(path);
-      File::for_writing(draft);
+      prepare_export(target);
+      File::in_place_of(target, draft);
     });
+    Crc difference = 0;  // What the ranks write and what they then read back cancel out.
     errand.together([&] {
       if (!path_exists(draft))
         throw_error("the ranks must all name one file, on a file system that they share");
-      TensorFileWriter file{draft, table, is_first};
+      TensorFileWriter file{File::for_writing(draft), table, is_first};
       RunMover mover;
       catalog.for_each_share(state, [&](const Entry& entry, std::size_t index) {
         mover.take_from(entry, [&](std::int64_t offset, std::span<std::byte> run) {
@@ -89,12 +104,20 @@ inline void export_state(JobState state, const std::string& path, const ExportOp
         });
       });
       file.sync();
+      difference = combine_shares(file.crc_shares());
     });
     errand.together([&] {
+      difference ^=
+          combine_shares(TensorFile{draft}.crc_shares(state.world->rank(), state.world->size()));
+    });
+    const std::vector<Crc> differences = state.world->all_gather(difference);
+    errand.together([&] {
       if (!is_first) return;
+      if (std::accumulate(differences.begin(), differences.end(), Crc{}, std::bit_xor{}) != 0)
+        throw_error("the file system does not hold what the ranks have written");
       supervisor_of(*state.world).require_warrant();
-      rename_path(draft, path);
-      sync_directory(parent_of(path));
+      rename_path(draft, target);
+      sync_directory(parent_of(target));
     });
   } catch (const Error&) {
     static_cast<void>(errand.attempt([&] { remove_file(draft); }));

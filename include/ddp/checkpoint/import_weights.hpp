@@ -36,6 +36,11 @@ inline bool is_convertible(DataType type) {
          (type.kind == DataType::Kind::floating_point && type.bytes <= sizeof(double));
 }
 
+/// Requires types that are convertible. `bfloat16` has the range of `float`.
+constexpr bool may_overflow(DataType from, DataType to) {
+  return from != to && (to == data_type_of<float16>() || from == data_type_of<double>());
+}
+
 /// Calls `use` with a value of a type that `is_convertible`.
 void with_float_type(DataType type, const auto& use) {
   if (type == data_type_of<double>()) return use(double{});
@@ -56,7 +61,9 @@ class Import {
       require_fit(*source, entry);
       if (source != sources.front()) require_equal(*sources.front(), *source, entry);
     }
-    if (is_compared_ && !sources.empty()) take_fingerprint(*sources.front(), entry);
+    if (sources.empty()) return;
+    require_in_range(*sources.front(), entry);
+    if (is_compared_) take_fingerprint(*sources.front(), entry);
   }
 
   /// After all entries have been checked.
@@ -93,15 +100,20 @@ class Import {
     scratch_.resize(run.size() / type.bytes * stored.bytes);
     source.file->read(*source.stored, offset / type.bytes * stored.bytes, scratch_);
     with_float_type(stored, [&]<class From>(From) {
-      with_float_type(type, [&]<class To>(To) { convert<From, To>(run); });
+      with_float_type(type, [&]<class To>(To) { convert<From, To>(source, run); });
     });
   }
 
   template <class From, class To>
-  void convert(std::span<std::byte> run) const {
+  void convert(const Source& source, std::span<std::byte> run) const {
     for (std::size_t i = 0; i < run.size() / sizeof(To); ++i) {
-      const auto number = static_cast<To>(
-          static_cast<Wide<To>>(static_cast<Wide<From>>(read_as<From>(scratch_, i))));
+      const auto stored = static_cast<Wide<From>>(read_as<From>(scratch_, i));
+      const auto number = static_cast<To>(static_cast<Wide<To>>(stored));
+      if (may_overflow(data_type_of<From>(), data_type_of<To>()) &&
+          !is_finite(static_cast<Wide<To>>(number)) && is_finite(stored)) {
+        throw_error(Quoted{source.stored->name}, " holds ", stored, ", which is too large for ",
+                    data_type_of<To>());
+      }
       copy_bytes(bytes_of(number), &run[i * sizeof(To)]);
     }
   }
@@ -113,14 +125,22 @@ class Import {
     return entry;
   }
 
-  /// Of a sharded tensor only the start is read, since no rank needs all of it.
+  /// A conversion throws for a number that is too large.
+  void require_in_range(const Source& source, const Entry& entry) {
+    if (!may_overflow(type_named(source.stored->dtype).value_or(DataType{}), entry.type)) return;
+    const auto bytes = static_cast<std::int64_t>(entry.type.size_of(entry.shape.size()));
+    std::vector<std::byte> run;
+    for (std::int64_t offset = 0; offset < bytes; offset += chunk_bytes) {
+      run.resize(static_cast<std::size_t>(std::min(chunk_bytes, bytes - offset)));
+      read(source, entry.type, offset, run);
+    }
+  }
+
   void take_fingerprint(const Source& source, const Entry& entry) {
     const StoredTensor& stored = *source.stored;
-    const std::int64_t bytes =
-        entry.spread == Spread::sharded ? std::min(stored.bytes, chunk_bytes) : stored.bytes;
     fingerprints_ +=
         concat(Quoted{stored.name}, " with the checksum ",
-               source.file->crc_share_of(stored, 0, bytes, scratch_),
+               source.file->crc_share_of(stored, 0, stored.bytes, scratch_),
                source.is_transposed ? ", transposed," : "", " for ", Quoted{entry.name}, "\n");
   }
 

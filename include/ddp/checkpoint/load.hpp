@@ -7,6 +7,7 @@
 #include <map>
 #include <new>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,7 +19,9 @@
 #include "ddp/checkpoint/format/safetensors.hpp"
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/format/verification.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/state/extras.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
@@ -29,6 +32,7 @@
 #include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/star.hpp"
@@ -60,11 +64,18 @@ class Load {
 
   /// Collective.
   void restore() {
+    JobState state = *state_;
     errand_.together([&] {
-      state_->walk(Walk::Purpose::check, [&](const Entry& entry) { check(entry); });
+      state.absent_extras = find_absent_extras();
+      state.walk(Walk::Purpose::check, [&](const Entry& entry) { check(entry); });
       for (const Section section : sections) require_all_used(section);
     });
-    state_->rewrite([&](const Entry& entry) { fill(entry); });
+    for (const std::string& name : state.absent_extras) {
+      if (state.world->rank() == 0)
+        tell(concat(Quoted{folder_.path()}, " has no extra ", Quoted{name},
+                    ", which stays as it is"));
+    }
+    state.rewrite([&](const Entry& entry) { fill(entry); });
     errand_.settle({});
   }
 
@@ -127,10 +138,7 @@ class Load {
 
   void open(Section section) {
     const TensorFile& opened = files_.emplace_back(folder_.locate(file_name_of(section)));
-    if (opened.header_crc() != manifest_.files[section].header) {
-      throw_error(Quoted{opened.path()},
-                  " is damaged, or is from another checkpoint: its header has the wrong checksum");
-    }
+    verify_header(opened, manifest_.files[section]);
     is_used_[section].resize(opened.table().tensors().size());
   }
 
@@ -142,19 +150,8 @@ class Load {
       for (std::size_t i = 0; i < total.size(); ++i) total[i] ^= part[i];
     };
     const std::span<const std::byte> bytes = std::as_bytes(std::span{own});
-    const std::span<const std::byte> shares =
-        star_of(world).combine(call_on<Crc>("load", bytes.size()), bytes, join);
-    examine([&] {
-      const std::map<std::string, Crc>& expected = manifest_.files[section].tensors;
-      for (std::size_t i = 0; const StoredTensor& tensor : file(section).table().tensors()) {
-        const auto crc = expected.find(tensor.name);
-        if (crc != expected.end() &&
-            crc->second == crc_of_shares(read_as<Crc>(shares, i++), tensor.bytes))
-          continue;
-        throw_error(Quoted{file(section).path()}, " is damaged: ", Quoted{tensor.name},
-                    " has the wrong checksum");
-      }
-    });
+    copy_bytes(star_of(world).combine(call_on<Crc>("load", bytes.size()), bytes, join), own.data());
+    examine([&] { verify_tensors(file(section), manifest_.files[section], own); });
   }
 
   /// The stored tensor that fits `entry`.
@@ -165,7 +162,12 @@ class Load {
                   Quoted{source.path()}, " and there are ", state_->world->size(), " now");
     }
     const std::optional<std::size_t> index = source.table().find(entry.name);
-    if (!index) throw_error(Quoted{source.path()}, " has no tensor ", Quoted{entry.name});
+    if (!index) {
+      const bool is_new =
+          entry.section == Section::extras && !stored_extras().contains(extra_of(entry.name));
+      throw_error(Quoted{source.path()}, " has no tensor ", Quoted{entry.name},
+                  is_new ? "; to add an extra to a run, wrap it in ddp::named" : "");
+    }
     is_used_[entry.section][*index] = true;
 
     const StoredTensor& stored = source.table().tensors()[*index];
@@ -212,11 +214,34 @@ class Load {
     return owner >= 0 && owner < state_->world->size() && owner != state_->world->rank();
   }
 
-  /// The name of an extra starts with its number. A load may leave out the last ones.
-  [[nodiscard]] bool is_left_out(const std::string& name) const {
-    std::size_t number = 0;
-    std::from_chars(name.data(), name.data() + name.size(), number);
-    return number >= state_->extras;
+  static std::string extra_of(const std::string& tensor) {
+    return tensor.substr(0, tensor.find_first_of(".@"));
+  }
+
+  /// A load may leave out extras that have names, and the last ones of the others.
+  [[nodiscard]] bool is_left_out(const std::string& tensor) const {
+    const std::vector<std::string>& wanted = state_->extras;
+    return std::find(wanted.begin(), wanted.end(), extra_of(tensor)) == wanted.end();
+  }
+
+  [[nodiscard]] std::set<std::string> stored_extras() const {
+    std::set<std::string> names;
+    for (const StoredTensor& tensor : file(Section::extras).table().tensors())
+      names.insert(extra_of(tensor.name));
+    return names;
+  }
+
+  /// If the checkpoint also has an extra that nothing takes, a name has probably changed.
+  [[nodiscard]] std::vector<std::string> find_absent_extras() const {
+    std::set<std::string> stored = stored_extras();
+    std::vector<std::string> absent;
+    for (const std::string& name : state_->extras) {
+      if (stored.erase(name) == 0 && !is_position(name)) absent.push_back(name);
+    }
+    if (absent.empty() || stored.empty()) return absent;
+    throw_error("it has no extra ", Quoted{absent.front()}, ", but has ", Quoted{*stored.begin()},
+                ", for which there is no place here; an extra keeps its name or its position for a "
+                "whole run");
   }
 
   const JobState* state_;

@@ -13,6 +13,7 @@
 #include "ddp/checkpoint/format/safetensors.hpp"
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/format/verification.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
@@ -42,7 +43,9 @@ class Save {
         catalog_{state, errand_, metadata()},
         folder_{directory},
         token_{make_token(*state.world)},
-        is_managed_{is_managed} {}
+        is_managed_{is_managed} {
+    state.require_equal_replicas();
+  }
 
   [[nodiscard]] const Catalog& catalog() const { return catalog_; }
 
@@ -115,7 +118,7 @@ class Save {
     std::vector<TensorFileWriter> files;
     files.reserve(sections.size());
     for (const Section section : sections)
-      files.emplace_back(path_in(staging(), file_name_of(section)), catalog_.table(section),
+      files.emplace_back(folder_.stage(token_, file_name_of(section)), catalog_.table(section),
                          rank() == 0);
     RunMover mover;
     shares([&](const Entry& entry, std::size_t index) {
@@ -148,8 +151,15 @@ class Save {
   /// would not do: a slow call could still succeed after the other's commit had moved that file up.
   void commit() {
     if (!claim_file(receipt(0), taken_receipt())) return;
-    const std::string json = manifest().json();
-    const File file = File::for_writing(path_in(staging(), Manifest::file_name));
+    const Manifest expected = manifest();
+    // An older checkpoint goes only when the disk is known to hold what the ranks have written.
+    for (const Section section : sections) {
+      const TensorFile written{path_in(staging(), file_name_of(section))};
+      verify_header(written, expected.files[section]);
+      verify_tensors(written, expected.files[section], written.crc_shares(0, 1));
+    }
+    const std::string json = expected.json();
+    const File file = folder_.stage(token_, Manifest::file_name);
     file.write(0, std::as_bytes(std::span{json}));
     file.sync();
     require_warrant();

@@ -117,18 +117,23 @@ class Loader {
       threads_.reserve(threads_.size() + 1);
       threads_.push_back(detail::start_helper_thread("ddp-loader", [this] { work(); }));
     }
+    detail::SamplerAccess::repeat_batch_size(*sampler_);
+    detail::Supervisor& supervisor = detail::SamplerAccess::supervisor(*sampler_);
     std::unique_lock lock{mutex_};
     if (!queue_.empty() && queue_.front()->before != *sampler_) queue_.clear();
     fill_queue();
     const std::shared_ptr<Job> job = queue_.front();
     while (!changed_.wait_for(lock, std::chrono::milliseconds{20}, [&] { return job->is_done; })) {
-      detail::world_of(*sampler_).throw_if_failed();
+      // A regrouping waits for the next step, which keeps what the program did since the last.
+      if (const detail::Verdict& verdict = supervisor.verdict();
+          verdict.is_settled() && !verdict.is_regrouping())
+        supervisor.throw_if_failed();
     }
     queue_.pop_front();
     std::optional<Batch>& batch = job->batch;
     if (!batch) std::rethrow_exception(std::exchange(job->failure, nullptr));
     Batch result = std::move(*batch);  // NOLINT(misc-const-correctness): it is moved out.
-    *sampler_ = job->after;
+    detail::SamplerAccess::advance(*sampler_);
     fill_queue();
     return result;
   }
@@ -179,7 +184,7 @@ class Loader {
 
   void run(Job& job) {
     try {
-      detail::supervisor_of(detail::world_of(job.before)).gpu().make_current();
+      detail::SamplerAccess::supervisor(job.before).gpu().make_current();
       job.batch.emplace(detail::fetch_batch(function_, job.ids, job.before));
     } catch (...) {
       job.failure = std::current_exception();

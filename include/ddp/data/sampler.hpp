@@ -4,12 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
+#include <memory>
+#include <optional>
 #include <vector>
 
 #include "ddp/count.hpp"
 #include "ddp/data/permutation.hpp"
 #include "ddp/detail/require.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/sampler_registry.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -44,13 +48,34 @@ class EvaluationPass;
 class Sampler;
 
 namespace detail {
-inline const World& world_of(const Sampler& sampler);
+
+/// A sampler's record in its world's registry. A copy has none, since it only looks ahead.
+struct SamplerRecord {
+  SamplerRecord() = default;
+  SamplerRecord(const SamplerRecord& /*other*/) {}
+  SamplerRecord(SamplerRecord&&) = default;
+  // NOLINTNEXTLINE(cert-oop54-cpp): it changes nothing.
+  SamplerRecord& operator=(const SamplerRecord& /*other*/) { return *this; }
+  SamplerRecord& operator=(SamplerRecord&& other) noexcept {
+    if (other.record) record = std::move(other.record);
+    return *this;
+  }
+  ~SamplerRecord() = default;
+
+  friend bool operator==(const SamplerRecord& /*a*/, const SamplerRecord& /*b*/) { return true; }
+
+  std::shared_ptr<SamplerRegistry::Record> record;
+};
+
+struct SamplerAccess;
+
 }  // namespace detail
 
 /// Deals sample numbers to the ranks, epoch after epoch, in constant memory.
 ///
 /// The global batches depend only on the options, which must be the same on every rank. An epoch
-/// holds each sample once, so its last batch may be short. A sampler never communicates.
+/// holds each sample once, so its last batch may be short. A sampler never communicates, but each
+/// step of a trainer compares the ranks' samplers.
 class Sampler {
  public:
   Sampler(const World& world, const SamplerOptions& options)
@@ -58,6 +83,9 @@ class Sampler {
     detail::require_at_least(1, options.samples, "a sampler", "samples");
     detail::require_at_least(1, options.micro_batch, "a sampler", "micro_batch");
     set_global_batch(options.global_batch);
+    link_.record = registry().add(detail::concat(
+        "a sampler of ", options.samples, " samples with the seed ", options.seed,
+        options.shuffle ? "" : ", unshuffled", options.drop_last ? ", with drop_last" : ""));
   }
 
   Sampler(const World&& world, const SamplerOptions& options) = delete;
@@ -65,6 +93,7 @@ class Sampler {
   /// This rank's part of the next global batch. The parts, in rank order, make up the batch. They
   /// differ in length by at most one micro-batch, and may be empty.
   [[nodiscard]] std::vector<std::int64_t> next() {
+    repeat_batch_size();
     const std::int64_t first = part_start(world_->rank());
     const std::int64_t last = part_start(world_->rank() + 1);
 
@@ -78,17 +107,14 @@ class Sampler {
           options_.shuffle ? static_cast<std::int64_t>(order(static_cast<std::uint64_t>(i))) : i);
     }
 
-    position_ += batch_size();
-    end_epoch_if_spent();
+    advance();
     return part;
   }
 
   /// The same part, as its micro-batches. Only the last of a batch may be short.
   [[nodiscard]] std::vector<MicroBatch> next_micro_batches() {
-    // Without sign, since a data set may be as large as its type allows.
-    const std::uint64_t first =
-        static_cast<std::uint64_t>(epoch_) * static_cast<std::uint64_t>(options_.samples) +
-        static_cast<std::uint64_t>(part_start(world_->rank()));
+    repeat_batch_size();
+    const std::uint64_t first = over_all_epochs(part_start(world_->rank()));
     std::vector<MicroBatch> pieces;
     for (std::uint64_t place = first; const std::int64_t id : next()) {
       if (pieces.empty() || std::ssize(pieces.back().ids) == options_.micro_batch)
@@ -141,7 +167,38 @@ class Sampler {
   friend bool operator==(const Sampler&, const Sampler&) = default;
 
  private:
-  friend const World& detail::world_of(const Sampler& sampler);
+  friend detail::SamplerAccess;
+
+  [[nodiscard]] detail::SamplerRegistry& registry() const {
+    return detail::supervisor_of(*world_).samplers();
+  }
+
+  /// The result has no sign, since a data set may be as large as its type allows.
+  [[nodiscard]] std::uint64_t over_all_epochs(std::int64_t position) const {
+    return static_cast<std::uint64_t>(epoch_) * static_cast<std::uint64_t>(options_.samples) +
+           static_cast<std::uint64_t>(position);
+  }
+
+  /// The first batch after a regrouping has the size that it had when it was first dealt.
+  void repeat_batch_size() {
+    if (!link_.record) return;
+    if (const auto size = registry().take_batch_size(*link_.record, initial_batch_))
+      set_global_batch(*size);
+  }
+
+  /// Moves past the next batch.
+  void advance() {
+    const std::int64_t before = (part_start(world_->rank()) - position_) / options_.micro_batch;
+    position_ += batch_size();
+    end_epoch_if_spent();
+    if (!link_.record) return;
+    registry().note_batch(
+        *link_.record,
+        {{link_.record->order, static_cast<std::int64_t>(over_all_epochs(position_)),
+          global_batch(), !options_.shuffle && position_ == 0 ? 1 : 0, initial_batch_},
+         options_.micro_batch,
+         before});
+  }
 
   [[nodiscard]] std::int64_t batch_size() const {
     return std::min<std::int64_t>(options_.global_batch, options_.samples - position_);
@@ -166,6 +223,7 @@ class Sampler {
   std::int64_t initial_batch_;
   std::int64_t epoch_ = 0;
   std::int64_t position_ = 0;
+  detail::SamplerRecord link_;
 };
 
 /// The range that `Sampler::evaluation_pass` returns. It can be walked any number of times.
@@ -208,14 +266,18 @@ class EvaluationPass {
   Sampler start_;
 };
 
-inline const World& detail::world_of(const Sampler& sampler) { return *sampler.world_; }
+/// What a loader needs of its sampler.
+struct detail::SamplerAccess {
+  static Supervisor& supervisor(const Sampler& sampler) { return supervisor_of(*sampler.world_); }
+  static void repeat_batch_size(Sampler& sampler) { sampler.repeat_batch_size(); }
+  static void advance(Sampler& sampler) { sampler.advance(); }
+};
 
 inline EvaluationPass Sampler::evaluation_pass() const {
-  return EvaluationPass{Sampler{*world_,
-                                {.samples = options_.samples,
-                                 .global_batch = options_.global_batch,
-                                 .shuffle = false,
-                                 .micro_batch = options_.micro_batch}}};
+  Sampler start = *this;
+  start.options_.shuffle = start.options_.drop_last = false;
+  start.epoch_ = start.position_ = 0;
+  return EvaluationPass{start};
 }
 
 }  // namespace ddp

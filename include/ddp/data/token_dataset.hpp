@@ -25,6 +25,9 @@ struct TokenDatasetOptions {
   Count stride = 0;
   /// Reading a token that is not below this is an error.
   Count vocabulary = std::int64_t{1} << 31U;
+  /// The width of the tokens in files without a header: 1, 2, 4 or 8. With 0 it is nanoGPT's 2, but
+  /// a file that may well have wider tokens is an error.
+  Count token_bytes = 0;
 };
 
 /// Samples of one length, one after the other.
@@ -47,6 +50,9 @@ class TokenDataset {
     detail::require_at_least(1, options_.stride, "a token data set", "stride");
     detail::require_at_least(1, options_.vocabulary, "a token data set", "vocabulary");
     options_.vocabulary = std::min(options.vocabulary, TokenDatasetOptions{}.vocabulary);
+    if (const std::int64_t width = options.token_bytes;
+        width < 0 || width > 8 || (width & (width - 1)) != 0)
+      detail::throw_error("for a token data set, 'token_bytes' must be 1, 2, 4 or 8, not ", width);
     if (files.empty()) detail::throw_error("a token data set needs at least one file");
     for (const std::string& pattern : files) add(detail::files_matching(pattern));
     if (tokens() <= options.length) {
@@ -109,8 +115,11 @@ class TokenDataset {
   void add(const std::vector<std::string>& paths) {
     if (files_.size() + paths.size() > max_files)
       detail::throw_error("a token data set has at most ", max_files, " files");
+    const bool is_large =
+        options_.vocabulary > 1 << 16 && options_.vocabulary < TokenDatasetOptions{}.vocabulary;
+    const detail::BareTokens bare{options_.token_bytes, is_large};
     for (const std::string& path : paths)
-      starts_.push_back(tokens() + files_.emplace_back(path).size());
+      starts_.push_back(tokens() + files_.emplace_back(path, bare).size());
   }
 
   TokenDatasetOptions options_;

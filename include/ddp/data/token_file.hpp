@@ -86,8 +86,38 @@ inline bool starts_as_text(std::span<const std::byte> file) {
   return start.size() >= 256 && std::none_of(start.begin(), start.end(), is_control);
 }
 
-/// Tells the formats apart by their first bytes. nanoGPT's has no header, and 16-bit tokens.
-inline TokenLayout parse_token_file(std::span<const std::byte> file) {
+/// Read as 16-bit tokens, every second one of such a file would be below 4.
+inline bool starts_as_32_bit_tokens(std::span<const std::byte> file) {
+  const std::size_t words = std::min<std::size_t>(file.size() / 4, 4096);
+  std::uint32_t all = 0;
+  for (std::size_t i = 0; i < words; ++i) all |= read_as<std::uint32_t>(file, i);
+  return words >= 32 && file.size() % 4 == 0 && all < 1U << 18U && (all & 0xffffU) >= 4;
+}
+
+/// What is known of the tokens in a file without a header.
+struct BareTokens {
+  /// 0 if the program has not said.
+  std::int64_t token_bytes = 0;
+  bool may_need_32_bits = false;
+};
+
+/// nanoGPT's files have 16-bit tokens, so that is the width unless something speaks against it.
+inline TokenLayout parse_bare_tokens(std::span<const std::byte> file, BareTokens known) {
+  if (starts_as_text(file)) throw_error("it is a text, and has to be turned into tokens first");
+  if (known.token_bytes == 0 && (known.may_need_32_bits || starts_as_32_bit_tokens(file))) {
+    throw_error("it has no header, and ",
+                known.may_need_32_bits ? "the vocabulary is too large for 16 bits"
+                                       : "looks like 32-bit tokens",
+                "; give their width as 'token_bytes'");
+  }
+  const std::int64_t width = known.token_bytes > 0 ? known.token_bytes : 2;
+  if (std::ssize(file) % width != 0)
+    throw_error("it has ", file.size(), " bytes, which are not whole ", 8 * width, "-bit tokens");
+  return {.token_bytes = width, .tokens = std::ssize(file) / width};
+}
+
+/// Tells the formats apart by their first bytes.
+inline TokenLayout parse_token_file(std::span<const std::byte> file, BareTokens bare = {}) {
   const auto word = [&](std::size_t index) { return read_as<std::uint32_t>(file, index); };
   if (file.size() >= 12) {
     if (word(0) / 1'00'00 == 2024 && word(1) < 100) return parse_llm_c_header(file);
@@ -96,21 +126,18 @@ inline TokenLayout parse_token_file(std::span<const std::byte> file) {
     if (std::memcmp(file.data(), "PK\3\4", 4) == 0 && word(1) % 0x1'0000 < 64)
       throw_error("it is a zip archive, such as .npz or .pt; save the tokens with numpy.save");
   }
-  if (starts_as_text(file)) throw_error("it is a text, and has to be turned into tokens first");
-  if (file.size() % 2 != 0)
-    throw_error("it has ", file.size(), " bytes, which are not whole 16-bit tokens");
-  return {.tokens = std::ssize(file) / 2};
+  return parse_bare_tokens(file, bare);
 }
 
 /// One file of tokens, mapped into memory.
 class TokenFile {
  public:
-  explicit TokenFile(const std::string& path) : path_{path} {
+  explicit TokenFile(const std::string& path, BareTokens bare = {}) : path_{path} {
     const File file = File::for_reading(path);
     if (file.size() == 0) throw_error("cannot read ", Quoted{path}, ": it is empty");
     bytes_ = file.map();
     layout_ = reading(path, [&] {
-      return parse_token_file({bytes_.get(), static_cast<std::size_t>(file.size())});
+      return parse_token_file({bytes_.get(), static_cast<std::size_t>(file.size())}, bare);
     });
   }
 

@@ -14,10 +14,10 @@ struct Quoted {
   std::string_view text;
 };
 
-inline void append(std::string& text, Quoted quoted) {
-  constexpr std::size_t longest = 1024;
-  text += '\'';
-  for (std::string_view rest = quoted.text.substr(0, longest); !rest.empty();) {
+/// Writes each control character, and each byte that is not UTF-8, as `\xff` is written.
+inline std::string printable(std::string_view rest) {
+  std::string text;
+  while (!rest.empty()) {
     const std::string_view character = rest.substr(0, std::max<std::size_t>(1, utf8_length(rest)));
     const bool is_printable = (character >= " " && character < "\x7f") ||
                               (character.size() > 1 && character >= "\xc2\xa0");
@@ -28,6 +28,13 @@ inline void append(std::string& text, Quoted quoted) {
     }
     rest.remove_prefix(character.size());
   }
+  return text;
+}
+
+inline void append(std::string& text, Quoted quoted) {
+  constexpr std::size_t longest = 1024;
+  text += '\'';
+  text += printable(quoted.text.substr(0, longest));
   text += quoted.text.size() > longest ? "...'" : "'";
 }
 

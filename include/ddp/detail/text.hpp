@@ -26,6 +26,14 @@ void append(std::string& text, Number number) {
 /// Serves `Count`, which converts to this type only.
 inline void append(std::string& text, std::int64_t number) { append<std::int64_t>(text, number); }
 
+/// The text without the white space around it, and without a byte-order mark.
+inline std::string trimmed(std::string_view text) {
+  constexpr std::string_view spaces = " \t\r\n";
+  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
+  text = text.substr(0, text.find_last_not_of(spaces) + 1);
+  return std::string{text.substr(text.empty() ? 0 : text.find_first_not_of(spaces))};
+}
+
 /// A number with that many digits after the point, unless it is huge.
 struct Decimals {
   double number = 0;

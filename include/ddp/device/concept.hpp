@@ -6,6 +6,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fingerprint.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
@@ -36,6 +37,8 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task
 
   // The memory that its kernels reach.
   { device.space() } -> std::same_as<MemorySpace>;
+  // Zeroed memory that its kernels write, and that the host reads after `finish`.
+  { device.allocate_readable(count) } -> std::same_as<Memory>;
   // The GPU that holds an address, or `MemorySpace::host`. The flag marks a `DeviceSpan`'s.
   { device.gpu_of(sum, false) } -> std::same_as<int>;
 
@@ -60,6 +63,7 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task
   device.template measure<float>(segments, sum, Store::assign);
   // Writes the sources to the targets, which are padded, as terms: see `fixed_point.hpp`.
   device.template encode<float, Store::assign>(segments, Encoding{});
+  device.template fingerprint<std::uint32_t>(FingerprintJob{});
   // Adds the squares of the sources, which are `Fixed`, to a ledger's.
   device.measure_exactly(segments, ledger);
   device.close(ledger, sum);

@@ -15,6 +15,12 @@
 
 namespace ddp {
 
+class Memory;
+
+namespace detail {
+inline const std::shared_ptr<std::byte>& owner_of(const Memory& memory);
+}  // namespace detail
+
 /// Shared ownership of a block of memory, on the host or on a device.
 class Memory {
  public:
@@ -48,16 +54,24 @@ class Memory {
   }
 
  private:
+  friend const std::shared_ptr<std::byte>& detail::owner_of(const Memory& memory);
+
   std::shared_ptr<std::byte> start_;
   std::size_t bytes_ = 0;
 };
 
 namespace detail {
 
-/// Zeroed memory of this process. A block of some size takes up none until it is written, so a
-/// model that is too large for one rank can be built.
+inline const std::shared_ptr<std::byte>& owner_of(const Memory& memory) { return memory.start_; }
+
+/// Zeroed memory of this process, in pages of its own, so that `GuardPages` can follow it. It takes
+/// up none until it is written, so a model that is too large for one rank can be built.
 inline Memory allocate_on_host(std::size_t bytes) {
-  constexpr std::size_t mapped_bytes = std::size_t{64} << 10U;
+#if defined(__SANITIZE_ADDRESS__)
+  constexpr std::size_t mapped_bytes = std::size_t{64} << 10U;  // The sanitizer checks the heap.
+#else
+  constexpr std::size_t mapped_bytes = 1;
+#endif
   if (bytes == 0) return {};
   if (bytes >= mapped_bytes) {
     std::shared_ptr<std::byte> start = map_memory(bytes, MAP_PRIVATE | MAP_ANONYMOUS);

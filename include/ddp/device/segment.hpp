@@ -39,6 +39,13 @@ struct Segments {
 };
 
 /// What a kernel does with a result and its target.
-enum class Store : bool { assign, add };
+enum class Store : std::uint8_t {
+  assign,
+  add,
+  /// For master weights and their 16-bit values. A target becomes its source plus its own rounding
+  /// error, unless that would round to another value. So an unchanged target stays, and two
+  /// trainers that write the same values lose none of each other's small steps.
+  reconcile,
+};
 
 }  // namespace ddp::detail

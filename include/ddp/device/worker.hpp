@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <cstddef>
 #include <exception>
@@ -11,6 +12,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/timesheet.hpp"
+#include "ddp/world/stall_timer.hpp"
 
 namespace ddp::detail {
 
@@ -65,10 +67,13 @@ class Worker {
 
   void await_count(Lock& lock, std::size_t count) {
     const Spell spell{Activity::waiting};
+    awaited_by_ = std::this_thread::get_id();
     while (done_ < count) thread_.joinable() ? progressed_.wait(lock) : run_next(lock);
+    awaited_by_ = std::thread::id{};
   }
 
   void run() {
+    StallTimer::awaited_by = &awaited_by_;
     for (Lock lock{mutex_};; run_next(lock)) {
       submitted_.wait(lock, [&] { return stopping_ || done_ < queue_.size(); });
       if (stopping_) return;
@@ -103,6 +108,7 @@ class Worker {
   std::size_t done_ = 0;
   std::exception_ptr failure_;
   bool stopping_ = false;
+  std::atomic<std::thread::id> awaited_by_;
   std::thread thread_;
 };
 

@@ -55,4 +55,30 @@ void for_each_parameter(M& model, Function function) {
   detail::Visitor{sink}.walk(model);
 }
 
+/// One buffer of a model. `name` is valid only during the call that receives it.
+template <class T>
+struct BufferView {
+  std::string_view name;
+  Shape shape;
+  Order order = Order::row_major;
+  std::span<T> value;
+};
+
+/// Calls `function(BufferView<T>)` for each buffer and constant, in the order in which the model
+/// names them.
+template <class M, class Function>
+void for_each_buffer(M& model, Function function) {
+  const auto sink = [&]<class Visited>(const detail::Name& name, const Visited& visited) {
+    if constexpr (detail::is_buffer<Visited>) {
+      detail::require_dense(name, visited.storage);
+      const std::string spelled = detail::concat(name);
+      // NOLINTNEXTLINE(misc-const-correctness): the function may take it as `auto&`.
+      BufferView<typename decltype(visited.storage)::Element> view{
+          spelled, visited.storage.shape, visited.storage.order, visited.storage.elements()};
+      function(view);
+    }
+  };
+  detail::Visitor{sink}.walk(model);
+}
+
 }  // namespace ddp

@@ -12,6 +12,8 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
+#include "ddp/detail/posix/guard_pages.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
@@ -41,19 +43,20 @@ class Layout {
   /// Throws, naming the tensor, if the model breaks a rule of the visitor.
   explicit Layout(ModelRef model) : model_{model} {
     std::unordered_set<std::string> names;
-    std::unordered_map<const std::byte*, std::size_t> by_address;
+    std::unordered_map<const void*, std::size_t> by_address;
     model.walk([&](const Name& parts, const Tensor& tensor) {
       std::string name = concat(parts);
       if (!names.insert(name).second) throw_error("the name '", name, "' is visited twice");
-      if (tensor.value.size() != tensor.bytes()) {
+      if (tensor.value.size() != tensor.bytes() && !tensor.is_orphan()) {
         throw_error("'", name,
                     "' has no values: ddp::Zero3 has sharded them, or its storage is null");
       }
       // An empty tensor has no address of its own, and so is never tied.
+      const void* address = tensor.value.data();
+      if (tensor.is_orphan()) address = tensor.lease;
       const std::size_t index =
-          tensor.value.empty()
-              ? tensors_.size()
-              : by_address.try_emplace(tensor.value.data(), tensors_.size()).first->second;
+          tensor.bytes() == 0 ? tensors_.size()
+                              : by_address.try_emplace(address, tensors_.size()).first->second;
       visits_.push_back(index);
       if (index == tensors_.size()) {
         add(std::move(name), tensor);
@@ -85,10 +88,20 @@ class Layout {
       memory.value = Memory{}.share(tensor.value);
       memory.is_value_fixed = true;
     }
+    guard_when_freed(tensor.memory->value, tensor);
+    guard_when_freed(tensor.memory->grad, tensor);
+    memory.has_had_trainer = true;
     tensor.value = memory.value.as<std::byte>();
     tensor.grad = memory.grad.as<std::byte>();
     tensor.lease = memory.lease.get();
     *tensor.memory = std::move(memory);
+  }
+
+  /// After a failure in the middle of a change to the values.
+  void mark_torn() const {
+    for (const Descriptor& tensor : tensors_) {
+      if (tensor.memory != nullptr) tensor.memory->is_torn = true;
+    }
   }
 
   /// Takes the `Parameter`s out of their arena. Their gradients become zero.
@@ -111,11 +124,16 @@ class Layout {
         throw_error("'", name, "' was added to the model after its trainer was built");
       }
       const Descriptor& known = tensors_[visits_[visit++]];
-      if (!known.is_trained && !now.is_trained) return;  // A step does not touch buffers.
+      if (!known.is_trained && !now.is_trained) return;  // Buffers may move.
       const bool is_same = same_place(now.value, known.value) && now.lease == known.lease;
       if (now.memory != nullptr && !is_same) throw_replaced(name);
       if (!same_place(now.value, known.value)) throw_moved("the value", name);
       if (!same_place(now.grad, known.grad)) throw_moved("the gradient", name);
+      if (now.options != known.options) {
+        throw_error("the options of '", name,
+                    "' have changed since its trainer was built; to change "
+                    "them in a run, save, build a new trainer, and load");
+      }
     });
     if (visit < visits_.size()) {
       throw_error("'", tensors_[visits_[visit]].name,
@@ -128,11 +146,12 @@ class Layout {
     std::string text;
     for (const std::size_t index : visits_) {
       const Descriptor& tensor = tensors_[index];
-      text += concat(tensor.is_trained ? "parameter '" : "buffer '", tensor.name, "' of ",
+      text += concat(tensor.is_trained ? "parameter " : "buffer ", Quoted{tensor.name}, " of ",
                      tensor.type, " ", text_of(tensor.shape.extents()));
       if (tensor.order == Order::column_major) text += ", column-major";
       if (tensor.order == Order::channels_last) text += ", channels last";
       if (tensor.is_tied()) text += ", tied";
+      if (tensor.is_constant) text += ", constant";
       if (!tensor.options.weight_decay) text += ", without weight decay";
       if (tensor.options.lr_scale != 1) text += concat(", lr_scale ", tensor.options.lr_scale);
       text += '\n';
@@ -161,7 +180,18 @@ class Layout {
     if (first.options != again.options) refuse("are tied, so they must have the same options");
     if (first.attendant != again.attendant) refuse("are tied, so one adapter must visit both");
     first.aliases.push_back(name);
+    first.is_constant = first.is_constant && again.is_constant;
     if (first.memory == nullptr) first.memory = again.memory;
+  }
+
+  /// An arena holds several tensors, so its message names none.
+  void guard_when_freed(const Memory& old, const Descriptor& tensor) const {
+    guard_pages_.guard_when_freed(
+        owner_of(old),
+        concat("ddp: a span of ",
+               tensor.memory->has_had_trainer ? "a parameter" : concat(Quoted{tensor.name}),
+               " was used after a trainer had moved it; call value() and grad() where you use "
+               "them\n"));
   }
 
   void require_no_overlap() const {
@@ -202,6 +232,7 @@ class Layout {
   std::vector<Descriptor> tensors_;
   std::vector<std::size_t> visits_;  // The tensor that each visit names.
   std::vector<Attendant*> attendants_;
+  GuardPages guard_pages_;
 };
 
 }  // namespace ddp::detail

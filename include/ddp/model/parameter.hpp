@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -16,10 +17,34 @@
 
 namespace ddp {
 
+namespace detail {
+
+/// A `bool` that refuses a real number, which it would take for `true`.
+class Switch {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor): it stands in for a `bool`.
+  constexpr Switch(bool is_on) : is_on_{is_on} {}
+
+  template <std::floating_point T>
+  constexpr Switch(T /*amount*/) : is_on_{} {
+    static_assert(never<T>,
+                  "ddp: a ParameterOptions' weight_decay is true or false. Give the amount to the "
+                  "optimizer.");
+  }
+
+  constexpr operator bool() const { return is_on_; }
+  // NOLINTEND(google-explicit-constructor)
+
+ private:
+  bool is_on_;
+};
+
+}  // namespace detail
+
 /// How the optimizer treats one parameter: what PyTorch does with parameter groups.
 struct ParameterOptions {
   /// Whether the optimizer's weight decay applies.
-  bool weight_decay = true;
+  detail::Switch weight_decay = true;
   /// A factor on the learning rate.
   double lr_scale = 1;
 
@@ -39,11 +64,17 @@ struct ParameterMemory {
   bool is_grad_stale = false;
   /// If set, a trainer replaces only the gradient, and `value` names storage that the model owns.
   bool is_value_fixed = false;
+  bool has_had_trainer = false;
+  /// It expires with the trainer that has moved the parameter here.
+  std::weak_ptr<const void> trainer{};
+  /// Set if a failure has left some elements updated and others not.
+  bool is_torn = false;
 
   [[nodiscard]] bool is_value_leased() const { return lease && lease->covers_value(); }
+  [[nodiscard]] bool is_orphan() const { return is_value_leased() && lease->has_ended(); }
 
   [[nodiscard]] std::span<std::byte> open_value() const {
-    return is_value_leased() ? lease->value() : value.as<std::byte>();
+    return is_value_leased() ? lease->value(space) : value.as<std::byte>();
   }
   [[nodiscard]] std::span<std::byte> open_grad() const {
     return lease ? lease->grad(space) : grad.as<std::byte>();
@@ -59,8 +90,8 @@ struct ParameterAccess {
 /// A row-major tensor and its gradient, both zero at first.
 ///
 /// They start on the host. A trainer moves them into its arena, on its device, so that a step
-/// copies nothing. Spans taken before that go stale. The parameter shares in owning the arena, and
-/// so stays valid after the trainer is gone.
+/// copies nothing. Using a host span from before that ends the process, with a message. The
+/// parameter shares in owning the arena, and so stays valid after the trainer is gone.
 template <detail::Numeric T>
 class Parameter {
  public:
@@ -76,19 +107,26 @@ class Parameter {
   /// Writes in place if the shapes agree, as a vector would, so `model = saved` suits a trainer.
   Parameter& operator=(const Parameter& other) {
     if (this == &other) return *this;
-    const bool is_orphan = memory_.is_value_leased() && memory_.lease->has_ended();
-    if (shape_ != other.shape_ || is_orphan) *this = Parameter{other.shape_, other.memory_.space};
+    if (shape_ != other.shape_ || memory_.is_orphan())
+      take(Parameter{other.shape_, other.memory_.space});
     copy_elements(other);
     return *this;
   }
 
   /// Leaves `other` empty.
   Parameter(Parameter&& other) noexcept
-      : shape_{std::exchange(other.shape_, empty_shape())}, memory_{std::move(other.memory_)} {}
+      : shape_{std::exchange(other.shape_, empty_shape())},
+        memory_{std::exchange(other.memory_, {})} {}
 
-  Parameter& operator=(Parameter&& other) noexcept {
-    shape_ = std::exchange(other.shape_, empty_shape());
-    memory_ = std::move(other.memory_);
+  /// It too writes in place, while this parameter has a trainer and the shapes agree.
+  // NOLINTNEXTLINE(*-noexcept-move-*, bugprone-exception-escape): a sharded value may be away.
+  Parameter& operator=(Parameter&& other) {
+    if (this == &other) return *this;
+    if (!memory_.trainer.expired() && shape_ == other.shape_) {
+      copy_elements(other);
+    } else {
+      take(std::move(other));
+    }
     return *this;
   }
 
@@ -117,6 +155,11 @@ class Parameter {
 
   [[nodiscard]] std::size_t bytes() const { return static_cast<std::size_t>(size()) * sizeof(T); }
 
+  void take(Parameter&& other) {  // NOLINT(*-rvalue-reference-param-not-moved)
+    shape_ = std::exchange(other.shape_, empty_shape());
+    memory_ = std::exchange(other.memory_, {});
+  }
+
   void copy_elements(const Parameter& other, bool onto_zeros = false) {
     const auto copy = [&](std::span<const T> from, std::span<T> to) {
       if (onto_zeros && memory_.space.gpu() == detail::MemorySpace::host) {
@@ -126,6 +169,7 @@ class Parameter {
       }
     };
     copy(other.value(), value());
+    memory_.is_torn = other.memory_.is_torn;
     // A leased gradient may have no memory just now.
     if (!other.memory_.lease || other.memory_.lease->has_grad()) copy(other.grad(), grad());
   }

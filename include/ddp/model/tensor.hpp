@@ -29,6 +29,7 @@ struct Tensor {
   std::span<std::byte> grad{};  // Empty for a buffer.
   bool is_on_gpu = false;
   bool is_trained = false;
+  bool is_constant = false;
   ParameterOptions options{};
   ParameterMemory* memory = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
   const Lease* lease = nullptr;       // If set, `grad` is empty, and perhaps `value`.
@@ -36,6 +37,9 @@ struct Tensor {
   Attendant* attendant = nullptr;
 
   [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
+  /// Whether its values are in the shards of a `Zero3` trainer that has ended.
+  [[nodiscard]] bool is_orphan() const { return memory != nullptr && memory->is_orphan(); }
+
   /// Whether a trainer moves the value into its arena.
   [[nodiscard]] bool is_value_movable() const {
     return memory != nullptr && !memory->is_value_fixed;
@@ -68,7 +72,8 @@ Tensor erase(const Name& name, const Buffer<T>& buffer) {
           .shape = storage.shape,
           .order = storage.order,
           .value = std::as_writable_bytes(storage.elements()),
-          .is_on_gpu = storage.is_on_gpu};
+          .is_on_gpu = storage.is_on_gpu,
+          .is_constant = buffer.is_constant};
 }
 
 template <class T>

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <type_traits>
 
@@ -17,6 +18,7 @@ namespace detail {
 using GradientListener = FunctionRef<void(const Named& gradient, bool is_used)>;
 
 inline Backward make_backward(GradientListener listener, ValueLender* lender, float loss_scale);
+inline bool has_read_loss_scale(const Backward& pass);
 
 }  // namespace detail
 
@@ -62,11 +64,16 @@ class Backward {
   // NOLINTEND(cppcoreguidelines-missing-std-forward)
 
   /// The closure adds the derivative of this times its summed loss. It is a power of two.
-  [[nodiscard]] float loss_scale() const { return loss_scale_; }
+  [[nodiscard]] float loss_scale() const {
+    is_scale_read_.store(true, std::memory_order_relaxed);
+    return loss_scale_;
+  }
 
  private:
   friend Backward detail::make_backward(detail::GradientListener listener,
                                         detail::ValueLender* lender, float loss_scale);
+
+  friend bool detail::has_read_loss_scale(const Backward& pass);
 
   static constexpr auto ignore = [](const detail::Named& /*gradient*/, bool /*is_used*/) {};
 
@@ -84,6 +91,7 @@ class Backward {
   detail::GradientListener listener_ = ignore;
   detail::ValueLender* lender_ = nullptr;
   float loss_scale_ = 1;
+  mutable std::atomic<bool> is_scale_read_ = false;
   std::mutex mutex_;
 };
 
@@ -91,6 +99,8 @@ inline Backward detail::make_backward(GradientListener listener, ValueLender* le
                                       float loss_scale) {
   return {listener, lender, loss_scale};
 }
+
+inline bool detail::has_read_loss_scale(const Backward& pass) { return pass.is_scale_read_; }
 
 /// One micro-batch: it adds to the gradients, and returns its `Loss`.
 template <class F>

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <atomic>
+#include <utility>
+
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/device/memory_space.hpp"
 #include "ddp/error.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -17,7 +21,12 @@ class CallGuard {
   void operator()(FunctionRef<void()> body) {
     require_idle();
     supervisor_->throw_if_failed();
-    is_busy_ = true;
+    go_on(body);
+  }
+
+  /// The same for the rest of a call that has had its effect, which starts even after a failure.
+  void go_on(FunctionRef<void()> body) {
+    if (is_busy_.exchange(true)) throw_busy();
     try {
       supervisor_->guard(body);
     } catch (...) {
@@ -37,8 +46,10 @@ class CallGuard {
     --lent_values_;
   }
 
+  [[nodiscard]] bool is_busy() const { return is_busy_; }
+
   void require_idle() const {
-    if (is_busy_) throw_error("a closure cannot call its own trainer");
+    if (is_busy_) throw_busy();
   }
 
   void require_no_values_lent(const char* action) const {
@@ -47,10 +58,35 @@ class CallGuard {
   }
 
  private:
+  [[noreturn]] static void throw_busy() {
+    throw_error("a closure cannot call its own trainer, and two threads cannot call one at once");
+  }
+
   Supervisor* supervisor_;
   Backend* backend_;
   int lent_values_ = 0;
-  bool is_busy_ = false;
+  std::atomic<bool> is_busy_ = false;
+};
+
+/// Marks a thread as being in a step on a GPU. Two trainers' collectives could start in different
+/// orders on two ranks, on which NCCL hangs, so one cannot step inside the other's closure.
+class GpuStep {
+ public:
+  explicit GpuStep(const MemorySpace& space) : is_on_gpu_{space.gpu() != MemorySpace::host} {
+    if (is_on_gpu_ && std::exchange(is_running, true))
+      throw_error("on a GPU, a trainer cannot step inside another's closure; let them take turns");
+  }
+
+  GpuStep(const GpuStep&) = delete;
+  GpuStep& operator=(const GpuStep&) = delete;
+
+  ~GpuStep() {
+    if (is_on_gpu_) is_running = false;
+  }
+
+ private:
+  static inline thread_local bool is_running = false;
+  bool is_on_gpu_;
 };
 
 }  // namespace ddp::detail

@@ -6,14 +6,18 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/data/seed.hpp"
+#include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/timesheet.hpp"
@@ -35,10 +39,12 @@
 #include "ddp/step/books/tally.hpp"
 #include "ddp/step/books/usage.hpp"
 #include "ddp/step/call_guard.hpp"
+#include "ddp/step/checks/step_checks.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/setup/groundwork.hpp"
+#include "ddp/step/state/buffers.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/tuning/bucket_tuner.hpp"
 #include "ddp/step/value_guard.hpp"
@@ -75,13 +81,24 @@ class Engine {
   /// How often anything but a step has changed the state.
   [[nodiscard]] std::int64_t rewrites() const { return rewrites_; }
 
+  /// How many of those were loads of an earlier step.
+  [[nodiscard]] std::int64_t rewinds() const { return rewinds_; }
+
   /// Runs a function that belongs to a step. If it throws, every rank does.
   void within_step(Activity activity, FunctionRef<void()> stages) {
-    guard_([&] {
-      const Spell spell{activity};
-      guard_.require_no_values_lent("a step");
-      stages();
-    });
+    // This runs before the guard, so that the state is copied even if a rank is already lost.
+    if (!guard_.is_busy() && !tally_.is_open()) commits_.before_step(base_->object);
+    try {
+      guard_([&] {
+        const Spell spell{activity};
+        guard_.require_no_values_lent("a step");
+        const GpuStep only_one{backend_->space()};
+        stages();
+      });
+    } catch (...) {
+      if (is_updating_shards_) layout().mark_torn();
+      throw;
+    }
   }
 
   // The stages that run within that, in their order.
@@ -90,6 +107,12 @@ class Engine {
   bool begin_step() {
     if (tally_.is_open()) return false;
     backend_->set_loss_scale(loss_scale());
+    checks_.begin_step(*replica_);
+    if (buffers_.are_any()) {
+      layout().require_unmoved();
+      await_attendants();
+      buffers_.save();
+    }
     return true;
   }
 
@@ -97,7 +120,7 @@ class Engine {
 
   void run(FunctionRef<Loss(Backward&)> closure, bool is_last) {
     const Loss loss =
-        replica_->passes().run({closure, &usage_, is_last, loss_scale(), gradient_scale()});
+        replica_->passes().run({closure, &usage_, is_last, loss_scale(), gradient_scale(), seed()});
     tally_.add(loss);
     base_->summing.add(loss);
   }
@@ -105,6 +128,7 @@ class Engine {
   void complete_gradients(bool has_run_last) {
     commits_.require_kept_if_elastic(supervisor());
     replica_->passes().complete(has_run_last, usage_);
+    buffers_.broadcast();
     // Once the ranks have agreed, each knows that all have the right sums, and needs no peer.
     if (commits_.keeper != nullptr) backend_->seal();
   }
@@ -113,22 +137,36 @@ class Engine {
   void agree_on_plan(const O& optimizer, const Rates& schedule, const C& clipping) {
     const Call call = base_->call("step");
     base_->plan.propose(steps(), optimizer, schedule, clipping, usage_);
-    base_->plan.agree(world(), call, base_->summing.take_share(world(), call));
+    if constexpr (std::same_as<S, Reproducible>) {
+      // Later on, a tensor that has converged may well have such a gradient.
+      if (steps() == 0 && checks_.level().is_thorough())
+        base_->summing.require_resolved(
+            world(), call, replica_->gradient_check().nonzero_gradients(), layout().tensors());
+    }
+    base_->plan.agree(world(), call, base_->summing.take_share(world(), call),
+                      checks_.take_fingerprints(*replica_));
+    checks_.verify(base_->plan, usage_, *replica_, steps());
   }
 
   /// `T` is the type that it computes in.
   template <class T, Optimizer O>
   void update(O& optimizer) {
+    is_updating_shards_ = Stage::shards_state;
     replica_->template update<T>(optimizer, base_->plan, usage_.leave_out(base_->plan.unused()),
                                  gradient_scale());
   }
 
   void finish_update() {
     decision_ = replica_->finish_update();
-    if constexpr (std::same_as<S, Reproducible>) {
-      if (!is_finite(decision_.grad_norm))
-        base_->summing.require_in_range(world(), base_->call("step"), replica_->out_of_range());
-    }
+    is_updating_shards_ = false;
+    checks_.require_gradient(base_->plan.report(decision_, loss_scale()),
+                             base_->plan.unused().size() == usage_.trained_tensors());
+    if (is_finite(decision_.grad_norm)) return;
+    if constexpr (std::same_as<S, Reproducible>)
+      base_->summing.require_in_range(world(), base_->call("step"), replica_->out_of_range());
+    buffers_.restore();
+    // A dynamic loss scale finds its value by overflowing.
+    if (!base_->loss_scale.is_dynamic()) checks_.report_skip(*replica_, steps());
   }
 
   /// After the stages.
@@ -149,7 +187,7 @@ class Engine {
   void review(const StepReport& report, FunctionRef<void(const FinishedStep&)> tell,
               BucketTuner<Buckets>& tuner) {
     bool has_moved = false;  // NOLINT(misc-const-correctness): a policy that learns sets it.
-    guard_([&] {
+    guard_.go_on([&] {
       const StepRecord record = replica_->take_record();
       const auto checksums = [&] { return replica_->checksums(); };
       const auto lend = [&](auto body) { replica_->with_all_values(body); };
@@ -160,8 +198,10 @@ class Engine {
           replica_->take_first_gradient(base_->summing.gradient_scale(report.loss_scale));
       step.events = record.events;
       tell(step);
-      if constexpr (LearningBucketPolicy<Buckets>)
-        has_moved = tuner.learn(record, world(), *backend_, base_->blueprint, replica_, commits_);
+      if constexpr (LearningBucketPolicy<Buckets>) {
+        if (!supervisor().verdict().is_regrouping())
+          has_moved = tuner.learn(record, world(), *backend_, base_->blueprint, replica_, commits_);
+      }
     });
     if (has_moved) supervisor().guard([&] { commits_.end_rewrite(); });
   }
@@ -197,22 +237,29 @@ class Engine {
 
   /// For a checkpoint, of which `emit` names all.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): it is moved.
-  JobState job_state(std::function<void(const Scope&)> emit, std::size_t extras) {
+  JobState job_state(std::function<void(const Scope&)> emit, std::vector<std::string> extras) {
     guard_.require_idle();
     return {.world = base_->world,
             .object = base_->object,
             .device = backend_->space(),
             .gpu_of = [this](auto... place) { return backend_->gpu_of(place...); },
             .emit = std::move(emit),
-            .extras = extras,
-            .commits = &commits_};
+            .extras = std::move(extras),
+            .commits = &commits_,
+            .steps = [this] { return steps(); },
+            .require_equal_replicas =
+                [this] {
+                  layout().require_unmoved();
+                  await_attendants();
+                  checks_.require_equal_replicas(*replica_, steps());
+                }};
   }
 
   /// All that a checkpoint keeps of a trainer. `visit_policies` adds their own state.
   void emit_state(const Scope& scope, std::span<const std::string_view> state_names,
-                  FunctionRef<void(const StateVisitor&)> visit_policies) {
+                  FunctionRef<void(const Scope&)> visit_policies) {
     scope.require_shared_by(world());
-    if (scope.is_enrolling()) commits_.is_enrolled = true;
+    if (scope.is_enrolling()) commits_.enrolled = scope.enrolling();
     if (!scope.is_salvaging()) {
       require_between_steps();
       layout().require_unmoved();
@@ -224,11 +271,14 @@ class Engine {
     if (scope.is_for_weights()) return;
     const Scope books = scope.in(Section::optimizer).below("trainer");
     const StateVisitor visit = visitor_in(books);
+    const std::int64_t steps_before = steps();
     visit("", tally_);
+    if (steps() < steps_before) ++rewinds_;
     visit("", base_->loss_scale);
     base_->summing.emit(books);
     usage_.emit(books);
-    visit_policies(visit);
+    checks_.samplers().emit(books);
+    visit_policies(books);
   }
 
  private:
@@ -237,6 +287,17 @@ class Engine {
   [[nodiscard]] float loss_scale() const { return base_->loss_scale.value(); }
   [[nodiscard]] double gradient_scale() const {
     return base_->summing.gradient_scale(loss_scale());
+  }
+
+  /// It tells the next closure from all others of the run, and is the same after a resume. Under
+  /// `Reproducible` it follows the micro-batch, and not the rank.
+  [[nodiscard]] Attendant::Seed seed() {
+    if (layout().attendants().empty()) return {};
+    constexpr bool is_reproducible = std::same_as<S, Reproducible>;
+    const auto first = is_reproducible ? checks_.samplers().first_micro_batch() : std::nullopt;
+    return {derive_seed(model_key_, steps(), tally_.non_finite_steps(),
+                        first ? 0 : world().rank() + 1, first.value_or(0) + tally_.closures()),
+            is_reproducible};
   }
 
   /// Before the values or the buffers are read outside a step.
@@ -267,7 +328,12 @@ class Engine {
   Decision decision_;
   CallGuard guard_{supervisor(), *backend_};
   std::unique_ptr<Replica<Stage>> replica_;
+  Buffers buffers_{world(), *backend_, layout()};
+  StepChecks<Stage> checks_{world()};
+  Crc model_key_ = crc32c(layout().describe());
   std::int64_t rewrites_ = 0;
+  std::int64_t rewinds_ = 0;
+  bool is_updating_shards_ = false;
 };
 
 }  // namespace ddp::detail

@@ -13,6 +13,7 @@
 #include "ddp/policy/stream/stream.hpp"
 #include "ddp/step/backend/typed_backend.hpp"
 #include "ddp/step/books/loss_scale.hpp"
+#include "ddp/step/books/settings.hpp"
 #include "ddp/step/books/step_plan.hpp"
 #include "ddp/step/books/summing.hpp"
 #include "ddp/step/books/usage.hpp"
@@ -52,7 +53,7 @@ class Parts {
   template <class... Given>
   Parts(ModelRef model, World& world, Given&&... given)  // NOLINT(*-missing-std-forward)
       : optimizer{take_policy<Optimizer, Given...>(world, given...)},
-        initial_lr{optimizer.lr},
+        settings{optimizer},
         clipping{take_policy<typename Chosen::Clipping, Given...>(world, given...)},
         schedule{take_policy<typename Chosen::Schedule, Given...>(world, given...)},
         observers{Watchers::template take<Given...>(world, given...)},
@@ -76,8 +77,9 @@ class Parts {
   void emit_state(const Scope& scope) {
     const std::vector<std::string_view> states(Optimizer::state_names.begin(),
                                                Optimizer::state_names.end());
-    engine.emit_state(scope, states, [&](const StateVisitor& visit) {
-      visit_rate(visit);
+    engine.emit_state(scope, states, [&](const Scope& books) {
+      settings.emit(books, optimizer);
+      const StateVisitor visit = visitor_in(books);
       visit_if_stateful(visit, "optimizer", optimizer);
       visit_if_stateful(visit, "clipping", clipping);
       visit_if_stateful(visit, "schedule", schedule);
@@ -87,7 +89,7 @@ class Parts {
 
   // In the order in which they must be built.
   Optimizer optimizer;
-  double initial_lr;
+  Settings settings;
   typename Chosen::Clipping clipping;
   typename Chosen::Schedule schedule;
   Watchers observers;
@@ -114,20 +116,6 @@ class Parts {
   template <class Policy>
   static void visit_if_stateful(const StateVisitor& visit, std::string_view name, Policy& policy) {
     if constexpr (HasMemberState<Policy> || HasFreeState<Policy>) visit(name, policy);
-  }
-
-  /// A rate that the program changed on its way, as on a plateau, comes back with a load. But a
-  /// trainer that was built with another rate than the one that saved keeps its own: someone has
-  /// asked for it.
-  void visit_rate(const StateVisitor& visit) {
-    double saved_initial_lr = initial_lr;
-    double lr = optimizer.lr;
-    visit("initial_lr", saved_initial_lr);
-    visit("lr", lr);
-    if constexpr (requires { optimizer.lr = lr; }) {
-      if (visit.is_loading() && saved_initial_lr == initial_lr)
-        optimizer.lr = static_cast<decltype(optimizer.lr)>(lr);
-    }
   }
 };
 

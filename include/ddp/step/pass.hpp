@@ -21,6 +21,7 @@ struct Pass {
   float loss_scale = 1;
   /// The reduced gradient is to be the true sum times this.
   double gradient_scale = 1;
+  Attendant::Seed seed{};
 
   /// Calls the closure, inside each of the model's attendants.
   // NOLINTNEXTLINE(misc-no-recursion)
@@ -28,7 +29,7 @@ struct Pass {
     if (attendants.empty()) return closure(backward);
     Loss loss;
     attendants.front()->attend(
-        backward, [&](auto stream, auto task) { backend.compute_on(stream, task); },
+        backward, seed, [&](auto stream, auto task) { backend.compute_on(stream, task); },
         [&] { loss = call(backward, attendants.subspan(1), backend); });
     return loss;
   }

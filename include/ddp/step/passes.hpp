@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/sharding/concept.hpp"
 #include "ddp/step/backend/timeline.hpp"
@@ -33,7 +34,7 @@ class Passes {
     if (site_.fixed_point != nullptr)
       site_.fixed_point->set_factor(pass.gradient_scale / pass.loss_scale);
     if constexpr (S::shards_gradients) does_any_rank_run(true);
-    return run_here(pass);
+    return run_here(pass, /*is_programs=*/true);
   }
 
   /// Collective. After this rank's last closure, which may not have been known to be the last.
@@ -41,15 +42,16 @@ class Passes {
   void complete(bool has_run_last, Usage& usage) {
     const auto nothing = [](Backward& /*pass*/) { return Loss{}; };
     if constexpr (S::shards_gradients) {
-      while (does_any_rank_run(false)) run_here({nothing, &usage});
+      while (does_any_rank_run(false)) run_here({nothing, &usage}, /*is_programs=*/false);
     } else if (!has_run_last) {
-      run_here({nothing, &usage});
+      run_here({nothing, &usage}, /*is_programs=*/false);
     }
     supervisor_of(*site_.world).enter(site_.call("step"));
     timeline().time({StepEvent::Kind::waiting}, [&] {
       stores_->gradients.complete();
       if (site_.fixed_point != nullptr) site_.fixed_point->share_faults();
     });
+    if constexpr (!S::shards_gradients) verify_after_sending(has_run_last);
   }
 
  private:
@@ -59,15 +61,24 @@ class Passes {
     return star_of(*site_.world).any(site_.call("accumulate or step"), does_this_one ? 1 : 0) != 0;
   }
 
+  /// Collective. The check reads from the device, and only the backend's wait has a deadline.
+  void verify_after_sending(bool is_programs) {
+    if (site_.check->is_thorough()) site_.backend->await_decision();
+    site_.check->verify(is_programs);
+  }
+
   /// The model's storage is looked at before each time that it is touched.
-  Loss run_here(const Pass& pass) {
+  Loss run_here(const Pass& pass, bool is_programs) {
     const bool sends = pass.is_last || S::shards_gradients;
     const auto on_ready = [&](const Named& gradient, bool is_used) {
       if (const auto tensor = readiness_.find(gradient, locate(gradient))) {
-        if (readiness_.announce(*tensor)) timeline().note_ready(*tensor);
+        if (readiness_.announce(*tensor)) {
+          timeline().note_ready(*tensor);
+          site_.check->note_ready(*tensor);
+        }
         if (!is_used) pass.usage->mention(*tensor);
       }
-      if (sends) send_complete_buckets();
+      if (sends) release_buckets(buckets_to_hold_back(), /*sends=*/true);
     };
     site_.layout->require_unmoved();
     Backward backward = make_backward(on_ready, begin_pass(), pass.loss_scale);
@@ -75,6 +86,13 @@ class Passes {
     timeline().time({StepEvent::Kind::compute}, [&] {
       loss = pass.call(backward, site_.layout->attendants(), *site_.backend);
     });
+    if (pass.loss_scale != 1 && loss.count > 0 && !has_read_loss_scale(backward) &&
+        !pass.usage->are_all_left_out()) {
+      throw_error("the loss scale is ", pass.loss_scale,
+                  ", but a closure has not read it; multiply its loss or its gradient by "
+                  "pass.loss_scale()");
+    }
+    site_.check->note_returned(loss, *pass.usage);
     pass.usage->end_closure(loss);
     site_.layout->require_unmoved();
     if constexpr (S::shards_gradients && !S::shards_values) {
@@ -82,8 +100,11 @@ class Passes {
       supervisor_of(*site_.world).enter(site_.call("the end of a closure"));
     }
     readiness_.announce_all();
-    if (sends) send_complete_buckets();
+    release_buckets(0, sends);
     end_pass(pass);
+    if constexpr (S::shards_gradients) verify_after_sending(is_programs);
+    // The last closure's buckets are still on their way, so `complete` verifies that one.
+    if (!sends) site_.check->verify(is_programs);
     site_.first_norm->end_pass(loss);
     return loss;
   }
@@ -97,6 +118,7 @@ class Passes {
 
   ValueLender* begin_pass() {
     readiness_.restart();
+    site_.check->before_zeroing();
     stores_->gradients.begin_pass();
     if constexpr (S::shards_values) {
       stores_->lockstep.begin_pass();
@@ -106,8 +128,16 @@ class Passes {
     }
   }
 
-  void send_complete_buckets() {
-    while (const Bucket* bucket = readiness_.release()) {
+  /// Sharded gradients have no room for all buckets at once.
+  [[nodiscard]] std::size_t buckets_to_hold_back() const {
+    if (!site_.check->holds_buckets_back()) return 0;
+    return S::shards_gradients ? 1 : site_.buckets().size();
+  }
+
+  void release_buckets(std::size_t held_back, bool sends) {
+    while (const Bucket* bucket = readiness_.release(held_back)) {
+      site_.check->note_final(*bucket, stores_->gradients.unsent(*bucket));
+      if (!sends) continue;
       if constexpr (S::shards_values) {
         stores_->lockstep.mark_sendable();
       } else {

@@ -64,9 +64,12 @@ class Readiness {
   /// Call when the closure has returned.
   void announce_all() { std::fill(missing_.begin(), missing_.end(), 0); }
 
-  /// The next bucket, if it is complete. Each comes once.
-  const Bucket* release() {
-    if (next_bucket_ == missing_.size() || missing_[next_bucket_] > 0) return nullptr;
+  /// The next bucket, if it is complete, and so are `held_back` more. Each comes once.
+  const Bucket* release(std::size_t held_back) {
+    if (held_back >= missing_.size() - next_bucket_) return nullptr;
+    const auto waiting = std::span{missing_}.subspan(next_bucket_, held_back + 1);
+    if (std::any_of(waiting.begin(), waiting.end(), [](std::size_t count) { return count > 0; }))
+      return nullptr;
     return &placement_->buckets()[next_bucket_++];
   }
 

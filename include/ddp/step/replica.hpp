@@ -25,6 +25,9 @@
 #include "ddp/step/backend/residence.hpp"
 #include "ddp/step/backend/timeline.hpp"
 #include "ddp/step/books/step_plan.hpp"
+#include "ddp/step/checks/check_level.hpp"
+#include "ddp/step/checks/gradient_check.hpp"
+#include "ddp/step/checks/value_check.hpp"
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/passes.hpp"
 #include "ddp/step/setup/placement.hpp"
@@ -49,6 +52,7 @@ class Replica {
   /// Collective. It only allocates, so nothing is in flight if it throws.
   Replica(const Site& site, RuleSize rule)
       : first_norm_{*site.backend},
+        gradient_check_{*site.backend, *site.layout, *site.placement},
         site_{completed(site)},
         stores_{site_},
         updater_{site_, rule, value_at_, reduced_} {
@@ -60,13 +64,14 @@ class Replica {
   void adopt(Layout& layout) {
     if constexpr (S::shards_values) stores_.values.take_from_model();
     move_in(layout);
-    broadcast_buffers(*site_.world, *site_.backend, layout);
     values_changed();
   }
 
   [[nodiscard]] const Site& site() const { return site_; }
   [[nodiscard]] RuleSize rule() const { return updater_.rule(); }
   [[nodiscard]] Passes<S>& passes() { return passes_; }
+  [[nodiscard]] GradientCheck& gradient_check() { return gradient_check_; }
+  [[nodiscard]] ValueCheck& value_check() { return *value_check_; }
 
   /// Before a step's first closure.
   void watch(const StepNeeds& needs) {
@@ -88,9 +93,10 @@ class Replica {
     return record;
   }
 
-  /// Collective. All ranks take rank 0's values, and the master weights follow.
+  /// Collective. All ranks take rank 0's values and buffers, and the master weights follow.
   void values_changed() {
     if constexpr (S::shards_gradients) stores_.gradients.drop_strays();
+    broadcast_buffers(*site_.world, *site_.backend, *site_.layout);
     stores_.values.broadcast();
     updater_.adopt_values();
     await_device();
@@ -103,8 +109,10 @@ class Replica {
               double gradient_scale) {
     const CoefficientTable table{plan.coefficients(), groups};
     timeline().time({StepEvent::Kind::update}, [&] {
+      stores_.values.refresh();
       updater_.measure(S::shards_state);
       if constexpr (TensorOptimizer<O>) {
+        updater_.adopt_values();
         updater_.decide(plan, {table.numbers}, gradient_scale);
         if (site_.backend->await_decision().update)
           tensor_updater_->template update<T>(optimizer, table, value_at_, reduced_);
@@ -119,6 +127,7 @@ class Replica {
   Decision finish_update() {
     if constexpr (S::shards_state && !S::shards_values)
       timeline().time({StepEvent::Kind::waiting}, [&] { stores_.values.publish(); });
+    if constexpr (S::shards_values) stores_.values.publish();
     return site_.backend->finish();
   }
 
@@ -126,6 +135,13 @@ class Replica {
   [[nodiscard]] const std::string* out_of_range() const {
     const Slot* slot = fixed_point_ ? fixed_point_->find_culprit(*site_.placement) : nullptr;
     return slot != nullptr ? &site_.tensor(*slot).name : nullptr;
+  }
+
+  /// After such an update: a tensor whose sum is not finite in this rank's part.
+  [[nodiscard]] std::optional<std::size_t> find_non_finite_sum() {
+    for (const Bucket& bucket : site_.buckets())
+      gradient_check_.note_reduced(bucket, reduced_(bucket));
+    return gradient_check_.find_non_finite();
   }
 
   /// Collective. Runs `body` while the listed values exist, and keeps what rank 0 wrote to them.
@@ -165,6 +181,7 @@ class Replica {
   /// values as after an update.
   void emit_tensors(const Scope& scope, std::span<const std::string_view> state_names) {
     site_.layout->require_unmoved();
+    stores_.values.refresh();
     SavedTensors{site_, updater_, value_at_, S::shards_state}.emit(scope, state_names);
     if (scope.is_filling()) publish_values();
   }
@@ -221,8 +238,9 @@ class Replica {
         if (site_.is_parameter(slot)) layout.rehome(slot.tensor, memory_for(bucket, slot));
       }
     }
-    for (Attendant* attendant : layout.attendants()) attendant->follow_memory();
+    for (Attendant* attendant : layout.attendants()) attendant->follow_memory(lifetime_);
     passes_.find_gradients();
+    value_check_ = std::make_unique<ValueCheck>(site_);
   }
 
   /// Collective. After each rank has written the values that it updates.
@@ -246,6 +264,7 @@ class Replica {
 
   Site completed(Site site) {
     site.first_norm = &first_norm_;
+    site.check = &gradient_check_;
     if (site.placement->formats().front().is_fixed_point())
       site.fixed_point = &fixed_point_.emplace(*site.backend, *site.placement);
     return site;
@@ -254,8 +273,10 @@ class Replica {
   [[nodiscard]] Timeline& timeline() const { return site_.backend->timeline(); }
 
   [[nodiscard]] ParameterMemory memory_for(const Bucket& bucket, const Slot& slot) const {
-    ParameterMemory memory{
-        .value = stores_.values.memory_of(slot), .grad = {}, .space = site_.backend->space()};
+    ParameterMemory memory{.value = stores_.values.memory_of(slot),
+                           .grad = {},
+                           .space = site_.backend->space(),
+                           .trainer = lifetime_};
     if constexpr (S::shards_gradients) {
       memory.lease = stores_.leases[slot.tensor];
     } else {
@@ -271,6 +292,7 @@ class Replica {
 
   std::optional<FixedPointSum> fixed_point_;
   FirstNorm first_norm_;
+  GradientCheck gradient_check_;
   Site site_;
   Stores<S> stores_;
   ValueAt value_at_{&stores_};
@@ -278,6 +300,8 @@ class Replica {
   Updater updater_;
   std::optional<TensorUpdater> tensor_updater_;
   Passes<S> passes_{site_, stores_};
+  std::unique_ptr<ValueCheck> value_check_;
+  std::shared_ptr<const void> lifetime_ = std::make_shared<char>();
 };
 
 }  // namespace ddp::detail

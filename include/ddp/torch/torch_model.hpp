@@ -7,14 +7,17 @@
 #include <algorithm>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "ddp/data/seed.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/framework_allocator.hpp"
 #include "ddp/error.hpp"
@@ -26,6 +29,8 @@
 #include "ddp/step/backward.hpp"
 #include "ddp/torch/autograd_pass.hpp"
 #include "ddp/torch/cuda.hpp"
+#include "ddp/torch/optimizer_guard.hpp"
+#include "ddp/torch/seeded_generators.hpp"
 #include "ddp/torch/tensors.hpp"
 
 namespace ddp {
@@ -42,8 +47,9 @@ struct TorchOptions {
 /// A libtorch module as a model. A closure only has to call `backward()` on its summed loss.
 ///
 /// A trainer moves the parameters into its own memory, where the module goes on using them, also
-/// after the trainer is gone. Parameters that are parts of a larger storage stay there, since cuDNN
-/// wants an RNN's so. One that requires no gradient when the first trainer is built is a buffer.
+/// after the trainer is gone. One that shares its storage stays there, so that views of it stay
+/// valid, and since cuDNN wants an RNN's so. One that requires no gradient when the first trainer
+/// is built is a constant.
 class TorchModel final : private detail::Attendant {
  public:
   /// The module must outlive it.
@@ -74,15 +80,20 @@ class TorchModel final : private detail::Attendant {
       if (detail::ParameterMemory* memory = memory_of(item.key(), item.value())) {
         visit_trained(visit, {item.key(), item.value(), memory});
       } else {
-        visit_buffer(visit, item.key(), item.value());
+        visit_buffer(visit, item.key(), item.value(), /*is_constant=*/true);
       }
     }
-    for (const auto& item : module_->named_buffers()) visit_buffer(visit, item.key(), item.value());
+    for (const auto& item : module_->named_buffers())
+      visit_buffer(visit, item.key(), item.value(), /*is_constant=*/false);
   }
 
  private:
   static bool is_adopted(const detail::ParameterMemory& memory) {
     return !memory.value.as<std::byte>().empty();
+  }
+
+  static bool shares_storage(const at::Tensor& tensor) {
+    return tensor.storage().nbytes() > tensor.nbytes() || tensor.storage().use_count() > 1;
   }
 
   /// Gives a strided tensor memory of its own, unless that would part it from another.
@@ -105,8 +116,7 @@ class TorchModel final : private detail::Attendant {
     if (parameter.numel() == 0) return nullptr;
     auto& memory = memories_[parameter.data_ptr()];
     if (!memory) memory = std::make_unique<detail::ParameterMemory>();
-    if (!is_adopted(*memory))
-      memory->is_value_fixed = parameter.storage().nbytes() > parameter.nbytes();
+    if (!is_adopted(*memory) && shares_storage(parameter)) memory->is_value_fixed = true;
     return parameter.requires_grad() || is_adopted(*memory) ? memory.get() : nullptr;
   }
 
@@ -133,20 +143,32 @@ class TorchModel final : private detail::Attendant {
     detail::with_floating_storage(leaf.name, detail::as_real(leaf.tensor), use);
   }
 
-  static void visit_buffer(const auto& visit, std::string_view name, const at::Tensor& tensor) {
+  static void visit_buffer(const auto& visit, std::string_view name, const at::Tensor& tensor,
+                           bool is_constant) {
     detail::require_plain(name, tensor);
     detail::with_any_storage(name, detail::as_real(tensor),
                              [&]<class T>(const detail::Storage<T>& storage) {
-                               visit(name, detail::Buffer<T>{storage});
+                               visit(name, detail::Buffer<T>{storage, is_constant});
                              });
   }
 
-  void follow_memory() override {
+  void follow_memory(std::weak_ptr<const void> trainer) override {
+    guard_ = std::make_shared<detail::OptimizerGuard>(std::move(trainer));
+    if (!first_seed_) first_seed_ = detail::torch_seed();
     Memories moved;  // Leaves out those of tensors that are frozen or gone.
     for (const auto& [name, tensor, memory] : leaves()) {
       Memories::node_type entry = memories_.extract(tensor.data_ptr());
       tensor.mutable_grad().reset();
-      if (!memory->is_value_fixed) tensor.set_data(detail::tensor_like(tensor, memory->value));
+      guard_->watch(tensor);
+      if (!memory->is_value_fixed) {
+        if (shares_storage(tensor)) {
+          detail::throw_error(
+              "'", name,
+              "' must move to new memory, but a view or a graph still uses "
+              "the old; take views before the first trainer is built, or where you use them");
+        }
+        tensor.set_data(detail::tensor_like(tensor, memory->value));
+      }
       if (entry.empty()) continue;  // It is tied to an earlier one.
       entry.key() = tensor.data_ptr();
       moved.insert(std::move(entry));
@@ -158,7 +180,13 @@ class TorchModel final : private detail::Attendant {
     detail::on_current_stream(leaves().front().tensor, on_stream, [] {});
   }
 
-  void attend(Backward& pass, OnStream on_stream, detail::FunctionRef<void()> closure) override {
+  [[nodiscard]] bool is_frozen() override {
+    return std::ranges::none_of(
+        leaves(), [](const detail::TorchLeaf& leaf) { return leaf.tensor.requires_grad(); });
+  }
+
+  void attend(Backward& pass, Seed seed, OnStream on_stream,
+              detail::FunctionRef<void()> closure) override {
     const std::vector<detail::TorchLeaf> all = leaves();
     for (const detail::TorchLeaf& leaf : all) {
       if (is_adopted(*leaf.memory)) continue;
@@ -166,7 +194,27 @@ class TorchModel final : private detail::Attendant {
                           "' was frozen when the trainer was built, and is not now. Build a new "
                           "trainer, or freeze it only after building one");
     }
+    std::optional<detail::SeededGenerators> generators;
+    if (const std::uint64_t own = detail::torch_seed(); !seed.is_reproducible || own == first_seed_)
+      generators.emplace(all.front().tensor.device(), derive_seed(own, seed.key));
+
+    // Without overlap an optimizer finds real gradients, and only its effect shows it.
+    const bool compares_values = !options_.overlap && closures_++ < 2;
+    const at::Tensor before = compares_values ? squares_of(all) : at::Tensor{};
+    using Phase = detail::OptimizerGuard::Phase;
+    guard_->enter(options_.overlap ? Phase::overlapping : Phase::real);
     detail::AutogradPass{all, pass, on_stream, options_.overlap}.run(closure);
+    if (guard_->enter(Phase::after_closure) && compares_values &&
+        !at::allclose(before, squares_of(all), 0, 0, /*equal_nan=*/true))
+      detail::throw_error("a closure has changed the parameters. ", detail::OptimizerGuard::advice);
+  }
+
+  static at::Tensor squares_of(const std::vector<detail::TorchLeaf>& leaves) {
+    std::vector<at::Tensor> sums;
+    sums.reserve(leaves.size());
+    for (const detail::TorchLeaf& leaf : leaves)
+      sums.push_back(detail::as_real(leaf.tensor).detach().to(at::kDouble).square().sum());
+    return at::stack(sums);
   }
 
   /// By the address of the values, so that tied parameters have one.
@@ -175,6 +223,10 @@ class TorchModel final : private detail::Attendant {
   std::shared_ptr<torch::nn::Module> module_;
   TorchOptions options_;
   Memories memories_;
+  std::shared_ptr<detail::OptimizerGuard> guard_;
+  std::optional<std::uint64_t>
+      first_seed_;  // It is the program's, when the first trainer was built.
+  std::int64_t closures_ = 0;
 };
 
 }  // namespace ddp

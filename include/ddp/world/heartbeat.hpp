@@ -26,6 +26,8 @@ struct Heartbeat {
   CallProgress progress{};
   /// From the hub: the receiver's partner, or else the rank that has made the fewest calls.
   RankProgress awaited{};
+  /// 1 if the sender is stalled, as `StallTimer` means it.
+  std::uint64_t is_stalled = 0;
   /// The length of the text that follows, which says why the job failed. 0 while all is well.
   std::uint64_t failure_bytes = 0;
 };

@@ -18,6 +18,7 @@
 #include "ddp/world/elastic/local_elastic_job.hpp"
 #include "ddp/world/local_job.hpp"
 #include "ddp/world/membership.hpp"
+#include "ddp/world/open_outputs.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -31,7 +32,8 @@ namespace detail {
 inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
                                           FunctionRef<int(World&)> body) {
   try {
-    std::optional<Membership> member = join_from_environment(options.timeout);
+    std::optional<Membership> member =
+        join_from_environment(options.ranks, start_timeout_of(options));
     if (!member) return std::nullopt;
     if (member->topology.hosts.size() == 1) keep_nccl_on_loopback();
     RankRecord record{};
@@ -51,10 +53,12 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
 
 template <OneOf<LocalJob, LocalElasticJob> Job>
 int run_forked(const LaunchOptions& options, FunctionRef<int(World&)> body) {
+  const OpenOutputs outputs;
   Notice notice;
   for (int restarts = 0;; ++restarts) {
     Job job{options, restarts, notice, body};
     const int status = job.finish();
+    if (status == 0) outputs.warn_of_unflushed();
     if (job.notice() != 0 && status != 0) Notice::act_as_before(job.notice());
     if (status == 0 || job.notice() != 0 || restarts == options.max_restarts) return status;
     tell(concat("restarting the job (", restarts + 1, " of ", options.max_restarts, ")"));
@@ -81,8 +85,9 @@ inline int run_elastic_job(const LaunchOptions& options, FunctionRef<int(World&)
 /// threads. No rank outlives this call or the calling process. SIGTERM and SIGUSR1 are passed on to
 /// the ranks, and end the calling process only if the ranks do not then succeed.
 ///
-/// Under torchrun, mpirun or srun, or with RANK and WORLD_SIZE set, it forks nothing: this process
-/// joins that job as one rank, and restarts are the launcher's business. Rank 0 returns last.
+/// Under torchrun, mpirun or srun, or with RANK and WORLD_SIZE set, this process joins that job as
+/// one rank, and restarts are the launcher's business. Rank 0 returns last. If the launcher has
+/// started only one process, that forks the ranks as usual.
 ///
 /// With `options.min_ranks`, it calls `function` again, with a new world, whenever ranks are lost
 /// or join, until it has returned on all the ranks of one world.

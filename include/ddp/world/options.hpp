@@ -28,11 +28,19 @@ struct LaunchOptions {
   Count min_ranks = 0;
   /// How many processes `launch` may fork, in all, in place of those that an elastic job loses.
   Count replacements = 0;
+
+  /// How long the ranks of a cluster wait for each other to start. 0 stands for ten times
+  /// `timeout`.
+  std::chrono::duration<double> start_timeout{0};
 };
 
 namespace detail {
 
 inline constexpr int max_local_ranks = 256;
+
+inline Seconds start_timeout_of(const LaunchOptions& options) {
+  return options.start_timeout == Seconds::zero() ? 10 * options.timeout : options.start_timeout;
+}
 
 inline void validate(const LaunchOptions& options) {
   if (options.ranks < 1 || options.ranks > max_local_ranks) {
@@ -52,6 +60,7 @@ inline void validate(const LaunchOptions& options) {
   require_positive("timeout", options.timeout);
   require_positive("busy_timeout", options.busy_timeout);
   require_positive("grace", options.grace);
+  require_positive("start_timeout", start_timeout_of(options));
 }
 
 }  // namespace detail

@@ -5,22 +5,29 @@
 #include <chrono>
 #include <concepts>
 #include <cstdint>
+#include <cstdlib>
 #include <exception>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <utility>
 #include <vector>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/gpu_choice.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
+#include "ddp/world/sampler_registry.hpp"
+#include "ddp/world/stall_timer.hpp"
 #include "ddp/world/tenure.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/verdict.hpp"
@@ -92,6 +99,16 @@ class Supervisor {
   /// All worlds of a rank share it: its groups, and the generations of an elastic job.
   [[nodiscard]] GpuChoice& gpu() const { return tenure_ != nullptr ? tenure_->gpu : job_->gpu_; }
 
+  [[nodiscard]] StallTimer& stall_timer() const { return job_->watchdog_.stall_timer(); }
+
+  /// A random number that tells this job from others. An elastic job has one for all its ranks.
+  [[nodiscard]] std::uint64_t job_id() const {
+    return tenure_ != nullptr ? tenure_->job_id : job_->id_;
+  }
+
+  /// The samplers that were built on this world.
+  [[nodiscard]] SamplerRegistry& samplers() { return samplers_; }
+
   /// See `Warrant::require`.
   void require_warrant() const {
     if (tenure_ != nullptr) tenure_->warrant.require();
@@ -152,7 +169,9 @@ class Supervisor {
   }
 
   void throw_if_failed() {
-    if (verdict_->is_settled()) fail(verdict_->reason());
+    if (!verdict_->is_settled()) return;
+    if (verdict_->is_regrouping() && stall_timer().is_main_thread()) job_->count_regrouped();
+    fail(verdict_->reason());
   }
 
   /// For a symptom, such as a broken connection. Whoever judges liveness gets time to find the
@@ -194,6 +213,20 @@ class Supervisor {
     return verdict ? std::move(verdict) : std::make_shared<Verdict>();
   }
 
+  /// Ends the job of a program that catches `Regrouped` and carries on. If the program drops that
+  /// error too, only the end of the process can stop it.
+  void count_regrouped() {
+    constexpr int most = 100;
+    constexpr std::string_view advice =
+        " keeps catching ddp::Regrouped, which must leave the rank's function; throw it on";
+    if (++regrouped_count_ < most || tenure_ == nullptr) return;
+    tenure_->fail_job(concat(name(), advice));
+    if (regrouped_count_ < 2 * most) throw CommonError{concat(name(), advice)};
+    tell(concat(name(), advice));
+    std::this_thread::sleep_for(std::chrono::seconds{1});  // The peers hear of the failure first.
+    std::_Exit(EXIT_FAILURE);
+  }
+
   [[noreturn]] void rethrow_on_all_ranks() {
     const std::string& reason = report(describe_current_exception(name()));
     if (verdict_->is_regrouping()) verdict_->raise();
@@ -207,6 +240,9 @@ class Supervisor {
   Supervisor* job_;
   Tenure* tenure_;
   GpuChoice gpu_;
+  std::uint64_t id_ = read_as<std::uint64_t>(random_digest());
+  int regrouped_count_ = 0;
+  SamplerRegistry samplers_;
   std::atomic<std::int32_t> objects_ = 0;
   CallLog log_;
   std::shared_ptr<Verdict> verdict_;

@@ -75,6 +75,7 @@ class Switchboard {
   Link answer(int peer, Line line) {
     LapTimer timer;
     for (Seconds waited{};; supervisor_->check_wait(waited += timer.lap(longest_lap))) {
+      supervisor_->stall_timer().note_wait(waited);
       std::unique_lock lock{mutex_};
       if (has_news_.wait_for(lock, Wait::nap, [&] { return arrived_.contains({peer, line}); }))
         return {peer, std::move(arrived_.extract({peer, line}).mapped())};

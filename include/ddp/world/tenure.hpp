@@ -5,7 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
+#include <map>
 #include <memory>
+#include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -42,6 +46,11 @@ struct Keepsake {
   /// 0 if there is none.
   std::int64_t commits = 0;
   std::vector<std::byte> entries{};
+  /// The state as the next step found it, without the trained tensors. It is empty if this rank did
+  /// not get that far.
+  std::vector<std::byte> at_next_step{};
+  /// In that case, this names something that the program had changed since the commit, if anything.
+  std::string changed_since{};
 };
 
 /// What a process of an elastic job keeps from one generation to the next.
@@ -54,7 +63,18 @@ struct Tenure {
   /// In the order in which the rank's function makes their keepers.
   std::deque<Keepsake> keepsakes;
   std::size_t keepers_made = 0;
-  int keepers_alive = 0;
+  /// For each keeper, the most steps that it is known to have committed on any rank.
+  std::deque<std::atomic<std::int64_t>> steps_reached = std::deque<std::atomic<std::int64_t>>(1);
+
+  /// For each directory of checkpoints, the time since the last save that was confirmed.
+  std::map<std::string, Stopwatch> since_save;
+
+  /// Set while a regrouping would lose every step, since the state is sharded and not yet saved.
+  std::atomic<bool> is_unsaved = false;
+
+  /// It is 0 until a newcomer has learnt it.
+  std::uint64_t job_id = 0;
+  std::function<void(std::string_view reason)> fail_job;
 
   /// Keeps SIGTERM from ending the process while no `Checkpoints` is there to hear it.
   std::unique_ptr<Notice> notice;

@@ -22,6 +22,13 @@ class Wait {
   /// `spins` is the number of attempts that are cheap enough to make without yielding the core.
   explicit Wait(Supervisor& supervisor, int spins = 0) : supervisor_{&supervisor}, spins_{spins} {}
 
+  /// A wait for another library, which may be moving data all the while.
+  static Wait for_library(Supervisor& supervisor) {
+    Wait wait{supervisor};
+    wait.sees_progress_ = false;
+    return wait;
+  }
+
   /// Call after each attempt that found nothing. Throws if the wait is in vain.
   [[nodiscard]] bool should_sleep() {
     if (spins_ > 0) {
@@ -32,6 +39,7 @@ class Wait {
     waited_ += timer_.lap(10 * nap);
     if (waited_ < yielding_time && try_to_yield()) return false;
     supervisor_->check_wait(waited_);
+    supervisor_->stall_timer().note_wait(sees_progress_ ? waited_ : Seconds{});
     return true;
   }
 
@@ -71,6 +79,7 @@ class Wait {
 
   Supervisor* supervisor_;
   int spins_;
+  bool sees_progress_ = true;
   LapTimer timer_;
   Seconds waited_{};
 };

@@ -25,13 +25,14 @@
 #include "ddp/world/heartbeat.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/options.hpp"
+#include "ddp/world/stall_timer.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
 
 /// A thread that trades heartbeats with the neighbours in the star, and settles the verdict when
-/// one dies, falls silent, fails or makes a different call.
+/// one dies, falls silent, fails or makes a different call, or when all wait for each other.
 ///
 /// The hub judges: the others send it their complaints and take its verdict, so every rank names
 /// the same first failure. A rank judges for itself only when the hub is gone. A group's watchdog
@@ -90,6 +91,9 @@ class Watchdog {
       sleep_until_any(conditions, limit - watch.elapsed());
   }
 
+  /// Only that of the job's watchdog counts.
+  [[nodiscard]] StallTimer& stall_timer() { return stall_timer_; }
+
   struct Outlook {
     /// See `Heartbeat::awaited`.
     RankProgress awaited;
@@ -121,6 +125,7 @@ class Watchdog {
       for (Stopwatch since_beat; watch(period_ - since_beat.elapsed());) {
         if (since_beat.elapsed() < period_) continue;
         since_beat = {};
+        is_stalled_ = stall_timer_.is_stalled();
         for (HeartbeatLink& link : links_) link.send_routine(heartbeat_for(link));
       }
     } catch (const std::exception& error) {
@@ -138,6 +143,7 @@ class Watchdog {
     std::unique_lock lock{mutex_};
     look_around(lap);
     for (const HeartbeatLink& link : links_) judge(link);
+    if (rank_ == 0 && chief_ == nullptr) look_for_deadlock(lap);
     const bool is_stopping = stopping_;
     const std::string complaint = complaint_;
     lock.unlock();
@@ -185,6 +191,23 @@ class Watchdog {
     }
   }
 
+  void look_for_deadlock(Seconds lap) {
+    const auto cannot_act = [&](const HeartbeatLink& link) {
+      return link.has_finished() || (link.latest().is_stalled != 0 && link.silence() < 4 * period_);
+    };
+    const auto is_waiting = [](const HeartbeatLink& link) { return !link.has_finished(); };
+    const CallProgress own = log_->progress();
+    const bool waits_in_vain =
+        own.last == exit_call ? std::any_of(links_.begin(), links_.end(), is_waiting) : is_stalled_;
+    const bool is_stuck = waits_in_vain && std::all_of(links_.begin(), links_.end(), cannot_act);
+    stuck_for_ = is_stuck ? stuck_for_ + lap : Seconds{};
+    if (stuck_for_ < StallTimer::confirmation_time) return;
+    std::vector<RankProgress> ranks{{rank_, own}};
+    for (const HeartbeatLink& link : links_) ranks.push_back({link.peer(), link.latest().progress});
+    verdict_->settle(concat("the ranks are in a deadlock, since each has waited ",
+                            StallTimer::limit.count(), " s for another", describe_others(ranks)));
+  }
+
   void condemn(const HeartbeatLink& link, std::string_view fate) {
     std::vector<RankProgress> others{{rank_, log_->progress()}};
     for (const HeartbeatLink& other : links_) {
@@ -219,7 +242,7 @@ class Watchdog {
   }
 
   [[nodiscard]] Heartbeat heartbeat_for(const HeartbeatLink& link) const {
-    Heartbeat heartbeat{log_->progress()};
+    Heartbeat heartbeat{.progress = log_->progress(), .is_stalled = is_stalled_ ? 1U : 0U};
     // nvcc 13.0 crashes on this as a conditional expression.
     if (rank_ == 0) heartbeat.awaited = awaited_by(link.latest().progress);
     return heartbeat;
@@ -241,13 +264,16 @@ class Watchdog {
   /// Whether all neighbours have left in good order. The hub may have finished, and still judge.
   std::atomic<bool> is_alone_;
   Event became_alone_;
+  StallTimer stall_timer_;
 
   // Only the thread uses these.
   std::vector<HeartbeatLink> links_;
   std::vector<pollfd> conditions_;
   LapTimer since_listening_;
   RankProgress laggard_;
+  Seconds stuck_for_{};
   bool complaint_sent_ = false;
+  bool is_stalled_ = false;
 
   mutable std::mutex mutex_;
   std::string complaint_;

@@ -65,7 +65,8 @@ class World {
     if (options.min_ranks > 0)
       detail::throw_error(
           "'min_ranks' needs ddp::launch, which can call the rank's function again");
-    std::optional<detail::Membership> member = detail::join_from_environment(options.timeout);
+    std::optional<detail::Membership> member =
+        detail::join_from_environment(1, detail::start_timeout_of(options));
     return {member ? std::move(*member) : std::move(detail::connect_locally(1).front()), options};
   }
 

@@ -60,8 +60,17 @@ class Folder {
   void prepare(std::string_view token) const {
     move_up();
     remove_stagings_but(staging(token));
+    for (const std::string& name : file_names()) {
+      if (kind_of(locate(name)) == PathKind::link)
+        throw_error(Quoted{locate(name)}, " is a link, whose target would keep the old checkpoint");
+    }
     if (path_exists(locate(Manifest::file_name))) return;
     for (const Section section : sections) require_replaceable(locate(file_name_of(section)));
+  }
+
+  /// Opens a staged file, with the permissions of the one that it will replace.
+  [[nodiscard]] File stage(std::string_view token, std::string_view name) const {
+    return File::in_place_of(locate(name), path_in(staging(token), name));
   }
 
   /// Requires that the staged files are durable.

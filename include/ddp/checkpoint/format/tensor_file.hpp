@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "ddp/checkpoint/format/safetensors.hpp"
@@ -106,14 +107,20 @@ class TensorFile {
 };
 
 /// One rank's way into a safetensors file that several write at once, each its own runs of bytes.
+///
+/// Linux's NFS client may widen a write to a whole page, and so send zeros in place of another
+/// host's bytes. It does that beyond the size that it knows, or for a cached page of a file on
+/// which it holds no lock on a range. So each writer first gives the file its full size, and takes
+/// a lock.
 class TensorFileWriter {
  public:
   /// `table` must outlive it.
-  TensorFileWriter(const std::string& path, const TensorTable& table, bool writes_header)
-      : file_{File::for_writing(path)}, table_{&table}, shares_(table.tensors().size()) {
+  TensorFileWriter(File file, const TensorTable& table, bool writes_header)
+      : file_{std::move(file)}, table_{&table}, shares_(table.tensors().size()) {
     const std::string header = table.header();
     data_start_ = std::ssize(header);
-    if (writes_header) file_.write(0, std::as_bytes(std::span{header}));
+    file_.truncate(data_start_ + table.data_bytes());
+    if (writes_header) write_at(0, std::as_bytes(std::span{header}));
   }
 
   /// `offset` counts from the first byte of the table's tensor number `index`.
@@ -121,7 +128,7 @@ class TensorFileWriter {
     const StoredTensor& tensor = table_->tensors()[index];
     const std::int64_t start = data_start_ + tensor.offset + offset;
     shares_[index] ^= crc_share(run, tensor.bytes - offset - std::ssize(run));
-    file_.write(start, run);
+    write_at(start, run);
     if (std::ssize(run) >= chunk_bytes / 4) file_.start_flush(start, std::ssize(run));
   }
 
@@ -131,7 +138,14 @@ class TensorFileWriter {
   [[nodiscard]] std::span<const Crc> crc_shares() const { return shares_; }
 
  private:
+  /// One range is enough, and each further lock would make NFS flush the file.
+  void write_at(std::int64_t start, std::span<const std::byte> run) {
+    if (!is_locked_ && !run.empty()) is_locked_ = file_.try_to_lock(start, std::ssize(run));
+    file_.write(start, run);
+  }
+
   File file_;
+  bool is_locked_ = false;
   const TensorTable* table_;
   std::int64_t data_start_ = 0;
   std::vector<Crc> shares_;

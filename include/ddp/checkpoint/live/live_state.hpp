@@ -37,7 +37,8 @@ class LiveState {
   /// Whether the state came from before a regrouping. If not, training is at its start.
   [[nodiscard]] bool was_restored() const { return keeper_ && keeper_->was_restored(); }
 
-  /// Commits what was done to the extras since the last step. Call it alike on all ranks.
+  /// Commits what was done to the extras since the last step, which otherwise counts once the next
+  /// step begins. Call it alike on all ranks.
   void commit() {
     if (keeper_) keeper_->commit();
   }

@@ -38,14 +38,20 @@ inline void append_copy(const Entry& entry, Bytes& copy) {
   append({entry.piece.data, entry.type.size_of(entry.piece.size)}, entry.piece.space);
 }
 
-/// Collective.
-inline void fill_from_copy(const JobState& state, std::span<const std::byte> copy) {
+/// The elements in a copy, by their keys.
+using CopyIndex = std::map<std::string, std::span<const std::byte>>;
+
+inline CopyIndex index_of_copy(std::span<const std::byte> copy) {
   const std::vector<std::span<const std::byte>> frames = split_frames(copy);
-  std::map<std::string, std::span<const std::byte>> kept;
+  CopyIndex kept;
   for (std::size_t i = 1; i < frames.size(); i += 2)
     kept.emplace(decode<std::string>(frames[i - 1]), frames[i]);
+  return kept;
+}
 
-  state.walk(Walk::Purpose::fill, [&](const Entry& entry) {
+/// Collective, unless `purpose` is a refill.
+inline void fill_from_copy(const JobState& state, Walk::Purpose purpose, const CopyIndex& kept) {
+  state.walk(purpose, [&](const Entry& entry) {
     const auto found = kept.find(key_of(entry));
     if (found == kept.end() && entry.is_optional) return;
     if (found == kept.end() ||

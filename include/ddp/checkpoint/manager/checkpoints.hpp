@@ -13,8 +13,11 @@
 #include <vector>
 
 #include "ddp/checkpoint/errand.hpp"
+#include "ddp/checkpoint/format/folder.hpp"
+#include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/live/live_keeper.hpp"
 #include "ddp/checkpoint/load.hpp"
+#include "ddp/checkpoint/manager/directory_lock.hpp"
 #include "ddp/checkpoint/manager/history.hpp"
 #include "ddp/checkpoint/manager/job_notice.hpp"
 #include "ddp/checkpoint/manager/saver.hpp"
@@ -43,7 +46,7 @@ struct CheckpointOptions {
   /// Save at each multiple of this many updates. 0 is never.
   Count every_steps = 0;
   /// Save when this long has passed since the last save. 0 is never.
-  std::chrono::duration<double> every_time{0};
+  std::chrono::duration<double> every_time = std::chrono::minutes{10};
   /// How many of the newest checkpoints stay.
   Count keep = 3;
   /// Whether training goes on during a save. It costs each rank a copy of its share on the host.
@@ -68,7 +71,8 @@ class Checkpoints {
       : options_{std::move(options)},
         state_{detail::StateAccess::state_of(trainer, std::forward<Extras>(extras)...)},
         now_{[&trainer] {
-          return detail::Moment{trainer.steps(), detail::StateAccess::rewrites_of(trainer)};
+          return detail::Moment{trainer.steps(), detail::StateAccess::rewrites_of(trainer),
+                                detail::StateAccess::rewinds_of(trainer)};
         }} {
     detail::require_lasting<Extras...>();
     start();
@@ -80,7 +84,7 @@ class Checkpoints {
   /// In a job with `min_ranks`, the first call also does all that a `LiveState` does, and reads the
   /// disk only if no rank has the state, or it is sharded.
   bool resume() {
-    saver_.confirm();
+    confirm();
     if (!keeper_) {
       keeper_ = detail::keep_if_elastic(state_);
       if (keeper_ && keeper_->was_restored()) return resume_live();
@@ -99,13 +103,21 @@ class Checkpoints {
       }
       load->restore();
       has_other_run_ = false;
-      resumed_ = now_();
-      restart_clocks();
+      resumed_ = on_disk_ = now_();
+      last_step_ = now_().step;
       return true;
     }
     if (!damage.empty())
       throw detail::CommonError{detail::concat(
           "no checkpoint in ", detail::Quoted{options_.directory}, " is sound: ", damage)};
+    errand().together([&] {
+      const std::string model =
+          detail::Folder{options_.directory}.locate(detail::file_name_of(detail::Section::model));
+      if (state_.world->rank() == 0 && detail::Folder::is_checkpoint_file(model))
+        detail::throw_error(
+            "it is itself a checkpoint; load() it, or name the directory that holds the 'step-' "
+            "ones");
+    });
     return false;
   }
 
@@ -113,16 +125,11 @@ class Checkpoints {
   [[nodiscard]] CheckpointReport after_step() {
     require_own_directory();
     if (keeper_) keeper_->commit();
-    const unsigned news = gather_news();
-    if ((news & has_notice) != 0) return stop();
-    if ((news & is_writing) == 0) saver_.confirm();
-    const std::int64_t step = now_().step;
-    const std::int64_t every = options_.every_steps;
-    if (step < last_step_) last_step_ = step - 1;  // A load has gone back.
-    const bool is_due =
-        (news & is_time_up) != 0 || (every > 0 && step / every > last_step_ / every);
-    if (is_due) save(options_.background);
-    return {.saved = is_due};
+    try {
+      return save_if_due();
+    } catch (const Regrouped&) {
+      return {};  // The next step throws it again, and keeps what the program does until then.
+    }
   }
 
   /// Saves now, and returns when that is on the disk.
@@ -130,7 +137,7 @@ class Checkpoints {
 
   /// Call it after the last step. Returns when that step is on the disk.
   void finish() {
-    saver_.confirm();
+    confirm();
     if (!is_saved()) save();
   }
 
@@ -146,6 +153,19 @@ class Checkpoints {
     return {state_, "Checkpoints", "keep checkpoints in", options_.directory};
   }
 
+  CheckpointReport save_if_due() {
+    const unsigned news = gather_news();
+    if ((news & has_notice) != 0) return stop();
+    if ((news & is_writing) == 0) confirm();
+    const std::int64_t step = now_().step;
+    const std::int64_t every = options_.every_steps;
+    if (step < last_step_) last_step_ = step - 1;  // A load has gone back.
+    const bool is_due =
+        (news & is_time_up) != 0 || (every > 0 && step / every > last_step_ / every);
+    if (is_due) save(options_.background);
+    return {.saved = is_due};
+  }
+
   void start() {
     errand().together([&] {
       detail::require_path(options_.directory);
@@ -153,7 +173,9 @@ class Checkpoints {
       detail::require_at_least(0, options_.every_steps, "checkpoints", "every_steps");
       if (!detail::is_non_negative(options_.every_time.count()))
         detail::throw_error("'every_time' cannot be ", options_.every_time.count(), " s");
-      if (state_.world->rank() == 0) detail::make_writable_directory(options_.directory);
+      if (state_.world->rank() != 0) return;
+      detail::make_writable_directory(options_.directory);
+      lock_.claim();
     });
     errand().require_same(detail::concat("every_steps ", options_.every_steps, "\nkeep ",
                                          options_.keep, "\nbackground ",
@@ -162,7 +184,9 @@ class Checkpoints {
         state_.world->max(options_.every_steps > 0 || options_.every_time.count() > 0);
     if (options_.background && is_periodic) saver_.prepare_for_background(errand());
     for (const Found& found : survey()) has_other_run_ = has_other_run_ || !found.is_torn;
-    restart_clocks();
+    last_step_ = now_().step;
+    if (detail::Tenure* tenure = detail::supervisor_of(*state_.world).tenure())
+      since_save_ = tenure->since_save[options_.directory];
   }
 
   /// A save that the regrouping has cut short is due at once.
@@ -172,6 +196,7 @@ class Checkpoints {
     for (const auto& [step, is_torn] : survey()) {
       if (!is_torn && step <= now_().step) last_step_ = std::max(last_step_, step);
     }
+    if (last_step_ == now_().step) on_disk_ = now_();
     return true;
   }
 
@@ -200,7 +225,7 @@ class Checkpoints {
   CheckpointReport stop() {
     notice_.acknowledge();
     try {
-      saver_.confirm();
+      confirm();
     } catch (const detail::CommonError& error) {
       if (state_.world->rank() == 0)
         detail::warn(error.what());  // This last save may still succeed.
@@ -221,27 +246,47 @@ class Checkpoints {
 
   void save(bool in_background) {
     require_own_directory();
-    saver_.confirm();
-    restart_clocks();
-    saver_.save(now_(), in_background);
-    if (!in_background) restart_clocks();
+    confirm();
+    const detail::Moment now = now_();
+    last_step_ = now.step;
+    errand().together([&] {
+      if (state_.world->rank() != 0) return;
+      detail::supervisor_of(*state_.world).require_warrant();
+      detail::make_directories(options_.directory);
+      lock_.claim();
+      if (!on_disk_ || on_disk_->step != now.step || on_disk_->rewinds != now.rewinds)
+        history_.make_way_for(now.step);
+    });
+    on_disk_ = now;
+    since_save_ = {};
+    saver_.save(now, in_background);
+    if (in_background) return;
+    since_save_ = {};
+    confirm();
   }
 
-  void restart_clocks() {
-    last_step_ = now_().step;
-    since_save_ = {};
+  /// The next generation of an elastic job counts its time from the last save that is known to be
+  /// whole, so that frequent regroupings cannot put saving off for ever.
+  void confirm() {
+    saver_.confirm();
+    detail::Tenure* tenure = detail::supervisor_of(*state_.world).tenure();
+    if (tenure == nullptr || !saver_.moment()) return;
+    tenure->since_save[options_.directory] = since_save_;
+    tenure->is_unsaved = false;
   }
 
   CheckpointOptions options_;
   detail::JobState state_;
   detail::JobNotice notice_{detail::supervisor_of(*state_.world)};
   std::function<detail::Moment()> now_;
+  detail::DirectoryLock lock_{options_.directory, detail::supervisor_of(*state_.world).job_id()};
   detail::History history_{options_.directory};
   detail::Saver saver_{state_, history_, options_.keep};
   std::unique_ptr<detail::LiveKeeper> keeper_;
   detail::Stopwatch since_save_;
   std::int64_t last_step_ = 0;
   std::optional<detail::Moment> resumed_;
+  std::optional<detail::Moment> on_disk_;  // It was the last to be saved or resumed from.
   bool has_other_run_ = false;
 };
 

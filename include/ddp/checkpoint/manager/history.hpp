@@ -38,7 +38,8 @@ class History {
       std::int64_t step = 0;
       std::from_chars(name.data() + std::min(name.size(), prefix.size()), name.data() + name.size(),
                       step);
-      if (step >= 0 && name == name_for(step) && kind_of(path_of(step)) != PathKind::file)
+      if (step >= 0 && name == name_for(step) &&
+          (managed_.contains(step) || kind_of(path_of(step)) != PathKind::file))
         found.push_back(step);
     }
     std::sort(found.rbegin(), found.rend());
@@ -54,9 +55,17 @@ class History {
     return kind_of(path_of(step)) == PathKind::directory && !Folder{path_of(step)}.has_files();
   }
 
+  /// Before a save that does not continue the checkpoint of its step, if there is one. That is from
+  /// a branch of the run that was left by going back.
+  void make_way_for(std::int64_t step) {
+    if (kind_of(path_of(step)) == PathKind::directory && !damaged_.contains(step) &&
+        path_exists(Folder{path_of(step)}.locate(Manifest::file_name)))
+      set_aside(step);
+  }
+
   /// After a save of step `saved`, keeps `keep` checkpoints up to it. A failure is only a warning.
   /// `require_right` is called before each change.
-  void tidy(std::int64_t saved, std::int64_t keep, FunctionRef<void()> require_right) const {
+  void tidy(std::int64_t saved, std::int64_t keep, FunctionRef<void()> require_right) {
     try {
       std::vector<std::int64_t> abandoned;
       std::int64_t kept = 1;
@@ -64,10 +73,14 @@ class History {
         const bool is_sound = !damaged_.contains(step);
         if (step > saved && is_sound && is_managed(step)) abandoned.push_back(step);
         if (step >= saved) continue;
-        if (is_torn(step) || (kept == keep && is_managed(step))) {
+        if (kept < keep && is_sound && managed_.contains(step)) {
+          ++kept;
+        } else if (is_torn(step) || (kept == keep && is_managed(step))) {
           require_right();
+          managed_.erase(step);
           Folder{path_of(step)}.remove();
         } else if (is_sound && is_managed(step)) {
+          managed_.insert(step);
           ++kept;
         }
       }
@@ -91,7 +104,8 @@ class History {
   }
 
   /// The run has gone back, and saved. What it had saved at later steps must not be resumed from.
-  void set_aside(std::int64_t step) const {
+  void set_aside(std::int64_t step) {
+    managed_.erase(step);
     std::string aside = path_of(step) + "-abandoned";
     for (int count = 2; path_exists(aside); ++count)
       aside = concat(path_of(step), "-abandoned-", count);
@@ -113,6 +127,8 @@ class History {
 
   std::string directory_;
   std::set<std::int64_t> damaged_;
+  /// Those that an earlier `tidy` has kept. It reads a manifest again only before it deletes.
+  std::set<std::int64_t> managed_;
 };
 
 }  // namespace ddp::detail

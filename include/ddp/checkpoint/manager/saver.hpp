@@ -23,6 +23,8 @@ namespace ddp::detail {
 struct Moment {
   std::int64_t step = 0;
   std::int64_t rewrites = 0;
+  /// How many of those were loads that went back.
+  std::int64_t rewinds = 0;
 
   friend bool operator==(const Moment&, const Moment&) = default;
 };

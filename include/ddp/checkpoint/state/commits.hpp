@@ -1,5 +1,8 @@
 #pragma once
 
+#include <cstdint>
+#include <memory>
+
 #include "ddp/error.hpp"
 #include "ddp/world/supervisor.hpp"
 
@@ -15,16 +18,26 @@ class Keeper {
 
   /// The state is whole, and is the one to go back to.
   virtual void commit() = 0;
+  /// One of its trainers, known by its `Call::object`, is about to begin a step.
+  virtual void before_step(std::int32_t trainer) = 0;
+
   /// Between these, something other than a step is writing it, and it is not whole.
   virtual void begin_rewrite() = 0;
   virtual void end_rewrite() = 0;
 };
 
+/// It expires with the keeper.
+using KeeperLink = std::weak_ptr<Keeper* const>;
+
 /// How a trainer reaches its keeper, if it has one.
 struct Commits {
   Keeper* keeper = nullptr;
-  /// It may be as another trainer's extra, which makes no commits of its own.
-  bool is_enrolled = false;
+  /// That keeper, or else one that has the trainer as an extra, which makes no commits.
+  KeeperLink enrolled{};
+
+  void before_step(std::int32_t trainer) const {
+    if (const auto link = enrolled.lock()) (*link)->before_step(trainer);
+  }
 
   void commit() const {
     if (keeper != nullptr) keeper->commit();
@@ -36,10 +49,10 @@ struct Commits {
     if (keeper != nullptr) keeper->end_rewrite();
   }
 
-  /// Or a regrouping would quietly start this trainer anew.
+  /// Throws if the job is elastic and nothing keeps this trainer, since a regrouping would reset
+  /// it.
   void require_kept_if_elastic(const Supervisor& supervisor) const {
-    if (supervisor.tenure() == nullptr || (is_enrolled && supervisor.tenure()->keepers_alive > 0))
-      return;
+    if (supervisor.tenure() == nullptr || !enrolled.expired()) return;
     throw_error(
         "in a job with 'min_ranks', each trainer needs its state kept: before its first step, "
         "declare `ddp::LiveState live{trainer, sampler};`, or call resume() on a ddp::Checkpoints");

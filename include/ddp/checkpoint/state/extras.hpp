@@ -1,15 +1,21 @@
 /// What `save` and `load` take beside the directory.
 #pragma once
 
+#include <algorithm>
 #include <ranges>
+#include <string>
 #include <tuple>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
+#include "ddp/checkpoint/state/named_extra.hpp"
 #include "ddp/checkpoint/state/per_rank.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
 #include "ddp/model/buffer.hpp"
 #include "ddp/model/storage.hpp"
 
@@ -23,6 +29,9 @@ inline constexpr bool is_lasting =
 template <class T>
 inline constexpr bool is_lasting<PerRank<T>> = is_lasting<T>;
 
+template <class T>
+inline constexpr bool is_lasting<NamedExtra<T>> = is_lasting<T>;
+
 template <class... Extras>
 void require_lasting() {
   static_assert(
@@ -30,16 +39,57 @@ void require_lasting() {
       "ddp: a checkpoint cannot load into a temporary. Pass a variable, or a view of one.");
 }
 
-/// A function that emits a trainer, and then its extras under their numbers. It keeps references to
-/// those that are named, and copies of temporary views.
+inline bool is_position(std::string_view name) {
+  return name.front() >= '0' && name.front() <= '9';
+}
+
+/// The names under which a checkpoint keeps some extras. Those without one are numbered.
+class ExtraNames {
+ public:
+  template <class... Extras>
+  static std::vector<std::string> of(const Extras&... extras) {
+    ExtraNames all;  // NOLINT(misc-const-correctness): there may be no extras.
+    (all.add(extras), ...);
+    return all.names_;
+  }
+
+ private:
+  void add(const auto& /*extra*/) { names_.push_back(concat(unnamed_++)); }
+
+  template <class T>
+  void add(const NamedExtra<T>& extra) {
+    const std::string& name = extra.name;
+    if (name.empty() || is_position(name) || name.find_first_of(".@") != std::string::npos)
+      throw_error("an extra cannot be named ", Quoted{name},
+                  "; start with a letter, and use no '.' or '@'");
+    if (std::find(names_.begin(), names_.end(), name) != names_.end())
+      throw_error("two extras are named ", Quoted{name});
+    names_.push_back(name);
+  }
+
+  std::vector<std::string> names_;
+  int unnamed_ = 0;
+};
+
+template <class T>
+void emit_extra(const Scope& scope, const std::string& name, T& extra) {
+  if constexpr (is_a<T, NamedExtra>) {
+    if (!scope.lacks_extra(name)) visitor_in(scope)(name, extra.state);
+  } else {
+    visitor_in(scope)(name, extra);
+  }
+}
+
+/// A function that emits a trainer, and then its extras under their names. It keeps references to
+/// those that are variables, and copies of temporary views.
 template <class... Extras>
-auto with_extras(auto& trainer, Extras&&... extras) {
+auto with_extras(auto& trainer, const std::vector<std::string>& names, Extras&&... extras) {
   // NOLINTNEXTLINE(misc-const-correctness): its copy is written through.
   std::tuple<Extras...> kept{std::forward<Extras>(extras)...};
-  return [&trainer, kept](const Scope& scope) mutable {
+  return [&trainer, names, kept](const Scope& scope) mutable {
     StateAccess::emit(trainer, scope);
-    [[maybe_unused]] int number = 0;
-    std::apply([&](auto&... extra) { (visitor_in(scope)(concat(number++), extra), ...); }, kept);
+    [[maybe_unused]] auto name = names.begin();
+    std::apply([&](auto&... extra) { (emit_extra(scope, *name++, extra), ...); }, kept);
   };
 }
 

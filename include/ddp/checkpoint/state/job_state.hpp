@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string>
+#include <vector>
 
 #include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
@@ -21,13 +23,21 @@ struct JobState {
   MemorySpace device{};
   std::function<int(const void* address, bool is_on_gpu)> gpu_of;
   std::function<void(const Scope&)> emit;
-  std::size_t extras = 0;
+  /// The names of the extras.
+  std::vector<std::string> extras{};
   /// The trainer's, if there is one.
   Commits* commits = nullptr;
+  std::function<std::int64_t()> steps{};
+  /// Collective. Throws on every rank if the trainer's values differ between them.
+  std::function<void()> require_equal_replicas = [] {};
+  /// These mean what a `Walk`'s do.
   bool is_for_weights = false;
+  std::vector<std::string> absent_extras{};
+  KeeperLink enrolling{};
 
   void walk(Walk::Purpose purpose, FunctionRef<void(const Entry&)> sink) const {
-    emit(Scope{Walk{purpose, is_for_weights, world, device, gpu_of, sink}});
+    emit(Scope{
+        Walk{purpose, is_for_weights, world, device, gpu_of, sink, absent_extras, enrolling}});
   }
 
   /// Collective. The state is changing meanwhile, so a failure ends the job.

@@ -1,12 +1,17 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "ddp/checkpoint/format/section.hpp"
+#include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
@@ -34,6 +39,8 @@ struct Walk {
     salvage,
     check,
     fill,
+    /// A fill at the start of a step, which goes on where the samplers are.
+    refill,
   };
 
   Purpose purpose;
@@ -44,6 +51,10 @@ struct Walk {
   MemorySpace device;
   FunctionRef<int(const void* address, bool is_on_gpu)> gpu_of;
   FunctionRef<void(const Entry&)> sink;
+  /// The named extras that a load leaves alone.
+  std::span<const std::string> absent_extras;
+  /// The keeper that enrols the trainers.
+  KeeperLink enrolling;
 };
 
 /// A place in the tree of a job's state. It gives entries their full names, and passes them on.
@@ -61,7 +72,15 @@ class Scope {
   [[nodiscard]] bool wants_trained_tensors() const {
     return walk_->purpose != Walk::Purpose::commit || depth_ > 0;
   }
-  [[nodiscard]] bool is_filling() const { return walk_->purpose == Walk::Purpose::fill; }
+  [[nodiscard]] bool is_filling() const {
+    return walk_->purpose == Walk::Purpose::fill || is_refilling();
+  }
+  [[nodiscard]] bool is_refilling() const { return walk_->purpose == Walk::Purpose::refill; }
+  [[nodiscard]] const KeeperLink& enrolling() const { return walk_->enrolling; }
+  [[nodiscard]] bool lacks_extra(const std::string& name) const {
+    return std::find(walk_->absent_extras.begin(), walk_->absent_extras.end(), name) !=
+           walk_->absent_extras.end();
+  }
   [[nodiscard]] bool is_for_weights() const { return walk_->is_for_weights; }
   [[nodiscard]] Section section() const { return section_; }
   [[nodiscard]] const std::string& name() const { return name_; }
@@ -131,7 +150,7 @@ class Scope {
   void emit_model(ModelRef model) const {
     const Layout layout{model};
     for (const Descriptor& tensor : layout.tensors()) {
-      Entry entry = whole(tensor.name, tensor,
+      Entry entry = whole(tensor.name, with_values(tensor),
                           tensor.is_trained ? Spread::promised_alike : Spread::from_first_rank);
       entry.aliases = tensor.aliases;
       emit(std::move(entry));
@@ -148,6 +167,19 @@ class Scope {
     return recall(part, number, /*is_optional=*/true);
   }
 
+  [[nodiscard]] std::optional<double> recall_real_if_saved(std::string_view part,
+                                                           double number) const {
+    // A load starts from a NaN that no setting holds, which then shows that nothing was read.
+    constexpr std::uint64_t unread = ~std::uint64_t{0};
+    auto bits = is_saving() ? std::bit_cast<std::uint64_t>(number) : unread;
+    emit({.name = std::string{part},
+          .type = data_type_of<double>(),
+          .piece = {writable_bytes_of(bits).data(), 0, 1},
+          .is_read_early = true,
+          .is_optional = true});
+    return bits != unread ? std::optional{std::bit_cast<double>(bits)} : std::nullopt;
+  }
+
   [[nodiscard]] std::string recall(std::string text) const {
     const auto resize = [&](std::size_t length) {
       text.resize(length);
@@ -162,6 +194,18 @@ class Scope {
   }
 
  private:
+  [[nodiscard]] Tensor with_values(const Descriptor& known) const {
+    Tensor tensor = known;  // NOLINT(cppcoreguidelines-slicing)
+    if (tensor.memory == nullptr) return tensor;
+    if (tensor.is_orphan()) tensor.value = tensor.memory->open_value();
+    if (is_filling()) tensor.memory->is_torn = false;
+    if (is_saving() && tensor.memory->is_torn) {
+      throw_error(Quoted{known.name},
+                  " is partly updated, since its step failed; use the last checkpoint");
+    }
+    return tensor;
+  }
+
   [[nodiscard]] std::int64_t recall(std::string_view part, std::int64_t number,
                                     bool is_optional) const {
     emit({.name = std::string{part},

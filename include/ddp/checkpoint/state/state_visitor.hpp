@@ -44,6 +44,7 @@ struct StateAccess {
   }
 
   static std::int64_t rewrites_of(const auto& trainer) { return trainer.parts_.engine.rewrites(); }
+  static std::int64_t rewinds_of(const auto& trainer) { return trainer.parts_.engine.rewinds(); }
 
   template <class... Extras>
   static auto state_of(auto& trainer, Extras&&... extras) {

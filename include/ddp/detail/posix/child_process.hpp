@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/close_on_fork.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/text.hpp"
 
@@ -25,6 +26,16 @@ inline void flush_output() {
   std::cout.flush();
   std::clog.flush();
   static_cast<void>(std::fflush(nullptr));
+}
+
+/// This is null unless the program has an OpenMP runtime. Its own name would clash with `<omp.h>`.
+[[gnu::weak]] int pause_openmp(int kind) __asm__("omp_pause_resource_all");
+
+/// A forked child has none of OpenMP's threads, and its next parallel region would wait for them
+/// for ever. After a pause, the runtime starts new ones.
+inline void end_openmp_threads() {
+  constexpr int omp_pause_soft = 1;
+  if (&pause_openmp != nullptr) pause_openmp(omp_pause_soft);
 }
 
 /// A forked process. It is killed when this object or the parent ends, however that ends.
@@ -45,8 +56,9 @@ class ChildProcess {
   /// parent's exit handlers or static destructors.
   explicit ChildProcess(FunctionRef<int()> body) {
     flush_output();  // Or the child would print the parent's buffers again.
+    end_openmp_threads();
     const pid_t parent = ::getpid();
-    id_ = ::fork();  // NOLINT(cppcoreguidelines-prefer-member-initializer)
+    id_ = CloseOnFork::fork_and_keep();  // NOLINT(cppcoreguidelines-prefer-member-initializer)
     if (id_ < 0) throw_system_error("start a process");
     if (id_ > 0) return;
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
+#include <climits>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -66,6 +68,19 @@ inline bool is_directory(const std::string& path) {
   return ::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
 }
 
+/// Where a chain of symbolic links ends, whether or not anything is there.
+inline std::string follow_links(std::string path) {
+  constexpr int most_links = 40;  // This is Linux's own limit.
+  for (int links = 0; kind_of(path) == PathKind::link; ++links) {
+    std::array<char, PATH_MAX> target{};
+    if (links == most_links) throw_file_error("follow", path, ELOOP);
+    if (::readlink(path.c_str(), target.data(), target.size() - 1) < 0)
+      throw_file_error("follow", path);
+    path = target.front() == '/' ? target.data() : path_in(parent_of(path), target.data());
+  }
+  return path;
+}
+
 /// Zero if that cannot be told.
 inline std::chrono::seconds time_since_change(const std::string& path) {
   struct stat status{};
@@ -88,6 +103,14 @@ inline std::vector<std::string> list_directory(const std::string& path) {
   }
   if (const int code = errno; code != 0 && !means_gone(code)) throw_file_error("list", path, code);
   return names;
+}
+
+/// The numbers of this process's open files. Another thread may close one at any time.
+inline std::vector<int> open_descriptors() {
+  std::vector<int> numbers;
+  for (const std::string& name : list_directory("/proc/self/fd"))
+    numbers.push_back(std::stoi(name));
+  return numbers;
 }
 
 /// Returns when the names in a directory would survive a power cut, where its file system can tell.

@@ -38,9 +38,7 @@ class FileError : public Error {
 /// Throws "cannot <action> '<path>': <the reason in errno>".
 [[noreturn]] inline void throw_file_error(std::string_view action, std::string_view path,
                                           int code = errno) {
-  throw FileError{
-      concat("cannot ", action, " ", Quoted{path}, ": ", std::generic_category().message(code)),
-      code};
+  throw FileError{concat("cannot ", action, " ", Quoted{path}, ": ", describe_errno(code)), code};
 }
 
 /// An open regular file. Its errors name it. Any thread may read or write it.
@@ -49,11 +47,47 @@ class File {
   static File for_reading(const std::string& path) { return {path, O_RDONLY}; }
 
   /// Creates it if need be, and keeps what others write to it.
-  static File for_writing(const std::string& path) { return {path, O_WRONLY | O_CREAT}; }
+  static File for_writing(const std::string& path, mode_t mode = 0666) {
+    return {path, O_WRONLY | O_CREAT, mode};
+  }
+
+  /// The same, but every write goes to the end, whatever offset it names.
+  static File for_appending(const std::string& path) {
+    return {path, O_WRONLY | O_CREAT | O_APPEND};
+  }
+
+  /// Creates a file that is to replace `original`. If that exists, the new one gets its
+  /// permissions and its group, and is never open to anyone else.
+  static File in_place_of(const std::string& original, const std::string& path) {
+    struct stat status{};
+    if (::stat(original.c_str(), &status) != 0) return for_writing(path);
+    File file = for_writing(path, S_IRUSR | S_IWUSR);
+    mode_t mode = (status.st_mode & ACCESSPERMS) | S_IRUSR | S_IWUSR;
+    if (::fchown(file.file_.number(), static_cast<uid_t>(-1), status.st_gid) != 0)
+      mode &= ~mode_t{S_IRWXG};
+    ::fchmod(file.file_.number(), mode);  // Some file systems have no permissions.
+    return file;
+  }
 
   [[nodiscard]] const std::string& path() const { return path_; }
-  /// When it was opened.
+  /// When it was opened, or last truncated.
   [[nodiscard]] std::int64_t size() const { return size_; }
+
+  [[nodiscard]] const FileDescriptor& descriptor() const { return file_; }
+
+  [[nodiscard]] struct stat status() const {
+    struct stat now{};
+    if (::fstat(file_.number(), &now) != 0) throw_file_error("examine", path_);
+    return now;
+  }
+
+  /// Locks some bytes for as long as the file is open. Returns false only if another holds them, so
+  /// a file system without locks grants all.
+  bool try_to_lock(std::int64_t offset, std::int64_t bytes) const {  // NOLINT(*-use-nodiscard)
+    struct flock range{F_WRLCK, SEEK_SET, offset, bytes, 0};
+    return ::fcntl(file_.number(), F_OFD_SETLK, &range) == 0 ||
+           (errno != EAGAIN && errno != EACCES);
+  }
 
   void read(std::int64_t offset, std::span<std::byte> bytes) const {
     while (!bytes.empty()) {
@@ -70,14 +104,17 @@ class File {
   }
 
   void write(std::int64_t offset, std::span<const std::byte> bytes) const {
+    if (offset + std::ssize(bytes) > size_) require_room(offset + std::ssize(bytes));
     while (!bytes.empty()) {
       const ssize_t count = ::pwrite(file_.number(), bytes.data(), bytes.size(), offset);
       bytes = bytes.subspan(advance(count, "write", offset));
     }
   }
 
-  void truncate(std::int64_t bytes) const {
+  void truncate(std::int64_t bytes) {
+    require_room(bytes);
     if (::ftruncate(file_.number(), bytes) != 0) throw_file_error("write", path_);
+    size_ = bytes;
   }
 
   /// A hint that lets the disk work while more is written, and not only during `sync`.
@@ -102,16 +139,19 @@ class File {
 
  private:
   /// Without `O_NONBLOCK`, opening a pipe would wait for its other end.
-  File(const std::string& path, int flags) : path_{path} {
-    const int number = ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, 0666);
+  File(const std::string& path, int flags, mode_t mode = 0666) : path_{path} {
+    const int number = ::open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK, mode);
     if (number < 0) throw_file_error("open", path);
     file_ = {number, "open a file"};
-    struct stat status{};
-    if (::fstat(number, &status) != 0) throw_file_error("examine", path);
-    if (S_ISDIR(status.st_mode)) throw_file_error("open", path, EISDIR);
-    if (!S_ISREG(status.st_mode))
+    const struct stat found = status();
+    if (S_ISDIR(found.st_mode)) throw_file_error("open", path, EISDIR);
+    if (!S_ISREG(found.st_mode))
       throw_error("cannot open ", Quoted{path}, ": it is not a regular file");
-    size_ = status.st_size;
+    size_ = found.st_size;
+  }
+
+  void require_room(std::int64_t bytes) const {
+    require_within_file_limit(static_cast<std::uint64_t>(bytes), concat(Quoted{path_}));
   }
 
   std::size_t advance(ssize_t count, std::string_view action, std::int64_t& offset) const {

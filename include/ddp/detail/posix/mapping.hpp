@@ -6,7 +6,9 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <span>
 
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
@@ -22,6 +24,17 @@ inline std::size_t physical_memory_bytes() {
 
 /// In pages of this size, a loop over a large array needs far fewer translations of addresses.
 inline constexpr std::size_t huge_page_bytes = std::size_t{2} << 20U;
+
+/// The deleter of a mapping.
+struct Unmap {
+  std::size_t length = 0;
+  /// If this is set and returns true, it has taken the pages over.
+  std::function<bool(std::span<std::byte> pages)> take_over{};
+
+  void operator()(std::byte* start) const {
+    if (!take_over || !take_over({start, length})) ::munmap(start, length);
+  }
+};
 
 /// Maps `bytes` (at least 1) for reading and writing, until the last owner is gone. If there is
 /// room for a huge page, it starts where one can.
@@ -42,8 +55,7 @@ inline std::shared_ptr<std::byte> map_memory(std::size_t bytes, int flags,
     if (head > 0) ::munmap(room, head);
     ::munmap(room + head + length, slack - head);
   }
-  std::shared_ptr<std::byte> memory{room + head,
-                                    [length](std::byte* start) { ::munmap(start, length); }};
+  std::shared_ptr<std::byte> memory{room + head, Unmap{length}};
   checked(
       ::mmap(memory.get(), length, PROT_READ | PROT_WRITE, flags | MAP_FIXED, file.number(), 0));
   return memory;

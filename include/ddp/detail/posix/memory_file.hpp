@@ -25,6 +25,7 @@ namespace ddp::detail {
 class MemoryFile {
  public:
   static MemoryFile create(std::size_t bytes) {
+    require_within_file_limit(bytes, "shared memory");
     FileDescriptor file{::memfd_create("ddp", MFD_CLOEXEC), "create shared memory"};
     if (::ftruncate(file.number(), static_cast<off_t>(bytes)) != 0) {
       throw_system_error("size shared memory");

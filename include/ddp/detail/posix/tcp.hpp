@@ -6,9 +6,12 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <utility>
+#include <vector>
 
+#include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/posix/socket_address.hpp"
 #include "ddp/detail/text.hpp"
@@ -66,6 +69,17 @@ inline bool is_delivering(const FileDescriptor& socket) {
   return ::getsockopt(socket.number(), IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
          info.tcpi_state == TCP_ESTABLISHED && ::ioctl(socket.number(), SIOCOUTQ, &bytes) == 0 &&
          bytes > 0;
+}
+
+/// Whether any of this process's connections is sending something again that got no answer.
+inline bool is_any_retransmitting() {
+  const std::vector<int> descriptors = open_descriptors();
+  return std::any_of(descriptors.begin(), descriptors.end(), [](int descriptor) {
+    tcp_info info{};
+    socklen_t length = sizeof info;
+    return ::getsockopt(descriptor, IPPROTO_TCP, TCP_INFO, &info, &length) == 0 &&
+           (info.tcpi_retransmits > 0 || info.tcpi_probes > 0);
+  });
 }
 
 }  // namespace ddp::detail

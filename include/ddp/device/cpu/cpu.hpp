@@ -7,6 +7,7 @@
 
 #include "ddp/device/concept.hpp"
 #include "ddp/device/context.hpp"
+#include "ddp/device/cpu/fingerprint.hpp"
 #include "ddp/device/cpu/fixed_point.hpp"
 #include "ddp/device/cpu/move.hpp"
 #include "ddp/device/cpu/norm.hpp"
@@ -44,6 +45,7 @@ class Driver<Cpu> {
   static void prepare(const Workload& /*workload*/) {}
 
   static MemorySpace space() { return {}; }
+  static Memory allocate_readable(std::size_t bytes) { return allocate_on_host(bytes); }
   static int gpu_of(const void* /*address*/, bool is_on_gpu) {
     return is_on_gpu ? 0 : MemorySpace::host;
   }
@@ -79,6 +81,11 @@ class Driver<Cpu> {
   template <class From, Store How>
   static void encode(const Segments& segments, const Encoding& encoding) {
     encode_sources<From, How>(segments, encoding);
+  }
+
+  template <class Word>
+  static void fingerprint(const FingerprintJob& job) {
+    add_fingerprint<Word>(job);
   }
 
   static void measure_exactly(const Segments& segments, Ledger* ledger) {

@@ -34,6 +34,8 @@ struct MoveKernel {
   DDP_INLINE static void move(To* to, const From* from, std::size_t count) {
     Number number = Number::load(from, count);
     if constexpr (How == Store::add) number = Number::load(to, count) + number;
+    if constexpr (How == Store::reconcile)
+      number = Number::load(to, count).reconciled_with(from, count);
     number.store(to, count);
   }
 };

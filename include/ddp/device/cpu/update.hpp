@@ -47,13 +47,19 @@ struct UpdateKernel {
         prefetch_ahead(array(k) + at);
     }
 
+    /// A 16-bit value that the program has written counts, and not its master weight.
+    [[nodiscard]] DDP_INLINE Number load_value(std::size_t at, std::size_t values) const {
+      if constexpr (Narrow<Value>) {
+        return Number::load(array(Rule::states) + at).reconciled_with(value + at, values);
+      } else {
+        return Number::load(value + at, values);
+      }
+    }
+
     /// Only the values can end within a vector: the arena's arrays are padded.
     DDP_INLINE void update(std::size_t at, std::size_t values) const {
       typename Rule::template ElementOf<Number> element{
-          Narrow<Value> ? Number::load(array(Rule::states) + at) : Number::load(value + at, values),
-          Number::load(grad + at) * grad_factor,
-          {},
-          coefficients};
+          load_value(at, values), Number::load(grad + at) * grad_factor, {}, coefficients};
       DDP_UNROLL
       for (std::size_t k = 0; k != Rule::states; ++k)
         element.state[k] = Number::load(array(k) + at);

@@ -59,6 +59,10 @@ class Driver<Cuda> {
   }
 
   [[nodiscard]] MemorySpace space() const { return space_; }
+  [[nodiscard]] static Memory allocate_readable(std::size_t bytes) {
+    return allocate_pinned(bytes);
+  }
+
   [[nodiscard]] int gpu_of(const void* address, bool /*is_on_gpu*/) const {
     return gpu_holding(address, space_.gpu());
   }
@@ -94,6 +98,11 @@ class Driver<Cuda> {
   void encode(const Segments& segments, const Encoding& encoding) {
     const NvtxRange range{"ddp::pack"};
     launch_encode<From, How>(segments, encoding, lanes_.compute());
+  }
+
+  template <class Word>
+  void fingerprint(const FingerprintJob& job) {
+    launch_fingerprint<Word>(job, lanes_.compute());
   }
 
   template <class Unused = void>

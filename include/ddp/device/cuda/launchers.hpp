@@ -7,6 +7,7 @@
 #include <cuda_runtime_api.h>
 
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fingerprint.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
@@ -26,6 +27,9 @@ void launch_measure(const Segments& segments, double* tiles, double* sum, Store 
 
 template <class From, Store How>
 void launch_encode(const Segments& segments, const Encoding& encoding, cudaStream_t stream);
+
+template <class Word>
+void launch_fingerprint(const FingerprintJob& job, cudaStream_t stream);
 
 /// These are templates like the others, since a plain kernel cannot be defined in a header.
 template <class = void>

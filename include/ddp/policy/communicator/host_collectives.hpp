@@ -12,6 +12,7 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
+#include "ddp/policy/communicator/exclusive_use.hpp"
 #include "ddp/policy/communicator/shard.hpp"
 #include "ddp/policy/communicator/transport/courier.hpp"
 #include "ddp/policy/communicator/transport/operation.hpp"
@@ -87,12 +88,16 @@ class HostCollectives {
   template <WritableArray Array>
   void receive(Array&& data, Count from) {
     const Operation operation = describe("receive", data);
-    courier_.receive(operation.call, from, [&](const Link& link) {
-      if constexpr (CarriesParcels<Transport>) {
-        transport_.receive(operation.data, link.peer);
-      } else {
-        receive_all(*supervisor_, link, operation.data);
-      }
+    use_.run(*supervisor_, operation.call, [&] {
+      courier_.receive(operation.call, from, [&](const Link& link) {
+        if constexpr (CarriesParcels<Transport>) {
+          if (operation.data.size() > unannounced_bytes)
+            send_all(*supervisor_, link, bytes_of('!'));
+          transport_.receive(operation.data, link.peer);
+        } else {
+          receive_all(*supervisor_, link, operation.data);
+        }
+      });
     });
   }
 
@@ -102,12 +107,18 @@ class HostCollectives {
   template <PlainArray Array>
   void send(const Array& data, Count to) {
     const std::span<const std::byte> bytes = std::as_bytes(elements_of(data));
-    courier_.send(call_for(send_name, data), to, [&](const Link& link) {
-      if constexpr (CarriesParcels<Transport>) {
-        transport_.send(bytes, link.peer);
-      } else {
-        send_all(*supervisor_, link, bytes);
-      }
+    const Call call = call_for(send_name, data);
+    use_.run(*supervisor_, call, [&] {
+      courier_.send(call, to, [&](const Link& link) {
+        if constexpr (CarriesParcels<Transport>) {
+          char answer = 0;
+          if (bytes.size() > unannounced_bytes)
+            receive_all(*supervisor_, link, writable_bytes_of(answer));
+          transport_.send(bytes, link.peer);
+        } else {
+          send_all(*supervisor_, link, bytes);
+        }
+      });
     });
   }
 
@@ -128,6 +139,10 @@ class HostCollectives {
   [[nodiscard]] const Transport& transport() const { return transport_; }
 
  private:
+  /// A larger array goes into a transport's own route only once the receiver has answered. A wait
+  /// in there could not be told from a deadlock.
+  static constexpr std::size_t unannounced_bytes = 2048;
+
   static Transport connect(World& world, CallName name) {
     star_of(world).barrier({.name = name});
     return supervisor_of(world).guard([&] { return Transport{world}; });
@@ -136,7 +151,8 @@ class HostCollectives {
   template <PlainArray Array>
   [[nodiscard]] Call call_for(CallName name, const Array& data) const {
     Call call = call_on<ElementOf<Array>>(name, elements_of(data).size_bytes());
-    call.object = object_;
+    // A trainer's bucket must never be summed with an array of the program's own.
+    call.object = UnloggedCalls::active() ? object_ + (1 << 30) : object_;
     return call;
   }
 
@@ -150,14 +166,17 @@ class HostCollectives {
 
   void run(const Operation& operation) {
     const Spell spell{Activity::waiting};
-    supervisor_->enter(operation.call);
-    if (supervisor_->size() > 1) transport_.run(operation);
+    use_.run(*supervisor_, operation.call, [&] {
+      supervisor_->enter(operation.call);
+      if (supervisor_->size() > 1) transport_.run(operation);
+    });
   }
 
   Supervisor* supervisor_;
   std::int32_t object_;
   Transport transport_;
   Courier courier_;
+  ExclusiveUse use_;
 };
 
 }  // namespace ddp::detail

@@ -28,7 +28,7 @@ class JsonLines {
   JsonLines(const World& world, const std::string& file, const MetricsOptions& options = {})
       : options_{detail::checked(options)} {
     if (world.rank() != 0) return;
-    detail::OutputFile& out = file_.emplace(file, detail::OutputFile::Start::at_its_end);
+    detail::OutputFile& out = file_.emplace(file, detail::OutputFile::Start::at_its_end, "{");
     // A run that was killed may have left half a line.
     if (out.size() > 0 && detail::File::for_reading(file).read_text(out.size() - 1, 1) != "\n")
       out.add("\n");

@@ -27,8 +27,9 @@ struct NoiseOptions {
   std::ostream* log = &std::cerr;
 };
 
-/// Estimates the critical batch size. It compares the norm of the step's gradient with those of the
-/// ranks' first closures, so it needs two ranks or two micro-batches. All ranks must have it.
+/// Estimates the simple noise scale, which gives the order of the critical batch size. It compares
+/// the norm of the step's gradient with those of the ranks' first closures, so it needs two ranks
+/// or two micro-batches. All ranks must have it.
 class NoiseScale {
  public:
   using Role = role::Observer;
@@ -87,11 +88,10 @@ class NoiseScale {
     using detail::Decimals;
     const std::optional<NoiseReport> found = report();
     if (!found) return "the noise scale cannot be told; try a longer window or a larger batch";
-    return detail::concat("the critical batch is about ",
+    return detail::concat("the simple noise scale is about ",
                           Decimals{found->critical_batch, found->critical_batch < 10 ? 2 : 0},
-                          "; the recent mean of ", Decimals{found->batch, 0}, " takes ",
-                          Decimals{100 * found->extra_samples(), 0}, "% more data and ",
-                          Decimals{100 * found->extra_steps(), 0}, "% more steps than the least");
+                          " and the recent mean batch is ", Decimals{found->batch, 0},
+                          "; the critical batch is of that order, and may be a few times more");
   }
 
   NoiseOptions options_;

@@ -32,13 +32,13 @@ class Trace {
  public:
   using Role = role::Observer;
 
-  /// Replaces the file, and makes its folders if need be.
+  /// Replaces an earlier trace but no other file, and makes its folders if need be.
   Trace(const World& world, const std::string& file, const TraceOptions& options = {})
       : options_{options} {
     detail::require_at_least(0, options.skip, "a trace", "skip");
     detail::require_at_least(1, options.steps, "a trace", "steps");
     if (world.rank() != 0) return;
-    file_.emplace(file, detail::OutputFile::Start::empty)
+    file_.emplace(file, detail::OutputFile::Start::empty, R"({"displayTimeUnit")")
         .add(detail::TraceEvents::opening, detail::TraceEvents::closing);
   }
 

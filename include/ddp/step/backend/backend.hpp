@@ -9,6 +9,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/decision.hpp"
+#include "ddp/device/fingerprint.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/memory_space.hpp"
@@ -56,6 +57,7 @@ class Backend {
   [[nodiscard]] virtual int gpu_of(const void* address, bool is_on_gpu) const = 0;
   /// Collective. Zeroed memory that is exchanged fastest.
   virtual Memory allocate_shared(std::size_t bytes) = 0;
+  virtual Memory allocate_readable(std::size_t bytes) = 0;
   virtual Timeline& timeline() = 0;
   virtual void prepare(const Workload& workload) = 0;
 
@@ -75,6 +77,10 @@ class Backend {
   virtual void zero(const Segments& segments, DataType type) = 0;
   /// `Store::add` needs a wide `to`.
   virtual void move(const Segments& segments, DataType to, DataType from, Store how) = 0;
+  /// The segments count bytes.
+  virtual void copy(const Segments& segments) = 0;
+  /// It sets the job's `exponent` for `type`.
+  virtual void fingerprint(FingerprintJob job, DataType type) = 0;
   virtual void measure(const Segments& segments, DataType type, double* sum, Store how) = 0;
   virtual void encode(const Segments& segments, DataType from, Store how,
                       const Encoding& encoding) = 0;

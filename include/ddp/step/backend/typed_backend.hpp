@@ -48,6 +48,7 @@ class TypedBackend final : public Backend {
     return device_.gpu_of(address, is_on_gpu);
   }
   Memory allocate_shared(std::size_t bytes) override { return channel_.allocate(bytes); }
+  Memory allocate_readable(std::size_t bytes) override { return device_.allocate_readable(bytes); }
   Timeline& timeline() override { return timeline_; }
   void prepare(const Workload& workload) override { device_.prepare(workload); }
 
@@ -108,7 +109,28 @@ class TypedBackend final : public Backend {
     if constexpr (is_fixed && IsSharded) {
       if (is<Fixed>(to)) return move_integers(segments, how);
     }
+    if constexpr (Narrow<Value>) {
+      if (how == Store::reconcile)
+        return device_.template move<Long, Value, Store::reconcile>(segments);
+    }
     is<Long>(from) ? move_from<Long>(segments, to, how) : move_from<Short>(segments, to, how);
+  }
+
+  void copy(const Segments& segments) override {
+    device_.template move<std::uint8_t, std::uint8_t, Store::assign>(segments);
+  }
+
+  void fingerprint(FingerprintJob job, DataType type) override {
+    if (type.bytes == 2) {
+      job.exponent = is<bfloat16>(type) ? float_infinity >> 16U : 0x7c00;
+      device_.template fingerprint<std::uint16_t>(job);
+    } else if (type.bytes == 4) {
+      job.exponent = float_infinity;
+      device_.template fingerprint<std::uint32_t>(job);
+    } else {
+      job.exponent = double_exponent_bits;
+      device_.template fingerprint<std::uint64_t>(job);
+    }
   }
 
   void measure(const Segments& segments, DataType type, double* sum, Store how) override {

@@ -40,6 +40,7 @@ class LossScale {
                   "\n");
   }
 
+  [[nodiscard]] bool is_dynamic() const { return is_dynamic_; }
   [[nodiscard]] float value() const { return static_cast<float>(scale_); }
 
   /// A step without samples says nothing about the scale.

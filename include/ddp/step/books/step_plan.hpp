@@ -28,10 +28,15 @@
 namespace ddp::detail {
 
 /// The numbers of one update that the host knows: the loss, the count, the rate, the limit on the
-/// norm, the optimizer's coefficients and the unused tensors. They are one array, so that the ranks
-/// agree on all of them in one message.
+/// norm, the optimizer's coefficients and the unused tensors. With the fingerprints of what must be
+/// alike on all ranks they are one array, so that the ranks agree on all of them in one message.
 class StepPlan {
  public:
+  struct Fingerprints {
+    std::uint64_t samplers = 0;
+    std::uint64_t values = 0;
+  };
+
   /// This rank's proposal for the update that follows `steps` others. Throws on a bad setting.
   template <Optimizer O, SchedulePolicy S, Clipping C>
   void propose(std::int64_t steps, const O& optimizer, const S& schedule, const C& clipping,
@@ -61,9 +66,11 @@ class StepPlan {
   /// Collective. Sums the ranks' losses, and adopts rank 0's settings: `pow` and `cos` differ in
   /// their last bits between processors, which would part the replicas. Settings that differ by
   /// more than that fail the job.
-  void agree(World& world, const Call& call, const Loss& own) {
+  void agree(World& world, const Call& call, const Loss& own, const Fingerprints& fingerprints) {
     numbers_[loss_sum] = own.sum;
     numbers_[loss_count] = own.count;
+    numbers_[samplers] = static_cast<double>(fingerprints.samplers >> 12U);
+    numbers_[values] = static_cast<double>(fingerprints.values >> 12U);
     const auto agreed = star_of(world).combine(
         call, std::as_bytes(std::span{numbers_}),
         [&](Bytes& total, int rank, auto part) { fold(total, rank, part, supervisor_of(world)); });
@@ -75,6 +82,8 @@ class StepPlan {
   }
 
   [[nodiscard]] Loss total() const { return {numbers_[loss_sum], numbers_[loss_count]}; }
+  [[nodiscard]] bool do_samplers_differ() const { return numbers_[samplers] < 0; }
+  [[nodiscard]] bool do_values_differ() const { return numbers_[values] < 0; }
   [[nodiscard]] double lr() const { return numbers_[rate]; }
   [[nodiscard]] double max_norm() const { return numbers_[norm_limit]; }
   /// Those of each group in turn.
@@ -95,7 +104,15 @@ class StepPlan {
   }
 
  private:
-  enum Index : std::uint8_t { loss_sum, loss_count, rate, norm_limit, first_coefficient };
+  enum Index : std::uint8_t {
+    loss_sum,
+    loss_count,
+    samplers,
+    values,
+    rate,
+    norm_limit,
+    first_coefficient
+  };
 
   void fold(Bytes& total, int rank, std::span<const std::byte> part, Supervisor& supervisor) const {
     if (part.size() < first_unused_ * sizeof(double))
@@ -104,8 +121,10 @@ class StepPlan {
     for (std::size_t i = 0; i < first_unused_; ++i) {
       const auto ours = read_as<double>(total, i);
       const auto theirs = read_as<double>(part, i);
-      if (i < rate) {
+      if (i < samplers) {
         copy_bytes(bytes_of(ours + theirs), &total[i * sizeof(double)]);
+      } else if (i < rate) {
+        if (ours != theirs) copy_bytes(bytes_of(-1.0), &total[i * sizeof(double)]);
       } else if (!nearly_equal(ours, theirs)) {
         supervisor.fail(concat("the ranks differ: ", name_of(i), " is ", ours, " on ",
                                supervisor.topology().describe(0), ", but ", theirs, " on ",

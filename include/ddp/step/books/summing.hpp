@@ -19,6 +19,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/error.hpp"
+#include "ddp/model/layout.hpp"
 #include "ddp/policy/summation/concept.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/world/call.hpp"
@@ -116,10 +117,27 @@ class Summing<Reproducible> {
     throw_if_any_complains(world, call,
                            culprit == nullptr
                                ? std::string{}
-                               : concat("a gradient of '", *culprit, "' on ",
+                               : concat("a gradient of ", Quoted{*culprit}, " on ",
                                         supervisor_of(world).name(), " is beyond ", limit,
                                         ", the range of ddp::Reproducible{.exponent = ", exponent_,
                                         "}; unless training has diverged, raise the exponent"));
+  }
+
+  /// Collective. `nonzero` is as `GradientCheck::nonzero_gradients` gives it.
+  void require_resolved(World& world, const Call& call, std::span<const std::uint8_t> nonzero,
+                        std::span<const Descriptor> tensors) const {
+    const auto either = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+      for (std::size_t i = 0; i < total.size(); ++i) total[i] |= part[i];
+    };
+    const auto all = star_of(world).combine(call, std::as_bytes(nonzero), either);
+    const auto lost = std::find(all.begin(), all.end(), std::byte{1});
+    if (lost == all.end()) return;
+    throw CommonError{concat("all of the gradient of ",
+                             Quoted{tensors[static_cast<std::size_t>(lost - all.begin())].name},
+                             " rounds to 0, since ddp::Reproducible{.exponent = ", exponent_,
+                             "} resolves only ", std::ldexp(1.0, static_cast<int>(exponent_)),
+                             "; lower the exponent, or do not train a tensor whose true gradient "
+                             "is 0, such as the bias of attention's keys")};
   }
 
   void emit(const Scope& scope) {

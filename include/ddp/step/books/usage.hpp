@@ -42,12 +42,23 @@ class Usage {
   /// The running closure has named the tensor in `unused`. A tied one takes that for each visit.
   void mention(std::size_t tensor) { ++mentions_[tensor]; }
 
+  /// Whether the running closure has said that it does not use the tensor.
+  [[nodiscard]] bool is_left_out(std::size_t tensor) const {
+    return mentions_[tensor] > tensors_[tensor].aliases.size();
+  }
+
+  [[nodiscard]] bool are_all_left_out() const {
+    return std::all_of(trained_.begin(), trained_.end(),
+                       [&](std::size_t tensor) { return is_left_out(tensor); });
+  }
+
+  [[nodiscard]] std::size_t trained_tensors() const { return trained_.size(); }
+
   /// A closure with neither data nor a loss uses nothing, so that the result does not depend on the
   /// world's size.
   void end_closure(const Loss& loss) {
     std::erase_if(unused_, [&](std::size_t tensor) {
-      return (loss.count != 0 || loss.sum != 0) &&
-             mentions_[tensor] <= tensors_[tensor].aliases.size();
+      return (loss.count != 0 || loss.sum != 0) && !is_left_out(tensor);
     });
     std::fill(mentions_.begin(), mentions_.end(), 0);
   }
@@ -89,7 +100,7 @@ class Usage {
   void regroup() {
     const auto key = [&](std::size_t tensor) {
       const ParameterOptions& options = tensors_[tensor].options;
-      return std::tuple{missed_[tensor], options.weight_decay, options.lr_scale};
+      return std::tuple{missed_[tensor], bool{options.weight_decay}, options.lr_scale};
     };
     sorted_ = trained_;
     std::sort(sorted_.begin(), sorted_.end(),

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
@@ -62,7 +63,8 @@ struct Groundwork {
     require_same_text(
         own_world, call("Trainer"),
         concat(text, loss_scale.describe(), summing.describe(), blueprint.describe()));
-    plan.agree(own_world, call("Trainer"), Loss{});
+    plan.agree(own_world, call("Trainer"), Loss{}, {});
+    agree_on_fixed_values();
   }
 
   [[nodiscard]] Call call(CallName name) const { return {.name = name, .object = object}; }
@@ -75,6 +77,19 @@ struct Groundwork {
   Blueprint blueprint;
 
  private:
+  /// Collective. A value that must stay where it is on one rank does so on all, since the ranks'
+  /// arenas must be alike.
+  void agree_on_fixed_values() const {
+    if (blueprint.layout.attendants().empty()) return;
+    std::vector<std::uint8_t> own;
+    for (const Descriptor& tensor : blueprint.layout.tensors())
+      own.push_back(tensor.is_value_movable() ? 0 : 1);
+    for (std::size_t index = 0; const std::uint8_t is_fixed : world->max(own)) {
+      if (ParameterMemory* memory = blueprint.layout.tensors()[index++].memory)
+        memory->is_value_fixed = is_fixed != 0;
+    }
+  }
+
   Blueprint draft(const Design& design) {
     Blueprint own{Layout{design.model}, design.formats, {}};
     require_types(own.layout.tensors(), own.formats);

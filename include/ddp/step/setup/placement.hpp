@@ -80,7 +80,7 @@ class Placement {
     std::string text;
     for (const Bucket& bucket : buckets_) {
       for (const Slot& slot : bucket.slots)
-        text += concat("'", tensors[slot.tensor].name, "' in bucket ", slot.bucket, "\n");
+        text += concat(Quoted{tensors[slot.tensor].name}, " in bucket ", slot.bucket, "\n");
     }
     return text;
   }

@@ -33,10 +33,15 @@ class GatheredValues {
         } else {
           from_model_[bucket.kind].add({place.data, site.tensor(slot).value.data(), slot.size});
           to_model_[bucket.kind].add({site.tensor(slot).value.data(), place.data, slot.size});
+          const auto [start, size] = site.placement->owned_of(slot);
+          own_from_model_[bucket.kind].add(
+              {place.part(start, size).data,
+               site.tensor(slot).value.data() + place.type.size_of(start), size});
         }
       }
     }
     for (SegmentTable& table : from_model_) table.upload(site.backend->space());
+    for (SegmentTable& table : own_from_model_) table.upload(site.backend->space());
     for (SegmentTable& table : to_model_) table.upload(site.backend->space());
   }
 
@@ -54,6 +59,9 @@ class GatheredValues {
     site_.backend->run({Exchange::Kind::broadcast, values_.bytes()});
     copy(to_model_);
   }
+
+  /// Before this rank's part is read. The program or another trainer may have written the model's.
+  void refresh() const { copy(own_from_model_); }
 
   /// Collective. After an update, or one that was skipped: a GPU's host does not know which.
   void publish() {
@@ -88,6 +96,7 @@ class GatheredValues {
   Site site_;
   Regions values_;
   PerKind<SegmentTable> from_model_;
+  PerKind<SegmentTable> own_from_model_;
   PerKind<SegmentTable> to_model_;
 };
 

@@ -58,7 +58,8 @@ class ReplicatedValues {
     site_.backend->await_all();
   }
 
-  /// After an update.
+  /// Before and after an update.
+  static void refresh() {}
   static void publish() {}
 
   /// For one that is about to be replaced.

@@ -31,9 +31,10 @@ class SavedTensors {
         spread_{is_sharded ? Spread::sharded : Spread::replicated} {}
 
   void emit(const Scope& scope, std::span<const std::string_view> state_names) const {
-    if (!scope.wants_trained_tensors()) return emit_buffers(scope.in(Section::model));
+    if (!scope.wants_trained_tensors())
+      return emit_buffers(scope.in(Section::model), /*wants_constants=*/false);
     emit_values(scope.in(Section::model));
-    emit_buffers(scope.in(Section::model));
+    emit_buffers(scope.in(Section::model), /*wants_constants=*/true);
     if (!scope.is_for_weights()) {
       for (std::size_t i = 0; i < state_names.size(); ++i)
         emit_state(scope.in(Section::optimizer), i, state_names[i]);
@@ -51,9 +52,13 @@ class SavedTensors {
     });
   }
 
-  void emit_buffers(const Scope& scope) const {
+  void emit_buffers(const Scope& scope, bool wants_constants) const {
     site_.layout->for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+      // A keeper treats constants as it does the trained tensors, and copies them only when it
+      // must.
+      if (known.is_constant && !wants_constants) return;
       Entry entry = scope.whole(known.name, now, Spread::from_first_rank);
+      if (known.is_constant && scope.is_salvaging()) entry.spread = Spread::replicated;
       entry.aliases = known.aliases;
       scope.emit(std::move(entry));
     });

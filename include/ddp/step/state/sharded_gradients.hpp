@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -9,6 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/detail/posix/guard_pages.hpp"
+#include "ddp/detail/quoted.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
@@ -67,8 +71,21 @@ class ShardedGradients {
     return std::nullopt;
   }
 
+  /// A bucket's gradients, where the closure writes them. There are none if it has asked for none.
+  [[nodiscard]] Segments unsent(const Bucket& bucket) const {
+    const std::lock_guard lock{mutex_};
+    const Array whole = as_array(bucket);
+    return Segments::of(nullptr, whole.data, whole.data != nullptr ? whole.size : 0);
+  }
+
   /// Before each closure.
-  void begin_pass() { drop_strays(); }
+  void begin_pass() {
+    drop_strays();
+    is_between_passes_ = false;
+    guard_pages_.reset();
+    if (site_.check->holds_buckets_back() && site_.backend->space().gpu() == MemorySpace::host)
+      guard_pages_.emplace();
+  }
 
   /// Frees the gradients that were asked for between steps, as `for_each_parameter` does.
   void drop_strays() {
@@ -92,12 +109,13 @@ class ShardedGradients {
           std::exchange(buffer.memory, pool_.take(bucket.format.wire.size_of(bucket.size)));
       sent = {buffer.memory.as<std::byte>().data(), bucket.size, bucket.format.wire};
       convert(bucket, unconverted, sent);
-      pool_.give_back(std::move(original));
+      release(bucket, std::move(original));
     }
     site_.first_norm->add(sent);
     buffer.ticket = site_.backend->start(
         {Exchange::Kind::reduce, sent.bytes(), sent.type, bucket.index, bucket.names});
-    if (++sent_ - kept_ > max_in_flight) keep_oldest();
+    // While late writes are looked for, no bucket stays on its way, where one would pass unseen.
+    if (++sent_ - kept_ > (site_.check->holds_buckets_back() ? 0 : max_in_flight)) keep_oldest();
   }
 
   /// After all buckets were sent.
@@ -106,6 +124,7 @@ class ShardedGradients {
     while (kept_ < sent_) keep_oldest();
     sent_ = kept_ = 0;
     ++passes_;
+    is_between_passes_ = true;
   }
 
   /// After the step's last pass.
@@ -115,6 +134,7 @@ class ShardedGradients {
         transfer(*site_.backend, sums_[bucket], owned_[bucket]);
     }
     passes_ = 0;
+    is_between_passes_ = false;
   }
 
   void add_to(MemoryReport& report) const {
@@ -143,6 +163,11 @@ class ShardedGradients {
         throw_error("the gradient of '", self->site_.tensor(slot).name,
                     "' was used after ready() had announced it");
       }
+      if (self->is_between_passes_) {
+        throw_error("the gradient of '", self->site_.tensor(slot).name,
+                    "' was used between two closures of a step, when it is sharded; use it only "
+                    "inside a closure");
+      }
       self->open(self->site_.buckets()[slot.bucket]);
     }
   };
@@ -154,6 +179,7 @@ class ShardedGradients {
   void convert(const Bucket& bucket, const Array& from, const Array& to) const {
     if (!bucket.format.is_fixed_point()) return transfer(*site_.backend, from, to);
     site_.fixed_point->encode(bucket, Segments::of(to.data, from.data, to.size), Store::assign);
+    site_.check->note_integers(bucket, to);
   }
 
   [[nodiscard]] Array as_array(const Bucket& bucket) const {
@@ -176,6 +202,17 @@ class ShardedGradients {
     }
   }
 
+  /// Reused memory would let a late write change another tensor's gradient.
+  void release(const Bucket& bucket, Memory block) {
+    if (!guard_pages_ || bucket.slots.empty()) return pool_.give_back(std::move(block));
+    guard_pages_->guard_when_freed(
+        owner_of(block),
+        concat("ddp: a gradient in the bucket of ", Quoted{site_.tensor(bucket.slots.front()).name},
+               " was used after ready() or unused() had announced it; make that call after the "
+               "last write\n"));
+    pool_.discard(std::move(block));
+  }
+
   /// From a step's second pass on, 16-bit parts are added up as `float`s.
   void keep_oldest() {
     Backend& backend = *site_.backend;
@@ -196,7 +233,7 @@ class ShardedGradients {
       if (passes_ == 1) transfer(backend, owned_[bucket], sums_[bucket]);
       transfer(backend, part, sums_[bucket], Store::add);
     }
-    pool_.give_back(std::move(buffer.memory));
+    release(bucket, std::move(buffer.memory));
   }
 
   Site site_;
@@ -206,10 +243,12 @@ class ShardedGradients {
   Regions sums_;
   mutable std::mutex mutex_;
   BufferPool pool_;
+  std::optional<GuardPages> guard_pages_;  // In a thorough step on the host.
   std::vector<Buffer> buffers_;
   std::size_t sent_ = 0;  // In this pass.
   std::size_t kept_ = 0;
   std::int64_t passes_ = 0;  // In this step.
+  std::atomic<bool> is_between_passes_ = false;
 };
 
 }  // namespace ddp::detail

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -13,8 +14,10 @@
 #include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/buffer_pool.hpp"
+#include "ddp/step/state/leases.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/step/state/value_shards.hpp"
 
 namespace ddp::detail {
 
@@ -22,13 +25,17 @@ namespace ddp::detail {
 /// ones on every rank.
 class ShardedValues {
  public:
-  explicit ShardedValues(const Site& site)
-      : site_{site},
-        owned_{site.allocate([](const Bucket& bucket) {
-          return Array{nullptr, bucket.own_size, bucket.format.value};
-        })},
-        pool_{site.backend->space()},
-        buffers_(site.buckets().size()) {}
+  /// Collective.
+  ShardedValues(const Site& site, const Leases& leases)
+      : site_{site}, pool_{site.backend->space()}, buffers_(site.buckets().size()) {
+    for (const Bucket& bucket : site.buckets()) {
+      for (const Slot& slot : bucket.slots) {
+        if (slot.size > 0)
+          leases[slot.tensor]->set_recovery(
+              shards_->recovery_of(bucket, slot, site.tensor(slot).name));
+      }
+    }
+  }
 
   /// Collective. Takes rank 0's values, a bucket at a time, while the model still has them.
   void take_from_model() {
@@ -73,10 +80,12 @@ class ShardedValues {
   /// Collective. For the buckets that are whole, all ranks take rank 0's values.
   void broadcast() {
     for (const std::size_t index : whole_) scatter(site_.buckets()[index]);
+    shards_->note_change();
   }
 
-  /// After an update.
-  static void publish() {}
+  /// Before and after an update.
+  static void refresh() {}
+  void publish() { shards_->note_change(); }
 
   void trim() { pool_.trim(); }
 
@@ -103,7 +112,8 @@ class ShardedValues {
   void scatter_from_model(const Bucket& bucket) {
     const Array whole = take_buffer(bucket);
     for (const Slot& slot : bucket.slots) {
-      if (site_.world->rank() == 0) site_.copy_in(slot, whole.part(slot));
+      if (site_.world->rank() == 0 || site_.tensor(slot).is_orphan())
+        site_.copy_in(slot, whole.part(slot));
     }
     scatter(bucket);
     site_.backend->finish();
@@ -130,7 +140,8 @@ class ShardedValues {
   }
 
   Site site_;
-  Regions owned_;
+  std::shared_ptr<ValueShards> shards_ = std::make_shared<ValueShards>(site_);
+  Regions owned_ = shards_->owned();
   BufferPool pool_;
   std::vector<Buffer> buffers_;
   std::vector<std::size_t> whole_;

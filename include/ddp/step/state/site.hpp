@@ -7,6 +7,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/step/backend/backend.hpp"
+#include "ddp/step/checks/gradient_check.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/first_norm.hpp"
 #include "ddp/step/state/fixed_point_sum.hpp"
@@ -27,6 +28,7 @@ struct Site {
   /// Null unless the summation is `Reproducible`.
   FixedPointSum* fixed_point = nullptr;
   FirstNorm* first_norm = nullptr;
+  GradientCheck* check = nullptr;
 
   [[nodiscard]] std::span<const Bucket> buckets() const { return placement->buckets(); }
   [[nodiscard]] const Descriptor& tensor(const Slot& slot) const {
@@ -44,9 +46,12 @@ struct Site {
     return {*placement, shape, [&](std::size_t bytes) { return backend->allocate_shared(bytes); }};
   }
 
-  /// Copies a `Parameter`'s values from wherever it has been so far.
+  /// Copies a `Parameter`'s values from wherever it has been so far. Collective for an orphan.
   void copy_in(const Slot& slot, const Array& to) const {
-    backend->space().copy(tensor(slot).value, to.data, tensor(slot).memory->space);
+    const Descriptor& from = tensor(slot);
+    from.is_orphan()
+        ? from.lease->hand_value_on(to.data, backend->space(), from.memory->space, *world)
+        : backend->space().copy(from.value, to.data, from.memory->space);
   }
 
   [[nodiscard]] std::int64_t model_owned_value_bytes() const {

@@ -40,7 +40,7 @@ template <>
 struct Stores<Zero3> {
   explicit Stores(const Site& site)
       : leases{site, /*cover_values=*/true},
-        values{site},
+        values{site, leases},
         gradients{site, leases},
         lockstep{site, leases, values, gradients} {}
 

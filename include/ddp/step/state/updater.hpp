@@ -67,11 +67,12 @@ class Updater {
     backend_->prepare({largest, holdings_.size() * rule.coefficients, holdings_.size()});
   }
 
-  /// The master weights become the values.
+  /// Each master weight whose value the program has written becomes that value. The fused update
+  /// does this by itself.
   void adopt_values() {
     for (const Kind& kind : kinds_) {
       if (kind.format.has_master())
-        backend_->move(kind.widening.all(), kind.format.wide, kind.format.value, Store::assign);
+        backend_->move(kind.widening.all(), kind.format.wide, kind.format.value, Store::reconcile);
     }
   }
 

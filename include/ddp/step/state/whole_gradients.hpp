@@ -45,10 +45,12 @@ class WholeGradients {
         }
         if (std::byte* sent = wire_[bucket].part(slot).data; sent != gradient)
           packing_.add({sent, gradient, slot.size});
+        gradients_.add({.source = gradient, .size = slot.size});
       }
       packing_.end_part();
+      gradients_.end_part();
     }
-    for (SegmentTable* table : {&zeroing_.front(), &zeroing_.back(), &packing_})
+    for (SegmentTable* table : {&zeroing_.front(), &zeroing_.back(), &packing_, &gradients_})
       table->upload(site.backend->space());
   }
 
@@ -60,14 +62,21 @@ class WholeGradients {
 
   [[nodiscard]] Array reduced(const Bucket& bucket) const { return wire_[bucket].own_part(bucket); }
 
+  /// A bucket's gradients, where closures write them.
+  [[nodiscard]] Segments unsent(const Bucket& bucket) const {
+    return gradients_.part(bucket.index);
+  }
+
   /// Before each closure. Wide gradients in floating point go on adding up where they are.
   void begin_pass() {
     const std::span<const Format> formats = site_.placement->formats();
     for (std::size_t kind = 0; kind < formats.size(); ++kind) {
-      if (held_passes_ > 0 && !formats[kind].has_master() && !formats[kind].is_fixed_point())
-        continue;
+      if (are_kept(formats[kind])) continue;
       site_.backend->zero(zeroing_[kind].all(), formats[kind].value);
       for (ParameterMemory* memory : attended_[kind]) memory->is_grad_stale = true;
+    }
+    for (const Bucket& bucket : site_.buckets()) {
+      if (are_kept(bucket.format)) site_.check->note_kept(bucket, unsent(bucket));
     }
   }
 
@@ -128,6 +137,10 @@ class WholeGradients {
                                     : site_.tensor(slot).grad.data();
   }
 
+  [[nodiscard]] bool are_kept(const Format& format) const {
+    return held_passes_ > 0 && !format.has_master() && !format.is_fixed_point();
+  }
+
   [[nodiscard]] Store summing() const { return held_passes_ > 0 ? Store::add : Store::assign; }
 
   void pack(const Bucket& bucket) const {
@@ -137,6 +150,7 @@ class WholeGradients {
 
   void encode(const Bucket& bucket) const {
     site_.fixed_point->encode(bucket, packing_.part(bucket.index), summing());
+    site_.check->note_integers(bucket, wire_[bucket]);
   }
 
   void add_to_sums(const Bucket& bucket) {
@@ -166,6 +180,7 @@ class WholeGradients {
   PerKind<SegmentTable> zeroing_;
   PerKind<std::vector<ParameterMemory*>> attended_;
   SegmentTable packing_;
+  SegmentTable gradients_;
   SegmentTable summing_;
   std::int64_t held_passes_ = 0;
 };

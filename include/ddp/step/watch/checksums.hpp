@@ -10,6 +10,7 @@
 #include "ddp/device/memory_space.hpp"
 #include "ddp/model/layout.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/step/backend/backend.hpp"
 
 namespace ddp::detail {
 
@@ -34,6 +35,19 @@ inline std::vector<TensorChecksum> checksums_of(const Layout& layout, const Memo
   for (const Descriptor& tensor : layout.tensors()) {
     if (tensor.is_trained) checksums.push_back({tensor.name, checksum_of(tensor.value, space)});
   }
+  return checksums;
+}
+
+inline std::vector<TensorChecksum> checksums_of_constants(const Layout& layout,
+                                                          const Backend& backend) {
+  layout.require_unmoved();
+  std::vector<TensorChecksum> checksums;
+  layout.for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+    if (!known.is_constant || now.value.empty()) return;
+    const bool is_on_host = backend.gpu_of(now.value.data(), now.is_on_gpu) == MemorySpace::host;
+    checksums.push_back(
+        {known.name, checksum_of(now.value, is_on_host ? MemorySpace{} : backend.space())});
+  });
   return checksums;
 }
 

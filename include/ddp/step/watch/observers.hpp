@@ -8,6 +8,7 @@
 
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/timesheet.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/selection.hpp"
@@ -77,7 +78,7 @@ class Observers<TypeList<Watchers...>> {
 
   void tell(FinishedStep step) {
     step.times = timer_.lap();
-    (std::get<Watchers>(watchers_).after_step(std::as_const(step)), ...);
+    (tell_one(std::get<Watchers>(watchers_), step), ...);
   }
 
   template <OneOf<Watchers...> Watcher>
@@ -87,6 +88,15 @@ class Observers<TypeList<Watchers...>> {
 
  private:
   explicit Observers(std::tuple<Watchers...> watchers) : watchers_{std::move(watchers)} {}
+
+  /// The step has been made, so it must return. The program's next call throws `Regrouped` again.
+  static void tell_one(auto& watcher, const FinishedStep& step) {
+    try {
+      watcher.after_step(step);
+    } catch (const Regrouped&) {
+      if (!supervisor_of(step.world).verdict().is_regrouping()) throw;
+    }
+  }
 
   std::tuple<Watchers...> watchers_;
   StepTimer timer_;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdint>
 #include <cstdlib>
 #include <functional>
 #include <limits>
@@ -16,7 +17,9 @@
 #include "ddp/detail/posix/socket_address.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/cluster/key_file.hpp"
 
 namespace ddp::detail {
 
@@ -41,6 +44,8 @@ struct JobEnvironment {
   std::string host{};
   /// The part of `id` that the user has given.
   std::string users_id{};
+  /// If `secret` is empty, this says why the key file could not stand in.
+  std::string key_file_error{};
 
   /// Whether the user has said enough for another process to find the job, and to be trusted.
   [[nodiscard]] bool admits_newcomers() const {
@@ -73,7 +78,10 @@ class EnvironmentReader {
 
   /// Empty outside a job. Launchers run inside each other, as torchrun does under srun, and the
   /// innermost is the one that counts. Throws, naming the variable, if one is wrong or missing.
-  [[nodiscard]] std::optional<JobEnvironment> read() const {
+  ///
+  /// `ranks` is how many the program would fork. A launcher that has started only one process
+  /// leaves that to the program.
+  [[nodiscard]] std::optional<JobEnvironment> read(std::int64_t ranks = 1) const {
     if (is_joining()) throw_error("DDP_JOIN is set, but only a job with 'min_ranks' can be joined");
     std::optional<JobEnvironment> job;
     if (has("RANK") && has("WORLD_SIZE")) {
@@ -85,7 +93,12 @@ class EnvironmentReader {
     } else if (is_slurm_step()) {
       job = from_srun();
     }
-    if (job) add_users_choices(*job);
+    if (!job) require_no_half_job(ranks);
+    if (!job || (job->size == 1 && ranks > 1)) return std::nullopt;
+    if (job->rank == 0 && ranks > job->size)
+      tell(concat("the launcher has started ", job->size, " processes, so the job has ", job->size,
+                  " ranks and not ", ranks));
+    add_users_choices(*job);
     return job;
   }
 
@@ -95,7 +108,8 @@ class EnvironmentReader {
     JobEnvironment job{.address = text("MASTER_ADDR")};
     add_users_choices(job);
     if (!job.admits_newcomers())
-      throw_error("DDP_JOIN needs the job's DDP_SECRET, and its MASTER_PORT or DDP_JOB_ID");
+      throw_error(
+          "DDP_JOIN needs the job's DDP_SECRET or key file, and its MASTER_PORT or DDP_JOB_ID");
     return job;
   }
 
@@ -104,7 +118,7 @@ class EnvironmentReader {
 
   [[nodiscard]] std::string text(const char* name) const {
     const char* value = lookup_(name);
-    return value != nullptr ? value : "";
+    return trimmed(value != nullptr ? value : "");
   }
 
   [[nodiscard]] bool has(const char* name) const { return !text(name).empty(); }
@@ -123,6 +137,19 @@ class EnvironmentReader {
 
   [[nodiscard]] int count_or_zero(const char* name) const {
     return has(name) ? number(name, 0, std::numeric_limits<int>::max()) : 0;
+  }
+
+  /// A script whose variable was empty would otherwise run each process as a job of its own. A
+  /// batch script may set WORLD_SIZE for the steps that follow.
+  void require_no_half_job(std::int64_t ranks) const {
+    if (has("RANK") && (text("RANK") != "0" || lookup_("WORLD_SIZE") != nullptr))
+      throw_error("RANK is ", Quoted{text("RANK")},
+                  ", but WORLD_SIZE is not set; set both or neither");
+    const bool is_meant_for_others = has("SLURM_JOB_ID") || text("WORLD_SIZE") == concat(ranks);
+    if (has("WORLD_SIZE") && text("WORLD_SIZE") != "1" &&
+        (lookup_("RANK") != nullptr || !is_meant_for_others))
+      throw_error("WORLD_SIZE is ", Quoted{text("WORLD_SIZE")},
+                  ", but RANK is not set; set both or neither");
   }
 
   /// `own_address` is where rank 0 is, unless MASTER_ADDR says.
@@ -203,6 +230,11 @@ class EnvironmentReader {
     job.users_id = text("DDP_JOB_ID");
     job.id += job.users_id;
     job.secret = text("DDP_SECRET");
+    try {
+      if (job.secret.empty()) job.secret = read_key_file(text("HOME"));
+    } catch (const Error& error) {
+      job.key_file_error = error.what();
+    }
     job.interface = text("DDP_SOCKET_IFNAME");
     job.host = text("DDP_HOST_NAME");
     if (job.size > 1 && job.port == 0 && job.id.empty()) {

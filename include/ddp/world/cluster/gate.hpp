@@ -78,12 +78,13 @@ class Gate {
     }
   }
 
-  /// Strangers must not be able to end the job by using up its files.
+  /// Strangers must not be able to end the job by using up its files. But if only a few callers
+  /// wait, the limit is too low for the job itself.
   FileDescriptor accept_or_make_room() {
     try {
       return accept_next(listener_);
     } catch (const Error&) {
-      if (pending_.empty()) throw;
+      if (pending_.size() < max_pending / 16) throw;
       pending_.erase(pending_.begin());
       return {};
     }

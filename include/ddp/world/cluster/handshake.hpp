@@ -64,7 +64,7 @@ struct Introduction {
 /// The listener speaks first.
 struct Challenge {
   /// The version of all that ranks send each other is in it.
-  static constexpr std::array<char, 8> current_protocol{'d', 'd', 'p', ' ', 'v', '1', '\r', '\n'};
+  static constexpr std::array<char, 8> current_protocol{'d', 'd', 'p', ' ', 'v', '2', '\r', '\n'};
 
   std::array<char, 8> protocol = current_protocol;
   Digest meeting{};

@@ -37,17 +37,21 @@ inline FileDescriptor call_reception(const Venue& venue, std::vector<SocketAddre
       throw_error("cannot find rank 0 at ", venue.describe(), ": the name does not resolve");
     std::this_thread::sleep_for(std::chrono::milliseconds{250});
   }
-  bool has_warned = false;
+  std::optional<Stopwatch> since_refusal;
   for (Caller caller{addresses, venue.introduction(line), venue.credentials()};; nap_on(caller)) {
     if (FileDescriptor socket = caller.advance(); socket.is_open()) return socket;
     const bool is_late = watch.elapsed() > timeout;
     if (caller.was_refused()) {
       const std::string refusal =
           concat("rank 0 at ", venue.describe(), " has refused rank ", venue.job().rank,
-                 "; DDP_SECRET must be the same on every rank");
-      if (is_late) throw Error{refusal};
-      // It may have been another job's. But a launcher may kill this rank before its timeout.
-      if (!std::exchange(has_warned, true)) warn(refusal);
+                 "; DDP_SECRET must be the same on every rank, or else the file ~/.ddp/secret");
+      // It may have been another job's, so the call goes on for a while.
+      if (is_late || (since_refusal && since_refusal->elapsed() > timeout / 10))
+        throw Error{refusal};
+      if (!since_refusal) {
+        warn(refusal);
+        since_refusal.emplace();
+      }
     }
     if (is_late)
       throw_error("rank 0 has not answered at ", venue.describe(), " within ", timeout.count(),
@@ -86,10 +90,12 @@ inline Membership join_job(const JobEnvironment& job, Seconds timeout, int meeti
   const Venue venue{job, meeting_number};
   std::optional<SocketAddress> chosen;
   if (!job.interface.empty()) chosen = address_of_interface(job.interface);
-  if (job.rank == 0 && job.size > 1 && job.secret.empty()) {
-    warn(concat("DDP_SECRET is not set, so anyone ",
-                venue.loopback_only() ? "on this machine" : "who can reach this machine",
-                " could join the job"));
+  if (job.size > 1 && job.secret.empty()) {
+    const std::string cause =
+        concat("DDP_SECRET is not set, and there is no key file (", job.key_file_error, ")");
+    if (!venue.loopback_only() || (chosen && !chosen->is_loopback()))
+      throw_error(cause, "; a job that can be reached over a network needs one of them");
+    if (job.rank == 0) warn(concat(cause, ", so anyone on this machine could join the job"));
   }
   Membership member = job.rank == 0 ? Reception{venue, timeout}.hold() : attend(venue, timeout);
   member.topology.address = chosen.value_or(member.topology.address).at(0);
@@ -103,8 +109,8 @@ inline int next_meeting_number() {
 }
 
 /// Joins the job that the environment describes, if there is one.
-inline std::optional<Membership> join_from_environment(Seconds timeout) {
-  const std::optional<JobEnvironment> job = EnvironmentReader{}.read();
+inline std::optional<Membership> join_from_environment(std::int64_t ranks, Seconds timeout) {
+  const std::optional<JobEnvironment> job = EnvironmentReader{}.read(ranks);
   if (!job) return std::nullopt;
   return join_job(*job, timeout, next_meeting_number());
 }

@@ -20,6 +20,7 @@
 #include "ddp/detail/sha256.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/cluster/caller.hpp"
 #include "ddp/world/cluster/gate.hpp"
 #include "ddp/world/cluster/handshake.hpp"
 #include "ddp/world/cluster/messages.hpp"
@@ -73,8 +74,23 @@ class Reception {
     std::array<FileDescriptor, 2> lines;
   };
 
+  /// If another job without a name has the port, its rank 0 would take this job's other ranks for
+  /// its own. So it is told that there are two.
+  [[nodiscard]] FileDescriptor listen() const {
+    try {
+      return venue_->listen();
+    } catch (const Error&) {
+      if (!venue_->job().id.empty()) throw;
+      Caller caller{venue_->addresses(), venue_->introduction(), venue_->credentials()};
+      for (const Stopwatch watch;
+           watch.elapsed() < 2 * closing_time && !caller.advance().is_open();)
+        nap_on(caller);
+      throw;
+    }
+  }
+
   void await_everyone() {
-    Gate gate{venue_->listen(), venue_->credentials()};
+    Gate gate{listen(), venue_->credentials()};
     std::vector<Gate::Arrival> arrivals;
     try {
       std::size_t missing = 2 * (seats_.size() - 1);
@@ -95,7 +111,7 @@ class Reception {
   /// The gate stays open a little, since the rank at fault has a second line to connect.
   void turn_away(Gate& gate, std::vector<Gate::Arrival> arrivals, const Welcome& refusal) const {
     for (const Seat& seat : seats_) send_some(seat.lines[data_line], bytes_of(refusal));
-    for (const Stopwatch watch; watch.elapsed() < closing_time; arrivals = gate.admit()) {
+    for (const Stopwatch watch; watch.elapsed() < closing_; arrivals = gate.admit()) {
       for (const Gate::Arrival& arrival : arrivals) send_some(arrival.socket, bytes_of(refusal));
       nap_on(gate);
     }
@@ -104,6 +120,12 @@ class Reception {
   void seat(Gate::Arrival& arrival) {
     const Introduction& caller = arrival.introduction;
     const std::string who = concat("rank ", caller.rank, " on host ", caller.host.text());
+    if (caller.rank == 0) {
+      closing_ = 10 * closing_time;  // The ranks of both jobs are still to come.
+      throw_error(
+          "a second ", who, " has come to ", venue_->describe(),
+          ", so two jobs cannot be told apart; give each its own DDP_JOB_ID or MASTER_PORT");
+    }
     if (caller.size != std::ssize(seats_) || caller.rank < 1 || caller.rank >= caller.size ||
         (caller.line != heartbeat_line && caller.line != data_line)) {
       throw_error("the ranks differ: rank 0 has a world size of ", seats_.size(), ", but ", who,
@@ -153,6 +175,7 @@ class Reception {
   Seconds timeout_;
   std::vector<Seat> seats_;
   SocketAddress own_address_;
+  Seconds closing_ = closing_time;
 };
 
 }  // namespace ddp::detail

@@ -57,7 +57,8 @@ inline Service::Result join_running_job(const JobEnvironment& job, const LaunchO
   if (job.address.empty()) keep_nccl_on_loopback();
   std::optional<SocketAddress> chosen;
   if (!job.interface.empty()) chosen = address_of_interface(job.interface);
-  return Service{options, options.timeout, door, body}.join(member_at(venue), chosen);
+  return Service{options, {options.min_ranks, options.timeout}, door, body}.join(member_at(venue),
+                                                                                 chosen);
 }
 
 /// The founders meet as the ranks of any job do, and use that world only to introduce themselves.
@@ -72,7 +73,7 @@ inline Service::Result found_job(const JobEnvironment& job, const LaunchOptions&
   {
     LaunchOptions fixed = options;
     fixed.min_ranks = 0;
-    Membership member = join_job(job, options.timeout, next_meeting_number());
+    Membership member = join_job(job, start_timeout_of(options), next_meeting_number());
     if (job.address.empty()) keep_nccl_on_loopback();
     World world = make_world(std::move(member), fixed);
     Member self = member_at(venue);
@@ -83,7 +84,8 @@ inline Service::Result found_job(const JobEnvironment& job, const LaunchOptions&
     enlistment.restarts = world.restarts();
   }
   const Door door = door_at(venue);
-  return Service{options, options.timeout, door, body}.serve(std::move(enlistment));
+  return Service{options, {options.min_ranks, options.timeout}, door, body}.serve(
+      std::move(enlistment));
 }
 
 /// Empty if the environment describes no job.
@@ -94,7 +96,7 @@ inline std::optional<int> serve_in_cluster(const LaunchOptions& options,
     const EnvironmentReader environment;
     if (const std::optional<JobEnvironment> running = environment.read_job_to_join()) {
       result = join_running_job(*running, options, body);
-    } else if (const std::optional<JobEnvironment> job = environment.read()) {
+    } else if (const std::optional<JobEnvironment> job = environment.read(options.ranks)) {
       result = found_job(*job, options, body);
     } else {
       return std::nullopt;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -34,19 +35,23 @@ struct CrewRules {
   std::int64_t min_ranks = 1;
   /// How long a member may be silent, and how long too few wait for more.
   Seconds patience{};
+  /// Whether `launch` has forked the members, and kills any that the others would drop.
+  bool is_forked = false;
 };
 
 /// This process's part in an elastic job: a thread that runs the `Roll` over the `Mesh`, whatever
 /// the program is doing. It alone judges who is alive.
 class Crew {
  public:
-  /// It takes the enlistment's listener for the mesh. The door and the warrant must outlive it.
-  Crew(Enlistment& enlistment, const Door& door, const CrewRules& rules, Warrant& warrant)
+  /// It takes the enlistment's listener for the mesh. The door and the tenure must outlive it.
+  Crew(Enlistment& enlistment, const Door& door, const CrewRules& rules, Tenure& tenure)
       : self_{enlistment.self},
         restarts_{enlistment.restarts},
         door_{&door},
         rules_{rules},
-        warrant_{&warrant},
+        warrant_{&tenure.warrant},
+        steps_{&tenure.steps_reached.front()},
+        is_unsaved_{&tenure.is_unsaved},
         roll_{self_.id, enlistment.known},
         mesh_{self_.id, std::move(enlistment.mesh_listener), door.credentials.key},
         thread_{start_helper_thread("ddp-crew", [this] { run(); })} {}
@@ -127,7 +132,8 @@ class Crew {
     const Seconds lap = since_turn_.lap(2 * period());
     mesh_.exchange(lap, [&](const Letter& letter) { hear(letter); });
     if (Clock::now() - std::exchange(last_turn_, start) > safe_pause()) mesh_.doubt_all();
-    mesh_.find_lost(rules_.patience, [&](MemberId peer, Fate fate) { roll_.lose(peer, fate); });
+    mesh_.find_lost(rules_.patience,
+                    [&](MemberId peer, Fate fate) { roll_.lose(peer, fate, rules_.is_forked); });
     if (const Verdict* verdict = current_.verdict.get();
         verdict != nullptr && verdict->is_settled() && !verdict->is_regrouping())
       settle(Ending::failed, verdict->reason());
@@ -185,7 +191,8 @@ class Crew {
       const bool has_room =
           std::ssize(roll_.present()) < max_members && roll_.version() < max_roll_version;
       const auto intake = static_cast<std::uint32_t>(has_room ? roll_.version() + 1 : 0);
-      send_at_once(arrival.socket, bytes_of(Invitation{self_, intake, restarts_}));
+      send_at_once(arrival.socket, bytes_of(Invitation{self_, intake, restarts_, *steps_,
+                                                       may_run_ && *is_unsaved_ ? 1 : 0}));
     }
   }
 
@@ -244,6 +251,8 @@ class Crew {
   const Door* door_;
   CrewRules rules_;
   Warrant* warrant_;
+  const std::atomic<std::int64_t>* steps_;
+  const std::atomic<bool>* is_unsaved_;
   Event wake_;
   Verdict failure_;
 

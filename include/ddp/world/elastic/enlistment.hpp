@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <thread>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -17,6 +18,7 @@
 #include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/posix/socket_address.hpp"
 #include "ddp/detail/posix/tcp.hpp"
+#include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/cluster/caller.hpp"
 #include "ddp/world/cluster/handshake.hpp"
@@ -45,6 +47,10 @@ struct Invitation {
   /// 0 if the job is full.
   std::uint32_t intake = 0;
   std::int32_t restarts = 0;
+  /// How far training has come, so that a newcomer who outlives all others knows what was lost.
+  std::int64_t steps = 0;
+  /// 1 if the newcomer must wait, since its arrival would cost the job all of its steps.
+  std::int64_t is_too_early = 0;
 };
 
 static_assert(std::has_unique_object_representations_v<Invitation>, "it is sent as it is");
@@ -57,6 +63,7 @@ struct Enlistment {
   /// As for `Roll`.
   std::vector<Member> known{};
   int restarts = 0;
+  std::int64_t steps = 0;
 
   /// Starts to listen at the address of `self`, and gives it an id that is new.
   static Enlistment of(Member self) {
@@ -90,18 +97,26 @@ inline Enlistment accept_invitation(const Invitation& invitation, Member self,
   Enlistment enlistment = Enlistment::of(self);
   enlistment.known = {invitation.sponsor, enlistment.self};
   enlistment.restarts = invitation.restarts;
+  enlistment.steps = invitation.steps;
   return enlistment;
 }
 
-/// Calls at the door until a member answers.
+/// Calls at the door until a member answers, and the job can take a rank.
 inline Enlistment apply_at(const Door& door, const Member& self,
                            const std::optional<SocketAddress>& chosen, Seconds timeout) {
-  const Stopwatch watch;
+  Stopwatch watch;
+  bool has_told = false;
   for (Caller caller{door.addresses, {}, door.credentials};; nap_on(caller)) {
     if (const FileDescriptor socket = caller.advance(); socket.is_open()) {
       Invitation invitation;
-      if (move_within(std::chrono::seconds{2}, socket, writable_bytes_of(invitation)))
-        return accept_invitation(invitation, self, socket, chosen);
+      if (move_within(std::chrono::seconds{2}, socket, writable_bytes_of(invitation))) {
+        if (invitation.is_too_early == 0)
+          return accept_invitation(invitation, self, socket, chosen);
+        if (!std::exchange(has_told, true))
+          tell("waiting to join until the job, whose state is sharded, has saved a checkpoint");
+        std::this_thread::sleep_for(std::chrono::milliseconds{500});
+        watch = {};
+      }
     }
     if (watch.elapsed() < timeout) continue;
     throw_error("cannot join the job at ", door.description,

@@ -121,7 +121,10 @@ class LocalElasticJob {
       keep_nccl_on_loopback();
       Service::Result result;
       try {
-        Service service{options_, 1.5 * options_.timeout, door_, as_member};
+        Service service{options_,
+                        {options_.min_ranks, 1.5 * options_.timeout, /*is_forked=*/true},
+                        door_,
+                        as_member};
         result = serve(service);
       } catch (...) {
         result = {Ending::left_out, EXIT_FAILURE, describe_current_exception("a new rank")};

@@ -87,6 +87,8 @@ class Mesh {
         if (const std::optional<Fate> fate = line.probe->advance())
           lose(id, line.is_in_doubt ? Fate::silent : *fate);
       }
+      if (line.is_wanted && !line.was_connected && is_gone(line))
+        lose(id, line.is_in_doubt ? Fate::silent : Fate::dead);
       if (line.silence > patience) lose(id, Fate::silent);
     }
   }
@@ -117,7 +119,7 @@ class Mesh {
       if (!line.outbox.empty()) conditions.back().events |= POLLOUT;
       if (line.caller) line.caller->add_conditions(conditions);
       if (line.probe) conditions.push_back(line.probe->has_news());
-      if (line.caller || (line.was_connected && !line.socket.is_open()))
+      if (line.caller || ((line.was_connected || line.is_wanted) && !line.socket.is_open()))
         limit = std::chrono::milliseconds{10};
     }
     return limit;
@@ -132,6 +134,8 @@ class Mesh {
     std::vector<std::byte> inbox;
     std::vector<std::byte> outbox;
     Seconds silence{};
+    /// The next probe is sent when `silence` reaches this.
+    Seconds next_probe = std::chrono::milliseconds{250};
     bool is_wanted = false;
     bool was_connected = false;
     bool is_in_doubt = false;
@@ -141,6 +145,7 @@ class Mesh {
       socket = std::move(connection);
       was_connected = true;
       caller.reset();
+      probe.reset();
     }
 
     void fill() {
@@ -160,6 +165,19 @@ class Mesh {
     }
   };
 
+  /// Finds a peer that has died before it could connect. A member listens before any other knows
+  /// of it, so a refusal is proof.
+  static bool is_gone(Line& line) {
+    if (line.silence < line.next_probe) return false;
+    if (!line.probe) line.probe.emplace(line.address);
+    const std::optional<Fate> fate = line.probe->advance();
+    if (fate == Fate::silent) {
+      line.probe.reset();
+      line.next_probe = 1.5 * line.silence;
+    }
+    return fate == Fate::dead;
+  }
+
   /// They name the listener, so that a stale address cannot lead to another member.
   [[nodiscard]] Credentials credentials_of(MemberId listener) const {
     return Credentials::of(concat("member ", listener.nonce), key_);
@@ -175,6 +193,7 @@ class Mesh {
     if (!std::exchange(line.was_connected, true)) {
       line.inbox = std::move(caller.inbox);
       line.socket = std::move(caller.socket);
+      line.probe.reset();
     }
     caller.socket = {};
   }

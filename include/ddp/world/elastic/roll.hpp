@@ -65,11 +65,13 @@ class Roll {
   }
 
   /// `Fate::dead` says that the peer's process has ended, and that its link has given all it had.
-  void lose(MemberId peer, Fate fate) {
+  /// A peer that has never reported may have gone on without this member, unless `is_sole_group`
+  /// rules that out.
+  void lose(MemberId peer, Fate fate, bool is_sole_group = false) {
     if (peer == self_ || !is_present(peer)) return;
     const Entry& entry = entries_.at(peer);
     Member member = entry.member;
-    member.fate = entry.version > 0 ? fate : Fate::silent;  // It may never have known of this one.
+    member.fate = entry.version > 0 || is_sole_group ? fate : Fate::silent;
     learn(member);
   }
 

@@ -39,17 +39,20 @@ class Service {
     std::string reason{};
   };
 
-  /// `patience` is as for the `Crew`. The door must outlive it.
-  Service(const LaunchOptions& options, Seconds patience, const Door& door,
+  /// The door must outlive it.
+  Service(const LaunchOptions& options, const CrewRules& rules, const Door& door,
           FunctionRef<int(World&)> body)
-      : options_{options}, patience_{patience}, door_{&door}, body_{body} {
+      : options_{options}, rules_{rules}, door_{&door}, body_{body} {
     allow_more_open_files(3 * (max_members + Gate::max_pending));
   }
 
   /// For a founder.
   Result serve(Enlistment enlistment) {
     Tenure tenure;
-    Crew crew{enlistment, *door_, {options_.min_ranks, patience_}, tenure.warrant};
+    tenure.steps_reached.front() = enlistment.steps;
+    if (enlistment.self.id.intake == 0) tenure.job_id = enlistment.self.id.nonce;
+    Crew crew{enlistment, *door_, rules_, tenure};
+    tenure.fail_job = [&](std::string_view reason) { crew.end(Ending::failed, reason); };
     const ExitDeadline deadline{crew.failure(), options_.timeout + options_.grace};
     while (const std::optional<Generation> generation = crew.next_generation()) {
       has_served_ = true;
@@ -73,8 +76,8 @@ class Service {
   /// For a newcomer: see `apply_at`. It tries again if its sponsor is lost before it is in.
   Result join(const Member& self, const std::optional<SocketAddress>& chosen) {
     for (const Stopwatch watch;;) {
-      Result result = serve(apply_at(*door_, self, chosen, patience_));
-      if (result.ending != Ending::left_out || has_served_ || watch.elapsed() > 2 * patience_)
+      Result result = serve(apply_at(*door_, self, chosen, rules_.patience));
+      if (result.ending != Ending::left_out || has_served_ || watch.elapsed() > 2 * rules_.patience)
         return result;
     }
   }
@@ -102,6 +105,7 @@ class Service {
   static void begin(World& world, const Generation& generation) {
     Tenure& tenure = *supervisor_of(world).tenure();
     tenure.keepers_made = 0;
+    tenure.job_id = world.max(tenure.job_id);
     const Topology& topology = supervisor_of(world).topology();
     const std::vector<int> held = world.all_gather(tenure.seat);
     std::vector<int> taken;
@@ -138,7 +142,7 @@ class Service {
   }
 
   LaunchOptions options_;
-  Seconds patience_;
+  CrewRules rules_;
   const Door* door_;
   FunctionRef<int(World&)> body_;
   int status_ = 0;

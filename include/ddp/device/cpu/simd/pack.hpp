@@ -122,6 +122,24 @@ class alignas(Isa::vector_bytes) Pack {
     std::memcpy(static_cast<void*>(to), &halves, count * sizeof(Half));
   }
 
+  /// These master weights, after `Store::reconcile` with their values.
+  template <Narrow Half>
+  DDP_INLINE Pack reconciled_with(const Half* values, std::size_t count = lanes) const {
+    std::array<Half, lanes> rounded{};
+    store(rounded.data());
+    if (std::memcmp(static_cast<const void*>(rounded.data()), values, count * sizeof(Half)) == 0)
+      return *this;
+    const Pack value = load(values, count);
+    Pack moved = *this;
+    moved -= load(rounded.data());
+    moved += value;
+    moved.store(rounded.data());
+    const Bits change = Bits(load(rounded.data()).vector_) ^ Bits(value.vector_);
+    Mask is_changed;
+    is_changed.bits = (change | Bits(Words{} - Words(change))) >> 31;
+    return select(is_changed, value, moved);
+  }
+
   DDP_INLINE Pack& operator+=(const Pack& other) {
     vector_ += other.vector_;
     return pinned();

@@ -61,6 +61,18 @@ struct alignas(uint4) Chunk {
     return converted;
   }
 
+  /// `Store::reconcile`, for master weights.
+  template <class Half>
+  __device__ void reconcile_with(const Chunk<Half, Lanes>& values) {
+    const auto bits_of = [](Half half) { return __builtin_bit_cast(std::uint16_t, half); };
+#pragma unroll
+    for (int i = 0; i < Lanes; ++i) {
+      const float value = values.lane[i];
+      const float moved = (lane[i] - static_cast<float>(Half{lane[i]})) + value;
+      lane[i] = bits_of(Half{moved}) == bits_of(values.lane[i]) ? moved : value;
+    }
+  }
+
  private:
   static constexpr int word_count = Lanes / lanes_of<T>;
 

@@ -10,6 +10,7 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/cuda/kernels/chunk.cuh"
 #include "ddp/device/cuda/kernels/cursor.cuh"
+#include "ddp/device/cuda/kernels/fingerprint.cuh"
 #include "ddp/device/cuda/kernels/fixed_point.cuh"
 #include "ddp/device/cuda/kernels/move.cuh"
 #include "ddp/device/cuda/kernels/norm.cuh"
@@ -68,6 +69,15 @@ template <class From, Store How>
 void launch_encode(const Segments& segments, const Encoding& encoding, cudaStream_t stream) {
   launch_kernel(encode_kernel<From, How>, grid_for<lanes_of<From>>(segments), stream, segments,
                 encoding);
+}
+
+template <class Word>
+void launch_fingerprint(const FingerprintJob& job, cudaStream_t stream) {
+  if (job.segments.count == 0) return;
+  const std::int64_t places = job.segments.stop - job.segments.start + Sampling::block;
+  launch_kernel(fingerprint_kernel<Word>,
+                {divide_up(places, fingerprint_blocks * job.sampling.period * Sampling::block)},
+                stream, job);
 }
 
 template <class Unused>

@@ -19,8 +19,12 @@ template <class To, class From, Store How>
 __global__ void __launch_bounds__(block_threads) move_kernel(Segments segments) {
   constexpr int lanes = lanes_of<To, From>;
   for_each_chunk<lanes>(segments, [](const Cursor& at, int count) {
-    auto chunk = Chunk<From, lanes>::load(at.source<From>(), count).template as<To>();
-    if constexpr (How == Store::add) {
+    const auto source = Chunk<From, lanes>::load(at.source<From>(), count);
+    auto chunk = source.template as<To>();
+    if constexpr (How == Store::reconcile) {
+      chunk = Chunk<To, lanes>::load(at.target<To>(), count);
+      chunk.reconcile_with(source);
+    } else if constexpr (How == Store::add) {
       const auto old = Chunk<To, lanes>::load(at.target<To>(), count);
 #pragma unroll
       for (int i = 0; i < lanes; ++i) {

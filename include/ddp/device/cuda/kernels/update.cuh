@@ -33,6 +33,8 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
     const T* group = static_cast<const T*>(arguments.coefficients) + index * coefficient_count;
     Numbers value =
         Narrow<Value> ? Numbers::load(array(states)) : Numbers::load(at.target<T>(), count);
+    if constexpr (Narrow<Value>)
+      value.reconcile_with(Chunk<Value, lanes>::load(at.target<Value>(), count));
     const Numbers grad = Chunk<Grad, lanes>::load(at.source<Grad>()).template as<T>();
     Numbers state[states > 0 ? states : 1];  // NOLINT(*-avoid-c-arrays)
     Number coefficients[coefficient_count];  // NOLINT(*-avoid-c-arrays)

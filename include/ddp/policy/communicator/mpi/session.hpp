@@ -57,7 +57,7 @@ class MpiSession {
       MPI_Request request = MPI_REQUEST_NULL;
       check_mpi(start(communicator_, &request));
       const Stopwatch watch;
-      for (Wait wait{*supervisor_}; !is_done(request);) {
+      for (Wait wait = Wait::for_library(*supervisor_); !is_done(request);) {
         if (wait.should_sleep()) std::this_thread::sleep_for(pause_after(watch.elapsed()));
       }
     });

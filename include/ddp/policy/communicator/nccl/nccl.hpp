@@ -21,6 +21,7 @@
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/device_span.hpp"
+#include "ddp/policy/communicator/exclusive_use.hpp"
 #include "ddp/policy/communicator/nccl/session.hpp"
 #include "ddp/policy/communicator/shard.hpp"
 #include "ddp/policy/communicator/transport/courier.hpp"
@@ -225,9 +226,11 @@ class Nccl {
            detail::NcclSession::Collective collective, int root = detail::Call::unstated) {
     detail::Call call = describe(name, data);
     call.root = root;
-    // NCCL hangs or crashes on calls that differ.
-    if (!detail::UnloggedCalls::active()) detail::star_of(*world_).barrier(call);
-    enqueue(data, stream, collective);
+    use_.run(detail::supervisor_of(*world_), call, [&] {
+      // NCCL hangs or crashes on calls that differ.
+      if (!detail::UnloggedCalls::active()) detail::star_of(*world_).barrier(call);
+      enqueue(data, stream, collective);
+    });
   }
 
   void enqueue(const auto& data, Stream stream, detail::NcclSession::Collective collective) {
@@ -239,6 +242,7 @@ class Nccl {
   std::int32_t object_;
   std::unique_ptr<detail::NcclSession> session_;
   detail::Courier courier_;
+  detail::ExclusiveUse use_;
 };
 
 }  // namespace ddp

@@ -32,8 +32,9 @@ struct SharedBlock {
 
 /// Collective over the world, for a block on each machine. The first of `machine`'s ranks makes the
 /// file, and each reserves its own part, so that those pages are near the core that will use them
-/// most.
-inline SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes) {
+/// most. `reads_all` says whether each rank will often read the others' parts.
+inline SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes,
+                                bool reads_all = true) {
   const Call call{.name = "allocate", .count = static_cast<std::int64_t>(bytes)};
   const std::size_t ranks = machine.ranks.size();
   const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1),
@@ -54,7 +55,8 @@ inline SharedBlock share_memory(World& world, const Group& machine, std::size_t 
     ask_for_huge_pages(mapped.part(machine.own), stride);
     return mapped;
   });
-  ask_for_huge_pages(block.start.get(), stride * ranks);  // Now it only maps the others' as such.
+  // This maps the other ranks' parts as huge pages too.
+  if (reads_all) ask_for_huge_pages(block.start.get(), stride * ranks);
   return block;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <string>
@@ -20,9 +21,19 @@ class OutputFile {
  public:
   enum class Start : bool { empty, at_its_end };
 
-  OutputFile(const std::string& path, Start start)
-      : file_{open(path)}, end_{start == Start::empty ? 0 : file_.size()} {
-    if (start == Start::empty) file_.truncate(0);
+  /// Throws if the file holds something that does not begin with `signature`, and so is not an
+  /// earlier output of this kind. Several jobs may add to one file's end.
+  OutputFile(const std::string& path, Start start, std::string_view signature = {})
+      : file_{open(path, start)}, is_shared_{start == Start::at_its_end} {
+    constexpr std::int64_t enough = 64;
+    const std::string opening =
+        file_.size() > 0
+            ? trimmed(File::for_reading(path).read_text(0, std::min(enough, file_.size())))
+            : "";
+    if (!opening.empty() && !opening.starts_with(signature))
+      throw_error("cannot write to ", Quoted{path}, ": it holds something else; name a new file");
+    if (!is_shared_) file_.truncate(0);
+    end_ = file_.size();
   }
 
   [[nodiscard]] std::int64_t size() const { return end_; }
@@ -30,6 +41,7 @@ class OutputFile {
   /// `closing` follows it in the file until the next call.
   void add(std::string_view record, std::string_view closing = {}) {
     try {
+      if (is_shared_) end_ = file_.status().st_size;
       write(concat(record, closing));
       end_ += std::ssize(record);
     } catch (const Error& error) {
@@ -40,15 +52,15 @@ class OutputFile {
   }
 
  private:
-  static File open(const std::string& path) {
+  static File open(const std::string& path, Start start) {
     require_path(path);
     make_directories(parent_of(path));
-    return File::for_writing(path);
+    return start == Start::empty ? File::for_writing(path) : File::for_appending(path);
   }
 
   void write(std::string_view text) const { file_.write(end_, std::as_bytes(std::span{text})); }
 
-  void take_back(std::string_view closing) const {
+  void take_back(std::string_view closing) {
     try {
       write(closing);
       file_.truncate(end_ + std::ssize(closing));
@@ -57,7 +69,8 @@ class OutputFile {
   }
 
   File file_;
-  std::int64_t end_;
+  bool is_shared_;
+  std::int64_t end_ = 0;
   bool has_warned_ = false;
 };
 

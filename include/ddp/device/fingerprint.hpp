@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ddp/detail/annotations.hpp"
+#include "ddp/device/segment.hpp"
+
+namespace ddp::detail {
+
+/// Which blocks of elements a kernel reads: one in `period`, starting at block number `phase`.
+struct Sampling {
+  static constexpr std::int64_t block = 256;
+
+  std::int64_t period = 1;
+  std::int64_t phase = 0;
+
+  /// The first block that is read, from number `first` on.
+  [[nodiscard]] DDP_ANY_DEVICE std::int64_t next_block(std::int64_t first) const {
+    return first + (phase + period - first % period) % period;
+  }
+};
+
+/// A fingerprint is a sum of 64-bit terms, one for each element, which changes if an element does.
+/// The sum has no order, so every device gives the same one, and that of zeros is 0.
+struct FingerprintJob {
+  /// The sources are read as unsigned integers.
+  Segments segments;
+  /// The place of the first element, which is a multiple of `granule`. Places go on as offsets do.
+  std::int64_t first_place = 0;
+  Sampling sampling{};
+  /// The kernel adds `factor` times the fingerprint to this.
+  std::uint64_t* sum = nullptr;
+  std::int64_t factor = 1;
+  /// If an element has all the bits of `exponent`, this is raised to the complement of its place.
+  std::uint64_t* non_finite = nullptr;
+  std::uint64_t exponent = 0;
+};
+
+/// Negative zero counts as zero.
+template <class Word>
+DDP_ANY_DEVICE inline std::uint64_t fingerprint_term(Word bits, std::int64_t place) {
+  const std::uint64_t number = static_cast<Word>(bits << 1U) == 0 ? 0U : bits;
+  const std::uint64_t product =
+      number * ((2 * static_cast<std::uint64_t>(place) + 1) * 0x9e37'79b9'7f4a'7c15);
+  return product ^ (product >> 32U);
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,254 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "ddp/device/fingerprint.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/layout.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/books/usage.hpp"
+#include "ddp/step/checks/check_level.hpp"
+#include "ddp/step/loss.hpp"
+#include "ddp/step/setup/placement.hpp"
+#include "ddp/step/state/regions.hpp"
+
+namespace ddp::detail {
+
+/// Finds the closures whose gradients are not what they have told the trainer, by fingerprints that
+/// the device takes on the way. The host reads those only in a thorough step, after a closure
+/// without a count, and after a step that was not finite.
+class GradientCheck {
+ public:
+  GradientCheck(Backend& backend, const Layout& layout, const Placement& placement)
+      : backend_{&backend},
+        layout_{&layout},
+        placement_{&placement},
+        on_device_{backend.space().allocate((first_of_tensors + moments * layout.tensors().size()) *
+                                            sizeof(Word))},
+        words_(on_device_.as<Word>().size()),
+        notes_(layout.tensors().size()) {
+    for (std::int64_t place = 0; const Bucket& bucket : placement.buckets())
+      first_places_.push_back(std::exchange(place, place + bucket.size));
+  }
+
+  [[nodiscard]] bool is_thorough() const { return is_thorough_; }
+
+  /// Whether buckets must wait, so that a late write finds its gradient still there. A framework
+  /// refuses such a write by itself.
+  [[nodiscard]] bool holds_buckets_back() const { return holds_back_; }
+
+  void begin_step(const CheckLevel& level) {
+    sampling_ = level.sampling_of(*placement_);
+    is_thorough_ = level.is_thorough();
+    holds_back_ = false;
+    if (is_thorough_) {
+      std::fill(notes_.begin(), notes_.end(), Notes{});
+      for_each_own_gradient(
+          [&](std::size_t /*tensor*/) { holds_back_ = level.holds_buckets_back(); });
+    }
+    is_first_closure_ = true;
+    clear_words(non_finite, 1);
+  }
+
+  // These come for each closure, in this order.
+
+  void before_zeroing() {
+    clear_words(change, is_thorough_ ? words_.size() - change : 1);
+    if (is_thorough_ && !is_first_closure_)
+      for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
+  }
+
+  /// For each bucket whose gradients go on adding up where they are.
+  void note_kept(const Bucket& bucket, const Segments& gradients) {
+    sample(bucket, gradients, -1);
+    for (const Slot& slot : bucket.slots) {
+      if (is_thorough_) take(slot.tensor, started);
+    }
+  }
+
+  void note_ready(std::size_t tensor) {
+    if (!is_thorough_) return;
+    notes_[tensor].is_announced = true;
+    take(tensor, announced);
+  }
+
+  /// For each bucket, before it travels or else when the closure has returned.
+  void note_final(const Bucket& bucket, const Segments& gradients) {
+    sample(bucket, gradients, 1);
+    for (const Slot& slot : bucket.slots) {
+      if (is_thorough_) take(slot.tensor, ended);
+    }
+  }
+
+  /// Under `Reproducible`, for each bucket as this rank's integers.
+  void note_integers(const Bucket& bucket, const Array& whole) {
+    for (const Slot& slot : bucket.slots) {
+      if (is_thorough_) fingerprint(whole.part(slot), word_of(slot.tensor, encoded));
+    }
+  }
+
+  void note_returned(const Loss& loss, const Usage& usage) {
+    is_first_closure_ = false;
+    is_empty_ = loss.count == 0 && loss.sum == 0;
+    if (is_thorough_)
+      for_each_own_gradient(
+          [&](std::size_t tensor) { notes_[tensor].is_unused = usage.is_left_out(tensor); });
+  }
+
+  /// Throws, naming the tensor. On a GPU it may wait for all that is enqueued. `is_programs` is
+  /// false for the empty closure that the trainer runs by itself.
+  void verify(bool is_programs) {
+    if (!is_thorough_ && !(is_empty_ && is_programs)) return;
+    read_words();
+    if (is_empty_ && words_[change] != 0 && words_[non_finite] == 0)
+      throw_error(
+          "a closure added to the gradients, but returned a count of 0; return the number of its "
+          "samples, or add nothing");
+    for (std::size_t tensor = 0; is_thorough_ && tensor < notes_.size(); ++tensor)
+      verify_tensor(tensor);
+  }
+
+  // These come after a step's closures.
+
+  /// After a thorough step, for each tensor: 1 if a gradient was not zero, plus 2 if its integers
+  /// were not.
+  [[nodiscard]] std::vector<std::uint8_t> nonzero_gradients() const {
+    std::vector<std::uint8_t> all;
+    all.reserve(notes_.size());
+    for (const Notes& notes : notes_) all.push_back(notes.nonzero);
+    return all;
+  }
+
+  /// The first tensor, in the order of travel, in which a number was seen that is not finite.
+  [[nodiscard]] std::optional<std::size_t> find_non_finite() {
+    read_words();
+    if (words_[non_finite] == 0) return std::nullopt;
+    const auto place = static_cast<std::int64_t>(~words_[non_finite]);
+    const auto index = std::upper_bound(first_places_.begin(), first_places_.end(), place) -
+                       first_places_.begin() - 1;
+    const std::vector<Slot>& slots = placement_->buckets()[static_cast<std::size_t>(index)].slots;
+    const std::int64_t offset = place - first_places_[static_cast<std::size_t>(index)];
+    return std::partition_point(slots.begin(), slots.end(),
+                                [&](const Slot& slot) { return slot.offset <= offset; })[-1]
+        .tensor;
+  }
+
+  /// Scans this rank's part of a reduced bucket, for `find_non_finite`.
+  void note_reduced(const Bucket& bucket, const Array& part) {
+    if (bucket.format.is_fixed_point()) return;
+    backend_->fingerprint({.segments = Segments::of(nullptr, part.data, part.size),
+                           .first_place = first_places_[bucket.index] + bucket.own_start,
+                           .sum = word(change),
+                           .non_finite = word(non_finite)},
+                          part.type);
+  }
+
+ private:
+  using Word = std::uint64_t;
+  /// `change` is the sum of the samples at a closure's end, less those at its start.
+  enum Place : std::uint8_t { non_finite, change, first_of_tensors };
+  /// When a tensor's gradient is read. It is `found` as the program left it between two closures.
+  enum Moment : std::uint8_t { found, started, announced, ended, encoded, moments };
+
+  struct Notes {
+    Word last_ended = 0;
+    bool is_announced = false;
+    bool is_unused = false;
+    std::uint8_t nonzero = 0;
+  };
+
+  [[nodiscard]] Word* word(std::size_t index) const { return on_device_.as<Word>().data() + index; }
+
+  static std::size_t index_of(std::size_t tensor, Moment moment) {
+    return first_of_tensors + tensor * moments + moment;
+  }
+  [[nodiscard]] Word* word_of(std::size_t tensor, Moment moment) const {
+    return word(index_of(tensor, moment));
+  }
+
+  void clear_words(std::size_t first, std::size_t count) const {
+    const DataType type = placement_->formats().front().wide;
+    clear(*backend_, {reinterpret_cast<std::byte*>(word(first)),
+                      static_cast<std::int64_t>(count * sizeof(Word) / type.bytes), type});
+  }
+
+  void read_words() {
+    const std::size_t count = is_thorough_ ? words_.size() : std::size_t{first_of_tensors};
+    MemorySpace{}.copy(std::as_bytes(on_device_.as<Word>().first(count)), words_.data(),
+                       backend_->space());
+  }
+
+  /// Those that the program's own code writes, and not a framework.
+  void for_each_own_gradient(const auto& use) const {
+    for (std::size_t index = 0; const Descriptor& tensor : layout_->tensors()) {
+      if (tensor.is_trained && tensor.attendant == nullptr) use(index);
+      ++index;
+    }
+  }
+
+  void fingerprint(const Array& array, Word* sum) const {
+    backend_->fingerprint({.segments = Segments::of(nullptr, array.data, array.size), .sum = sum},
+                          array.type);
+  }
+
+  /// A sharded gradient that has no memory counts as zero.
+  void take(std::size_t index, Moment moment) const {
+    const Descriptor& tensor = layout_->tensors()[index];
+    if (tensor.lease != nullptr && !tensor.lease->has_grad()) return;
+    const std::span<std::byte> gradient =
+        tensor.lease != nullptr ? tensor.memory->open_grad() : tensor.grad;
+    fingerprint({gradient.data(), tensor.shape.size(), tensor.type}, word_of(index, moment));
+  }
+
+  void sample(const Bucket& bucket, const Segments& gradients, std::int64_t factor) const {
+    backend_->fingerprint(
+        {gradients, first_places_[bucket.index], sampling_, word(change), factor, word(non_finite)},
+        bucket.format.value);
+  }
+
+  void verify_tensor(std::size_t index) {
+    const Descriptor& tensor = layout_->tensors()[index];
+    const auto at = [&](Moment moment) { return words_[index_of(index, moment)]; };
+    const auto refuse = [&](const char* fault) {
+      throw_error("the gradient of '", tensor.name, "' ", fault);
+    };
+    Notes& notes = notes_[index];
+    if (tensor.attendant == nullptr) {
+      if (tensor.lease == nullptr && at(found) != notes.last_ended)
+        refuse(
+            "changed between two closures of a step; write it only inside a closure, and scale the "
+            "loss or the count instead");
+      if (notes.is_announced && at(announced) != at(ended))
+        refuse(
+            "changed after ready() or unused() had announced it; make that call after the last "
+            "write");
+      if (notes.is_unused && at(started) != at(ended))
+        refuse("was written by a closure that called it unused(); call ready() instead");
+    }
+    notes = {.last_ended = at(ended),
+             .nonzero = static_cast<std::uint8_t>(notes.nonzero | (at(ended) != 0 ? 1U : 0U) |
+                                                  (at(encoded) != 0 ? 2U : 0U))};
+  }
+
+  Backend* backend_;
+  const Layout* layout_;
+  const Placement* placement_;
+  Memory on_device_;
+  std::vector<Word> words_;
+  std::vector<Notes> notes_;                // By tensor.
+  std::vector<std::int64_t> first_places_;  // By bucket.
+  Sampling sampling_;
+  bool is_thorough_ = false;
+  bool holds_back_ = false;
+  bool is_first_closure_ = true;
+  bool is_empty_ = false;
+};
+
+}  // namespace ddp::detail

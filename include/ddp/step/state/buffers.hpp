@@ -1,0 +1,145 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/numeric.hpp"
+#include "ddp/device/cpu/move.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/layout.hpp"
+#include "ddp/step/backend/backend.hpp"
+#include "ddp/step/backend/segment_table.hpp"
+#include "ddp/world/call.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// A model's buffers in the course of a step. They are copied into one array, so that any number of
+/// them costs one broadcast. Constants take no part.
+class Buffers {
+ public:
+  Buffers(World& world, Backend& backend, const Layout& layout)
+      : world_{&world},
+        backend_{&backend},
+        layout_{&layout},
+        are_any_{std::any_of(layout.tensors().begin(), layout.tensors().end(), takes_part)} {}
+
+  [[nodiscard]] bool are_any() const { return are_any_; }
+
+  /// Before the first closure. Requires that `Layout::require_unmoved` has passed.
+  void save() {
+    locate();
+    for (const Side& side : sides_) copy(side, side.saved.to_array);
+  }
+
+  /// Collective, after the last closure. All ranks take rank 0's.
+  void broadcast() {
+    if (!are_any_ || world_->size() == 1) return;
+    locate();
+    for (const Side& side : sides_) {
+      const std::span<std::byte> sent = side.sent.memory.as<std::byte>();
+      if (sent.empty()) continue;
+      if (world_->rank() == 0) copy(side, side.sent.to_array);
+      if (side.is_on_device) {
+        backend_->run({Exchange::Kind::broadcast, sent});
+      } else {
+        copy_bytes(world_->broadcast(sent), sent.data());
+      }
+      if (world_->rank() != 0) copy(side, side.sent.from_array);
+    }
+  }
+
+  /// Puts back what `save` has found.
+  void restore() {
+    if (!are_any_) return;
+    locate();
+    for (const Side& side : sides_) copy(side, side.saved.from_array);
+    backend_->await_decision();
+  }
+
+ private:
+  struct Place {
+    std::byte* data = nullptr;
+    std::int64_t bytes = 0;
+    bool is_on_gpu = false;
+
+    friend bool operator==(const Place&, const Place&) = default;
+  };
+
+  struct Copy {
+    Memory memory;
+    SegmentTable to_array;
+    SegmentTable from_array;
+  };
+
+  /// The buffers on the trainer's device, or those on the host of a trainer that is on a GPU.
+  struct Side {
+    bool is_on_device = true;
+    Copy saved{};
+    Copy sent{};
+  };
+
+  static bool takes_part(const Descriptor& tensor) {
+    return !tensor.is_trained && !tensor.is_constant && tensor.bytes() > 0;
+  }
+
+  /// Unlike a parameter, a buffer may move.
+  void locate() {
+    now_.clear();
+    layout_->for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+      if (!takes_part(known)) return;
+      if (now.value.size() != known.value.size())
+        throw_error("the buffer '", known.name,
+                    "' has changed its size since the trainer was built");
+      now_.push_back({now.value.data(), std::ssize(now.value), now.is_on_gpu});
+    });
+    if (now_ == places_) return;
+    places_ = now_;
+    for (Side& side : sides_) {
+      std::vector<Place> own = places_;
+      std::erase_if(own, [&](const Place& place) {
+        return (backend_->gpu_of(place.data, place.is_on_gpu) == backend_->space().gpu()) !=
+               side.is_on_device;
+      });
+      const MemorySpace space = side.is_on_device ? backend_->space() : MemorySpace{};
+      list(side.saved, own, space);
+      if (world_->size() > 1) list(side.sent, own, space);
+    }
+  }
+
+  static void list(Copy& copy, std::span<const Place> places, const MemorySpace& space) {
+    std::int64_t bytes = 0;
+    for (const Place& place : places) bytes += round_up(place.bytes, granule);
+    if (std::ssize(copy.memory.as<std::byte>()) != bytes)
+      copy.memory = space.allocate(static_cast<std::size_t>(bytes));
+    copy.to_array = copy.from_array = {};
+    for (const Place& place : places) {
+      std::byte* start = copy.memory.as<std::byte>().data() + copy.to_array.size();
+      copy.to_array.add({start, place.data, place.bytes});
+      copy.from_array.add({place.data, start, place.bytes});
+    }
+    copy.to_array.upload(space);
+    copy.from_array.upload(space);
+  }
+
+  void copy(const Side& side, const SegmentTable& table) const {
+    side.is_on_device ? backend_->copy(table.all())
+                      : move_sources<std::uint8_t, std::uint8_t>(table.all());
+  }
+
+  World* world_;
+  Backend* backend_;
+  const Layout* layout_;
+  bool are_any_;
+  std::array<Side, 2> sides_{Side{true}, Side{false}};
+  std::vector<Place> places_;
+  std::vector<Place> now_;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "ddp/detail/clock.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/device/memory_space.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/lease.hpp"
+#include "ddp/policy/communicator/transport/shared_block.hpp"
+#include "ddp/step/state/regions.hpp"
+#include "ddp/step/state/site.hpp"
+#include "ddp/world/topology.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp::detail {
+
+/// The memory of this rank's values under `Zero3`. The `Parameter`s keep it after their trainer has
+/// ended, since a destructor cannot gather.
+///
+/// If all ranks are on one host, it is memory that they share, so that any of them can later put a
+/// value together by itself. Otherwise that takes a collective call, as a new trainer makes.
+class ValueShards : public std::enable_shared_from_this<ValueShards> {
+ public:
+  /// Collective.
+  explicit ValueShards(const Site& site)
+      : rank_{site.world->rank()},
+        ranks_{site.world->size()},
+        space_{site.backend->space()},
+        timeout_{supervisor_of(*site.world).timeout()},
+        owned_{*site.placement,
+               [](const Bucket& bucket) {
+                 return Array{nullptr, bucket.own_size, bucket.format.value};
+               },
+               [&](std::size_t bytes) { return allocate(*site.world, bytes); }} {}
+
+  [[nodiscard]] const Regions& owned() const { return owned_; }
+
+  /// All ranks call it after each change. A reader waits until its peers have come as far.
+  void note_change() {
+    if (block_) ++changes_of(rank_);
+  }
+
+  [[nodiscard]] Lease::Recovery recovery_of(const Bucket& bucket, const Slot& slot,
+                                            const std::string& name) {
+    return [self = shared_from_this(), own = owned_[bucket], slot, name](
+               std::byte* to, const MemorySpace& space, World* world) {
+      for (std::int64_t done = 0; done < slot.size;) {
+        const std::int64_t start = (slot.offset + done) % own.size;
+        const std::int64_t size = std::min({slot.size - done, own.size - start, most_at_once});
+        self->fetch({name, own.part(start, size).bytes(),
+                     static_cast<int>((slot.offset + done) / own.size)},
+                    to + own.type.size_of(done), space, world);
+        done += size;
+      }
+    };
+  }
+
+ private:
+  static constexpr std::int64_t most_at_once = std::int64_t{1} << 22U;
+
+  /// The bytes of rank `owner` that lie where `place` lies on this rank.
+  struct Run {
+    std::string_view name;
+    std::span<const std::byte> place;
+    int owner;
+  };
+
+  Memory allocate(World& world, std::size_t bytes) {
+    if (space_.gpu() != MemorySpace::host || ranks_ == 1 || world.local_size() < ranks_)
+      return space_.allocate(bytes);
+    const SharedBlock& block = block_.emplace(share_memory(
+        world, Group::of_all(rank_, ranks_), Memory::alignment + bytes, /*reads_all=*/false));
+    return {{block.start, block.part(rank_) + Memory::alignment}, bytes};
+  }
+
+  /// It lies before the rank's values. Requires `block_`.
+  [[nodiscard]] std::atomic<std::uint64_t>& changes_of(int rank) const {
+    return *reinterpret_cast<std::atomic<std::uint64_t>*>(
+        block_->part(rank));  // NOLINT(*-optional-access)
+  }
+
+  void fetch(const Run& run, std::byte* to, const MemorySpace& space, World* world) const {
+    if (ranks_ == 1) return space.copy(run.place, to, space_);
+    if (block_) {
+      await_owner(run);
+      const std::byte* start = run.place.data() + (block_->part(run.owner) - block_->part(rank_));
+      return space.copy({start, run.place.size()}, to, space_);
+    }
+    if (world == nullptr || world->rank() != rank_ || world->size() != ranks_) {
+      throw_error(
+          "the value of '", run.name,
+          "' is in the shards of a ddp::Zero3 trainer that has "
+          "ended; build a new trainer on the same world, and read or export it through that");
+    }
+    std::vector<std::byte> own(run.owner == rank_ ? run.place.size() : 0);
+    if (!own.empty()) MemorySpace{}.copy(run.place, own.data(), space_);
+    space.copy(world->broadcast(own, run.owner), to, {});
+  }
+
+  void await_owner(const Run& run) const {
+    for (const Stopwatch watch;
+         changes_of(run.owner) < changes_of(rank_) && watch.elapsed() < timeout_;)
+      std::this_thread::sleep_for(std::chrono::milliseconds{1});
+    if (changes_of(run.owner) == changes_of(rank_)) return;
+    throw_error("'", run.name,
+                "' is partly updated, since its step failed; use the last checkpoint");
+  }
+
+  int rank_;
+  int ranks_;
+  MemorySpace space_;
+  Seconds timeout_;
+  std::optional<SharedBlock> block_;
+  Regions owned_;
+};
+
+}  // namespace ddp::detail
