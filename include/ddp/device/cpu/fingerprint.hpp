@@ -31,21 +31,32 @@ void add_fingerprint(const FingerprintJob& job) {
   constexpr std::int64_t block = Sampling::block;
   constexpr std::int64_t width = sizeof(Word);
   const std::int64_t stride = job.sampling.period * block;
+  struct Run {
+    const std::byte* elements = nullptr;
+    std::int64_t place = 0;
+    std::int64_t count = 0;
+  } pending;
   std::uint64_t sum = 0;
+  // The processor would not foresee the jump to the next run, so that is fetched one run ahead.
+  const auto go_on_to = [&](const Run& next) {
+    for (std::int64_t byte = 0; stride > block && byte < next.count * width; byte += 64)
+      __builtin_prefetch(next.elements + byte);
+    sum += fingerprint_run<Word>(job, pending.elements, pending.place, pending.count);
+    pending = next;
+  };
+  std::int64_t at = job.sampling.next_block(job.first_place / block) * block;
   for (const Segment& segment : job.segments) {
-    const auto* elements = static_cast<const std::byte*>(segment.source);
     const std::int64_t first = job.first_place + segment.offset - job.segments.start;
     const std::int64_t end = first + segment.size;
-    for (std::int64_t at = job.sampling.next_block(first / block) * block; at < end; at += stride) {
-      // The processor would not foresee the jump to the next block.
-      for (std::int64_t next = at + stride; next < std::min(end, at + stride + block);
-           next += 64 / width)
-        __builtin_prefetch(elements + (next - first) * width);
+    for (; at < end; at += stride) {
       const std::int64_t start = std::max(at, first);
-      sum += fingerprint_run<Word>(job, elements + (start - first) * width, start,
-                                   std::min(at + block, end) - start);
+      if (at + block > first)
+        go_on_to({static_cast<const std::byte*>(segment.source) + (start - first) * width, start,
+                  std::min(at + block, end) - start});
+      if (at + block > end) break;  // The block goes on in the next segment.
     }
   }
+  go_on_to({});
   *job.sum += sum * static_cast<std::uint64_t>(job.factor);
 }
 

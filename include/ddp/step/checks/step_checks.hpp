@@ -11,6 +11,7 @@
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
+#include "ddp/device/memory_space.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/attendant.hpp"
 #include "ddp/model/layout.hpp"
@@ -76,6 +77,12 @@ class StepChecks {
   /// Collective, before the values are written to a file, to which each rank gives a part.
   void require_equal_replicas(Replica<S>& replica, std::int64_t steps) const {
     if (S::shards_values || world_->size() == 1) return;
+    if (replica.site().backend->space().gpu() == MemorySpace::host) {
+      // A processor takes checksums several times as fast as fingerprints.
+      const std::string found = describe_divergence(*world_, replica.checksums(), steps);
+      if (!found.empty()) throw CommonError{found};
+      return;
+    }
     const std::vector<std::uint64_t> all = world_->all_gather(replica.value_check().take_whole());
     if (std::count(all.begin(), all.end(), all.front()) != std::ssize(all))
       throw_divergence(replica, steps);
