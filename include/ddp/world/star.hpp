@@ -23,10 +23,11 @@ using Bytes = std::vector<std::byte>;
 
 /// Adds a part to a message, behind its length. Returns where to write the part.
 inline std::byte* add_frame(Bytes& message, std::uint64_t length) {
-  message.resize(message.size() + sizeof length + length);
-  std::byte* start = message.data() + message.size() - length;
-  copy_bytes(bytes_of(length), start - sizeof length);
-  return start;
+    const std::size_t start = message.size() + sizeof length;
+  message.resize(start);
+  copy_bytes(bytes_of(length), &message[start - sizeof length]);
+  message.resize(start + length);
+  return message.data() + start;
 }
 
 /// The parts of a message in which each stands behind its length.

@@ -4,6 +4,8 @@
 
 #include <vector_types.h>
 
+#include "ddp/device/cuda/kernels/rounded.cuh"
+
 namespace ddp::detail {
 
 /// The elements that a thread takes at once: 128 bits of the narrower of two types.
@@ -68,7 +70,8 @@ struct alignas(uint4) Chunk {
 #pragma unroll
     for (int i = 0; i < Lanes; ++i) {
       const float value = values.lane[i];
-      const float moved = (lane[i] - static_cast<float>(Half{lane[i]})) + value;
+      const float rounded = Half{lane[i]};
+      const float moved = (Rounded<float>{lane[i]} - rounded + value).number();
       lane[i] = bits_of(Half{moved}) == bits_of(values.lane[i]) ? moved : value;
     }
   }
