@@ -31,41 +31,44 @@ void die() { ::kill(::getpid(), SIGKILL); }
 
 constexpr ddp::LaunchOptions three{.ranks = 3, .min_ranks = 1};
 
-/// Changes its weights, extras, rate and batch on both sides of each step, and returns what it ends
+/// Changes its weights, extras, rate and batch on both sides of each step, and prints what it ends
 /// with. Rank 2 dies in the closure of step `fatal`, or just before that step.
+int train_with_changes(ddp::World& world, std::int64_t fatal, bool is_in_closure) {
+  Model model{{1}};
+  ddp::Trainer<Model, ddp::Sgd, ddp::Reproducible, ddp::Progress> trainer{
+      model, world, ddp::Sgd{.lr = 1}, ddp::Progress{{.log = nullptr}}};
+  ddp::Sampler sampler{world, {.samples = 100, .global_batch = 2}};
+  ddp::Loader loader{sampler, [](const std::vector<std::int64_t>& ids) { return ids; }};
+  double seen = 0;
+  int begun = 0;
+  const ddp::LiveState live{trainer, sampler, seen, begun};
+  model.value(0)[0] = 100;  // This set-up runs again after the regrouping.
+  trainer.values_changed();
+  while (trainer.steps() < 8) {
+    const bool dies = world.rank() == 2 && trainer.steps() == fatal;
+    ++begun;
+    if (trainer.steps() == 6) sampler.set_global_batch(2 * sampler.global_batch());
+    const std::vector<std::int64_t> ids = loader.next();
+    if (dies && !is_in_closure) die();
+    seen += trainer
+                .step([&](ddp::Backward& /*pass*/) {
+                  if (dies) die();
+                  for (const std::int64_t id : ids) model.grad(0)[0] += static_cast<float>(id);
+                  return ddp::Loss{.count = ids.size()};
+                })
+                .count;
+    model.value(0)[0] /= 2;
+    if (trainer.steps() == 3) sampler.set_global_batch(4);
+    if (trainer.steps() == 5) trainer.optimizer().lr /= 8;
+  }
+  if (world.rank() == 0)
+    std::cerr << ddp::detail::concat("end ", model.values()[0], " ", seen, " ", begun, "\n");
+  return 0;
+}
+
 std::string run_with_changes(std::int64_t fatal, bool is_in_closure) {
-  const test::JobResult job = test::on_processes(three, [&](ddp::World& world) {
-    Model model{{1}};
-    ddp::Trainer<Model, ddp::Sgd, ddp::Reproducible, ddp::Progress> trainer{
-        model, world, ddp::Sgd{.lr = 1}, ddp::Progress{{.log = nullptr}}};
-    ddp::Sampler sampler{world, {.samples = 100, .global_batch = 2}};
-    ddp::Loader loader{sampler, [](const std::vector<std::int64_t>& ids) { return ids; }};
-    double seen = 0;
-    int begun = 0;
-    const ddp::LiveState live{trainer, sampler, seen, begun};
-    model.value(0)[0] = 100;  // This set-up runs again after the regrouping.
-    trainer.values_changed();
-    while (trainer.steps() < 8) {
-      const bool dies = world.rank() == 2 && trainer.steps() == fatal;
-      ++begun;
-      if (trainer.steps() == 6) sampler.set_global_batch(2 * sampler.global_batch());
-      const std::vector<std::int64_t> ids = loader.next();
-      if (dies && !is_in_closure) die();
-      seen += trainer
-                  .step([&](ddp::Backward& /*pass*/) {
-                    if (dies) die();
-                    for (const std::int64_t id : ids) model.grad(0)[0] += static_cast<float>(id);
-                    return ddp::Loss{.count = ids.size()};
-                  })
-                  .count;
-      model.value(0)[0] /= 2;
-      if (trainer.steps() == 3) sampler.set_global_batch(4);
-      if (trainer.steps() == 5) trainer.optimizer().lr /= 8;
-    }
-    if (world.rank() == 0)
-      std::cerr << ddp::detail::concat("end ", model.values()[0], " ", seen, " ", begun, "\n");
-    return 0;
-  });
+  const test::JobResult job = test::on_processes(
+      three, [&](ddp::World& world) { return train_with_changes(world, fatal, is_in_closure); });
   CHECK_MESSAGE(job.status == 0, job.errors);
   CHECK(job.errors.find("taken back") == std::string::npos);
   return job.errors.substr(job.errors.rfind("end "));

@@ -30,29 +30,34 @@ template <class Stage = ddp::Replicated>
 using HalfTrainer = ddp::Trainer<HalfModel, test::Communicator, ddp::Sgd, Stage, ddp::Bf16>;
 constexpr ddp::Sgd unit_sgd{.lr = 1};
 
+/// Rank 2 writes to a tensor in the fourth step, or just before it.
+template <class Stage>
+void train_and_write(ddp::World& world, std::size_t tensor, bool is_in_closure) {
+  Model model{{1, 1}};
+  Trainer<Stage> trainer{model, world, unit_sgd};
+  const auto write = [&] {
+    if (world.rank() == 2 && trainer.steps() == 3) test::write(model.value(tensor), {7});
+  };
+  while (trainer.steps() < 5) {
+    if (!is_in_closure) write();
+    trainer.step([&](ddp::Backward& pass) {
+      if (is_in_closure) write();
+      return model.adding({1, 1})(pass);
+    });
+  }
+}
+
 TEST_CASE_TEMPLATE("a write on one rank is an error, in a step or between two", Stage,
                    ddp::Replicated, ddp::Zero1) {
   for (const bool is_in_closure : {false, true}) {
     for (const std::size_t tensor : {0U, 1U}) {
+      const char* name = tensor == 0 ? "'0.w'" : "'1.w'";
       test::on_threads(3, [&](ddp::World& world) {
-        Model model{{1, 1}};
-        Trainer<Stage> trainer{model, world, unit_sgd};
-        const auto write = [&] {
-          if (world.rank() == 2 && trainer.steps() == 3) test::write(model.value(tensor), {7});
-        };
-        const std::string error = error_of([&] {
-          while (trainer.steps() < 5) {
-            if (!is_in_closure) write();
-            trainer.step([&](ddp::Backward& pass) {
-              if (is_in_closure) write();
-              return model.adding({1, 1})(pass);
-            });
-          }
-        });
+        const std::string error =
+            error_of([&] { train_and_write<Stage>(world, tensor, is_in_closure); });
         check_mentions(error, {"trainer.values_changed()"});
         // A GPU's fingerprint comes a step later, when a gather has overwritten the evidence.
-        if (!Stage::shards_state)
-          check_mentions(error, {"rank 2 has diverged from 2", tensor == 0 ? "'0.w'" : "'1.w'"});
+        if (!Stage::shards_state) check_mentions(error, {"rank 2 has diverged from 2", name});
       });
     }
   }
@@ -97,7 +102,7 @@ struct Trunk {
 
   float after(int rounds, auto& first, auto& second, T second_gradient) {
     const auto adding = [&](T gradient) {
-      return [=, this](ddp::Backward& /*pass*/) {
+      return [this, gradient](ddp::Backward& /*pass*/) {
         test::add(grad.span(), {gradient});
         return ddp::Loss{.count = 1};
       };
@@ -169,7 +174,7 @@ struct Drifting {
   }
 
   auto toward(float target) {
-    return [=, this](ddp::Backward& pass) {
+    return [this, target](ddp::Backward& pass) {
       const float next = (test::read(mean.span())[0] + target) / 2;
       test::write(mean.span(), {next});
       total += target;

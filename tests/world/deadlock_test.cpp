@@ -118,6 +118,7 @@ TEST_CASE("two threads in one communicator are refused") {
                                 world.throw_if_failed();
                               auto other = std::async(std::launch::async, sum);
                               sum();
+                              other.get();
                             }).get();
   check_mentions(error, {"while another thread was using that communicator"});
 }

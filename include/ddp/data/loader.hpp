@@ -48,7 +48,7 @@ class BatchContext {
  private:
   friend BatchContext detail::context_at(const Sampler& start);
 
-  explicit BatchContext(const Sampler& start) : start_{start} {}
+  explicit BatchContext(Sampler start) : start_{std::move(start)} {}
 
   Sampler start_;
 };

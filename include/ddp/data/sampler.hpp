@@ -6,6 +6,7 @@
 #include <iterator>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "ddp/count.hpp"
@@ -54,7 +55,7 @@ struct SamplerRecord {
   SamplerRecord() = default;
   SamplerRecord(const SamplerRecord& /*other*/) {}
   SamplerRecord(SamplerRecord&&) = default;
-  // NOLINTNEXTLINE(cert-oop54-cpp): it changes nothing.
+  // NOLINTNEXTLINE(cert-oop54-cpp, bugprone-unhandled-self-assignment): it changes nothing.
   SamplerRecord& operator=(const SamplerRecord& /*other*/) { return *this; }
   SamplerRecord& operator=(SamplerRecord&& other) noexcept {
     if (other.record) record = std::move(other.record);
@@ -248,7 +249,7 @@ class EvaluationPass {
    private:
     friend EvaluationPass;
 
-    explicit Iterator(const Sampler& start) : sampler_{start}, part_{sampler_.next()} {}
+    explicit Iterator(Sampler start) : sampler_{std::move(start)}, part_{sampler_.next()} {}
 
     Sampler sampler_;
     value_type part_;
@@ -261,7 +262,7 @@ class EvaluationPass {
  private:
   friend Sampler;
 
-  explicit EvaluationPass(const Sampler& start) : start_{start} {}
+  explicit EvaluationPass(Sampler start) : start_{std::move(start)} {}
 
   Sampler start_;
 };

@@ -23,7 +23,7 @@ using Bytes = std::vector<std::byte>;
 
 /// Adds a part to a message, behind its length. Returns where to write the part.
 inline std::byte* add_frame(Bytes& message, std::uint64_t length) {
-    const std::size_t start = message.size() + sizeof length;
+  const std::size_t start = message.size() + sizeof length;
   message.resize(start);
   copy_bytes(bytes_of(length), &message[start - sizeof length]);
   message.resize(start + length);
