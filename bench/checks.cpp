@@ -11,35 +11,18 @@
 
 #include "bench/program.hpp"
 #include "bench/tensors.hpp"
+#include "bench/timed_cpu.hpp"
 #include "bench/timing.hpp"
 #include "examples/gpt/model.hpp"
 
-struct TimedCpu {
-  static inline double seconds = 0;  // NOLINT(*-non-const-global-variables): a rank is a process.
-};
-
-template <>
-class ddp::detail::Driver<TimedCpu> : public Driver<Cpu> {
- public:
-  using Driver<Cpu>::Driver;
-
-  template <class Word>
-  static void fingerprint(const FingerprintJob& job) {
-    TimedCpu::seconds += bench::seconds_of([&] { Driver<Cpu>::fingerprint<Word>(job); });
-  }
-};
-
 namespace {
 
-struct TimedHost : ddp::Host {
-  using Device = TimedCpu;
-  using Host::Host;
-};
+using bench::TimedCpu;
 
 /// The checks' time over the rest of the steps' time. A closure that `counts` is part of that.
 template <class Sharding>
 double share_of_checks(ddp::World& world, auto& model, bool counts, const auto& closure) {
-  ddp::Trainer trainer{model, world, TimedHost{world}, Sharding{}, ddp::ClipNorm{}};
+  ddp::Trainer trainer{model, world, bench::TimedHost{world}, Sharding{}, ddp::ClipNorm{}};
   double left_out = 0;
   const auto run_to = [&](std::int64_t steps) {
     while (trainer.steps() < steps) {
