@@ -6,7 +6,6 @@
 
 #include <ddp/device/memory.hpp>
 #include <ddp/policy/communicator/host.hpp>
-#include <ddp/policy/communicator/tcp_ring.hpp>
 #include <ddp/world/world.hpp>
 
 #include "bench/all_reduce_trials.hpp"

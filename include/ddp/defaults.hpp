@@ -1,26 +1,23 @@
 #pragma once
 
 #include "ddp/policy/bucket/concept.hpp"
-#include "ddp/policy/bucket/sized_buckets.hpp"
+#include "ddp/policy/bucket/fixed_buckets.hpp"
+#include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/clipping/concept.hpp"
-#include "ddp/policy/clipping/no_clipping.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/precision/concept.hpp"
-#include "ddp/policy/precision/fp32.hpp"
+#include "ddp/policy/precision/precisions.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/policy/schedule/concept.hpp"
-#include "ddp/policy/schedule/constant_rate.hpp"
+#include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/policy/selection.hpp"
-#include "ddp/policy/sharding/concept.hpp"
-#include "ddp/policy/sharding/stages.hpp"
-#include "ddp/policy/stream/concept.hpp"
-#include "ddp/policy/stream/stream.hpp"
-#include "ddp/policy/summation/concept.hpp"
-#include "ddp/policy/summation/fastest.hpp"
+#include "ddp/policy/sharding.hpp"
+#include "ddp/policy/stream.hpp"
+#include "ddp/policy/summation.hpp"
 
 namespace ddp::detail {
 

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <initializer_list>
 #include <stdexcept>
+#include <string_view>
 
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
@@ -35,3 +37,14 @@ template <class... Parts>
 
 }  // namespace detail
 }  // namespace ddp
+
+namespace ddp::detail {
+
+/// Checks the option `name` of `owner`, which reads like "a sampler".
+inline void require_at_least(std::int64_t least, std::int64_t value, std::string_view owner,
+                             std::string_view name) {
+  if (value < least)
+    throw_error("for ", owner, ", '", name, "' must be at least ", least, ", not ", value);
+}
+
+}  // namespace ddp::detail

@@ -12,14 +12,14 @@
 #include "ddp/checkpoint/load.hpp"
 #include "ddp/checkpoint/save.hpp"
 #include "ddp/checkpoint/state/extras.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/defaults.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/result_within.hpp"
-#include "ddp/detail/timesheet.hpp"
+#include "ddp/detail/scoped_timer.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
@@ -27,7 +27,6 @@
 #include "ddp/policy/selection.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/named.hpp"
 #include "ddp/step/parts.hpp"
 #include "ddp/step/step_report.hpp"
@@ -97,7 +96,7 @@ class Trainer {
     } else {
       const auto list = [&](auto action) {
         sizeof...(parts) == 0 ? parts_.engine.for_each_own_lease(action)
-                              : detail::for_each_lease(action, parts...);
+                              : detail::for_each_shard_handle(action, parts...);
       };
       return detail::result_within(function,
                                    [&](auto body) { parts_.engine.with_values(list, body); });
@@ -120,7 +119,7 @@ class Trainer {
   template <class... Extras>
   void load(const std::string& directory, Extras&&... extras) {  // NOLINT(*-missing-std-forward)
     detail::require_lasting<Extras...>();
-    const detail::JobState state = state_with(extras...);
+    const detail::StateDict state = state_with(extras...);
     detail::Load{state, directory}.restore();
   }
 
@@ -192,7 +191,7 @@ class Trainer {
   }
 
   template <class... Extras>
-  detail::JobState state_with(Extras&&... extras) {
+  detail::StateDict state_with(Extras&&... extras) {
     const auto names = detail::ExtraNames::of(extras...);
     return parts_.engine.job_state(
         detail::with_extras(*this, names, std::forward<Extras>(extras)...), names);

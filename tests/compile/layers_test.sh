@@ -4,7 +4,7 @@ set -euo pipefail
 
 cd include
 find -L ddp -mindepth 2 -type f | sort | xargs awk '
-  BEGIN { for (i = split("detail world device model policy checkpoint scaling data step torch testing", names); i > 0; i--) level[names[i]] = i }
+  BEGIN { for (i = split("detail world device model transport policy checkpoint scaling data step torch testing", names); i > 0; i--) level[names[i]] = i }
   FNR == 1 {
     split(FILENAME, own, "/")
     if (!(own[2] in level)) { print FILENAME " is in a folder without a place in the order"; faults++ }

@@ -113,7 +113,7 @@ std::vector<double> exact_update(ddp::World& world) {
   const ddp::Memory gradients = upload(space, test::noise<Value>(1, capacity));
   const ddp::Memory integers = space.allocate(capacity * sizeof(Fixed));
   const ddp::Memory state = space.allocate(capacity * sizeof(T) * 3);
-  const ddp::Memory ledger = space.allocate(sizeof(Ledger));
+  const ddp::Memory exact_sum = space.allocate(sizeof(ExactSum));
   const ddp::Memory sum = space.allocate(sizeof(double));
 
   SegmentTable encoding;
@@ -128,7 +128,7 @@ std::vector<double> exact_update(ddp::World& world) {
   updating.upload(space);
   device.prepare({updating.size(), RuleOf<ddp::AdamW>::coefficients});
 
-  Ledger* books = ledger.as<Ledger>().data();
+  ExactSum* books = exact_sum.as<ExactSum>().data();
   device.template encode<Value, Store::assign>(encoding.all(), {0x1p46, books});
   device.template encode<Value, Store::add>(encoding.all(), {0x1p7, books});
   device.measure_exactly(updating.all(), books);

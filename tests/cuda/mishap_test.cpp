@@ -166,7 +166,7 @@ TEST_CASE("a collective that never ends meets the deadline") {
 
 TEST_CASE("a rank whose GPU or whose closure is stuck is named") {
   const auto has_failed = [](ddp::World& world) {
-    return ddp::detail::supervisor_of(world).verdict().is_settled();
+    return ddp::detail::supervisor_of(world).abort_state().is_settled();
   };
   check_trouble(
       1s,

@@ -15,8 +15,8 @@
 #include "ddp/model/device_span.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/communicator/nccl/nccl.hpp"
-#include "ddp/policy/communicator/tcp_ring.hpp"
 
 namespace test {
 

@@ -95,7 +95,7 @@ TEST_CASE("Lion conforms on a GPU") {
 }
 
 /// Writes its gradient on a stream of its own, as libtorch may.
-class Framework final : private ddp::detail::Attendant {
+class Framework final : private ddp::detail::FrameworkHook {
  public:
   void visit_parameters(auto&& visit) {
     const ddp::detail::Storage<float> value{.data = w.value().data(), .shape = w.shape()};

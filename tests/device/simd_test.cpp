@@ -171,25 +171,25 @@ TEST_CASE_TEMPLATE("every path rounds to the nearest integers, and notes those t
   on_each_path([&] {
     std::vector<Fixed> integers(48, 1);
     const Segments segments = Segments::of(integers.data(), numbers.data(), 37);
-    Ledger ledger;
-    encode_sources<T, Store::assign>(segments, {0x1p46, &ledger});
-    encode_sources<T, Store::add>(segments, {0x1p14, &ledger});
+    ExactSum exact_sum;
+    encode_sources<T, Store::assign>(segments, {0x1p46, &exact_sum});
+    encode_sources<T, Store::add>(segments, {0x1p14, &exact_sum});
     CHECK(integers == expected);
-    CHECK(ledger.close() == 0);
+    CHECK(exact_sum.close() == 0);
 
     const T kept = std::exchange(numbers[35], 2);
-    encode_sources<T, Store::assign>(segments, {0x1p46, &ledger, 100});
+    encode_sources<T, Store::assign>(segments, {0x1p46, &exact_sum, 100});
     numbers[35] = kept;
-    CHECK(!is_finite(ledger.close()));
-    CHECK(ledger.last_culprit == 136);
+    CHECK(!is_finite(exact_sum.close()));
+    CHECK(exact_sum.last_culprit == 136);
   });
 }
 
 TEST_CASE("the squares of the largest integers add up without a wrap") {
   const std::vector<Fixed> integers(1024, std::numeric_limits<Fixed>::min());
-  Ledger ledger;
-  add_squares(Segments::of(nullptr, integers.data(), 1024), ledger);
-  CHECK(ledger.close() == 0x1p136);
+  ExactSum exact_sum;
+  add_squares(Segments::of(nullptr, integers.data(), 1024), exact_sum);
+  CHECK(exact_sum.close() == 0x1p136);
 }
 
 TEST_CASE("zeroing, also past the cache, clears a run at any address and nothing beside it") {

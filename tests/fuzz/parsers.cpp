@@ -25,9 +25,9 @@
 #include "ddp/world/cluster/handshake.hpp"
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/cluster/roster.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/elastic/letter.hpp"
 #include "ddp/world/heartbeat.hpp"
-#include "ddp/world/star.hpp"
 
 namespace test {
 namespace {

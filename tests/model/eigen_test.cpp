@@ -36,7 +36,7 @@ TEST_CASE("Eigen objects keep their shapes and storage orders") {
     visit("map", Eigen::Map<Eigen::Matrix2f>{raw.data()}, std::span{raw}.last(4));
     visit("counts", ddp::buffer(counts));
   }};
-  CHECK(ddp::detail::Layout{ddp::detail::ModelRef{model}}.describe() ==
+  CHECK(ddp::detail::ParameterTable{ddp::detail::ModelRef{model}}.describe() ==
         "parameter 'a' of float32 [2, 3], column-major\n"
         "parameter 'b' of float32 [2, 3]\n"
         "parameter 'c' of float64 [4]\n"

@@ -13,8 +13,8 @@
 
 #include "ddp/model/buffer.hpp"
 #include "ddp/model/for_each_parameter.hpp"
-#include "ddp/model/layout.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/model/parameter_table.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/inline_model.hpp"
@@ -72,7 +72,7 @@ static_assert(ddp::Model<Everything> && ddp::Model<elsewhere::Foreign> && !ddp::
 
 TEST_CASE("every form of visit reaches the layout, in order, under a dotted name") {
   Everything model;
-  CHECK(ddp::detail::Layout{ddp::detail::ModelRef{model}}.describe() ==
+  CHECK(ddp::detail::ParameterTable{ddp::detail::ModelRef{model}}.describe() ==
         "parameter 'vector' of float32 [4], without weight decay, lr_scale 0.5\n"
         "parameter 'span' of float32 [2]\n"
         "parameter 'scalar' of float32 [], lr_scale 2\n"

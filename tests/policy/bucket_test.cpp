@@ -9,11 +9,9 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/policy/bucket/bucket_per_tensor.hpp"
-#include "ddp/policy/bucket/one_bucket.hpp"
-#include "ddp/policy/bucket/sized_buckets.hpp"
+#include "ddp/policy/bucket/fixed_buckets.hpp"
 #include "ddp/policy/bucket/tuned_buckets.hpp"
-#include "ddp/policy/precision/fp32.hpp"
+#include "ddp/policy/precision/precisions.hpp"
 #include "ddp/step/setup/placement.hpp"
 
 #include "tests/support/checks.hpp"
@@ -21,8 +19,8 @@
 namespace {
 
 using ddp::BucketPlan;
-using ddp::detail::Descriptor;
 using ddp::detail::Placement;
+using ddp::detail::TensorInfo;
 
 BucketPlan plan(const auto& policy, const std::vector<std::int64_t>& bytes) {
   std::vector<ddp::BucketContext::Gradient> gradients;
@@ -31,13 +29,13 @@ BucketPlan plan(const auto& policy, const std::vector<std::int64_t>& bytes) {
   return policy.plan({gradients});
 }
 
-Descriptor tensor(const std::string& name, std::int64_t size, bool is_tied = false) {
+TensorInfo tensor(const std::string& name, std::int64_t size, bool is_tied = false) {
   return {{.type = ddp::detail::data_type_of<float>(), .shape = {size}, .is_trained = true},
           name,
           std::vector<std::string>(is_tied ? 1 : 0)};
 }
 
-Placement place(std::span<const Descriptor> tensors, const auto& policy,
+Placement place(std::span<const TensorInfo> tensors, const auto& policy,
                 ddp::detail::Share share = {}) {
   const auto formats = ddp::detail::formats_of<float, float>();
   const ddp::detail::Gradients gradients{tensors, formats};

@@ -14,8 +14,6 @@
 #include <doctest/doctest.h>
 
 #include "ddp/policy/communicator/host.hpp"
-#include "ddp/policy/communicator/shared_memory.hpp"
-#include "ddp/policy/communicator/tcp_ring.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/cluster.hpp"

@@ -7,7 +7,6 @@
 
 #include "ddp/policy/schedule/batch_scaling.hpp"
 #include "ddp/policy/schedule/cosine.hpp"
-#include "ddp/policy/schedule/warmup.hpp"
 
 #include "tests/support/checks.hpp"
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/model/tensor.hpp"
 
 #include "tests/support/checks.hpp"
@@ -22,7 +22,7 @@ InlineModel(Visitor) -> InlineModel<Visitor>;
 template <class Visitor>
 std::string layout_error(Visitor visitor) {
   InlineModel model{visitor};
-  return error_of([&] { ddp::detail::Layout{ddp::detail::ModelRef{model}}; });
+  return error_of([&] { ddp::detail::ParameterTable{ddp::detail::ModelRef{model}}; });
 }
 
 }  // namespace test

@@ -12,8 +12,8 @@
 #include <doctest/doctest.h>
 
 #include "ddp/policy/clipping/clip_norm.hpp"
-#include "ddp/policy/precision/fp32.hpp"
-#include "ddp/policy/sharding/stages.hpp"
+#include "ddp/policy/precision/precisions.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/trainer.hpp"
 
 #include "tests/support/checks.hpp"

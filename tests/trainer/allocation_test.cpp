@@ -6,7 +6,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/policy/clipping/clip_norm.hpp"
-#include "ddp/policy/communicator/tcp_ring.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/schedule/cosine.hpp"
 #include "ddp/trainer.hpp"
 

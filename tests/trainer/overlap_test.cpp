@@ -12,7 +12,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/policy/clipping/clip_norm.hpp"
-#include "ddp/policy/communicator/tcp_ring.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/trainer.hpp"
 
 #include "tests/support/checks.hpp"

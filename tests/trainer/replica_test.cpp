@@ -7,8 +7,7 @@
 
 #include "ddp/data/sampler.hpp"
 #include "ddp/policy/clipping/clip_norm.hpp"
-#include "ddp/policy/communicator/shared_memory.hpp"
-#include "ddp/policy/communicator/tcp_ring.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/trainer.hpp"
 

@@ -45,7 +45,7 @@ struct SlowSchedule {
 
 TEST_CASE("a rank that loads its data late is named, with time outside the step as the cause") {
   test::on_threads(4, [](ddp::World& world) {
-    ddp::detail::Timesheet::of_this_thread().use_clock([] { return fake_time(); });
+    ddp::detail::ActivityTimes::of_this_thread().use_clock([] { return fake_time(); });
     test::Tensors model{{3}};
     std::ostringstream log;
     ddp::Trainer<decltype(model), SlowLink, SlowSchedule, ddp::Stragglers> trainer{

@@ -20,8 +20,7 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/policy/communicator/shared_memory.hpp"
-#include "ddp/policy/communicator/tcp_ring.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/trainer.hpp"
 #include "ddp/world/launch_threads.hpp"
 

@@ -12,7 +12,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/world/elastic/enlistment.hpp"
-#include "ddp/world/tenure.hpp"
+#include "ddp/world/elastic_context.hpp"
 
 #include "tests/support/checks.hpp"
 
@@ -85,15 +85,15 @@ TEST_CASE("a peer that ends during a long pause may have gone on alone") {
   CHECK(pair.await_fate() == Fate::silent);
 }
 
-TEST_CASE("a warrant that has run out holds a writer until the job has its say") {
-  Warrant warrant;
-  warrant.require();
-  warrant.extend_to(Clock::now() - std::chrono::seconds{1});
+TEST_CASE("a lease that has run out holds a writer until the job has its say") {
+  MembershipLease lease;
+  lease.require();
+  lease.extend_to(Clock::now() - std::chrono::seconds{1});
   const std::jthread crew{[&] {
     std::this_thread::sleep_for(std::chrono::milliseconds{20});
-    warrant.settle();
+    lease.settle();
   }};
-  test::check_mentions(test::error_of([&] { warrant.require(); }), {"gone on without this rank"});
+  test::check_mentions(test::error_of([&] { lease.require(); }), {"gone on without this rank"});
 }
 
 }  // namespace

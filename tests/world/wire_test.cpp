@@ -59,7 +59,7 @@ TEST_CASE("a gate drops garbage, floods, silence and replays, and still lets its
   detail::FileDescriptor listener = detail::try_to_listen({});
   const std::array address{detail::SocketAddress{}.at(port_of(listener))};
   const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
-  detail::Gate gate{std::move(listener), credentials};
+  detail::Acceptor gate{std::move(listener), credentials};
   const auto is_dropped_after = [&](std::span<const std::byte> bytes) {
     const detail::FileDescriptor stranger = detail::connect_to(address.front());
     for (std::array<std::byte, 256> ignored{}; detail::receive_some(stranger, ignored);
@@ -73,17 +73,17 @@ TEST_CASE("a gate drops garbage, floods, silence and replays, and still lets its
       detail::Response::to(detail::Challenge::from(credentials), {}, credentials))));
 
   std::vector<detail::FileDescriptor> silent;
-  while (silent.size() < detail::Gate::max_pending + 20) {
+  while (silent.size() < detail::Acceptor::max_pending + 20) {
     silent.push_back(detail::connect_to(address.front()));
     CHECK(gate.admit().empty());
   }
   std::vector<pollfd> watched;
   gate.add_conditions(watched);
-  CHECK(watched.size() <= detail::Gate::max_pending + 1);
+  CHECK(watched.size() <= detail::Acceptor::max_pending + 1);
 
   std::vector<int> admitted;
-  for (detail::Caller caller{address, {.rank = 5}, credentials}; !caller.advance().is_open();) {
-    for (const detail::Gate::Arrival& arrival : gate.admit())
+  for (detail::Connector caller{address, {.rank = 5}, credentials}; !caller.advance().is_open();) {
+    for (const detail::Acceptor::Arrival& arrival : gate.admit())
       admitted.push_back(arrival.introduction.rank);
   }
   CHECK(admitted == std::vector{5});
@@ -92,7 +92,8 @@ TEST_CASE("a gate drops garbage, floods, silence and replays, and still lets its
 TEST_CASE("a caller does not trust a listener that cannot prove the secret") {
   const detail::FileDescriptor listener = detail::try_to_listen({});
   const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
-  detail::Caller caller{std::array{detail::SocketAddress{}.at(port_of(listener))}, {}, credentials};
+  detail::Connector caller{
+      std::array{detail::SocketAddress{}.at(port_of(listener))}, {}, credentials};
   detail::FileDescriptor impostor;
   while (!impostor.is_open()) impostor = detail::accept_next(listener);
   detail::send_some(impostor, detail::bytes_of(detail::Challenge::from(credentials)));
@@ -127,7 +128,7 @@ std::vector<detail::SocketAddress> listening_addresses() {
 TEST_CASE("strangers harm neither a meeting nor a running job") {
   const std::vector<detail::JobEnvironment> job = test::job_on("abc");
   const test::Rank body = [](ddp::World& world) {
-    detail::switchboard_of(world);
+    detail::connection_pool_of(world);
     world.barrier();
     if (world.rank() == 0) {
       int gates = 0;

@@ -17,9 +17,9 @@
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/format/tensor_file.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/quoted.hpp"
@@ -36,7 +36,7 @@ class Catalog {
   using Share = FunctionRef<void(const Entry& entry, std::size_t index)>;
 
   /// Collective. It lists the state and compares it across the ranks, and touches no file.
-  Catalog(const JobState& state, const Errand& errand, const PerSection<Metadata>& metadata)
+  Catalog(const StateDict& state, const Errand& errand, const PerSection<Metadata>& metadata)
       : rank_{state.world->rank()}, loads_(static_cast<std::size_t>(state.world->size())) {
     errand.together(
         [&] { state.walk(Walk::Purpose::save, [&](const Entry& entry) { list(entry); }); });
@@ -57,7 +57,7 @@ class Catalog {
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
 
   /// Visits the state again, for this rank's share of it.
-  void for_each_share(const JobState& state, Share use) const {
+  void for_each_share(const StateDict& state, Share use) const {
     auto next = items_.begin();
     const auto require_unchanged = [](bool is_unchanged, const std::string& name) {
       if (!is_unchanged)

@@ -4,13 +4,13 @@
 #include <string>
 #include <string_view>
 
-#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/world/call.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/together.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -19,7 +19,7 @@ namespace ddp::detail {
 class Errand {
  public:
   /// `action` and `path` start the messages: "cannot <action> '<path>': ".
-  Errand(const JobState& state, CallName name, std::string_view action, std::string_view path)
+  Errand(const StateDict& state, CallName name, std::string_view action, std::string_view path)
       : world_{state.world},
         call_{.name = name, .object = state.object},
         context_{concat("cannot ", action, " ", Quoted{path}, ": ")} {}
@@ -40,9 +40,7 @@ class Errand {
   }
 
   /// Collective. Every rank throws a `CommonError` if one has a complaint. The world stays usable.
-  void settle(std::string_view complaint) const {
-    throw_if_any_complains(*world_, call_, complaint);
-  }
+  void settle(std::string_view complaint) const { agree_on_error(*world_, call_, complaint); }
 
   /// Collective.
   void together(FunctionRef<void()> stage) const { settle(attempt(stage)); }

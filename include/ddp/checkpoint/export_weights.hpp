@@ -19,9 +19,9 @@
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/format/tensor_file.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/file.hpp"
@@ -65,7 +65,7 @@ inline Crc combine_shares(std::span<const Crc> shares) {
 
 /// Collective. The ranks write a temporary file together, which then replaces the file that `path`
 /// leads to.
-inline void export_state(JobState state, const std::string& path, const ExportOptions& options) {
+inline void export_state(StateDict state, const std::string& path, const ExportOptions& options) {
   state.is_for_weights = true;
   state.emit = [&, emit = state.emit](const Scope& scope) {
     emit(scope.with_prefix(options.prefix));
@@ -115,7 +115,7 @@ inline void export_state(JobState state, const std::string& path, const ExportOp
       if (!is_first) return;
       if (std::accumulate(differences.begin(), differences.end(), Crc{}, std::bit_xor{}) != 0)
         throw_error("the file system does not hold what the ranks have written");
-      supervisor_of(*state.world).require_warrant();
+      supervisor_of(*state.world).require_membership();
       rename_path(draft, target);
       sync_directory(parent_of(target));
     });

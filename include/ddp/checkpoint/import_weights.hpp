@@ -17,9 +17,9 @@
 #include "ddp/checkpoint/format/weight_files.hpp"
 #include "ddp/checkpoint/import_mapping.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/quoted.hpp"
@@ -196,7 +196,7 @@ class Import {
 };
 
 /// Collective.
-inline ImportReport import_state(JobState state, const std::string& path,
+inline ImportReport import_state(StateDict state, const std::string& path,
                                  const ImportOptions& options) {
   state.is_for_weights = true;
   const Errand errand{state, "import_weights", "import", path};

@@ -22,9 +22,9 @@
 #include "ddp/checkpoint/format/verification.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/checkpoint/state/extras.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
@@ -34,8 +34,8 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/payload.hpp"
-#include "ddp/world/star.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
@@ -53,7 +53,7 @@ class DamagedCheckpoint : public CommonError {
 class Load {
  public:
   /// Collective. Opens the files, and checks all their bytes, of which each rank reads a part.
-  Load(const JobState& state, const std::string& directory)
+  Load(const StateDict& state, const std::string& directory)
       : state_{&state}, errand_{state, "load", "load", directory}, folder_{directory} {
     read_manifest();
     examine([&] {
@@ -64,7 +64,7 @@ class Load {
 
   /// Collective.
   void restore() {
-    JobState state = *state_;
+    StateDict state = *state_;
     errand_.together([&] {
       state.absent_extras = find_absent_extras();
       state.walk(Walk::Purpose::check, [&](const Entry& entry) { check(entry); });
@@ -150,7 +150,8 @@ class Load {
       for (std::size_t i = 0; i < total.size(); ++i) total[i] ^= part[i];
     };
     const std::span<const std::byte> bytes = std::as_bytes(std::span{own});
-    copy_bytes(star_of(world).combine(call_on<Crc>("load", bytes.size()), bytes, join), own.data());
+    copy_bytes(control_plane_of(world).combine(call_on<Crc>("load", bytes.size()), bytes, join),
+               own.data());
     examine([&] { verify_tensors(file(section), manifest_.files[section], own); });
   }
 
@@ -244,7 +245,7 @@ class Load {
                 "whole run");
   }
 
-  const JobState* state_;
+  const StateDict* state_;
   Errand errand_;
   Folder folder_;
   Manifest manifest_;

@@ -15,8 +15,8 @@
 #include "ddp/checkpoint/format/tensor_file.hpp"
 #include "ddp/checkpoint/format/verification.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/runs.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/directory.hpp"
@@ -38,7 +38,7 @@ class Save {
   using Shares = FunctionRef<void(Catalog::Share)>;
 
   /// Collective. It touches no file.
-  Save(const JobState& state, const std::string& directory, bool is_managed)
+  Save(const StateDict& state, const std::string& directory, bool is_managed)
       : errand_{state, "save", "save to", directory},
         catalog_{state, errand_, metadata()},
         folder_{directory},
@@ -58,10 +58,10 @@ class Save {
   bool write(Shares shares) {
     attempt([&] {
       require_path(folder_.path());
-      require_warrant();
+      require_membership();
       make_directories(staging());
       if (rank() == 0) {
-        require_warrant();  // Again, since the disk may have taken long.
+        require_membership();  // Again, since the disk may have taken long.
         folder_.prepare(token_);
       }
       leave_receipt(write_tensors(shares));
@@ -103,7 +103,7 @@ class Save {
     return all;
   }
 
-  void require_warrant() const { supervisor_of(errand_.world()).require_warrant(); }
+  void require_membership() const { supervisor_of(errand_.world()).require_membership(); }
 
   [[nodiscard]] int rank() const { return errand_.world().rank(); }
   [[nodiscard]] int ranks() const { return errand_.world().size(); }
@@ -162,7 +162,7 @@ class Save {
     const File file = folder_.stage(token_, Manifest::file_name);
     file.write(0, std::as_bytes(std::span{json}));
     file.sync();
-    require_warrant();
+    require_membership();
     folder_.commit(token_);
     has_committed_ = true;
   }
@@ -198,7 +198,7 @@ class Save {
 };
 
 /// Collective.
-inline void save_checkpoint(const JobState& state, const std::string& directory) {
+inline void save_checkpoint(const StateDict& state, const std::string& directory) {
   Save save{state, directory, /*is_managed=*/false};
   save.write([&](Catalog::Share use) { save.catalog().for_each_share(state, use); });
   save.confirm();

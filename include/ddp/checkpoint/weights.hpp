@@ -10,9 +10,9 @@
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/format/weight_files.hpp"
 #include "ddp/checkpoint/import_weights.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/model/visitor.hpp"
 #include "ddp/world/world.hpp"
@@ -42,7 +42,7 @@ struct WeightsInfo {
 
 namespace detail {
 
-inline JobState state_of_lone_model(ModelRef model, World& world) {
+inline StateDict state_of_lone_model(ModelRef model, World& world) {
   return {.world = &world,
           .gpu_of = [](const void* /*address*/,
                        bool is_on_gpu) { return is_on_gpu ? 0 : MemorySpace::host; },

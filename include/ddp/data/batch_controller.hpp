@@ -8,7 +8,7 @@
 
 #include "ddp/count.hpp"
 #include "ddp/data/sampler.hpp"
-#include "ddp/detail/require.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/observer/noise_scale.hpp"
 #include "ddp/policy/optimizer/concept.hpp"

@@ -125,8 +125,8 @@ class Loader {
     const std::shared_ptr<Job> job = queue_.front();
     while (!changed_.wait_for(lock, std::chrono::milliseconds{20}, [&] { return job->is_done; })) {
       // A regrouping waits for the next step, which keeps what the program did since the last.
-      if (const detail::Verdict& verdict = supervisor.verdict();
-          verdict.is_settled() && !verdict.is_regrouping())
+      if (const detail::AbortState& abort_state = supervisor.abort_state();
+          abort_state.is_settled() && !abort_state.is_regrouping())
         supervisor.throw_if_failed();
     }
     queue_.pop_front();

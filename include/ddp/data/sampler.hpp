@@ -11,7 +11,6 @@
 
 #include "ddp/count.hpp"
 #include "ddp/data/permutation.hpp"
-#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/sampler_registry.hpp"

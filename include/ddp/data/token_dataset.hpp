@@ -13,7 +13,6 @@
 #include "ddp/data/file_pattern.hpp"
 #include "ddp/data/token_file.hpp"
 #include "ddp/detail/quoted.hpp"
-#include "ddp/detail/require.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp {

@@ -20,3 +20,11 @@
 #else
 #define DDP_UNROLL _Pragma("GCC unroll 16")
 #endif
+
+/// Marks a function that is declared in a header and defined in an `impl/*.ipp` file. Header-only
+/// use includes that file with the header. With `DDP_SEPARATE_COMPILATION`, only `src.hpp` does.
+#if defined(DDP_SEPARATE_COMPILATION)
+#define DDP_DECL
+#else
+#define DDP_DECL inline
+#endif

@@ -8,7 +8,7 @@
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fingerprint.hpp"
 #include "ddp/device/fixed_point.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/device/stamps.hpp"
@@ -31,7 +31,7 @@ using DriverOf = Driver<typename Policy::Device>;
 /// also has `update<Rule, Value, Grad>(const UpdateJob&)`, which follows the last `decide`.
 template <class D>
 concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task, Segments segments,
-                          double* sum, Ledger* ledger) {
+                          double* sum, ExactSum* exact_sum) {
   D{DeviceContext{}};
   device.prepare(Workload{});
 
@@ -64,9 +64,9 @@ concept Device = requires(D& device, std::size_t count, FunctionRef<void()> task
   // Writes the sources to the targets, which are padded, as terms: see `fixed_point.hpp`.
   device.template encode<float, Store::assign>(segments, Encoding{});
   device.template fingerprint<std::uint32_t>(FingerprintJob{});
-  // Adds the squares of the sources, which are `Fixed`, to a ledger's.
-  device.measure_exactly(segments, ledger);
-  device.close(ledger, sum);
+  // Adds the squares of the sources, which are `Fixed`, to a exact_sum's.
+  device.measure_exactly(segments, exact_sum);
+  device.close(exact_sum, sum);
   device.decide(sum, DecisionInputs{});
   // They must last until `finish`.
   device.template set_coefficients<float>(CoefficientTable{});

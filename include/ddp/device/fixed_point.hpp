@@ -31,7 +31,7 @@ struct Faults {
 };
 
 /// What the kernels note in the course of a step. Ranks add up its integers as they do gradients.
-struct Ledger {
+struct ExactSum {
   static constexpr int digits = 6;
   static constexpr unsigned digit_bits = 32;
   static constexpr std::uint64_t digit_mask = 0xffff'ffff;
@@ -66,8 +66,8 @@ struct Ledger {
 struct Encoding {
   /// A power of two.
   double factor = 1;
-  Ledger* ledger = nullptr;
-  /// What the ledger calls the place of the first element. Places go on as offsets do.
+  ExactSum* exact_sum = nullptr;
+  /// What the exact_sum calls the place of the first element. Places go on as offsets do.
   std::int64_t first_place = 0;
 };
 

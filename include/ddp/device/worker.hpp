@@ -11,7 +11,7 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/thread.hpp"
-#include "ddp/detail/timesheet.hpp"
+#include "ddp/detail/scoped_timer.hpp"
 #include "ddp/world/stall_timer.hpp"
 
 namespace ddp::detail {
@@ -66,7 +66,7 @@ class Worker {
   using Lock = std::unique_lock<std::mutex>;
 
   void await_count(Lock& lock, std::size_t count) {
-    const Spell spell{Activity::waiting};
+    const ScopedTimer spell{Activity::waiting};
     awaited_by_ = std::this_thread::get_id();
     while (done_ < count) thread_.joinable() ? progressed_.wait(lock) : run_next(lock);
     awaited_by_ = std::thread::id{};

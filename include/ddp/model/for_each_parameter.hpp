@@ -36,7 +36,7 @@ void for_each_parameter(M& model, Function function) {
     if constexpr (!detail::is_buffer<Visited>) {
       using T = typename decltype(visited.value)::Element;
       detail::Tensor tensor = detail::erase(name, visited);
-      if (tensor.lease != nullptr) {
+      if (tensor.shard != nullptr) {
         tensor.value = tensor.memory->open_value();
         tensor.grad = tensor.memory->open_grad();
       }

@@ -11,9 +11,8 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
-#include "ddp/model/lease.hpp"
 #include "ddp/model/shape.hpp"
+#include "ddp/model/shard_handle.hpp"
 
 namespace ddp {
 
@@ -59,8 +58,8 @@ struct ParameterMemory {
   Memory grad;
   MemorySpace space{};
   /// If set, it stands in for `grad`, and perhaps for `value`, which are then empty.
-  std::shared_ptr<Lease> lease{};
-  /// For an attendant, which must then overwrite `grad`: that saves zeroing it and reading it.
+  std::shared_ptr<ShardHandle> shard{};
+  /// For an hook, which must then overwrite `grad`: that saves zeroing it and reading it.
   bool is_grad_stale = false;
   /// If set, a trainer replaces only the gradient, and `value` names storage that the model owns.
   bool is_value_fixed = false;
@@ -70,14 +69,14 @@ struct ParameterMemory {
   /// Set if a failure has left some elements updated and others not.
   bool is_torn = false;
 
-  [[nodiscard]] bool is_value_leased() const { return lease && lease->covers_value(); }
-  [[nodiscard]] bool is_orphan() const { return is_value_leased() && lease->has_ended(); }
+  [[nodiscard]] bool is_value_sharded() const { return shard && shard->covers_value(); }
+  [[nodiscard]] bool is_orphan() const { return is_value_sharded() && shard->has_ended(); }
 
   [[nodiscard]] std::span<std::byte> open_value() const {
-    return is_value_leased() ? lease->value(space) : value.as<std::byte>();
+    return is_value_sharded() ? shard->value(space) : value.as<std::byte>();
   }
   [[nodiscard]] std::span<std::byte> open_grad() const {
-    return lease ? lease->grad(space) : grad.as<std::byte>();
+    return shard ? shard->grad(space) : grad.as<std::byte>();
   }
 };
 
@@ -171,7 +170,7 @@ class Parameter {
     copy(other.value(), value());
     memory_.is_torn = other.memory_.is_torn;
     // A leased gradient may have no memory just now.
-    if (!other.memory_.lease || other.memory_.lease->has_grad()) copy(other.grad(), grad());
+    if (!other.memory_.shard || other.memory_.shard->has_grad()) copy(other.grad(), grad());
   }
 
   Shape shape_ = empty_shape();

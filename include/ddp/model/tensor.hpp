@@ -9,12 +9,12 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/attendant.hpp"
 #include "ddp/model/buffer.hpp"
-#include "ddp/model/lease.hpp"
+#include "ddp/model/framework_hook.hpp"
 #include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/visitor.hpp"
 
@@ -31,10 +31,10 @@ struct Tensor {
   bool is_trained = false;
   bool is_constant = false;
   ParameterOptions options{};
-  ParameterMemory* memory = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
-  const Lease* lease = nullptr;       // If set, `grad` is empty, and perhaps `value`.
+  ParameterMemory* memory = nullptr;   // Set for a `Parameter`, and for an hook's tensor.
+  const ShardHandle* shard = nullptr;  // If set, `grad` is empty, and perhaps `value`.
   /// Its tensors may change their memory but not their device, which `memory` may not know.
-  Attendant* attendant = nullptr;
+  FrameworkHook* hook = nullptr;
 
   [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
   /// Whether its values are in the shards of a `Zero3` trainer that has ended.
@@ -78,7 +78,7 @@ Tensor erase(const Name& name, const Buffer<T>& buffer) {
 
 template <class T>
 Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
-  const auto& [value, grad, options, memory, attendant] = parameter;
+  const auto& [value, grad, options, memory, hook] = parameter;
   Tensor tensor = erase(name, Buffer<T>{value});
   require_dense(name, grad);
   if (value.shape.size() != grad.shape.size()) {
@@ -94,8 +94,8 @@ Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
   tensor.is_trained = true;
   tensor.options = options;
   tensor.memory = memory;
-  tensor.attendant = attendant;
-  if (memory != nullptr) tensor.lease = memory->lease.get();
+  tensor.hook = hook;
+  if (memory != nullptr) tensor.shard = memory->shard.get();
   return tensor;
 }
 

@@ -8,8 +8,8 @@
 
 #include "ddp/detail/meta.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/attendant.hpp"
 #include "ddp/model/buffer.hpp"
+#include "ddp/model/framework_hook.hpp"
 #include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/storage.hpp"
@@ -23,8 +23,8 @@ struct VisitedParameter {
   Storage<T> value;
   Storage<T> grad;
   ParameterOptions options;
-  ParameterMemory* memory = nullptr;  // Set for a `Parameter`, and for an attendant's tensor.
-  Attendant* attendant = nullptr;
+  ParameterMemory* memory = nullptr;  // Set for a `Parameter`, and for an hook's tensor.
+  FrameworkHook* hook = nullptr;
 };
 
 template <class T>

@@ -9,7 +9,7 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/bucket/sized_buckets.hpp"
+#include "ddp/policy/bucket/fixed_buckets.hpp"
 
 namespace ddp::scaling {
 

@@ -15,7 +15,7 @@ class Backward;
 
 namespace detail {
 
-using GradientListener = FunctionRef<void(const Named& gradient, bool is_used)>;
+using GradientListener = FunctionRef<void(const TensorRef& gradient, bool is_used)>;
 
 inline Backward make_backward(GradientListener listener, ValueLender* lender, float loss_scale);
 inline bool has_read_loss_scale(const Backward& pass);
@@ -57,8 +57,8 @@ class Backward {
   ValueGuard use(Parts&&... parts) {
     if (lender_ == nullptr) return {};
     const std::lock_guard lock{mutex_};
-    return detail::borrow_values(*lender_,
-                                 [&](auto action) { detail::for_each_lease(action, parts...); });
+    return detail::borrow_values(
+        *lender_, [&](auto action) { detail::for_each_shard_handle(action, parts...); });
   }
 
   // NOLINTEND(cppcoreguidelines-missing-std-forward)
@@ -75,17 +75,17 @@ class Backward {
 
   friend bool detail::has_read_loss_scale(const Backward& pass);
 
-  static constexpr auto ignore = [](const detail::Named& /*gradient*/, bool /*is_used*/) {};
+  static constexpr auto ignore = [](const detail::TensorRef& /*gradient*/, bool /*is_used*/) {};
 
   Backward(detail::GradientListener listener, detail::ValueLender* lender, float loss_scale)
       : listener_{listener}, lender_{lender}, loss_scale_{loss_scale} {}
 
   void announce(bool are_used, auto&... gradients) {
-    [[maybe_unused]] const auto tell = [&](const detail::Named& gradient) {
+    [[maybe_unused]] const auto tell = [&](const detail::TensorRef& gradient) {
       listener_(gradient, are_used);
     };
     const std::lock_guard lock{mutex_};
-    (detail::for_each_named(gradients, tell), ...);
+    (detail::for_each_tensor_ref(gradients, tell), ...);
   }
 
   detail::GradientListener listener_ = ignore;

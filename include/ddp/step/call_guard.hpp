@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/world/supervisor.hpp"

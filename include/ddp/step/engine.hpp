@@ -13,26 +13,26 @@
 
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/checkpoint/state/commits.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/data/seed.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/detail/timesheet.hpp"
+#include "ddp/detail/scoped_timer.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/attendant.hpp"
-#include "ddp/model/layout.hpp"
-#include "ddp/model/lease.hpp"
+#include "ddp/model/framework_hook.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/policy/clipping/concept.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/schedule/concept.hpp"
-#include "ddp/policy/sharding/concept.hpp"
-#include "ddp/policy/summation/concept.hpp"
+#include "ddp/policy/sharding.hpp"
+#include "ddp/policy/summation.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/residence.hpp"
 #include "ddp/step/backward.hpp"
@@ -41,7 +41,6 @@
 #include "ddp/step/call_guard.hpp"
 #include "ddp/step/checks/step_checks.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/setup/groundwork.hpp"
 #include "ddp/step/state/buffers.hpp"
@@ -49,7 +48,7 @@
 #include "ddp/step/tuning/bucket_tuner.hpp"
 #include "ddp/step/value_guard.hpp"
 #include "ddp/world/call.hpp"
-#include "ddp/world/star.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
@@ -70,7 +69,7 @@ class Engine {
           rule);
     });
     guard_([&] {
-      await_attendants();
+      wait_for_framework();
       replica_->adopt(layout());
     });
   }
@@ -90,7 +89,7 @@ class Engine {
     if (!guard_.is_busy() && !tally_.is_open()) commits_.before_step(base_->object);
     try {
       guard_([&] {
-        const Spell spell{activity};
+        const ScopedTimer spell{activity};
         guard_.require_no_values_lent("a step");
         const GpuStep only_one{backend_->space()};
         stages();
@@ -110,7 +109,7 @@ class Engine {
     checks_.begin_step(*replica_);
     if (buffers_.are_any()) {
       layout().require_unmoved();
-      await_attendants();
+      wait_for_framework();
       buffers_.save();
     }
     return true;
@@ -199,7 +198,7 @@ class Engine {
       step.events = record.events;
       tell(step);
       if constexpr (LearningBucketPolicy<Buckets>) {
-        if (!supervisor().verdict().is_regrouping())
+        if (!supervisor().abort_state().is_regrouping())
           has_moved = tuner.learn(record, world(), *backend_, base_->blueprint, replica_, commits_);
       }
     });
@@ -231,13 +230,13 @@ class Engine {
     guard_([&] { replica_->with_values(list, [&] { guard_.lend_values_to(body); }); });
   }
 
-  void for_each_own_lease(FunctionRef<void(const Lease&)> action) const {
+  void for_each_own_lease(FunctionRef<void(const ShardHandle&)> action) const {
     replica_->for_each_own_lease(action);
   }
 
   /// For a checkpoint, of which `emit` names all.
   // NOLINTNEXTLINE(performance-unnecessary-value-param): it is moved.
-  JobState job_state(std::function<void(const Scope&)> emit, std::vector<std::string> extras) {
+  StateDict job_state(std::function<void(const Scope&)> emit, std::vector<std::string> extras) {
     guard_.require_idle();
     return {.world = base_->world,
             .object = base_->object,
@@ -250,7 +249,7 @@ class Engine {
             .require_equal_replicas =
                 [this] {
                   layout().require_unmoved();
-                  await_attendants();
+                  wait_for_framework();
                   checks_.require_equal_replicas(*replica_, steps());
                 }};
   }
@@ -263,7 +262,7 @@ class Engine {
     if (!scope.is_salvaging()) {
       require_between_steps();
       layout().require_unmoved();
-      await_attendants();
+      wait_for_framework();
     }
     const auto emit_tensors = [&] { replica_->emit_tensors(scope, state_names); };
     scope.is_filling() ? guard_(emit_tensors) : emit_tensors();
@@ -283,7 +282,7 @@ class Engine {
 
  private:
   [[nodiscard]] Supervisor& supervisor() const { return supervisor_of(world()); }
-  [[nodiscard]] Layout& layout() const { return base_->blueprint.layout; }
+  [[nodiscard]] ParameterTable& layout() const { return base_->blueprint.layout; }
   [[nodiscard]] float loss_scale() const { return base_->loss_scale.value(); }
   [[nodiscard]] double gradient_scale() const {
     return base_->summing.gradient_scale(loss_scale());
@@ -291,8 +290,8 @@ class Engine {
 
   /// It tells the next closure from all others of the run, and is the same after a resume. Under
   /// `Reproducible` it follows the micro-batch, and not the rank.
-  [[nodiscard]] Attendant::Seed seed() {
-    if (layout().attendants().empty()) return {};
+  [[nodiscard]] FrameworkHook::Seed seed() {
+    if (layout().hooks().empty()) return {};
     constexpr bool is_reproducible = std::same_as<S, Reproducible>;
     const auto first = is_reproducible ? checks_.samplers().first_micro_batch() : std::nullopt;
     return {derive_seed(model_key_, steps(), tally_.non_finite_steps(),
@@ -301,17 +300,17 @@ class Engine {
   }
 
   /// Before the values or the buffers are read outside a step.
-  void await_attendants() const {
-    for (Attendant* attendant : layout().attendants())
-      attendant->catch_up([&](auto stream, auto task) { backend_->compute_on(stream, task); });
+  void wait_for_framework() const {
+    for (FrameworkHook* hook : layout().hooks())
+      hook->catch_up([&](auto stream, auto task) { backend_->compute_on(stream, task); });
   }
 
   void meet_between_steps(CallName name) {
     const Call call = base_->call(name);
     if (tally_.is_open()) throw_error(call, " must come between steps, not after accumulate()");
     layout().require_unmoved();
-    await_attendants();
-    star_of(world()).barrier(call);
+    wait_for_framework();
+    control_plane_of(world()).barrier(call);
   }
 
   void require_between_steps() const {

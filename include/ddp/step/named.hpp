@@ -7,20 +7,20 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
-#include "ddp/model/lease.hpp"
 #include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/model/visitor.hpp"
 
 namespace ddp::detail {
 
-/// A tensor that an argument of `ready` or `use` stands for: by its lease if it has one, or else by
+/// A tensor that an argument of `ready` or `use` stands for: by its shard if it has one, or else by
 /// the memory that was given.
-struct Named {
+struct TensorRef {
   std::span<const std::byte> memory;
-  const Lease* lease = nullptr;
+  const ShardHandle* shard = nullptr;
 };
 
 template <class T>
@@ -29,20 +29,20 @@ concept RangeOfParts =
                               HasVisitor<std::ranges::range_value_t<T>, ErasingSink>);
 
 template <class T>
-void for_each_named(T& argument, FunctionRef<void(const Named&)> action) {
+void for_each_tensor_ref(T& argument, FunctionRef<void(const TensorRef&)> action) {
   if constexpr (is_parameter<std::remove_const_t<T>>) {
-    for_each_named(ParameterAccess::memory(argument), action);
+    for_each_tensor_ref(ParameterAccess::memory(argument), action);
   } else if constexpr (std::same_as<std::remove_const_t<T>, ParameterMemory>) {
-    action({argument.grad.template as<std::byte>(), argument.lease.get()});
+    action({argument.grad.template as<std::byte>(), argument.shard.get()});
   } else if constexpr (HasVisitor<std::remove_const_t<T>, ErasingSink>) {
     auto& model =
         const_cast<std::remove_const_t<T>&>(argument);  // NOLINT(*-const-cast): only read.
     ModelRef{model}.walk(
-        [&](const Name& /*name*/, const Tensor& tensor) { action({tensor.grad, tensor.lease}); });
+        [&](const Name& /*name*/, const Tensor& tensor) { action({tensor.grad, tensor.shard}); });
   } else if constexpr (Describable<T>) {
     action({std::as_bytes(storage_of(argument).elements())});
   } else if constexpr (RangeOfParts<T>) {
-    for (auto& part : argument) for_each_named(part, action);
+    for (auto& part : argument) for_each_tensor_ref(part, action);
   } else {
     static_assert(
         never<T>,
@@ -51,12 +51,12 @@ void for_each_named(T& argument, FunctionRef<void(const Named&)> action) {
   }
 }
 
-/// Calls `action` with the lease of each sharded value among the arguments.
-void for_each_lease(FunctionRef<void(const Lease&)> action, auto&... arguments) {
-  [[maybe_unused]] const auto filter = [&](const Named& named) {
-    if (named.lease != nullptr && named.lease->covers_value()) action(*named.lease);
+/// Calls `action` with the shard of each sharded value among the arguments.
+void for_each_shard_handle(FunctionRef<void(const ShardHandle&)> action, auto&... arguments) {
+  [[maybe_unused]] const auto filter = [&](const TensorRef& named) {
+    if (named.shard != nullptr && named.shard->covers_value()) action(*named.shard);
   };
-  (for_each_named(arguments, filter), ...);
+  (for_each_tensor_ref(arguments, filter), ...);
 }
 
 }  // namespace ddp::detail

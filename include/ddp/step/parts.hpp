@@ -10,7 +10,7 @@
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
-#include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/stream.hpp"
 #include "ddp/step/backend/typed_backend.hpp"
 #include "ddp/step/books/loss_scale.hpp"
 #include "ddp/step/books/settings.hpp"

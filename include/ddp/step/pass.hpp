@@ -3,7 +3,7 @@
 #include <span>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/model/attendant.hpp"
+#include "ddp/model/framework_hook.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/books/usage.hpp"
@@ -21,16 +21,16 @@ struct Pass {
   float loss_scale = 1;
   /// The reduced gradient is to be the true sum times this.
   double gradient_scale = 1;
-  Attendant::Seed seed{};
+  FrameworkHook::Seed seed{};
 
-  /// Calls the closure, inside each of the model's attendants.
+  /// Calls the closure, inside each of the model's hooks.
   // NOLINTNEXTLINE(misc-no-recursion)
-  Loss call(Backward& backward, std::span<Attendant* const> attendants, Backend& backend) const {
-    if (attendants.empty()) return closure(backward);
+  Loss call(Backward& backward, std::span<FrameworkHook* const> hooks, Backend& backend) const {
+    if (hooks.empty()) return closure(backward);
     Loss loss;
-    attendants.front()->attend(
+    hooks.front()->attend(
         backward, seed, [&](auto stream, auto task) { backend.compute_on(stream, task); },
-        [&] { loss = call(backward, attendants.subspan(1), backend); });
+        [&] { loss = call(backward, hooks.subspan(1), backend); });
     return loss;
   }
 };

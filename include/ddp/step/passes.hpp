@@ -5,7 +5,7 @@
 
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/step_event.hpp"
-#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/step/backend/timeline.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/books/usage.hpp"
@@ -58,7 +58,8 @@ class Passes {
   [[nodiscard]] Timeline& timeline() const { return site_.backend->timeline(); }
 
   bool does_any_rank_run(bool does_this_one) {
-    return star_of(*site_.world).any(site_.call("accumulate or step"), does_this_one ? 1 : 0) != 0;
+    return control_plane_of(*site_.world)
+               .any(site_.call("accumulate or step"), does_this_one ? 1 : 0) != 0;
   }
 
   /// Collective. The check reads from the device, and only the backend's wait has a deadline.
@@ -70,7 +71,7 @@ class Passes {
   /// The model's storage is looked at before each time that it is touched.
   Loss run_here(const Pass& pass, bool is_programs) {
     const bool sends = pass.is_last || S::shards_gradients;
-    const auto on_ready = [&](const Named& gradient, bool is_used) {
+    const auto on_ready = [&](const TensorRef& gradient, bool is_used) {
       if (const auto tensor = readiness_.find(gradient, locate(gradient))) {
         if (readiness_.announce(*tensor)) {
           timeline().note_ready(*tensor);
@@ -83,9 +84,8 @@ class Passes {
     site_.layout->require_unmoved();
     Backward backward = make_backward(on_ready, begin_pass(), pass.loss_scale);
     Loss loss;
-    timeline().time({StepEvent::Kind::compute}, [&] {
-      loss = pass.call(backward, site_.layout->attendants(), *site_.backend);
-    });
+    timeline().time({StepEvent::Kind::compute},
+                    [&] { loss = pass.call(backward, site_.layout->hooks(), *site_.backend); });
     if (pass.loss_scale != 1 && loss.count > 0 && !has_read_loss_scale(backward) &&
         !pass.usage->are_all_left_out()) {
       throw_error("the loss scale is ", pass.loss_scale,
@@ -109,7 +109,7 @@ class Passes {
     return loss;
   }
 
-  [[nodiscard]] std::optional<std::size_t> locate(const Named& gradient) const {
+  [[nodiscard]] std::optional<std::size_t> locate(const TensorRef& gradient) const {
     if constexpr (S::shards_gradients) {
       if (!gradient.memory.empty()) return stores_->gradients.tensor_at(gradient.memory.data());
     }

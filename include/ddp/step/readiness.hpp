@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/step/named.hpp"
 #include "ddp/step/setup/placement.hpp"
 
@@ -21,7 +21,7 @@ class Readiness {
   Readiness() = default;
 
   /// The layout's `Parameter`s must have moved already.
-  Readiness(const Layout& layout, const Placement& placement)
+  Readiness(const ParameterTable& layout, const Placement& placement)
       : layout_{&layout},
         placement_{&placement},
         announced_(layout.tensors().size()),
@@ -44,15 +44,15 @@ class Readiness {
 
   /// The tensor that `gradient` stands for, unless that is empty. `found` is the tensor, if the
   /// caller knows it from a gradient that has no fixed place.
-  [[nodiscard]] std::optional<std::size_t> find(const Named& gradient,
+  [[nodiscard]] std::optional<std::size_t> find(const TensorRef& gradient,
                                                 std::optional<std::size_t> found) const {
-    if (gradient.memory.empty() && gradient.lease == nullptr) return std::nullopt;
+    if (gradient.memory.empty() && gradient.shard == nullptr) return std::nullopt;
     return identify(gradient, found);
   }
 
   /// Returns whether the tensor is now ready, which a tied one is not.
   bool announce(std::size_t index) {
-    const Descriptor& tensor = layout_->tensors()[index];
+    const TensorInfo& tensor = layout_->tensors()[index];
     if (tensor.is_tied()) return false;
     if (announced_[index])
       throw_error("ready() or unused() was called twice for '", tensor.name, "' in one closure");
@@ -74,12 +74,12 @@ class Readiness {
   }
 
  private:
-  [[nodiscard]] std::size_t identify(const Named& gradient,
+  [[nodiscard]] std::size_t identify(const TensorRef& gradient,
                                      std::optional<std::size_t> found) const {
-    const std::span<const Descriptor> tensors = layout_->tensors();
-    if (gradient.lease != nullptr) {
-      const std::size_t index = gradient.lease->tensor();
-      if (index < tensors.size() && tensors[index].lease == gradient.lease) return index;
+    const std::span<const TensorInfo> tensors = layout_->tensors();
+    if (gradient.shard != nullptr) {
+      const std::size_t index = gradient.shard->tensor();
+      if (index < tensors.size() && tensors[index].shard == gradient.shard) return index;
     } else if (const auto known = by_gradient_.find(gradient.memory.data());
                known != by_gradient_.end()) {
       found = known->second;
@@ -90,7 +90,7 @@ class Readiness {
     if (found)
       throw_error("ready() takes whole gradients, but was given a part of '", tensors[*found].name,
                   "'");
-    for (const Descriptor& tensor : tensors) {
+    for (const TensorInfo& tensor : tensors) {
       if (!tensor.value.empty() && tensor.value.data() == gradient.memory.data()) {
         throw_error("ready() takes gradients, but was given the value of '", tensor.name, "'");
       }
@@ -98,7 +98,7 @@ class Readiness {
     throw_error("ready() was given an unknown gradient: the model's visitor does not name it");
   }
 
-  const Layout* layout_ = nullptr;
+  const ParameterTable* layout_ = nullptr;
   const Placement* placement_ = nullptr;
   std::unordered_map<const std::byte*, std::size_t> by_gradient_;
   std::vector<bool> announced_;

@@ -13,14 +13,14 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/rule.hpp"
-#include "ddp/model/attendant.hpp"
-#include "ddp/model/layout.hpp"
-#include "ddp/model/lease.hpp"
+#include "ddp/model/framework_hook.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/residence.hpp"
 #include "ddp/step/backend/timeline.hpp"
@@ -28,7 +28,6 @@
 #include "ddp/step/checks/check_level.hpp"
 #include "ddp/step/checks/gradient_check.hpp"
 #include "ddp/step/checks/value_check.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/passes.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/first_norm.hpp"
@@ -38,6 +37,7 @@
 #include "ddp/step/state/stores.hpp"
 #include "ddp/step/state/tensor_updater.hpp"
 #include "ddp/step/state/updater.hpp"
+#include "ddp/step/step_report.hpp"
 #include "ddp/step/value_guard.hpp"
 #include "ddp/step/watch/checksums.hpp"
 #include "ddp/world/world.hpp"
@@ -61,7 +61,7 @@ class Replica {
 
   /// Collective. Moves the layout's `Parameter`s in, and gives all ranks rank 0's values and
   /// buffers.
-  void adopt(Layout& layout) {
+  void adopt(ParameterTable& layout) {
     if constexpr (S::shards_values) stores_.values.take_from_model();
     move_in(layout);
     values_changed();
@@ -170,9 +170,9 @@ class Replica {
   }
 
   /// Lists every tensor, for `with_values`.
-  void for_each_own_lease(FunctionRef<void(const Lease&)> action) const {
-    for (const Descriptor& tensor : site_.layout->tensors()) {
-      if (tensor.lease != nullptr) action(*tensor.lease);
+  void for_each_own_lease(FunctionRef<void(const ShardHandle&)> action) const {
+    for (const TensorInfo& tensor : site_.layout->tensors()) {
+      if (tensor.shard != nullptr) action(*tensor.shard);
     }
   }
 
@@ -222,7 +222,7 @@ class Replica {
   }
 
   /// Frees all but what `Zero2` and `Zero3` still lend. The values wait on the host.
-  void vacate(Layout& layout) {
+  void vacate(ParameterTable& layout) {
     updater_.free();
     tensor_updater_.reset();
     if constexpr (!S::shards_gradients) stores_.gradients.free();
@@ -232,13 +232,13 @@ class Replica {
     }
   }
 
-  void move_in(Layout& layout) {
+  void move_in(ParameterTable& layout) {
     for (const Bucket& bucket : site_.buckets()) {
       for (const Slot& slot : bucket.slots) {
-        if (site_.is_parameter(slot)) layout.rehome(slot.tensor, memory_for(bucket, slot));
+        if (site_.is_parameter(slot)) layout.set_memory(slot.tensor, memory_for(bucket, slot));
       }
     }
-    for (Attendant* attendant : layout.attendants()) attendant->follow_memory(lifetime_);
+    for (FrameworkHook* hook : layout.hooks()) hook->follow_memory(lifetime_);
     passes_.find_gradients();
     value_check_ = std::make_unique<ValueCheck>(site_);
   }
@@ -278,7 +278,7 @@ class Replica {
                            .space = site_.backend->space(),
                            .trainer = lifetime_};
     if constexpr (S::shards_gradients) {
-      memory.lease = stores_.leases[slot.tensor];
+      memory.shard = stores_.handles[slot.tensor];
     } else {
       memory.grad = stores_.gradients.memory_of(bucket, slot);
     }

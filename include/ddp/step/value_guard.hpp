@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/model/lease.hpp"
+#include "ddp/model/shard_handle.hpp"
 
 namespace ddp {
 
@@ -15,8 +15,8 @@ namespace detail {
 /// Makes sharded values exist for a while.
 class ValueLender {
  public:
-  /// Calls its argument with each `Parameter`'s lease.
-  using List = FunctionRef<void(FunctionRef<void(const Lease&)>)>;
+  /// Calls its argument with each `Parameter`'s shard.
+  using List = FunctionRef<void(FunctionRef<void(const ShardHandle&)>)>;
   using Loan = std::uint64_t;
 
   ValueLender() = default;

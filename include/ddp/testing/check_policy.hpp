@@ -9,7 +9,7 @@
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
-#include "ddp/policy/sharding/stages.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/testing/examiner.hpp"
 #include "ddp/testing/role_checks.hpp"
 #include "ddp/testing/subject.hpp"

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "ddp/detail/text.hpp"
-#include "ddp/device/memory_space.hpp"
-#include "ddp/world/together.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -22,8 +22,8 @@ class Examiner {
 
   /// Collective. Unless the condition holds on every rank, all throw, with `fault` in the message.
   void require(bool condition, const auto&... fault) const {
-    throw_if_any_complains(*world_, {.name = "check_policy"},
-                           condition ? "" : concat(policy_, " does not conform: ", fault...));
+    agree_on_error(*world_, {.name = "check_policy"},
+                   condition ? "" : concat(policy_, " does not conform: ", fault...));
   }
 
  private:

@@ -19,7 +19,7 @@
 #include "ddp/step/step_report.hpp"
 #include "ddp/testing/examiner.hpp"
 #include "ddp/testing/subject.hpp"
-#include "ddp/world/together.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -80,7 +80,7 @@ class TrainingChecks {
   /// A directory that all ranks know, and that rank 0 removes.
   struct Scratch {
     explicit Scratch(World& world) : is_owner{world.rank() == 0} {
-      path = world.broadcast(make_together(world, {.name = "check_policy"}, [&] {
+      path = world.broadcast(run_on_all_ranks(world, {.name = "check_policy"}, [&] {
         const char* parent = std::getenv("TMPDIR");  // NOLINT(concurrency-mt-unsafe)
         std::string made = path_in(parent != nullptr ? parent : "/tmp", "ddp-check-XXXXXX");
         if (is_owner && ::mkdtemp(made.data()) == nullptr) throw_file_error("create", made);

@@ -18,7 +18,7 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/attendant.hpp"
+#include "ddp/model/framework_hook.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/torch/cuda.hpp"
@@ -42,7 +42,7 @@ struct TorchLeaf {
 class AutogradPass {
  public:
   /// There must be a leaf, and they must outlive it.
-  AutogradPass(std::span<const TorchLeaf> leaves, Backward& pass, Attendant::OnStream on_stream,
+  AutogradPass(std::span<const TorchLeaf> leaves, Backward& pass, FrameworkHook::OnStream on_stream,
                bool overlaps)
       : leaves_{leaves}, pass_{&pass}, on_stream_{on_stream}, overlaps_{overlaps} {
     clear_leftovers();
@@ -141,7 +141,7 @@ class AutogradPass {
 
   std::span<const TorchLeaf> leaves_;
   Backward* pass_;
-  Attendant::OnStream on_stream_;
+  FrameworkHook::OnStream on_stream_;
   bool overlaps_;
   /// Stands in `grad()` for what has gone. libtorch's clipping would pass over an empty one in
   /// silence, but changes this, and so is noticed.

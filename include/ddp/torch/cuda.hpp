@@ -14,7 +14,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/attendant.hpp"
+#include "ddp/model/framework_hook.hpp"
 
 namespace ddp::detail {
 
@@ -28,7 +28,7 @@ inline CurrentStreamGetter current_stream_getter() {
 
 /// Runs `task`, whose work on libtorch's current stream for the tensor's device is ordered with a
 /// trainer's.
-inline void on_current_stream(const at::Tensor& tensor, Attendant::OnStream on_stream,
+inline void on_current_stream(const at::Tensor& tensor, FrameworkHook::OnStream on_stream,
                               FunctionRef<void()> task) {
   if (!tensor.is_cuda()) return task();
   void* stream = nullptr;

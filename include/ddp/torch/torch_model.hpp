@@ -21,8 +21,8 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/framework_allocator.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/attendant.hpp"
 #include "ddp/model/buffer.hpp"
+#include "ddp/model/framework_hook.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/visitor.hpp"
@@ -50,7 +50,7 @@ struct TorchOptions {
 /// after the trainer is gone. One that shares its storage stays there, so that views of it stay
 /// valid, and since cuDNN wants an RNN's so. One that requires no gradient when the first trainer
 /// is built is a constant.
-class TorchModel final : private detail::Attendant {
+class TorchModel final : private detail::FrameworkHook {
  public:
   /// The module must outlive it.
   explicit TorchModel(torch::nn::Module& module, TorchOptions options = {})

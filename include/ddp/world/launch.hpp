@@ -7,7 +7,7 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
-#include "ddp/detail/posix/notice.hpp"
+#include "ddp/detail/posix/stop_signal.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
@@ -39,7 +39,7 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
     RankRecord record{};
     World world = make_world(std::move(*member), options);
     Supervisor& supervisor = supervisor_of(world);
-    const ExitDeadline deadline{supervisor.verdict(), options.timeout + options.grace};
+    const ExitDeadline deadline{supervisor.abort_state(), options.timeout + options.grace};
     run_rank_as_process(world, body, record);
     if (world.rank() == 0) {
       const SignalsBlocked until_the_end;  // Dying of a notice would cut the others' saves short.
@@ -54,12 +54,12 @@ inline std::optional<int> run_as_one_rank(const LaunchOptions& options,
 template <OneOf<LocalJob, LocalElasticJob> Job>
 int run_forked(const LaunchOptions& options, FunctionRef<int(World&)> body) {
   const OpenOutputs outputs;
-  Notice notice;
+  StopSignal notice;
   for (int restarts = 0;; ++restarts) {
     Job job{options, restarts, notice, body};
     const int status = job.finish();
     if (status == 0) outputs.warn_of_unflushed();
-    if (job.notice() != 0 && status != 0) Notice::act_as_before(job.notice());
+    if (job.notice() != 0 && status != 0) StopSignal::act_as_before(job.notice());
     if (status == 0 || job.notice() != 0 || restarts == options.max_restarts) return status;
     tell(concat("restarting the job (", restarts + 1, " of ", options.max_restarts, ")"));
   }
@@ -109,6 +109,6 @@ template <detail::Integer Ranks, detail::RankFunction Function>
 
 /// Whether this process has caught SIGTERM or SIGUSR1, in `launch` or for a `Checkpoints`. A job
 /// that stops cleanly on one succeeds, so ask this before going on to other work.
-[[nodiscard]] inline bool was_given_notice() { return detail::Notice::has_ever_come(); }
+[[nodiscard]] inline bool was_given_notice() { return detail::StopSignal::has_ever_come(); }
 
 }  // namespace ddp

@@ -17,7 +17,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/posix/child_process.hpp"
 #include "ddp/detail/posix/mapping.hpp"
-#include "ddp/detail/posix/notice.hpp"
+#include "ddp/detail/posix/stop_signal.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
@@ -30,7 +30,7 @@ namespace ddp::detail {
 /// The ranks of a job as processes of this machine. Those still running end with this object.
 class LocalJob {
  public:
-  LocalJob(const LaunchOptions& options, int restarts, Notice& notice,
+  LocalJob(const LaunchOptions& options, int restarts, StopSignal& notice,
            FunctionRef<int(World&)> body)
       : options_{options},
         notice_{&notice},
@@ -146,7 +146,7 @@ class LocalJob {
   }
 
   LaunchOptions options_;
-  Notice* notice_;
+  StopSignal* notice_;
   int notice_signal_ = 0;
   std::shared_ptr<std::byte> records_;
   std::vector<ChildProcess> ranks_;

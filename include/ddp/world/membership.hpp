@@ -7,10 +7,10 @@
 
 #include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/posix/socket.hpp"
+#include "ddp/world/abort_state.hpp"
+#include "ddp/world/elastic_context.hpp"
 #include "ddp/world/link.hpp"
-#include "ddp/world/tenure.hpp"
 #include "ddp/world/topology.hpp"
-#include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
 
@@ -27,8 +27,8 @@ struct Membership {
 
   // Only the world of all ranks of an elastic job has these.
   int generation = 0;
-  std::shared_ptr<Verdict> verdict{};
-  Tenure* tenure = nullptr;
+  std::shared_ptr<AbortState> abort_state{};
+  ElasticContext* elastic = nullptr;
 };
 
 /// The memberships of `size` ranks on this machine, by rank. Nothing listens.

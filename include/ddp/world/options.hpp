@@ -6,7 +6,6 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/detail/require.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp {

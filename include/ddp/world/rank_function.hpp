@@ -12,9 +12,9 @@
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
+#include "ddp/world/abort_state.hpp"
 #include "ddp/world/heartbeat.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/verdict.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -65,8 +65,8 @@ struct RankRecord {
 
 inline void run_rank_as_process(World& world, FunctionRef<int(World&)> body, RankRecord& record) {
   Supervisor& supervisor = supervisor_of(world);
-  const Verdict::Subscription telling{supervisor.verdict(),
-                                      [&](std::string_view reason) { record.set_failure(reason); }};
+  const AbortState::Subscription telling{
+      supervisor.abort_state(), [&](std::string_view reason) { record.set_failure(reason); }};
   try {
     record.status = body(world);
     if (record.status != 0) supervisor.report(describe_exit_status(world.rank(), record.status));

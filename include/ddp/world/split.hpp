@@ -9,16 +9,16 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/sha256.hpp"
+#include "ddp/world/connection_pool.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/membership.hpp"
-#include "ddp/world/star.hpp"
-#include "ddp/world/switchboard.hpp"
 #include "ddp/world/topology.hpp"
 
 namespace ddp::detail {
 
 /// Collective. The ranks that give this rank's colour, by key and then by rank.
-inline Group find_group(Star& star, int rank, std::int64_t color, std::int64_t key) {
+inline Group find_group(ControlPlane& star, int rank, std::int64_t color, std::int64_t key) {
   std::multimap<std::int64_t, int> by_key;
   int peer = 0;
   for (const auto wish : star.gather({.name = "split"}, bytes_of(std::array{color, key}))) {
@@ -32,20 +32,20 @@ inline Group find_group(Star& star, int rank, std::int64_t color, std::int64_t k
 }
 
 /// Collective. Links each group into a star of its own.
-inline Membership connect_group(const Topology& outer, Switchboard& switchboard,
+inline Membership connect_group(const Topology& outer, ConnectionPool& connections,
                                 const Group& group) {
   Membership member{
       .rank = group.own, .size = group.size(), .topology = outer.restricted_to(group)};
   if (group.own == 0) allow_more_open_files(2 * group.ranks.size());
   for (std::vector<Link>* links : {&member.heartbeat_links, &member.data_links}) {
-    const Switchboard::Line line = switchboard.next_line();
+    const ConnectionPool::Line line = connections.next_line();
     member.topology.key = hmac(member.topology.key, {bytes_of(line)});
     if (group.own != 0) {
-      links->push_back({0, switchboard.call(group.rank_at(0), line).socket});
+      links->push_back({0, connections.call(group.rank_at(0), line).socket});
       continue;
     }
     for (int place = 1; place < group.size(); ++place)
-      links->push_back({place, switchboard.answer(group.rank_at(place), line).socket});
+      links->push_back({place, connections.answer(group.rank_at(place), line).socket});
   }
   return member;
 }

@@ -21,16 +21,16 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/abort_state.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
+#include "ddp/world/elastic_context.hpp"
 #include "ddp/world/gpu_choice.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/sampler_registry.hpp"
 #include "ddp/world/stall_timer.hpp"
-#include "ddp/world/tenure.hpp"
 #include "ddp/world/topology.hpp"
-#include "ddp/world/verdict.hpp"
 #include "ddp/world/watchdog.hpp"
 
 namespace ddp::detail {
@@ -59,7 +59,7 @@ inline std::string describe_current_exception(std::string_view rank) {
 /// same error. Any thread may use it.
 class Supervisor {
  public:
-  /// `outer` is for a group: that of the world which was split. A job has one verdict.
+  /// `outer` is for a group: that of the world which was split. A job has one abort_state.
   /// It takes the topology and the heartbeat links from `member`.
   Supervisor(Membership& member, const LaunchOptions& options, std::shared_ptr<Supervisor> outer)
       : rank_{member.rank},
@@ -67,16 +67,16 @@ class Supervisor {
         options_{options},
         outer_{std::move(outer)},
         job_{outer_ ? outer_->job_ : this},
-        tenure_{outer_ ? outer_->tenure_ : member.tenure},
+        elastic_{outer_ ? outer_->elastic_ : member.elastic},
         log_{outer_ ? &outer_->log_ : nullptr},
-        verdict_{outer_ ? outer_->verdict_ : or_new(member.verdict)},
-        watchdog_{rank_, topology_, std::move(member.heartbeat_links),  options,
-                  log_,  *verdict_, outer_ ? &job_->watchdog_ : nullptr} {}
+        abort_state_{outer_ ? outer_->abort_state_ : or_new(member.abort_state)},
+        watchdog_{rank_, topology_,     std::move(member.heartbeat_links),  options,
+                  log_,  *abort_state_, outer_ ? &job_->watchdog_ : nullptr} {}
 
   Supervisor(const Supervisor&) = delete;
   Supervisor& operator=(const Supervisor&) = delete;
   ~Supervisor() {
-    if (!verdict_->is_regrouping()) log_.record_exit();
+    if (!abort_state_->is_regrouping()) log_.record_exit();
   }
 
   [[nodiscard]] int rank() const { return rank_; }
@@ -89,29 +89,29 @@ class Supervisor {
   [[nodiscard]] const LaunchOptions& options() const { return options_; }
   [[nodiscard]] Seconds timeout() const { return options_.timeout; }
   [[nodiscard]] Seconds busy_timeout() const { return options_.busy_timeout; }
-  [[nodiscard]] const Verdict& verdict() const { return *verdict_; }
+  [[nodiscard]] const AbortState& abort_state() const { return *abort_state_; }
   /// That of the world of all ranks.
   [[nodiscard]] const Supervisor& job() const { return *job_; }
 
   /// Null unless the job is elastic.
-  [[nodiscard]] Tenure* tenure() const { return tenure_; }
+  [[nodiscard]] ElasticContext* elastic() const { return elastic_; }
 
   /// All worlds of a rank share it: its groups, and the generations of an elastic job.
-  [[nodiscard]] GpuChoice& gpu() const { return tenure_ != nullptr ? tenure_->gpu : job_->gpu_; }
+  [[nodiscard]] GpuChoice& gpu() const { return elastic_ != nullptr ? elastic_->gpu : job_->gpu_; }
 
   [[nodiscard]] StallTimer& stall_timer() const { return job_->watchdog_.stall_timer(); }
 
   /// A random number that tells this job from others. An elastic job has one for all its ranks.
   [[nodiscard]] std::uint64_t job_id() const {
-    return tenure_ != nullptr ? tenure_->job_id : job_->id_;
+    return elastic_ != nullptr ? elastic_->job_id : job_->id_;
   }
 
   /// The samplers that were built on this world.
   [[nodiscard]] SamplerRegistry& samplers() { return samplers_; }
 
-  /// See `Warrant::require`.
-  void require_warrant() const {
-    if (tenure_ != nullptr) tenure_->warrant.require();
+  /// See `MembershipLease::require`.
+  void require_membership() const {
+    if (elastic_ != nullptr) elastic_->lease.require();
   }
 
   /// A number for `Call::object`. Ranks build their objects in one order, so they agree on it.
@@ -160,25 +160,25 @@ class Supervisor {
   /// Fails the job, and returns its first failure, which may be another.
   const std::string& report(std::string_view reason) {
     job_->watchdog_.complain(reason);
-    return verdict_->reason();
+    return abort_state_->reason();
   }
 
   [[noreturn]] void fail(std::string_view reason) {
     report(reason);
-    verdict_->raise();
+    abort_state_->raise();
   }
 
   void throw_if_failed() {
-    if (!verdict_->is_settled()) return;
-    if (verdict_->is_regrouping() && stall_timer().is_main_thread()) job_->count_regrouped();
-    fail(verdict_->reason());
+    if (!abort_state_->is_settled()) return;
+    if (abort_state_->is_regrouping() && stall_timer().is_main_thread()) job_->count_regrouped();
+    fail(abort_state_->reason());
   }
 
   /// For a symptom, such as a broken connection. Whoever judges liveness gets time to find the
   /// cause. In an elastic job that is a whole timeout, since a rank that is silent must not fail
   /// it.
   void await_cause(Seconds usual) const {
-    verdict_->wait(tenure_ != nullptr ? 2 * options_.timeout + usual : usual);
+    abort_state_->wait(elastic_ != nullptr ? 2 * options_.timeout + usual : usual);
   }
 
   /// For a data link that has closed. The peer may only be leaving because of a third rank.
@@ -209,8 +209,8 @@ class Supervisor {
   }
 
  private:
-  static std::shared_ptr<Verdict> or_new(std::shared_ptr<Verdict> verdict) {
-    return verdict ? std::move(verdict) : std::make_shared<Verdict>();
+  static std::shared_ptr<AbortState> or_new(std::shared_ptr<AbortState> abort_state) {
+    return abort_state ? std::move(abort_state) : std::make_shared<AbortState>();
   }
 
   /// Ends the job of a program that catches `Regrouped` and carries on. If the program drops that
@@ -219,8 +219,8 @@ class Supervisor {
     constexpr int most = 100;
     constexpr std::string_view advice =
         " keeps catching ddp::Regrouped, which must leave the rank's function; throw it on";
-    if (++regrouped_count_ < most || tenure_ == nullptr) return;
-    tenure_->fail_job(concat(name(), advice));
+    if (++regrouped_count_ < most || elastic_ == nullptr) return;
+    elastic_->fail_job(concat(name(), advice));
     if (regrouped_count_ < 2 * most) throw CommonError{concat(name(), advice)};
     tell(concat(name(), advice));
     std::this_thread::sleep_for(std::chrono::seconds{1});  // The peers hear of the failure first.
@@ -229,7 +229,7 @@ class Supervisor {
 
   [[noreturn]] void rethrow_on_all_ranks() {
     const std::string& reason = report(describe_current_exception(name()));
-    if (verdict_->is_regrouping()) verdict_->raise();
+    if (abort_state_->is_regrouping()) abort_state_->raise();
     std::throw_with_nested(Error{reason});
   }
 
@@ -238,14 +238,14 @@ class Supervisor {
   LaunchOptions options_;
   std::shared_ptr<Supervisor> outer_;
   Supervisor* job_;
-  Tenure* tenure_;
+  ElasticContext* elastic_;
   GpuChoice gpu_;
   std::uint64_t id_ = read_as<std::uint64_t>(random_digest());
   int regrouped_count_ = 0;
   SamplerRegistry samplers_;
   std::atomic<std::int32_t> objects_ = 0;
   CallLog log_;
-  std::shared_ptr<Verdict> verdict_;
+  std::shared_ptr<AbortState> abort_state_;
   Watchdog watchdog_;
 };
 

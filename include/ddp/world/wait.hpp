@@ -46,7 +46,7 @@ class Wait {
   /// `should_sleep`, and the sleep, for a caller that waits on one or two sockets.
   void for_sockets(pollfd first, pollfd second = no_socket) {
     if (!should_sleep()) return;
-    std::array conditions{first, second, supervisor_->verdict().settled()};
+    std::array conditions{first, second, supervisor_->abort_state().settled()};
     sleep_until_any(conditions, nap);
   }
 

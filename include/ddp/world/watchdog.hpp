@@ -20,6 +20,7 @@
 #include "ddp/detail/posix/poll.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/world/abort_state.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/heartbeat.hpp"
@@ -27,27 +28,27 @@
 #include "ddp/world/options.hpp"
 #include "ddp/world/stall_timer.hpp"
 #include "ddp/world/topology.hpp"
-#include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
 
-/// A thread that trades heartbeats with the neighbours in the star, and settles the verdict when
-/// one dies, falls silent, fails or makes a different call, or when all wait for each other.
+/// A thread that trades heartbeats with the neighbours in the star, and settles the abort_state
+/// when one dies, falls silent, fails or makes a different call, or when all wait for each other.
 ///
-/// The hub judges: the others send it their complaints and take its verdict, so every rank names
-/// the same first failure. A rank judges for itself only when the hub is gone. A group's watchdog
-/// takes its complaints to the job's, its chief, and only compares calls while that has a hub.
-/// In an elastic job every watchdog leaves deaths and silence to the `Crew`.
+/// The hub judges: the others send it their complaints and take its abort_state, so every rank
+/// names the same first failure. A rank judges for itself only when the hub is gone. A group's
+/// watchdog takes its complaints to the job's, its chief, and only compares calls while that has a
+/// hub. In an elastic job every watchdog leaves deaths and silence to the `Crew`.
 class Watchdog {
  public:
   Watchdog(int rank, const Topology& topology, std::vector<Link> links,
-           const LaunchOptions& options, const CallLog& log, Verdict& verdict, Watchdog* chief)
+           const LaunchOptions& options, const CallLog& log, AbortState& abort_state,
+           Watchdog* chief)
       : rank_{rank},
         topology_{&topology},
         timeout_{options.timeout},
         period_{std::min({longest_period, options.timeout / 8, options.busy_timeout / 8})},
         log_{&log},
-        verdict_{&verdict},
+        abort_state_{&abort_state},
         chief_{chief},
         is_elastic_{options.min_ranks > 0},
         is_alone_{links.empty()} {
@@ -70,7 +71,7 @@ class Watchdog {
     if (thread_.joinable()) thread_.join();
   }
 
-  /// Fails the job, and returns once the verdict is settled: on `reason` or an earlier failure.
+  /// Fails the job, and returns once the abort_state is settled: on `reason` or an earlier failure.
   void complain(std::string_view reason) {
     if (rank_ != 0) {
       {
@@ -78,16 +79,17 @@ class Watchdog {
         if (complaint_.empty()) complaint_ = reason;
       }
       wake_.set();
-      verdict_->wait(hearing_time);
+      abort_state_->wait(hearing_time);
     }
-    verdict_->settle(reason);
+    abort_state_->settle(reason);
     wake_.set();
   }
 
   /// Goes on judging until the neighbours have finished, the job has failed, or `limit` has passed.
   void outlast_neighbours(Seconds limit) const {
-    std::array conditions{became_alone_.is_set(), verdict_->settled()};
-    for (const Stopwatch watch; !is_alone_ && !verdict_->is_settled() && watch.elapsed() < limit;)
+    std::array conditions{became_alone_.is_set(), abort_state_->settled()};
+    for (const Stopwatch watch;
+         !is_alone_ && !abort_state_->is_settled() && watch.elapsed() < limit;)
       sleep_until_any(conditions, limit - watch.elapsed());
   }
 
@@ -109,7 +111,7 @@ class Watchdog {
 
  private:
   static constexpr Seconds longest_period = std::chrono::milliseconds{100};
-  /// How long a complaint waits for the hub's verdict, which comes at once unless it is frozen.
+  /// How long a complaint waits for the hub's abort_state, which comes at once unless it is frozen.
   static constexpr Seconds hearing_time = std::chrono::seconds{2};
   static constexpr Seconds unwinding_time = std::chrono::seconds{1};
   /// How long the last heartbeat may take to cross the network. It waits for no process.
@@ -129,10 +131,10 @@ class Watchdog {
         for (HeartbeatLink& link : links_) link.send_routine(heartbeat_for(link));
       }
     } catch (const std::exception& error) {
-      verdict_->settle(concat(topology_->describe(rank_), " failed: ", error.what()));
+      abort_state_->settle(concat(topology_->describe(rank_), " failed: ", error.what()));
     }
-    if (verdict_->is_regrouping()) return;
-    announce(verdict_->is_settled() ? verdict_->reason() : "");
+    if (abort_state_->is_regrouping()) return;
+    announce(abort_state_->is_settled() ? abort_state_->reason() : "");
     for (const Stopwatch watch; watch.elapsed() < delivery_time && is_delivering();)
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
   }
@@ -147,8 +149,8 @@ class Watchdog {
     const bool is_stopping = stopping_;
     const std::string complaint = complaint_;
     lock.unlock();
-    if (!complaint.empty() && !verdict_->is_settled()) lodge(complaint);
-    return !is_stopping && !verdict_->is_settled();
+    if (!complaint.empty() && !abort_state_->is_settled()) lodge(complaint);
+    return !is_stopping && !abort_state_->is_settled();
   }
 
   /// Returns the time since the last call.
@@ -167,7 +169,7 @@ class Watchdog {
     if (chief_ != nullptr) {
       chief_->complain(complaint);
     } else if (rank_ == 0 || !links_.front().is_open()) {
-      verdict_->settle(complaint);
+      abort_state_->settle(complaint);
     } else if (!std::exchange(complaint_sent_, true)) {
       announce(complaint);
     }
@@ -175,7 +177,7 @@ class Watchdog {
 
   void judge(const HeartbeatLink& link) {
     const CallProgress& peer = link.latest().progress;
-    if (!link.failure().empty()) return verdict_->settle(link.failure());
+    if (!link.failure().empty()) return abort_state_->settle(link.failure());
     if (!is_elastic_ && (chief_ == nullptr || chief_->is_alone_) && !link.has_finished()) {
       if (!link.is_open()) return condemn(link, " died");
       if (link.silence() > timeout_)
@@ -204,8 +206,9 @@ class Watchdog {
     if (stuck_for_ < StallTimer::confirmation_time) return;
     std::vector<RankProgress> ranks{{rank_, own}};
     for (const HeartbeatLink& link : links_) ranks.push_back({link.peer(), link.latest().progress});
-    verdict_->settle(concat("the ranks are in a deadlock, since each has waited ",
-                            StallTimer::limit.count(), " s for another", describe_others(ranks)));
+    abort_state_->settle(concat("the ranks are in a deadlock, since each has waited ",
+                                StallTimer::limit.count(), " s for another",
+                                describe_others(ranks)));
   }
 
   void condemn(const HeartbeatLink& link, std::string_view fate) {
@@ -213,8 +216,8 @@ class Watchdog {
     for (const HeartbeatLink& other : links_) {
       if (&other != &link) others.push_back({other.peer(), other.latest().progress});
     }
-    verdict_->settle(concat(topology_->describe(link.peer()), fate, "; its last call was ",
-                            link.latest().progress, describe_others(others)));
+    abort_state_->settle(concat(topology_->describe(link.peer()), fate, "; its last call was ",
+                                link.latest().progress, describe_others(others)));
   }
 
   void look_around(Seconds lap) {
@@ -257,7 +260,7 @@ class Watchdog {
   Seconds timeout_;
   Seconds period_;
   const CallLog* log_;
-  Verdict* verdict_;
+  AbortState* abort_state_;
   Watchdog* chief_;
   bool is_elastic_;
   Event wake_;

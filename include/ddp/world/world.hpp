@@ -15,13 +15,13 @@
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/cluster/join.hpp"
+#include "ddp/world/connection_pool.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/split.hpp"
-#include "ddp/world/star.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/switchboard.hpp"
 
 namespace ddp {
 
@@ -31,9 +31,9 @@ namespace detail {
 
 inline World make_world(Membership member, const LaunchOptions& options);
 inline Supervisor& supervisor_of(const World& world);
-inline Star& star_of(World& world);
+inline ControlPlane& control_plane_of(World& world);
 /// Collective the first time, since a world listens only once it may be called.
-inline Switchboard& switchboard_of(World& world);
+inline ConnectionPool& connection_pool_of(World& world);
 
 inline int checked_root(Count root, int size) {
   if (root < 0 || root >= size) {
@@ -81,7 +81,7 @@ class World {
   [[nodiscard]] int generation() const { return generation_; }
 
   /// Returns when every rank has called it.
-  void barrier() { star_->barrier({.name = "barrier"}); }
+  void barrier() { control_plane_->barrier({.name = "barrier"}); }
 
   /// The element-wise sum, added in rank order.
   template <detail::NumericPayload T>
@@ -116,7 +116,7 @@ class World {
     call.root = detail::checked_root(root, size());
     const ByteSpan own = rank() == call.root ? std::as_bytes(detail::elements_of(x)) : ByteSpan{};
     return detail::decode<T>(
-        star_->combine(call, own, [&](detail::Bytes& result, int from, ByteSpan part) {
+        control_plane_->combine(call, own, [&](detail::Bytes& result, int from, ByteSpan part) {
           if (from == call.root) result.assign(part.begin(), part.end());
         }));
   }
@@ -125,8 +125,8 @@ class World {
   template <detail::Payload T>
   [[nodiscard]] std::vector<detail::Received<T>> all_gather(const T& x) {
     std::vector<detail::Received<T>> gathered;
-    for (const ByteSpan part : star_->gather(detail::call_on_any_length("all_gather", x),
-                                             std::as_bytes(detail::elements_of(x)))) {
+    for (const ByteSpan part : control_plane_->gather(detail::call_on_any_length("all_gather", x),
+                                                      std::as_bytes(detail::elements_of(x)))) {
       gathered.push_back(detail::decode<T>(part));
     }
     return gathered;
@@ -135,10 +135,10 @@ class World {
   /// A world of the ranks that give the same `color`, numbered by `key` and then by their ranks
   /// here. It shares this world's fate: a failure in any group ends the whole job.
   [[nodiscard]] World split(Count color, Count key = 0) {
-    const detail::Group group = detail::find_group(*star_, rank(), color, key);
+    const detail::Group group = detail::find_group(*control_plane_, rank(), color, key);
     return supervisor_->guard([&] {
       detail::Membership member =
-          detail::connect_group(supervisor_->topology(), detail::switchboard_of(*this), group);
+          detail::connect_group(supervisor_->topology(), detail::connection_pool_of(*this), group);
       member.restarts = restarts_;
       member.generation = generation_;
       return World{std::move(member), supervisor_->options(), supervisor_};
@@ -159,14 +159,15 @@ class World {
   World(detail::Membership member, const LaunchOptions& options,
         std::shared_ptr<detail::Supervisor> outer = {})
       : supervisor_{std::make_shared<detail::Supervisor>(member, options, std::move(outer))},
-        star_{std::make_unique<detail::Star>(*supervisor_, std::move(member.data_links))},
+        control_plane_{
+            std::make_unique<detail::ControlPlane>(*supervisor_, std::move(member.data_links))},
         restarts_{member.restarts},
         generation_{member.generation} {}
 
   friend World detail::make_world(detail::Membership member, const LaunchOptions& options);
   friend detail::Supervisor& detail::supervisor_of(const World& world);
-  friend detail::Star& detail::star_of(World& world);
-  friend detail::Switchboard& detail::switchboard_of(World& world);
+  friend detail::ControlPlane& detail::control_plane_of(World& world);
+  friend detail::ConnectionPool& detail::connection_pool_of(World& world);
 
   template <class T, class Operation>
   detail::Received<T> reduce(detail::CallName name, const T& x, Operation operation) {
@@ -179,12 +180,13 @@ class World {
         detail::copy_bytes(detail::bytes_of(folded), &result[i * sizeof(Element)]);
       }
     };
-    return detail::decode<T>(star_->combine(detail::call_on<Element>(name, own.size()), own, fold));
+    return detail::decode<T>(
+        control_plane_->combine(detail::call_on<Element>(name, own.size()), own, fold));
   }
 
   std::shared_ptr<detail::Supervisor> supervisor_;  // Its groups keep it alive.
-  std::unique_ptr<detail::Star> star_;
-  std::unique_ptr<detail::Switchboard> switchboard_;
+  std::unique_ptr<detail::ControlPlane> control_plane_;
+  std::unique_ptr<detail::ConnectionPool> connections_;
   int restarts_;
   int generation_;
 };
@@ -196,12 +198,13 @@ inline World make_world(Membership member, const LaunchOptions& options) {
 }
 
 inline Supervisor& supervisor_of(const World& world) { return *world.supervisor_; }
-inline Star& star_of(World& world) { return *world.star_; }
+inline ControlPlane& control_plane_of(World& world) { return *world.control_plane_; }
 
-inline Switchboard& switchboard_of(World& world) {
-  if (!world.switchboard_)
-    world.switchboard_ = std::make_unique<Switchboard>(*world.supervisor_, *world.star_);
-  return *world.switchboard_;
+inline ConnectionPool& connection_pool_of(World& world) {
+  if (!world.connections_)
+    world.connections_ =
+        std::make_unique<ConnectionPool>(*world.supervisor_, *world.control_plane_);
+  return *world.connections_;
 }
 
 }  // namespace detail

@@ -17,17 +17,17 @@
 #include "ddp/checkpoint/live/state_copy.hpp"
 #include "ddp/checkpoint/state/commits.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/world/call_log.hpp"
+#include "ddp/world/collective_error.hpp"
+#include "ddp/world/elastic_context.hpp"
 #include "ddp/world/sampler_registry.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/tenure.hpp"
-#include "ddp/world/together.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -45,13 +45,13 @@ namespace ddp::detail {
 class LiveKeeper final : public Keeper {
  public:
   /// Collective. Restores the latest commit that any rank has. `state` must outlive it.
-  explicit LiveKeeper(const JobState& state)
-      : state_{&state}, tenure_{supervisor_of(*state.world).tenure()} {
-    if (tenure_->keepsakes.size() == tenure_->keepers_made) tenure_->keepsakes.emplace_back();
-    if (tenure_->steps_reached.size() == tenure_->keepers_made)
-      tenure_->steps_reached.emplace_back();
-    steps_reached_ = &tenure_->steps_reached[tenure_->keepers_made];
-    kept_ = &tenure_->keepsakes[tenure_->keepers_made++];
+  explicit LiveKeeper(const StateDict& state)
+      : state_{&state}, elastic_{supervisor_of(*state.world).elastic()} {
+    if (elastic_->snapshots.size() == elastic_->keepers_made) elastic_->snapshots.emplace_back();
+    if (elastic_->steps_reached.size() == elastic_->keepers_made)
+      elastic_->steps_reached.emplace_back();
+    steps_reached_ = &elastic_->steps_reached[elastic_->keepers_made];
+    kept_ = &elastic_->snapshots[elastic_->keepers_made++];
     survey();
     *steps_reached_ = state.world->max(steps_reached_->load());
     if (is_replicated_) {
@@ -95,7 +95,7 @@ class LiveKeeper final : public Keeper {
     if (is_pending_) put_back(trainer);
     if (!std::exchange(has_stepped_, true)) {
       report_lost_steps();
-      if (!is_replicated_ && state_->steps() == 0) tenure_->is_unsaved = true;
+      if (!is_replicated_ && state_->steps() == 0) elastic_->is_unsaved = true;
     }
     *steps_reached_ = state_->steps();
     if (last_.commits > 0 && last_.at_next_step.empty()) copy_at_step(trainer);
@@ -124,9 +124,9 @@ class LiveKeeper final : public Keeper {
 
   void survey() {
     const Supervisor& supervisor = supervisor_of(*state_->world);
-    is_replicated_ = make_together(*state_->world, call(), [&] {
+    is_replicated_ = run_on_all_ranks(*state_->world, call(), [&] {
       bool is_sharded = false;
-      JobState enrolled = *state_;
+      StateDict enrolled = *state_;
       enrolled.enrolling = link_;
       enrolled.walk(Walk::Purpose::enrol, [&](const Entry& entry) {
         is_sharded = is_sharded || entry.spread == Spread::sharded;
@@ -149,8 +149,8 @@ class LiveKeeper final : public Keeper {
     const auto sizes =
         world.broadcast(std::array{kept_->entries.size(), kept_->at_next_step.size()}, source);
     supervisor_of(world).guard([&] {
-      Keepsake received{*latest / 2};
-      Keepsake& whole = world.rank() == source ? *kept_ : received;
+      ElasticSnapshot received{*latest / 2};
+      ElasticSnapshot& whole = world.rank() == source ? *kept_ : received;
       whole.entries.resize(sizes[0]);
       whole.at_next_step.resize(sizes[1]);
       Host communicator{world};
@@ -245,7 +245,7 @@ class LiveKeeper final : public Keeper {
     if (last_.commits == 0 || !is_whole_ || is_pending_) return;
     std::size_t bytes = last_.entries.size();
     for_each_trained([&](const Entry& entry) { bytes += size_of_copy(entry); });
-    Keepsake whole = last_;
+    ElasticSnapshot whole = last_;
     whole.entries.reserve(bytes);
     for_each_trained([&](const Entry& entry) { append_copy(entry, whole.entries); });
     *kept_ = std::move(whole);
@@ -266,10 +266,10 @@ class LiveKeeper final : public Keeper {
     });
   }
 
-  const JobState* state_;
-  Tenure* tenure_;
-  Keepsake* kept_ = nullptr;
-  Keepsake last_;  // Without the trained tensors.
+  const StateDict* state_;
+  ElasticContext* elastic_;
+  ElasticSnapshot* kept_ = nullptr;
+  ElasticSnapshot last_;  // Without the trained tensors.
   std::int64_t committed_batches_ = 0;
   Positions positions_;
   std::atomic<std::int64_t>* steps_reached_ = nullptr;
@@ -283,8 +283,8 @@ class LiveKeeper final : public Keeper {
 };
 
 /// Collective. None unless the job is elastic.
-inline std::unique_ptr<LiveKeeper> keep_if_elastic(const JobState& state) {
-  if (supervisor_of(*state.world).tenure() == nullptr) return nullptr;
+inline std::unique_ptr<LiveKeeper> keep_if_elastic(const StateDict& state) {
+  if (supervisor_of(*state.world).elastic() == nullptr) return nullptr;
   return std::make_unique<LiveKeeper>(state);
 }
 

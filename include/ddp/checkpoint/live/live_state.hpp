@@ -5,7 +5,7 @@
 
 #include "ddp/checkpoint/live/live_keeper.hpp"
 #include "ddp/checkpoint/state/extras.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/world/supervisor.hpp"
 
@@ -44,7 +44,7 @@ class LiveState {
   }
 
  private:
-  detail::JobState state_;
+  detail::StateDict state_;
   std::unique_ptr<detail::LiveKeeper> keeper_;
 };
 

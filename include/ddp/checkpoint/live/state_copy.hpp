@@ -10,13 +10,13 @@
 #include <vector>
 
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/payload.hpp"
-#include "ddp/world/star.hpp"
 
 namespace ddp::detail {
 
@@ -50,7 +50,7 @@ inline CopyIndex index_of_copy(std::span<const std::byte> copy) {
 }
 
 /// Collective, unless `purpose` is a refill.
-inline void fill_from_copy(const JobState& state, Walk::Purpose purpose, const CopyIndex& kept) {
+inline void fill_from_copy(const StateDict& state, Walk::Purpose purpose, const CopyIndex& kept) {
   state.walk(purpose, [&](const Entry& entry) {
     const auto found = kept.find(key_of(entry));
     if (found == kept.end() && entry.is_optional) return;

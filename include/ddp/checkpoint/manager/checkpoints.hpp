@@ -22,19 +22,18 @@
 #include "ddp/checkpoint/manager/job_notice.hpp"
 #include "ddp/checkpoint/manager/saver.hpp"
 #include "ddp/checkpoint/state/extras.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/count.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/posix/directory.hpp"
-#include "ddp/detail/posix/notice.hpp"
+#include "ddp/detail/posix/stop_signal.hpp"
 #include "ddp/detail/quoted.hpp"
-#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
-#include "ddp/world/star.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
@@ -185,8 +184,8 @@ class Checkpoints {
     if (options_.background && is_periodic) saver_.prepare_for_background(errand());
     for (const Found& found : survey()) has_other_run_ = has_other_run_ || !found.is_torn;
     last_step_ = now_().step;
-    if (detail::Tenure* tenure = detail::supervisor_of(*state_.world).tenure())
-      since_save_ = tenure->since_save[options_.directory];
+    if (detail::ElasticContext* elastic = detail::supervisor_of(*state_.world).elastic())
+      since_save_ = elastic->since_save[options_.directory];
   }
 
   /// A save that the regrouping has cut short is due at once.
@@ -218,7 +217,7 @@ class Checkpoints {
     if (notice_.has_come()) own |= has_notice;
     if (options_.every_time.count() > 0 && since_save_.elapsed() >= options_.every_time)
       own |= is_time_up;
-    return detail::star_of(*state_.world)
+    return detail::control_plane_of(*state_.world)
         .any({.name = "after_step", .object = state_.object}, static_cast<std::uint8_t>(own));
   }
 
@@ -251,7 +250,7 @@ class Checkpoints {
     last_step_ = now.step;
     errand().together([&] {
       if (state_.world->rank() != 0) return;
-      detail::supervisor_of(*state_.world).require_warrant();
+      detail::supervisor_of(*state_.world).require_membership();
       detail::make_directories(options_.directory);
       lock_.claim();
       if (!on_disk_ || on_disk_->step != now.step || on_disk_->rewinds != now.rewinds)
@@ -269,14 +268,14 @@ class Checkpoints {
   /// whole, so that frequent regroupings cannot put saving off for ever.
   void confirm() {
     saver_.confirm();
-    detail::Tenure* tenure = detail::supervisor_of(*state_.world).tenure();
-    if (tenure == nullptr || !saver_.moment()) return;
-    tenure->since_save[options_.directory] = since_save_;
-    tenure->is_unsaved = false;
+    detail::ElasticContext* elastic = detail::supervisor_of(*state_.world).elastic();
+    if (elastic == nullptr || !saver_.moment()) return;
+    elastic->since_save[options_.directory] = since_save_;
+    elastic->is_unsaved = false;
   }
 
   CheckpointOptions options_;
-  detail::JobState state_;
+  detail::StateDict state_;
   detail::JobNotice notice_{detail::supervisor_of(*state_.world)};
   std::function<detail::Moment()> now_;
   detail::DirectoryLock lock_{options_.directory, detail::supervisor_of(*state_.world).job_id()};

@@ -12,7 +12,7 @@
 #include "ddp/checkpoint/manager/history.hpp"
 #include "ddp/checkpoint/manager/snapshot.hpp"
 #include "ddp/checkpoint/save.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/error.hpp"
 
@@ -33,7 +33,7 @@ struct Moment {
 class Saver {
  public:
   /// The state and the history must outlive it.
-  Saver(const JobState& state, History& history, std::int64_t keep)
+  Saver(const StateDict& state, History& history, std::int64_t keep)
       : state_{&state}, history_{&history}, keep_{keep} {}
 
   Saver(const Saver&) = delete;
@@ -92,7 +92,7 @@ class Saver {
   void tidy() const {
     if (moment_)
       history_->tidy(moment_->step, keep_,
-                     [&] { supervisor_of(*state_->world).require_warrant(); });
+                     [&] { supervisor_of(*state_->world).require_membership(); });
   }
 
   void write(Save::Shares shares) {
@@ -104,7 +104,7 @@ class Saver {
     is_writing_ = false;
   }
 
-  const JobState* state_;
+  const StateDict* state_;
   History* history_;
   std::int64_t keep_;
   Snapshot snapshot_;

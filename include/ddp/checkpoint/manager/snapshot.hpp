@@ -7,11 +7,10 @@
 
 #include "ddp/checkpoint/catalog.hpp"
 #include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/job_state.hpp"
+#include "ddp/checkpoint/state/state_dict.hpp"
 #include "ddp/detail/posix/mapping.hpp"
 #include "ddp/device/cpu/streaming.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 
 namespace ddp::detail {
 
@@ -27,7 +26,7 @@ class Snapshot {
     std::memset(memory_.as<std::byte>().data(), 0, bytes);
   }
 
-  void take(const Catalog& catalog, const JobState& state) {
+  void take(const Catalog& catalog, const StateDict& state) {
     reserve(catalog.bytes());
     shares_.clear();
     std::byte* next = memory_.as<std::byte>().data();

@@ -52,7 +52,7 @@ struct Commits {
   /// Throws if the job is elastic and nothing keeps this trainer, since a regrouping would reset
   /// it.
   void require_kept_if_elastic(const Supervisor& supervisor) const {
-    if (supervisor.tenure() == nullptr || !enrolled.expired()) return;
+    if (supervisor.elastic() == nullptr || !enrolled.expired()) return;
     throw_error(
         "in a job with 'min_ranks', each trainer needs its state kept: before its first step, "
         "declare `ddp::LiveState live{trainer, sampler};`, or call resume() on a ddp::Checkpoints");

@@ -11,7 +11,7 @@
 #include "ddp/checkpoint/format/section.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/model/shape.hpp"
 
 namespace ddp::detail {

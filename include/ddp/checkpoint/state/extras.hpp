@@ -1,4 +1,3 @@
-/// What `save` and `load` take beside the directory.
 #pragma once
 
 #include <algorithm>
@@ -9,15 +8,40 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/checkpoint/state/named_extra.hpp"
 #include "ddp/checkpoint/state/per_rank.hpp"
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/detail/meta.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/buffer.hpp"
 #include "ddp/model/storage.hpp"
+
+namespace ddp {
+
+namespace detail {
+
+/// `T` is a reference, or the type of a view that was passed as a temporary.
+template <class T>
+struct NamedExtra {
+  std::string name;
+  T state;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+};
+
+}  // namespace detail
+
+/// Gives an extra a name, by which a checkpoint knows it in place of its position. A load leaves it
+/// as it is if the checkpoint is from before it was added. A name starts with a letter, and has no
+/// dot.
+template <class T>
+[[nodiscard]] detail::NamedExtra<T> named(std::string name, T&& state) {
+  return {std::move(name), std::forward<T>(state)};
+}
+
+}  // namespace ddp
+
+/// What `save` and `load` take beside the directory.
 
 namespace ddp::detail {
 

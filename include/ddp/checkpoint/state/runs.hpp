@@ -13,7 +13,7 @@
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/model/shape.hpp"
 
 namespace ddp::detail {

@@ -18,9 +18,9 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/world/world.hpp"
 
@@ -148,8 +148,8 @@ class Scope {
 
   /// A model that no trainer speaks for.
   void emit_model(ModelRef model) const {
-    const Layout layout{model};
-    for (const Descriptor& tensor : layout.tensors()) {
+    const ParameterTable layout{model};
+    for (const TensorInfo& tensor : layout.tensors()) {
       Entry entry = whole(tensor.name, with_values(tensor),
                           tensor.is_trained ? Spread::promised_alike : Spread::from_first_rank);
       entry.aliases = tensor.aliases;
@@ -194,7 +194,7 @@ class Scope {
   }
 
  private:
-  [[nodiscard]] Tensor with_values(const Descriptor& known) const {
+  [[nodiscard]] Tensor with_values(const TensorInfo& known) const {
     Tensor tensor = known;  // NOLINT(cppcoreguidelines-slicing)
     if (tensor.memory == nullptr) return tensor;
     if (tensor.is_orphan()) tensor.value = tensor.memory->open_value();
@@ -221,7 +221,7 @@ class Scope {
       throw_error(Quoted{below(part).name_},
                   " has no values: ddp::Zero3 has sharded them, or its storage is null");
     }
-    if (tensor.memory != nullptr && tensor.attendant == nullptr) return tensor.memory->space;
+    if (tensor.memory != nullptr && tensor.hook == nullptr) return tensor.memory->space;
     const int gpu = tensor.value.empty() ? MemorySpace::host
                                          : walk_->gpu_of(tensor.value.data(), tensor.is_on_gpu);
     if (gpu == MemorySpace::host) return {};

@@ -17,7 +17,7 @@
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/ieee_mode.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/device/stamps.hpp"
@@ -88,13 +88,13 @@ class Driver<Cpu> {
     add_fingerprint<Word>(job);
   }
 
-  static void measure_exactly(const Segments& segments, Ledger* ledger) {
-    add_squares(segments, *ledger);
+  static void measure_exactly(const Segments& segments, ExactSum* exact_sum) {
+    add_squares(segments, *exact_sum);
   }
 
-  static void close(Ledger* ledger, double* sum) {
+  static void close(ExactSum* exact_sum, double* sum) {
     const IeeeMode mode;
-    *sum = ledger->close();
+    *sum = exact_sum->close();
   }
 
   void decide(const double* sum_of_squares, const DecisionInputs& inputs) {

@@ -70,15 +70,15 @@ struct EncodeKernel {
   }
 
   [[gnu::noinline]] void note_faults(const Segment& segment) const {
-    Ledger& ledger = *encoding.ledger;
+    ExactSum& exact_sum = *encoding.exact_sum;
     const std::int64_t first = encoding.first_place + segment.offset - segments.start;
     for (std::int64_t i = 0; i < segment.size; ++i) {
       const auto x = double{static_cast<Wide<From>>(static_cast<const From*>(segment.source)[i])};
       if (!is_finite(x)) {
-        ledger.faults.non_finite = 1;
+        exact_sum.faults.non_finite = 1;
       } else if (!is_term(opaque_bits(x * encoding.factor + rounder) - rounder_bits)) {
-        ledger.faults.out_of_range = 1;
-        ledger.culprit = std::max(ledger.culprit, static_cast<std::uint64_t>(first + i + 1));
+        exact_sum.faults.out_of_range = 1;
+        exact_sum.culprit = std::max(exact_sum.culprit, static_cast<std::uint64_t>(first + i + 1));
       }
     }
   }
@@ -90,8 +90,8 @@ void encode_sources(const Segments& segments, const Encoding& encoding) {
   run_simd(kernel);
 }
 
-/// Adds the exact sum of the squares of the sources to the ledger's.
-inline void add_squares(const Segments& segments, Ledger& ledger) {
+/// Adds the exact sum of the squares of the sources to the exact_sum's.
+inline void add_squares(const Segments& segments, ExactSum& exact_sum) {
   __extension__ using Int128 = __int128;
   __extension__ using Uint128 = unsigned __int128;
   Uint128 low = 0;
@@ -105,9 +105,9 @@ inline void add_squares(const Segments& segments, Ledger& ledger) {
     }
   }
   for (unsigned i = 0; i < 4; ++i) {
-    const unsigned shift = i * Ledger::digit_bits;
-    ledger.squares[i] += static_cast<std::uint64_t>(low >> shift) & Ledger::digit_mask;
-    ledger.squares[i + 2] += static_cast<std::uint64_t>(high >> shift) & Ledger::digit_mask;
+    const unsigned shift = i * ExactSum::digit_bits;
+    exact_sum.squares[i] += static_cast<std::uint64_t>(low >> shift) & ExactSum::digit_mask;
+    exact_sum.squares[i + 2] += static_cast<std::uint64_t>(high >> shift) & ExactSum::digit_mask;
   }
 }
 

@@ -14,22 +14,21 @@
 #include "ddp/device/concept.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/cuda/gpu_stamps.hpp"
-#include "ddp/device/cuda/lanes.hpp"
 #include "ddp/device/cuda/launchers.hpp"
 #include "ddp/device/cuda/memory.hpp"
 #include "ddp/device/cuda/runtime.hpp"
+#include "ddp/device/cuda/streams.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/ieee_mode.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/device/norm_order.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/device/stamps.hpp"
 #include "ddp/device/worker.hpp"
+#include "ddp/world/abort_state.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/verdict.hpp"
 
 namespace ddp {
 
@@ -46,7 +45,7 @@ class Driver<Cuda> {
   explicit Driver(const DeviceContext& context)
       : supervisor_{context.supervisor},
         lanes_{*supervisor_, space_.gpu(), context.compute_stream},
-        failure_{supervisor_->verdict(),
+        failure_{supervisor_->abort_state(),
                  [this](std::string_view /*reason*/) { std::atomic_ref{mail().has_failed} = 1; }} {}
 
   void prepare(const Workload& workload) {
@@ -106,14 +105,14 @@ class Driver<Cuda> {
   }
 
   template <class Unused = void>
-  void measure_exactly(const Segments& segments, Ledger* ledger) {
+  void measure_exactly(const Segments& segments, ExactSum* exact_sum) {
     const NvtxRange range{"ddp::norm"};
-    launch_measure_exactly<Unused>(segments, ledger, lanes_.compute());
+    launch_measure_exactly<Unused>(segments, exact_sum, lanes_.compute());
   }
 
   template <class Unused = void>
-  void close(Ledger* ledger, double* sum) {
-    launch_close<Unused>(ledger, sum, lanes_.compute());
+  void close(ExactSum* exact_sum, double* sum) {
+    launch_close<Unused>(exact_sum, sum, lanes_.compute());
   }
 
   void decide(const double* sum_of_squares, const DecisionInputs& inputs) {
@@ -169,7 +168,7 @@ class Driver<Cuda> {
   std::size_t numbers_offset_ = 0;
   Lanes lanes_;
   GpuStamps stamps_{lanes_};
-  Verdict::Subscription failure_;
+  AbortState::Subscription failure_;
   bool is_sealed_ = false;
 };
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "ddp/detail/clock.hpp"
-#include "ddp/device/cuda/lanes.hpp"
 #include "ddp/device/cuda/runtime.hpp"
+#include "ddp/device/cuda/streams.hpp"
 #include "ddp/device/stamps.hpp"
 
 namespace ddp::detail {

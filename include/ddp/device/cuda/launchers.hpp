@@ -33,10 +33,10 @@ void launch_fingerprint(const FingerprintJob& job, cudaStream_t stream);
 
 /// These are templates like the others, since a plain kernel cannot be defined in a header.
 template <class = void>
-void launch_measure_exactly(const Segments& segments, Ledger* ledger, cudaStream_t stream);
+void launch_measure_exactly(const Segments& segments, ExactSum* exact_sum, cudaStream_t stream);
 
 template <class = void>
-void launch_close(Ledger* ledger, double* sum, cudaStream_t stream);
+void launch_close(ExactSum* exact_sum, double* sum, cudaStream_t stream);
 
 /// What the host and the GPU tell each other in a step. It is pinned.
 struct StepMail {

@@ -12,7 +12,6 @@
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/framework_allocator.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 
 namespace ddp::detail {
 

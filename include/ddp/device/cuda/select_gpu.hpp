@@ -10,9 +10,9 @@
 
 #include "ddp/device/cuda/gpu_assignment.hpp"
 #include "ddp/device/cuda/runtime.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/gpu_choice.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/together.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -48,8 +48,8 @@ inline GpuRequest own_gpu_request(const Supervisor& supervisor) {
   // This call is collective only within a group, so it cannot learn which GPUs the other groups
   // take. The nth rank of the job on this host takes GPU n, which no other group can choose.
   const Topology& topology = job.topology();
-  request.required =
-      job.tenure() != nullptr ? job.tenure()->seat : topology.count_on_host(job.rank(), job.rank());
+  request.required = job.elastic() != nullptr ? job.elastic()->seat
+                                              : topology.count_on_host(job.rank(), job.rank());
   if (request.required >= std::ssize(request.visible)) {
     throw CommonError{
         too_few_gpus(request.visible.size(), topology.count_on_host(job.rank(), job.size()))};
@@ -69,7 +69,7 @@ inline int select_gpu(World& world) {
   const detail::Supervisor& supervisor = detail::supervisor_of(world);
   const detail::Call call{.name = "select_gpu"};
   const detail::GpuRequest own =
-      detail::make_together(world, call, [&] { return detail::own_gpu_request(supervisor); });
+      detail::run_on_all_ranks(world, call, [&] { return detail::own_gpu_request(supervisor); });
 
   const auto visible = world.all_gather(own.visible);
   const auto required = world.all_gather(own.required);
@@ -79,7 +79,7 @@ inline int select_gpu(World& world) {
   for (std::size_t rank = 0; rank < visible.size(); ++rank)
     requests.push_back({visible[rank], required[rank], host_ids[rank]});
 
-  return detail::make_together(world, call, [&] {
+  return detail::run_on_all_ranks(world, call, [&] {
     const int gpu = detail::assign_gpus(requests)[static_cast<std::size_t>(world.rank())];
     detail::use_gpu(gpu);
     supervisor.gpu().set(gpu, detail::use_gpu);

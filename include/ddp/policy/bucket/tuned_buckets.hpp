@@ -8,7 +8,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/policy/bucket/fastest_plan.hpp"
-#include "ddp/policy/bucket/sized_buckets.hpp"
+#include "ddp/policy/bucket/fixed_buckets.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {

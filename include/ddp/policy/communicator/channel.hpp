@@ -6,10 +6,9 @@
 #include "ddp/detail/meta.hpp"
 #include "ddp/device/concept.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/shard.hpp"
-#include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/stream.hpp"
 #include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {

@@ -7,7 +7,7 @@
 #include "ddp/detail/meta.hpp"
 #include "ddp/device/concept.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/stream.hpp"
 
 namespace ddp {
 

@@ -7,16 +7,16 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/data_type.hpp"
-#include "ddp/detail/timesheet.hpp"
+#include "ddp/detail/scoped_timer.hpp"
 #include "ddp/device/cpu/cpu.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
-#include "ddp/policy/communicator/exclusive_use.hpp"
 #include "ddp/policy/communicator/shard.hpp"
-#include "ddp/policy/communicator/transport/courier.hpp"
-#include "ddp/policy/communicator/transport/operation.hpp"
 #include "ddp/policy/role.hpp"
+#include "ddp/transport/exclusive_use.hpp"
+#include "ddp/transport/operation.hpp"
+#include "ddp/transport/point_to_point.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/payload.hpp"
@@ -89,7 +89,7 @@ class HostCollectives {
   void receive(Array&& data, Count from) {
     const Operation operation = describe("receive", data);
     use_.run(*supervisor_, operation.call, [&] {
-      courier_.receive(operation.call, from, [&](const Link& link) {
+      point_to_point_.receive(operation.call, from, [&](const Link& link) {
         if constexpr (CarriesParcels<Transport>) {
           if (operation.data.size() > unannounced_bytes)
             send_all(*supervisor_, link, bytes_of('!'));
@@ -109,7 +109,7 @@ class HostCollectives {
     const std::span<const std::byte> bytes = std::as_bytes(elements_of(data));
     const Call call = call_for(send_name, data);
     use_.run(*supervisor_, call, [&] {
-      courier_.send(call, to, [&](const Link& link) {
+      point_to_point_.send(call, to, [&](const Link& link) {
         if constexpr (CarriesParcels<Transport>) {
           char answer = 0;
           if (bytes.size() > unannounced_bytes)
@@ -134,7 +134,7 @@ class HostCollectives {
       : supervisor_{&supervisor_of(world)},
         object_{supervisor_->next_object()},
         transport_{connect(world, name)},
-        courier_{supervisor_->guard([&] { return Courier{world}; })} {}
+        point_to_point_{supervisor_->guard([&] { return PointToPoint{world}; })} {}
 
   [[nodiscard]] const Transport& transport() const { return transport_; }
 
@@ -144,7 +144,7 @@ class HostCollectives {
   static constexpr std::size_t unannounced_bytes = 2048;
 
   static Transport connect(World& world, CallName name) {
-    star_of(world).barrier({.name = name});
+    control_plane_of(world).barrier({.name = name});
     return supervisor_of(world).guard([&] { return Transport{world}; });
   }
 
@@ -165,7 +165,7 @@ class HostCollectives {
   }
 
   void run(const Operation& operation) {
-    const Spell spell{Activity::waiting};
+    const ScopedTimer spell{Activity::waiting};
     use_.run(*supervisor_, operation.call, [&] {
       supervisor_->enter(operation.call);
       if (supervisor_->size() > 1) transport_.run(operation);
@@ -175,7 +175,7 @@ class HostCollectives {
   Supervisor* supervisor_;
   std::int32_t object_;
   Transport transport_;
-  Courier courier_;
+  PointToPoint point_to_point_;
   ExclusiveUse use_;
 };
 

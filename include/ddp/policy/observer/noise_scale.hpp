@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/role.hpp"

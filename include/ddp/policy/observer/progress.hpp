@@ -15,8 +15,8 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
-#include "ddp/detail/require.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/role.hpp"
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/require.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/divergence.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/role.hpp"

@@ -9,7 +9,7 @@
 
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
-#include "ddp/detail/require.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/observer/output/output_file.hpp"
 #include "ddp/policy/observer/output/trace_events.hpp"
@@ -75,7 +75,7 @@ class Trace {
 
   /// The entries go to rank 0, and no further.
   void write(World& world, std::string entries) {
-    detail::star_of(world).combine(
+    detail::control_plane_of(world).combine(
         {.name = "Trace"},
         world.rank() == 0 ? std::span<const std::byte>{} : std::as_bytes(std::span{entries}),
         [&](detail::Bytes& /*answer*/, int /*rank*/, std::span<const std::byte> part) {

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "ddp/model/shape.hpp"
-#include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/stream.hpp"
 
 namespace ddp {
 

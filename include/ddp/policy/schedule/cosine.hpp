@@ -7,7 +7,7 @@
 #include "ddp/count.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/policy/schedule/warmup.hpp"
+#include "ddp/policy/schedule/schedule.hpp"
 
 namespace ddp {
 

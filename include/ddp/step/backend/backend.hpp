@@ -12,10 +12,9 @@
 #include "ddp/device/fingerprint.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/stream.hpp"
 #include "ddp/step/backend/timeline.hpp"
 #include "ddp/step/step_report.hpp"
 
@@ -84,8 +83,8 @@ class Backend {
   virtual void measure(const Segments& segments, DataType type, double* sum, Store how) = 0;
   virtual void encode(const Segments& segments, DataType from, Store how,
                       const Encoding& encoding) = 0;
-  virtual void measure_exactly(const Segments& segments, Ledger* ledger) = 0;
-  virtual void close(Ledger* ledger, double* sum) = 0;
+  virtual void measure_exactly(const Segments& segments, ExactSum* exact_sum) = 0;
+  virtual void close(ExactSum* exact_sum, double* sum) = 0;
   virtual void decide(const double* sum, double count, double max_norm,
                       const CoefficientTable& coefficients) = 0;
   /// `value` names the kind of tensor. The targets of a `MeanGradientRule` have its wide type.

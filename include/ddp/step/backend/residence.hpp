@@ -4,9 +4,9 @@
 #include <span>
 
 #include "ddp/detail/bytes.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/world/world.hpp"
@@ -15,11 +15,11 @@ namespace ddp::detail {
 
 /// Throws, naming the tensor, if the model owns storage that the device's kernels cannot reach. A
 /// buffer may always be on the host.
-inline void require_reachable(const Backend& device, std::span<const Descriptor> tensors) {
+inline void require_reachable(const Backend& device, std::span<const TensorInfo> tensors) {
   const int own = device.space().gpu();
-  for (const Descriptor& tensor : tensors) {
+  for (const TensorInfo& tensor : tensors) {
     for (const std::span<const std::byte> part : {tensor.value, tensor.grad}) {
-      if (part.empty() || (tensor.memory != nullptr && tensor.attendant == nullptr)) continue;
+      if (part.empty() || (tensor.memory != nullptr && tensor.hook == nullptr)) continue;
       const int holder = device.gpu_of(part.data(), tensor.is_on_gpu);
       if (holder == own || (holder == MemorySpace::host && !tensor.is_trained)) continue;
       if (own == MemorySpace::host) {
@@ -38,8 +38,8 @@ inline void require_reachable(const Backend& device, std::span<const Descriptor>
 }
 
 /// Collective. All ranks take rank 0's. A buffer that is not on the device goes through the world.
-inline void broadcast_buffers(World& world, Backend& backend, const Layout& layout) {
-  layout.for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+inline void broadcast_buffers(World& world, Backend& backend, const ParameterTable& layout) {
+  layout.for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
     if (now.value.size() != known.value.size())
       throw_error("the buffer '", known.name, "' has changed its size since the trainer was built");
     if (now.value.empty()) return;

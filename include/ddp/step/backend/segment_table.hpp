@@ -8,7 +8,6 @@
 
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
 
 namespace ddp::detail {

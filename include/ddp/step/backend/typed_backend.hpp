@@ -16,7 +16,6 @@
 #include "ddp/device/decision.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/half.hpp"
@@ -24,7 +23,7 @@
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/stream.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/timeline.hpp"
 #include "ddp/step/step_report.hpp"
@@ -148,12 +147,12 @@ class TypedBackend final : public Backend {
     }
   }
 
-  void measure_exactly(const Segments& segments, Ledger* ledger) override {
-    if constexpr (is_fixed) device_.measure_exactly(segments, ledger);
+  void measure_exactly(const Segments& segments, ExactSum* exact_sum) override {
+    if constexpr (is_fixed) device_.measure_exactly(segments, exact_sum);
   }
 
-  void close(Ledger* ledger, double* sum) override {
-    if constexpr (is_fixed) device_.close(ledger, sum);
+  void close(ExactSum* exact_sum, double* sum) override {
+    if constexpr (is_fixed) device_.close(exact_sum, sum);
   }
 
   void decide(const double* sum, double count, double max_norm,

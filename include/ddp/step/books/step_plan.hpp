@@ -21,7 +21,7 @@
 #include "ddp/step/loss.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/world/call.hpp"
-#include "ddp/world/star.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
@@ -71,7 +71,7 @@ class StepPlan {
     numbers_[loss_count] = own.count;
     numbers_[samplers] = static_cast<double>(fingerprints.samplers >> 12U);
     numbers_[values] = static_cast<double>(fingerprints.values >> 12U);
-    const auto agreed = star_of(world).combine(
+    const auto agreed = control_plane_of(world).combine(
         call, std::as_bytes(std::span{numbers_}),
         [&](Bytes& total, int rank, auto part) { fold(total, rank, part, supervisor_of(world)); });
     numbers_.resize(agreed.size() / sizeof(double));

@@ -19,12 +19,12 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
-#include "ddp/policy/summation/concept.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/policy/summation.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/world/call.hpp"
-#include "ddp/world/star.hpp"
-#include "ddp/world/together.hpp"
+#include "ddp/world/collective_error.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -92,7 +92,7 @@ class Summing<Reproducible> {
   /// Collective. Rank 0 speaks for all the step's closures, which it adds in the order of their
   /// bits.
   Loss take_share(World& world, const Call& call) {
-    const auto all = star_of(world).join(call, std::as_bytes(std::span{terms_}));
+    const auto all = control_plane_of(world).join(call, std::as_bytes(std::span{terms_}));
     terms_.resize(all.size() / sizeof(Term));
     if (std::ssize(terms_) > max_terms) {
       throw CommonError{concat("ddp::Reproducible adds at most ", max_terms,
@@ -114,22 +114,22 @@ class Summing<Reproducible> {
   /// Collective. `culprit` names a tensor that was out of range on this rank, or is null.
   void require_in_range(World& world, const Call& call, const std::string* culprit) const {
     const double limit = std::ldexp(1.0, static_cast<int>(exponent_ + term_bits));
-    throw_if_any_complains(world, call,
-                           culprit == nullptr
-                               ? std::string{}
-                               : concat("a gradient of ", Quoted{*culprit}, " on ",
-                                        supervisor_of(world).name(), " is beyond ", limit,
-                                        ", the range of ddp::Reproducible{.exponent = ", exponent_,
-                                        "}; unless training has diverged, raise the exponent"));
+    agree_on_error(world, call,
+                   culprit == nullptr
+                       ? std::string{}
+                       : concat("a gradient of ", Quoted{*culprit}, " on ",
+                                supervisor_of(world).name(), " is beyond ", limit,
+                                ", the range of ddp::Reproducible{.exponent = ", exponent_,
+                                "}; unless training has diverged, raise the exponent"));
   }
 
   /// Collective. `nonzero` is as `GradientCheck::nonzero_gradients` gives it.
   void require_resolved(World& world, const Call& call, std::span<const std::uint8_t> nonzero,
-                        std::span<const Descriptor> tensors) const {
+                        std::span<const TensorInfo> tensors) const {
     const auto either = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
       for (std::size_t i = 0; i < total.size(); ++i) total[i] |= part[i];
     };
-    const auto all = star_of(world).combine(call, std::as_bytes(nonzero), either);
+    const auto all = control_plane_of(world).combine(call, std::as_bytes(nonzero), either);
     const auto lost = std::find(all.begin(), all.end(), std::byte{1});
     if (lost == all.end()) return;
     throw CommonError{concat("all of the gradient of ",

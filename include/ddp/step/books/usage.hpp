@@ -9,8 +9,8 @@
 
 #include "ddp/checkpoint/state/scope.hpp"
 #include "ddp/device/rule.hpp"
-#include "ddp/model/layout.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/step/loss.hpp"
 
 namespace ddp::detail {
@@ -27,7 +27,7 @@ class Usage {
   };
 
   /// The descriptors must outlive it.
-  explicit Usage(std::span<const Descriptor> tensors)
+  explicit Usage(std::span<const TensorInfo> tensors)
       : tensors_{tensors},
         mentions_(tensors.size()),
         missed_(tensors.size()),
@@ -114,7 +114,7 @@ class Usage {
     }
   }
 
-  std::span<const Descriptor> tensors_;
+  std::span<const TensorInfo> tensors_;
   std::vector<std::size_t> trained_;
   std::vector<std::size_t> unused_;
   std::vector<std::size_t> sorted_;  // Kept, so that a step allocates nothing.

@@ -11,7 +11,7 @@
 #include "ddp/device/fingerprint.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/books/usage.hpp"
 #include "ddp/step/checks/check_level.hpp"
@@ -26,7 +26,7 @@ namespace ddp::detail {
 /// without a count, and after a step that was not finite.
 class GradientCheck {
  public:
-  GradientCheck(Backend& backend, const Layout& layout, const Placement& placement)
+  GradientCheck(Backend& backend, const ParameterTable& layout, const Placement& placement)
       : backend_{&backend},
         layout_{&layout},
         placement_{&placement},
@@ -187,8 +187,8 @@ class GradientCheck {
 
   /// Those that the program's own code writes, and not a framework.
   void for_each_own_gradient(const auto& use) const {
-    for (std::size_t index = 0; const Descriptor& tensor : layout_->tensors()) {
-      if (tensor.is_trained && tensor.attendant == nullptr) use(index);
+    for (std::size_t index = 0; const TensorInfo& tensor : layout_->tensors()) {
+      if (tensor.is_trained && tensor.hook == nullptr) use(index);
       ++index;
     }
   }
@@ -200,10 +200,10 @@ class GradientCheck {
 
   /// A sharded gradient that has no memory counts as zero.
   void take(std::size_t index, Moment moment) const {
-    const Descriptor& tensor = layout_->tensors()[index];
-    if (tensor.lease != nullptr && !tensor.lease->has_grad()) return;
+    const TensorInfo& tensor = layout_->tensors()[index];
+    if (tensor.shard != nullptr && !tensor.shard->has_grad()) return;
     const std::span<std::byte> gradient =
-        tensor.lease != nullptr ? tensor.memory->open_grad() : tensor.grad;
+        tensor.shard != nullptr ? tensor.memory->open_grad() : tensor.grad;
     fingerprint({gradient.data(), tensor.shape.size(), tensor.type}, word_of(index, moment));
   }
 
@@ -214,14 +214,14 @@ class GradientCheck {
   }
 
   void verify_tensor(std::size_t index) {
-    const Descriptor& tensor = layout_->tensors()[index];
+    const TensorInfo& tensor = layout_->tensors()[index];
     const auto at = [&](Moment moment) { return words_[index_of(index, moment)]; };
     const auto refuse = [&](const char* fault) {
       throw_error("the gradient of '", tensor.name, "' ", fault);
     };
     Notes& notes = notes_[index];
-    if (tensor.attendant == nullptr) {
-      if (tensor.lease == nullptr && at(found) != notes.last_ended)
+    if (tensor.hook == nullptr) {
+      if (tensor.shard == nullptr && at(found) != notes.last_ended)
         refuse(
             "changed between two closures of a step; write it only inside a closure, and scale the "
             "loss or the count instead");
@@ -238,7 +238,7 @@ class GradientCheck {
   }
 
   Backend* backend_;
-  const Layout* layout_;
+  const ParameterTable* layout_;
   const Placement* placement_;
   Memory on_device_;
   std::vector<Word> words_;

@@ -11,12 +11,12 @@
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
-#include "ddp/device/memory_space.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/attendant.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/framework_hook.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/policy/observer/divergence.hpp"
-#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/step/books/step_plan.hpp"
 #include "ddp/step/books/usage.hpp"
 #include "ddp/step/checks/check_level.hpp"
@@ -25,7 +25,7 @@
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/watch/checksums.hpp"
-#include "ddp/world/together.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -66,8 +66,8 @@ class StepChecks {
           "a step has a loss but no count; return ddp::Loss{.sum = ..., .count = the number of "
           "samples}"};
     if (count == 0 || plan.unused().size() < usage.trained_tensors()) return;
-    for (Attendant* attendant : replica.site().layout->attendants()) {
-      if (attendant->is_frozen()) continue;
+    for (FrameworkHook* hook : replica.site().layout->hooks()) {
+      if (hook->is_frozen()) continue;
       throw_error(
           "no parameter has got a gradient in this step; call backward() inside the closure, and "
           "once for each trainer");

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/gradients.hpp"
@@ -15,7 +15,7 @@ namespace ddp::detail {
 
 /// What a trainer works out about a model before it touches any memory.
 struct Blueprint {
-  Layout layout;
+  ParameterTable layout;
   std::span<const Format> formats;
   Share share;
   /// A bucket policy that learns replaces it once.
@@ -33,8 +33,8 @@ struct Blueprint {
   }
 };
 
-inline void require_types(std::span<const Descriptor> tensors, std::span<const Format> formats) {
-  for (const Descriptor& tensor : tensors) {
+inline void require_types(std::span<const TensorInfo> tensors, std::span<const Format> formats) {
+  for (const TensorInfo& tensor : tensors) {
     if (!tensor.is_trained || tensor.type == formats.front().value ||
         tensor.type == formats.back().value)
       continue;
@@ -46,17 +46,17 @@ inline void require_types(std::span<const Descriptor> tensors, std::span<const F
 }
 
 /// A framework reads its tensors without asking, so their values must always exist.
-inline void require_no_attendant(std::span<const Descriptor> tensors) {
-  for (const Descriptor& tensor : tensors) {
-    if (tensor.attendant == nullptr) continue;
+inline void require_no_attendant(std::span<const TensorInfo> tensors) {
+  for (const TensorInfo& tensor : tensors) {
+    if (tensor.hook == nullptr) continue;
     throw_error("'", tensor.name,
                 "' belongs to libtorch, which cannot work with the values that ddp::Zero3 has "
                 "sharded; use ddp::Zero2");
   }
 }
 
-inline void require_parameters(std::span<const Descriptor> tensors) {
-  for (const Descriptor& tensor : tensors) {
+inline void require_parameters(std::span<const TensorInfo> tensors) {
+  for (const TensorInfo& tensor : tensors) {
     if (!tensor.is_trained || tensor.memory != nullptr) continue;
     throw_error(
         "'", tensor.name,

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/step/setup/formats.hpp"
 
@@ -14,7 +14,7 @@ namespace ddp::detail {
 
 /// The trained tensors as a bucket policy sees them, and so as a plan numbers them.
 struct Gradients {
-  Gradients(std::span<const Descriptor> all, std::span<const Format> formats) {
+  Gradients(std::span<const TensorInfo> all, std::span<const Format> formats) {
     for (const bool tied : {false, true}) {
       for (std::size_t i = all.size(); i-- > 0;) {
         if (all[i].is_trained && all[i].is_tied() == tied) add(i, all[i], formats);
@@ -46,7 +46,7 @@ struct Gradients {
   std::vector<std::size_t> tensors;
 
  private:
-  void add(std::size_t index, const Descriptor& tensor, std::span<const Format> formats) {
+  void add(std::size_t index, const TensorInfo& tensor, std::span<const Format> formats) {
     const Format& format = tensor.type == formats.front().value ? formats.front() : formats.back();
     tensors.push_back(index);
     described.push_back(

@@ -10,11 +10,11 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/bucket/concept.hpp"
-#include "ddp/policy/sharding/concept.hpp"
-#include "ddp/policy/summation/concept.hpp"
+#include "ddp/policy/sharding.hpp"
+#include "ddp/policy/summation.hpp"
 #include "ddp/step/books/loss_scale.hpp"
 #include "ddp/step/books/step_plan.hpp"
 #include "ddp/step/books/summing.hpp"
@@ -24,8 +24,8 @@
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/gradients.hpp"
 #include "ddp/world/call.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/together.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -57,7 +57,7 @@ struct Groundwork {
         object{supervisor_of(own_world).next_object()},
         loss_scale{scale},
         summing{summation},
-        blueprint{make_together(own_world, call("Trainer"), [&] { return draft(design); })} {
+        blueprint{run_on_all_ranks(own_world, call("Trainer"), [&] { return draft(design); })} {
     std::string text;
     for (const std::string_view name : design.policies) text += concat("the policy ", name, "\n");
     require_same_text(
@@ -80,9 +80,9 @@ struct Groundwork {
   /// Collective. A value that must stay where it is on one rank does so on all, since the ranks'
   /// arenas must be alike.
   void agree_on_fixed_values() const {
-    if (blueprint.layout.attendants().empty()) return;
+    if (blueprint.layout.hooks().empty()) return;
     std::vector<std::uint8_t> own;
-    for (const Descriptor& tensor : blueprint.layout.tensors())
+    for (const TensorInfo& tensor : blueprint.layout.tensors())
       own.push_back(tensor.is_value_movable() ? 0 : 1);
     for (std::size_t index = 0; const std::uint8_t is_fixed : world->max(own)) {
       if (ParameterMemory* memory = blueprint.layout.tensors()[index++].memory)
@@ -91,7 +91,7 @@ struct Groundwork {
   }
 
   Blueprint draft(const Design& design) {
-    Blueprint own{Layout{design.model}, design.formats, {}};
+    Blueprint own{ParameterTable{design.model}, design.formats, {}};
     require_types(own.layout.tensors(), own.formats);
     if (Stage::shards_gradients) require_parameters(own.layout.tensors());
     if (Stage::shards_values) require_no_attendant(own.layout.tensors());

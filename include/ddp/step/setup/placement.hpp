@@ -13,7 +13,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/gradients.hpp"
@@ -56,7 +56,7 @@ class Placement {
     std::int64_t size = 0;
   };
 
-  Placement(std::span<const Descriptor> tensors, const Gradients& gradients, const BucketPlan& plan,
+  Placement(std::span<const TensorInfo> tensors, const Gradients& gradients, const BucketPlan& plan,
             std::span<const Format> formats, Share share)
       : formats_{formats}, slots_(tensors.size()) {
     gradients.require_each_once(plan);
@@ -76,7 +76,7 @@ class Placement {
   }
 
   /// One line for each slot, with all that must be alike on every rank.
-  [[nodiscard]] std::string describe(std::span<const Descriptor> tensors) const {
+  [[nodiscard]] std::string describe(std::span<const TensorInfo> tensors) const {
     std::string text;
     for (const Bucket& bucket : buckets_) {
       for (const Slot& slot : bucket.slots)
@@ -88,7 +88,7 @@ class Placement {
  private:
   /// A planned bucket that mixes kinds becomes one for each.
   void place(const BucketPlan& plan, std::span<const std::size_t> order,
-             std::span<const Descriptor> tensors, Share share) {
+             std::span<const TensorInfo> tensors, Share share) {
     for (const auto& members : plan) {
       for (std::size_t kind = 0; kind < formats_.size(); ++kind) {
         Bucket bucket{buckets_.size(), kind, formats_[kind]};
@@ -105,7 +105,7 @@ class Placement {
     }
   }
 
-  void add_slot(std::size_t index, const Descriptor& tensor, Bucket& bucket) {
+  void add_slot(std::size_t index, const TensorInfo& tensor, Bucket& bucket) {
     slots_[index] = {index, bucket.index, bucket.size, tensor.shape.size()};
     bucket.slots.push_back(slots_[index]);
     bucket.names.emplace_back(tensor.name);

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 
 namespace ddp::detail {
 

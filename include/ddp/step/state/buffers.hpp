@@ -12,7 +12,7 @@
 #include "ddp/device/cpu/move.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/segment_table.hpp"
 #include "ddp/world/call.hpp"
@@ -24,7 +24,7 @@ namespace ddp::detail {
 /// them costs one broadcast. Constants take no part.
 class Buffers {
  public:
-  Buffers(World& world, Backend& backend, const Layout& layout)
+  Buffers(World& world, Backend& backend, const ParameterTable& layout)
       : world_{&world},
         backend_{&backend},
         layout_{&layout},
@@ -32,7 +32,7 @@ class Buffers {
 
   [[nodiscard]] bool are_any() const { return are_any_; }
 
-  /// Before the first closure. Requires that `Layout::require_unmoved` has passed.
+  /// Before the first closure. Requires that `ParameterTable::require_unmoved` has passed.
   void save() {
     locate();
     for (const Side& side : sides_) copy(side, side.saved.to_array);
@@ -85,14 +85,14 @@ class Buffers {
     Copy sent{};
   };
 
-  static bool takes_part(const Descriptor& tensor) {
+  static bool takes_part(const TensorInfo& tensor) {
     return !tensor.is_trained && !tensor.is_constant && tensor.bytes() > 0;
   }
 
   /// Unlike a parameter, a buffer may move.
   void locate() {
     now_.clear();
-    layout_->for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+    layout_->for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
       if (!takes_part(known)) return;
       if (now.value.size() != known.value.size())
         throw_error("the buffer '", known.name,
@@ -135,7 +135,7 @@ class Buffers {
 
   World* world_;
   Backend* backend_;
-  const Layout* layout_;
+  const ParameterTable* layout_;
   bool are_any_;
   std::array<Side, 2> sides_{Side{true}, Side{false}};
   std::vector<Place> places_;

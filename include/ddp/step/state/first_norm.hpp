@@ -6,7 +6,6 @@
 
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/step/backend/backend.hpp"
@@ -25,7 +24,7 @@ class FirstNorm {
   void start() {
     if (sum_.as<double>().empty()) {
       sum_ = backend_->space().allocate(sizeof(double));
-      ledger_ = backend_->space().allocate(sizeof(Ledger));
+      exact_sum_ = backend_->space().allocate(sizeof(ExactSum));
     }
     is_measuring_ = true;
     how_ = Store::assign;
@@ -38,7 +37,7 @@ class FirstNorm {
     if (!is_measuring_ || bucket.size == 0) return;
     const Segments elements = Segments::of(nullptr, bucket.data, bucket.size);
     is_exact_ = bucket.type == data_type_of<Fixed>();
-    is_exact_ ? backend_->measure_exactly(elements, ledger())
+    is_exact_ ? backend_->measure_exactly(elements, exact_sum())
               : backend_->measure(elements, bucket.type, sum(), how_);
     how_ = Store::add;
   }
@@ -46,7 +45,7 @@ class FirstNorm {
   /// After each closure, when its buckets have been added.
   void end_pass(const Loss& loss) {
     if (!std::exchange(is_measuring_, false)) return;
-    if (is_exact_) backend_->close(ledger(), sum());
+    if (is_exact_) backend_->close(exact_sum(), sum());
     count_ = loss.count;
   }
 
@@ -62,11 +61,11 @@ class FirstNorm {
 
  private:
   [[nodiscard]] double* sum() const { return sum_.as<double>().data(); }
-  [[nodiscard]] Ledger* ledger() const { return ledger_.as<Ledger>().data(); }
+  [[nodiscard]] ExactSum* exact_sum() const { return exact_sum_.as<ExactSum>().data(); }
 
   Backend* backend_;
   Memory sum_;
-  Memory ledger_;
+  Memory exact_sum_;
   bool is_measuring_ = false;
   bool is_exact_ = false;
   Store how_ = Store::assign;

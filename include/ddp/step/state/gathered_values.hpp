@@ -8,11 +8,11 @@
 #include "ddp/device/segment.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/segment_table.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 

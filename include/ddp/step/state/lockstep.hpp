@@ -9,14 +9,14 @@
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/lease.hpp"
-#include "ddp/step/state/leases.hpp"
+#include "ddp/model/shard_handle.hpp"
+#include "ddp/step/state/handles.hpp"
 #include "ddp/step/state/sharded_gradients.hpp"
 #include "ddp/step/state/sharded_values.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/state/use_history.hpp"
 #include "ddp/step/value_guard.hpp"
-#include "ddp/world/star.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -28,10 +28,10 @@ namespace ddp::detail {
 /// none, keeps coming to the meetings until no closure is left.
 class Lockstep final : public ValueLender {
  public:
-  Lockstep(const Site& site, const Leases& leases, ShardedValues& values,
+  Lockstep(const Site& site, const ShardHandles& handles, ShardedValues& values,
            ShardedGradients& gradients)
       : site_{site},
-        leases_{&leases},
+        handles_{&handles},
         values_{&values},
         gradients_{&gradients},
         holders_(site.layout->tensors().size()) {}
@@ -41,15 +41,16 @@ class Lockstep final : public ValueLender {
     const std::lock_guard lock{mutex_};
     const Loan loan = ++loans_;
     const std::size_t first = held_.size();
-    list([&](const Lease& lease) {
-      if (!leases_->contains(lease))
+    list([&](const ShardHandle& shard) {
+      if (!handles_->contains(shard))
         throw_error("a parameter was asked for that another trainer has sharded");
-      held_.push_back({loan, lease.tensor()});
-      ++holders_[lease.tensor()];
+      held_.push_back({loan, shard.tensor()});
+      ++holders_[shard.tensor()];
     });
     meet(true);
     for (const Held& held : std::span{held_}.subspan(first)) {
-      (*leases_)[held.tensor]->lend_value(values_->value_of(site_.placement->slot_of(held.tensor)));
+      (*handles_)[held.tensor]->lend_value(
+          values_->value_of(site_.placement->slot_of(held.tensor)));
     }
     return loan;
   }
@@ -99,7 +100,7 @@ class Lockstep final : public ValueLender {
   void release_if(const auto& is_released) {
     std::erase_if(held_, [&](const Held& held) {
       if (!is_released(held)) return false;
-      if (--holders_[held.tensor] == 0) (*leases_)[held.tensor]->lend_value(nullptr);
+      if (--holders_[held.tensor] == 0) (*handles_)[held.tensor]->lend_value(nullptr);
       return true;
     });
   }
@@ -127,7 +128,7 @@ class Lockstep final : public ValueLender {
     for (const Held& held : held_) message_.push_back(site_.placement->slot_of(held.tensor).bucket);
     sort_needed();
     const std::span<const std::byte> agreed =
-        star_of(*site_.world)
+        control_plane_of(*site_.world)
             .combine(site_.call(is_in_pass_ ? CallName{"use"} : CallName{"with_values"}),
                      std::as_bytes(std::span{message_}),
                      [](Bytes& total, int rank, std::span<const std::byte> part) {
@@ -146,7 +147,7 @@ class Lockstep final : public ValueLender {
   }
 
   Site site_;
-  const Leases* leases_;
+  const ShardHandles* handles_;
   ShardedValues* values_;
   ShardedGradients* gradients_;
   std::mutex mutex_;

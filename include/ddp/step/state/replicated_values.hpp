@@ -7,12 +7,12 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/step/backend/backend.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 
@@ -51,7 +51,7 @@ class ReplicatedValues {
   /// Collective. All ranks take rank 0's.
   void broadcast() {
     site_.backend->start({Exchange::Kind::broadcast, parameters_.bytes()});
-    for (const Descriptor& tensor : site_.layout->tensors()) {
+    for (const TensorInfo& tensor : site_.layout->tensors()) {
       if (tensor.is_trained && !tensor.is_value_movable())
         site_.backend->start({Exchange::Kind::broadcast, tensor.value});
     }
@@ -71,7 +71,7 @@ class ReplicatedValues {
 
  private:
   [[nodiscard]] Array array_of(const Slot& slot) const {
-    const Descriptor& tensor = site_.tensor(slot);
+    const TensorInfo& tensor = site_.tensor(slot);
     if (!tensor.is_value_movable()) return {tensor.value.data(), slot.size, tensor.type};
     return parameters_[site_.buckets()[slot.bucket]].part(offsets_[slot.tensor], slot.size);
   }

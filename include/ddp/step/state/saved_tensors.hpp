@@ -11,7 +11,7 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/placement.hpp"
@@ -53,7 +53,7 @@ class SavedTensors {
   }
 
   void emit_buffers(const Scope& scope, bool wants_constants) const {
-    site_.layout->for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+    site_.layout->for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
       // A keeper treats constants as it does the trained tensors, and copies them only when it
       // must.
       if (known.is_constant && !wants_constants) return;
@@ -88,7 +88,7 @@ class SavedTensors {
 
   [[nodiscard]] Entry entry_for(const Slot& slot, std::string_view suffix, DataType type,
                                 const Piece& piece) const {
-    const Descriptor& tensor = site_.tensor(slot);
+    const TensorInfo& tensor = site_.tensor(slot);
     return {.name = concat(tensor.name, suffix.empty() ? "" : ".", suffix),
             .type = type,
             .shape = tensor.shape,

@@ -17,12 +17,12 @@
 #include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
 #include "ddp/step/backend/backend.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/buffer_pool.hpp"
-#include "ddp/step/state/leases.hpp"
+#include "ddp/step/state/handles.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 
@@ -32,9 +32,9 @@ namespace ddp::detail {
 /// pass. Then this rank's part of the sum is kept, and the memory goes to another bucket.
 class ShardedGradients {
  public:
-  ShardedGradients(const Site& site, const Leases& leases)
+  ShardedGradients(const Site& site, const ShardHandles& handles)
       : site_{site},
-        leases_{&leases},
+        handles_{&handles},
         owned_{site.allocate([](const Bucket& bucket) {
           return Array{nullptr, bucket.own_size, bucket.format.wire};
         })},
@@ -42,7 +42,7 @@ class ShardedGradients {
         buffers_(site.buckets().size()) {
     for (const Bucket& bucket : site.buckets()) {
       for (const Slot& slot : bucket.slots) {
-        if (slot.size > 0) leases[slot.tensor]->begin(lender_);
+        if (slot.size > 0) handles[slot.tensor]->begin(lender_);
       }
     }
   }
@@ -198,7 +198,8 @@ class ShardedGradients {
   void lend(const Bucket& bucket, const Array& whole) const {
     for (const Slot& slot : bucket.slots) {
       if (slot.size > 0)
-        (*leases_)[slot.tensor]->lend_grad(whole.data != nullptr ? whole.part(slot).data : nullptr);
+        (*handles_)[slot.tensor]->lend_grad(whole.data != nullptr ? whole.part(slot).data
+                                                                  : nullptr);
     }
   }
 
@@ -237,7 +238,7 @@ class ShardedGradients {
   }
 
   Site site_;
-  const Leases* leases_;
+  const ShardHandles* handles_;
   Lender lender_{this};
   Regions owned_;
   Regions sums_;

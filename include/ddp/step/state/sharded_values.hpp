@@ -11,13 +11,13 @@
 
 #include "ddp/device/memory.hpp"
 #include "ddp/step/backend/backend.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/buffer_pool.hpp"
-#include "ddp/step/state/leases.hpp"
+#include "ddp/step/state/handles.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/state/value_shards.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 
@@ -26,12 +26,12 @@ namespace ddp::detail {
 class ShardedValues {
  public:
   /// Collective.
-  ShardedValues(const Site& site, const Leases& leases)
+  ShardedValues(const Site& site, const ShardHandles& handles)
       : site_{site}, pool_{site.backend->space()}, buffers_(site.buckets().size()) {
     for (const Bucket& bucket : site.buckets()) {
       for (const Slot& slot : bucket.slots) {
         if (slot.size > 0)
-          leases[slot.tensor]->set_recovery(
+          handles[slot.tensor]->set_recovery(
               shards_->recovery_of(bucket, slot, site.tensor(slot).name));
       }
     }

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/checks/gradient_check.hpp"
 #include "ddp/step/setup/placement.hpp"
@@ -23,7 +23,7 @@ struct Site {
   /// The trainer's, for its collective calls.
   std::int32_t object;
   Backend* backend;
-  const Layout* layout;
+  const ParameterTable* layout;
   const Placement* placement;
   /// Null unless the summation is `Reproducible`.
   FixedPointSum* fixed_point = nullptr;
@@ -31,7 +31,7 @@ struct Site {
   GradientCheck* check = nullptr;
 
   [[nodiscard]] std::span<const Bucket> buckets() const { return placement->buckets(); }
-  [[nodiscard]] const Descriptor& tensor(const Slot& slot) const {
+  [[nodiscard]] const TensorInfo& tensor(const Slot& slot) const {
     return layout->tensors()[slot.tensor];
   }
   [[nodiscard]] bool is_parameter(const Slot& slot) const { return tensor(slot).memory != nullptr; }
@@ -48,23 +48,23 @@ struct Site {
 
   /// Copies a `Parameter`'s values from wherever it has been so far. Collective for an orphan.
   void copy_in(const Slot& slot, const Array& to) const {
-    const Descriptor& from = tensor(slot);
+    const TensorInfo& from = tensor(slot);
     from.is_orphan()
-        ? from.lease->hand_value_on(to.data, backend->space(), from.memory->space, *world)
+        ? from.shard->hand_value_on(to.data, backend->space(), from.memory->space, *world)
         : backend->space().copy(from.value, to.data, from.memory->space);
   }
 
   [[nodiscard]] std::int64_t model_owned_value_bytes() const {
-    return trained_bytes([](const Descriptor& own) { return !own.is_value_movable(); });
+    return trained_bytes([](const TensorInfo& own) { return !own.is_value_movable(); });
   }
   [[nodiscard]] std::int64_t model_owned_gradient_bytes() const {
-    return trained_bytes([](const Descriptor& own) { return own.memory == nullptr; });
+    return trained_bytes([](const TensorInfo& own) { return own.memory == nullptr; });
   }
 
  private:
-  [[nodiscard]] std::int64_t trained_bytes(FunctionRef<bool(const Descriptor&)> counts) const {
+  [[nodiscard]] std::int64_t trained_bytes(FunctionRef<bool(const TensorInfo&)> counts) const {
     std::size_t bytes = 0;
-    for (const Descriptor& own : layout->tensors())
+    for (const TensorInfo& own : layout->tensors())
       bytes += own.is_trained && counts(own) ? own.bytes() : 0;
     return static_cast<std::int64_t>(bytes);
   }

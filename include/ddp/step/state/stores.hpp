@@ -2,10 +2,9 @@
 
 #include <type_traits>
 
-#include "ddp/policy/sharding/concept.hpp"
-#include "ddp/policy/sharding/stages.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/step/state/gathered_values.hpp"
-#include "ddp/step/state/leases.hpp"
+#include "ddp/step/state/handles.hpp"
 #include "ddp/step/state/lockstep.hpp"
 #include "ddp/step/state/replicated_values.hpp"
 #include "ddp/step/state/sharded_gradients.hpp"
@@ -29,9 +28,9 @@ struct Stores {
 template <>
 struct Stores<Zero2> {
   explicit Stores(const Site& site)
-      : leases{site, /*cover_values=*/false}, values{site}, gradients{site, leases} {}
+      : handles{site, /*cover_values=*/false}, values{site}, gradients{site, handles} {}
 
-  Leases leases;
+  ShardHandles handles;
   GatheredValues values;
   ShardedGradients gradients;
 };
@@ -39,12 +38,12 @@ struct Stores<Zero2> {
 template <>
 struct Stores<Zero3> {
   explicit Stores(const Site& site)
-      : leases{site, /*cover_values=*/true},
-        values{site, leases},
-        gradients{site, leases},
-        lockstep{site, leases, values, gradients} {}
+      : handles{site, /*cover_values=*/true},
+        values{site, handles},
+        gradients{site, handles},
+        lockstep{site, handles, values, gradients} {}
 
-  Leases leases;
+  ShardHandles handles;
   ShardedValues values;
   ShardedGradients gradients;
   Lockstep lockstep;

@@ -10,14 +10,14 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/step/backend/backend.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
 #include "ddp/step/state/updater.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 
@@ -108,7 +108,7 @@ class TensorUpdater {
       return view_as<T>(is_sharded_ ? gathered(bucket, array).part(slot).bytes()
                                     : own(bucket, slot, array, value_at).bytes());
     };
-    const Descriptor& known = site_.tensor(slot);
+    const TensorInfo& known = site_.tensor(slot);
     Tensor tensor{.name = known.name,
                   .shape = known.shape,
                   .order = known.order,

@@ -16,12 +16,12 @@
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/segment_table.hpp"
 #include "ddp/step/books/step_plan.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/fixed_point_sum.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 

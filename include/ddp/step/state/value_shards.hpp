@@ -14,12 +14,11 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/lease.hpp"
-#include "ddp/policy/communicator/transport/shared_block.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/transport/shared_block.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/world.hpp"
 
@@ -51,8 +50,8 @@ class ValueShards : public std::enable_shared_from_this<ValueShards> {
     if (block_) ++changes_of(rank_);
   }
 
-  [[nodiscard]] Lease::Recovery recovery_of(const Bucket& bucket, const Slot& slot,
-                                            const std::string& name) {
+  [[nodiscard]] ShardHandle::Recovery recovery_of(const Bucket& bucket, const Slot& slot,
+                                                  const std::string& name) {
     return [self = shared_from_this(), own = owned_[bucket], slot, name](
                std::byte* to, const MemorySpace& space, World* world) {
       for (std::int64_t done = 0; done < slot.size;) {

@@ -11,11 +11,11 @@
 #include "ddp/model/parameter.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/segment_table.hpp"
-#include "ddp/step/memory_report.hpp"
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"
 #include "ddp/step/state/site.hpp"
+#include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 
@@ -38,7 +38,7 @@ class WholeGradients {
     for (const Bucket& bucket : site.buckets()) {
       for (const Slot& slot : bucket.slots) {
         std::byte* gradient = gradient_of(bucket, slot);
-        if (const auto& tensor = site.tensor(slot); tensor.attendant != nullptr) {
+        if (const auto& tensor = site.tensor(slot); tensor.hook != nullptr) {
           attended_[bucket.kind].push_back(tensor.memory);
         } else {
           zeroing_[bucket.kind].add({.target = gradient, .size = slot.size});

@@ -12,9 +12,9 @@
 #include "ddp/detail/clock.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/policy/bucket/concept.hpp"
-#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/scaling/link_probe.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/backend/timeline.hpp"
@@ -80,7 +80,7 @@ class BucketTuner {
   bool learn(const StepRecord& record, World& world, Backend& backend, Blueprint& blueprint,
              std::unique_ptr<Replica<S>>& replica, const Commits& commits) {
     if (!is_learning(world)) return false;
-    Layout& layout = blueprint.layout;
+    ParameterTable& layout = blueprint.layout;
     ready_.add(record, layout.tensors().size());
     if (is_learning(world)) return false;
 

@@ -3,8 +3,8 @@
 #include <deque>
 #include <memory>
 
-#include "ddp/model/layout.hpp"
-#include "ddp/policy/sharding/concept.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/policy/sharding.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/site.hpp"
@@ -16,7 +16,8 @@ namespace ddp::detail {
 /// Collective, between steps. Moves the state to a replica with another placement, which goes on
 /// where the old one was. The state waits on the host, so that a GPU needs no room for both.
 template <Sharding S>
-std::unique_ptr<Replica<S>> hand_over(Replica<S>& old, Layout& layout, const Placement& placement) {
+std::unique_ptr<Replica<S>> hand_over(Replica<S>& old, ParameterTable& layout,
+                                      const Placement& placement) {
   const Site& site = old.site();
   std::deque<Luggage> luggage;
   old.for_each_array([&](TypeOf type_of, PieceOf piece_of) {

@@ -8,7 +8,6 @@
 
 #include "ddp/checkpoint/state/entry.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/device/memory_space.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/setup/placement.hpp"
 #include "ddp/step/state/regions.hpp"

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "ddp/detail/crc32c.hpp"
-#include "ddp/device/memory_space.hpp"
-#include "ddp/model/layout.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/model/parameter_table.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/step/backend/backend.hpp"
 
@@ -29,20 +29,21 @@ inline Crc checksum_of(std::span<const std::byte> bytes, const MemorySpace& spac
 }
 
 /// Requires that the values exist.
-inline std::vector<TensorChecksum> checksums_of(const Layout& layout, const MemorySpace& space) {
+inline std::vector<TensorChecksum> checksums_of(const ParameterTable& layout,
+                                                const MemorySpace& space) {
   layout.require_unmoved();
   std::vector<TensorChecksum> checksums;
-  for (const Descriptor& tensor : layout.tensors()) {
+  for (const TensorInfo& tensor : layout.tensors()) {
     if (tensor.is_trained) checksums.push_back({tensor.name, checksum_of(tensor.value, space)});
   }
   return checksums;
 }
 
-inline std::vector<TensorChecksum> checksums_of_constants(const Layout& layout,
+inline std::vector<TensorChecksum> checksums_of_constants(const ParameterTable& layout,
                                                           const Backend& backend) {
   layout.require_unmoved();
   std::vector<TensorChecksum> checksums;
-  layout.for_each_buffer([&](const Descriptor& known, const Tensor& now) {
+  layout.for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
     if (!known.is_constant || now.value.empty()) return;
     const bool is_on_host = backend.gpu_of(now.value.data(), now.is_on_gpu) == MemorySpace::host;
     checksums.push_back(

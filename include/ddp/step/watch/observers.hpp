@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "ddp/detail/meta.hpp"
-#include "ddp/detail/timesheet.hpp"
+#include "ddp/detail/scoped_timer.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
@@ -21,8 +21,8 @@ class StepTimer {
  public:
   /// Since the last call. A step that follows a move to another thread counts as none.
   StepTimes lap() {
-    Timesheet& sheet = Timesheet::of_this_thread();
-    const Timesheet::Totals before = std::exchange(totals_, sheet.totals());
+    ActivityTimes& sheet = ActivityTimes::of_this_thread();
+    const ActivityTimes::Totals before = std::exchange(totals_, sheet.totals());
     if (std::exchange(thread_, std::this_thread::get_id()) != std::this_thread::get_id()) return {};
     const auto spent = [&](Activity activity) {
       const auto index = static_cast<std::size_t>(activity);
@@ -34,7 +34,7 @@ class StepTimer {
 
  private:
   std::thread::id thread_;
-  Timesheet::Totals totals_{};
+  ActivityTimes::Totals totals_{};
 };
 
 template <Observer Watcher>
@@ -94,7 +94,7 @@ class Observers<TypeList<Watchers...>> {
     try {
       watcher.after_step(step);
     } catch (const Regrouped&) {
-      if (!supervisor_of(step.world).verdict().is_regrouping()) throw;
+      if (!supervisor_of(step.world).abort_state().is_regrouping()) throw;
     }
   }
 

@@ -9,7 +9,7 @@
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
-#include "ddp/world/verdict.hpp"
+#include "ddp/world/abort_state.hpp"
 
 namespace ddp::detail {
 
@@ -17,9 +17,9 @@ namespace ddp::detail {
 /// its own code never hears of the failure, and not every launcher kills it.
 class ExitDeadline {
  public:
-  ExitDeadline(const Verdict& verdict, Seconds limit)
+  ExitDeadline(const AbortState& abort_state, Seconds limit)
       : thread_{start_helper_thread("ddp-deadline",
-                                    [this, &verdict, limit] { watch(verdict, limit); })} {}
+                                    [this, &abort_state, limit] { watch(abort_state, limit); })} {}
 
   ExitDeadline(const ExitDeadline&) = delete;
   ExitDeadline& operator=(const ExitDeadline&) = delete;
@@ -30,13 +30,13 @@ class ExitDeadline {
   }
 
  private:
-  void watch(const Verdict& verdict, Seconds limit) const {
-    for (std::array conditions{stop_.is_set(), verdict.settled()}; !verdict.is_settled();) {
+  void watch(const AbortState& abort_state, Seconds limit) const {
+    for (std::array conditions{stop_.is_set(), abort_state.settled()}; !abort_state.is_settled();) {
       sleep_until_any(conditions, Seconds::max());
       if (conditions.front().revents != 0) return;
     }
     if (stop_.wait(limit)) return;
-    tell(verdict.reason());
+    tell(abort_state.reason());
     std::_Exit(EXIT_FAILURE);
   }
 

@@ -18,7 +18,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
-#include "ddp/world/cluster/caller.hpp"
+#include "ddp/world/cluster/connector.hpp"
 #include "ddp/world/cluster/environment.hpp"
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/cluster/reception.hpp"
@@ -38,7 +38,8 @@ inline FileDescriptor call_reception(const Venue& venue, std::vector<SocketAddre
     std::this_thread::sleep_for(std::chrono::milliseconds{250});
   }
   std::optional<Stopwatch> since_refusal;
-  for (Caller caller{addresses, venue.introduction(line), venue.credentials()};; nap_on(caller)) {
+  for (Connector caller{addresses, venue.introduction(line), venue.credentials()};;
+       nap_on(caller)) {
     if (FileDescriptor socket = caller.advance(); socket.is_open()) return socket;
     const bool is_late = watch.elapsed() > timeout;
     if (caller.was_refused()) {

@@ -20,8 +20,8 @@
 #include "ddp/detail/sha256.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
-#include "ddp/world/cluster/caller.hpp"
-#include "ddp/world/cluster/gate.hpp"
+#include "ddp/world/cluster/acceptor.hpp"
+#include "ddp/world/cluster/connector.hpp"
 #include "ddp/world/cluster/handshake.hpp"
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/cluster/roster.hpp"
@@ -41,7 +41,7 @@ class Reception {
   Reception(const Venue& venue, Seconds timeout)
       : venue_{&venue}, timeout_{timeout}, seats_(static_cast<std::size_t>(venue.job().size)) {
     seats_.front().introduction = venue.introduction();
-    allow_more_open_files(2 * seats_.size() + Gate::max_pending);
+    allow_more_open_files(2 * seats_.size() + Acceptor::max_pending);
   }
 
   /// If the meeting fails, those who have come hear why.
@@ -81,7 +81,7 @@ class Reception {
       return venue_->listen();
     } catch (const Error&) {
       if (!venue_->job().id.empty()) throw;
-      Caller caller{venue_->addresses(), venue_->introduction(), venue_->credentials()};
+      Connector caller{venue_->addresses(), venue_->introduction(), venue_->credentials()};
       for (const Stopwatch watch;
            watch.elapsed() < 2 * closing_time && !caller.advance().is_open();)
         nap_on(caller);
@@ -90,8 +90,8 @@ class Reception {
   }
 
   void await_everyone() {
-    Gate gate{listen(), venue_->credentials()};
-    std::vector<Gate::Arrival> arrivals;
+    Acceptor gate{listen(), venue_->credentials()};
+    std::vector<Acceptor::Arrival> arrivals;
     try {
       std::size_t missing = 2 * (seats_.size() - 1);
       for (const Stopwatch watch; missing > 0; missing -= arrivals.size()) {
@@ -100,7 +100,7 @@ class Reception {
                       timeout_.count(), " s");
         nap_on(gate);
         arrivals = gate.admit();
-        for (Gate::Arrival& arrival : arrivals) seat(arrival);
+        for (Acceptor::Arrival& arrival : arrivals) seat(arrival);
       }
     } catch (const Error& error) {
       turn_away(gate, std::move(arrivals), {.complaint = Welcome::Complaint::of(error.what())});
@@ -109,15 +109,17 @@ class Reception {
   }
 
   /// The gate stays open a little, since the rank at fault has a second line to connect.
-  void turn_away(Gate& gate, std::vector<Gate::Arrival> arrivals, const Welcome& refusal) const {
+  void turn_away(Acceptor& gate, std::vector<Acceptor::Arrival> arrivals,
+                 const Welcome& refusal) const {
     for (const Seat& seat : seats_) send_some(seat.lines[data_line], bytes_of(refusal));
     for (const Stopwatch watch; watch.elapsed() < closing_; arrivals = gate.admit()) {
-      for (const Gate::Arrival& arrival : arrivals) send_some(arrival.socket, bytes_of(refusal));
+      for (const Acceptor::Arrival& arrival : arrivals)
+        send_some(arrival.socket, bytes_of(refusal));
       nap_on(gate);
     }
   }
 
-  void seat(Gate::Arrival& arrival) {
+  void seat(Acceptor::Arrival& arrival) {
     const Introduction& caller = arrival.introduction;
     const std::string who = concat("rank ", caller.rank, " on host ", caller.host.text());
     if (caller.rank == 0) {

@@ -11,15 +11,15 @@
 #include "ddp/detail/posix/socket_address.hpp"
 #include "ddp/detail/sha256.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/world/cluster/caller.hpp"
-#include "ddp/world/cluster/gate.hpp"
+#include "ddp/world/abort_state.hpp"
+#include "ddp/world/cluster/acceptor.hpp"
+#include "ddp/world/cluster/connector.hpp"
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/cluster/reception.hpp"
 #include "ddp/world/elastic/generation.hpp"
 #include "ddp/world/elastic/member.hpp"
 #include "ddp/world/link.hpp"
 #include "ddp/world/membership.hpp"
-#include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
 
@@ -39,7 +39,7 @@ class Assembly {
                       .size = static_cast<int>(generation_->members.size()),
                       .topology = generation_->topology(),
                       .generation = generation_->number,
-                      .verdict = generation_->verdict};
+                      .abort_state = generation_->abort_state};
     member.topology.key = credentials_.key;
     if (member.rank == 0) {
       receive_others(hub_listener, member);
@@ -56,7 +56,7 @@ class Assembly {
       hub.heartbeat_links.push_back({rank});
       hub.data_links.push_back({rank});
     }
-    Gate gate{listener.duplicate(), credentials_};
+    Acceptor gate{listener.duplicate(), credentials_};
     for (const Link& awaited : hub.data_links) {
       while (!awaited.socket.is_open()) {
         check_wait(awaited.peer);
@@ -73,7 +73,7 @@ class Assembly {
   FileDescriptor call_hub(std::int32_t line) {
     const Member& hub = generation_->members.front();
     const SocketAddress address = hub.address.at(hub.hub_port);
-    for (Caller caller{{&address, 1}, {.rank = generation_->rank, .line = line}, credentials_};;
+    for (Connector caller{{&address, 1}, {.rank = generation_->rank, .line = line}, credentials_};;
          nap_on(caller)) {
       if (FileDescriptor socket = caller.advance(); socket.is_open()) return socket;
       check_wait(0);
@@ -81,13 +81,14 @@ class Assembly {
   }
 
   void check_wait(int peer) {
-    Verdict& verdict = *generation_->verdict;
+    AbortState& abort_state = *generation_->abort_state;
     waited_ += timer_.lap(std::chrono::seconds{1});
     if (waited_ > patience_) {
-      verdict.settle(concat(generation_->topology().describe(peer),
-                            " is alive, but has not come to regroup in ", patience_.count(), " s"));
+      abort_state.settle(concat(generation_->topology().describe(peer),
+                                " is alive, but has not come to regroup in ", patience_.count(),
+                                " s"));
     }
-    if (verdict.is_settled()) verdict.raise();
+    if (abort_state.is_settled()) abort_state.raise();
   }
 
   const Generation* generation_;

@@ -20,14 +20,14 @@
 #include "ddp/detail/posix/poll.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/world/cluster/gate.hpp"
+#include "ddp/world/abort_state.hpp"
+#include "ddp/world/cluster/acceptor.hpp"
 #include "ddp/world/elastic/enlistment.hpp"
 #include "ddp/world/elastic/generation.hpp"
 #include "ddp/world/elastic/letter.hpp"
 #include "ddp/world/elastic/mesh.hpp"
 #include "ddp/world/elastic/roll.hpp"
-#include "ddp/world/tenure.hpp"
-#include "ddp/world/verdict.hpp"
+#include "ddp/world/elastic_context.hpp"
 
 namespace ddp::detail {
 
@@ -43,15 +43,15 @@ struct CrewRules {
 /// the program is doing. It alone judges who is alive.
 class Crew {
  public:
-  /// It takes the enlistment's listener for the mesh. The door and the tenure must outlive it.
-  Crew(Enlistment& enlistment, const Door& door, const CrewRules& rules, Tenure& tenure)
+  /// It takes the enlistment's listener for the mesh. The door and the elastic must outlive it.
+  Crew(Enlistment& enlistment, const Door& door, const CrewRules& rules, ElasticContext& elastic)
       : self_{enlistment.self},
         restarts_{enlistment.restarts},
         door_{&door},
         rules_{rules},
-        warrant_{&tenure.warrant},
-        steps_{&tenure.steps_reached.front()},
-        is_unsaved_{&tenure.is_unsaved},
+        warrant_{&elastic.lease},
+        steps_{&elastic.steps_reached.front()},
+        is_unsaved_{&elastic.is_unsaved},
         roll_{self_.id, enlistment.known},
         mesh_{self_.id, std::move(enlistment.mesh_listener), door.credentials.key},
         thread_{start_helper_thread("ddp-crew", [this] { run(); })} {}
@@ -72,8 +72,8 @@ class Crew {
     });
     if (ending_ != Ending::none) return std::nullopt;
     current_version_ = roll_.version();
-    current_ = {static_cast<int>(roll_.changes()), 0, roll_.present(), std::make_shared<Verdict>(),
-                describe_changes()};
+    current_ = {static_cast<int>(roll_.changes()), 0, roll_.present(),
+                std::make_shared<AbortState>(), describe_changes()};
     for (const Member& member : current_.members) current_.rank += member.id < self_.id ? 1 : 0;
     return current_;
   }
@@ -90,7 +90,7 @@ class Crew {
   }
 
   /// It is settled by every ending but `finished`.
-  [[nodiscard]] const Verdict& failure() const { return failure_; }
+  [[nodiscard]] const AbortState& failure() const { return failure_; }
 
  private:
   /// How long the last letters may take to cross the network.
@@ -134,9 +134,9 @@ class Crew {
     if (Clock::now() - std::exchange(last_turn_, start) > safe_pause()) mesh_.doubt_all();
     mesh_.find_lost(rules_.patience,
                     [&](MemberId peer, Fate fate) { roll_.lose(peer, fate, rules_.is_forked); });
-    if (const Verdict* verdict = current_.verdict.get();
-        verdict != nullptr && verdict->is_settled() && !verdict->is_regrouping())
-      settle(Ending::failed, verdict->reason());
+    if (const AbortState* abort_state = current_.abort_state.get();
+        abort_state != nullptr && abort_state->is_settled() && !abort_state->is_regrouping())
+      settle(Ending::failed, abort_state->reason());
     if (ending_ != Ending::none) return;
 
     const bool is_beat_due = since_beat_.elapsed() >= period();
@@ -164,8 +164,9 @@ class Crew {
           Ending::left_out,
           concat(name(), " stops, since it has been dropped or cut off from the majority"));
     }
-    if (current_.verdict && roll_.version() != current_version_ && !current_.verdict->is_settled())
-      current_.verdict->settle_as_regrouping(describe_changes());
+    if (current_.abort_state && roll_.version() != current_version_ &&
+        !current_.abort_state->is_settled())
+      current_.abort_state->settle_as_regrouping(describe_changes());
     may_run_ = false;
     if (outcome != Roll::Outcome::agreed) return;
     const std::int64_t left = std::ssize(roll_.present());
@@ -187,7 +188,7 @@ class Crew {
     }
     if (!gate_) return;
     is_door_answered_ = true;
-    for (Gate::Arrival& arrival : gate_->admit()) {
+    for (Acceptor::Arrival& arrival : gate_->admit()) {
       const bool has_room =
           std::ssize(roll_.present()) < max_members && roll_.version() < max_roll_version;
       const auto intake = static_cast<std::uint32_t>(has_room ? roll_.version() + 1 : 0);
@@ -201,9 +202,10 @@ class Crew {
     ending_ = ending;
     ending == Ending::left_out ? warrant_->revoke() : warrant_->settle();
     if (ending != Ending::finished) failure_.settle(reason);
-    if (current_.verdict) {
-      ending == Ending::finished ? current_.verdict->settle_as_regrouping("the job has finished")
-                                 : current_.verdict->settle(reason);
+    if (current_.abort_state) {
+      ending == Ending::finished
+          ? current_.abort_state->settle_as_regrouping("the job has finished")
+          : current_.abort_state->settle(reason);
     }
     changed_.notify_all();
     wake_.set();
@@ -250,17 +252,17 @@ class Crew {
   int restarts_;
   const Door* door_;
   CrewRules rules_;
-  Warrant* warrant_;
+  MembershipLease* warrant_;
   const std::atomic<std::int64_t>* steps_;
   const std::atomic<bool>* is_unsaved_;
   Event wake_;
-  Verdict failure_;
+  AbortState failure_;
 
   mutable std::mutex mutex_;  // The thread holds it except while it sleeps.
   std::condition_variable changed_;
   Roll roll_;
   Mesh mesh_;
-  std::optional<Gate> gate_;
+  std::optional<Acceptor> gate_;
   std::uint64_t door_version_ = 0;
   bool is_door_answered_ = false;  // In the last turn.
   Generation current_;

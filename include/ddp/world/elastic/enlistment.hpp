@@ -20,7 +20,7 @@
 #include "ddp/detail/posix/tcp.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
-#include "ddp/world/cluster/caller.hpp"
+#include "ddp/world/cluster/connector.hpp"
 #include "ddp/world/cluster/handshake.hpp"
 #include "ddp/world/cluster/messages.hpp"
 #include "ddp/world/elastic/member.hpp"
@@ -106,7 +106,7 @@ inline Enlistment apply_at(const Door& door, const Member& self,
                            const std::optional<SocketAddress>& chosen, Seconds timeout) {
   Stopwatch watch;
   bool has_told = false;
-  for (Caller caller{door.addresses, {}, door.credentials};; nap_on(caller)) {
+  for (Connector caller{door.addresses, {}, door.credentials};; nap_on(caller)) {
     if (const FileDescriptor socket = caller.advance(); socket.is_open()) {
       Invitation invitation;
       if (move_within(std::chrono::seconds{2}, socket, writable_bytes_of(invitation))) {

@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "ddp/detail/sha256.hpp"
+#include "ddp/world/abort_state.hpp"
 #include "ddp/world/elastic/member.hpp"
 #include "ddp/world/topology.hpp"
-#include "ddp/world/verdict.hpp"
 
 namespace ddp::detail {
 
@@ -19,7 +19,7 @@ struct Generation {
   int rank = 0;
   std::vector<Member> members{};
   /// It is settled as a regrouping when the list changes.
-  std::shared_ptr<Verdict> verdict{};
+  std::shared_ptr<AbortState> abort_state{};
   /// What has changed since this member's last generation.
   std::string news{};
 

@@ -22,7 +22,7 @@
 #include "ddp/detail/posix/child_process.hpp"
 #include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/posix/mapping.hpp"
-#include "ddp/detail/posix/notice.hpp"
+#include "ddp/detail/posix/stop_signal.hpp"
 #include "ddp/detail/posix/tcp.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
@@ -41,7 +41,7 @@ namespace ddp::detail {
 /// then know that it is dead, and need no majority.
 class LocalElasticJob {
  public:
-  LocalElasticJob(const LaunchOptions& options, int restarts, Notice& notice,
+  LocalElasticJob(const LaunchOptions& options, int restarts, StopSignal& notice,
                   FunctionRef<int(World&)> body)
       : options_{options},
         notice_{&notice},
@@ -201,7 +201,7 @@ class LocalElasticJob {
   }
 
   LaunchOptions options_;
-  Notice* notice_;
+  StopSignal* notice_;
   FunctionRef<int(World&)> body_;
   std::vector<Place> places_;
   std::shared_ptr<std::byte> records_;

@@ -18,8 +18,8 @@
 #include "ddp/detail/posix/socket.hpp"
 #include "ddp/detail/posix/tcp.hpp"
 #include "ddp/detail/sha256.hpp"
-#include "ddp/world/cluster/caller.hpp"
-#include "ddp/world/cluster/gate.hpp"
+#include "ddp/world/cluster/acceptor.hpp"
+#include "ddp/world/cluster/connector.hpp"
 #include "ddp/world/cluster/handshake.hpp"
 #include "ddp/world/elastic/letter.hpp"
 #include "ddp/world/elastic/member.hpp"
@@ -47,7 +47,7 @@ class Mesh {
 
   /// Moves what it can. `waited` is the time since the last call.
   void exchange(Seconds waited, Hear hear) {
-    for (Gate::Arrival& arrival : gate_.admit())
+    for (Acceptor::Arrival& arrival : gate_.admit())
       unnamed_.emplace_back().connect(std::move(arrival.socket));
     for (Line& line : unnamed_) identify(line);
     std::erase_if(unnamed_, [](const Line& line) { return !line.socket.is_open(); });
@@ -111,7 +111,7 @@ class Mesh {
 
   /// Adds what would give `exchange` something to do, and returns how long it can wait otherwise.
   [[nodiscard]] Seconds add_conditions(std::vector<pollfd>& conditions) const {
-    Seconds limit = Gate::patience;
+    Seconds limit = Acceptor::patience;
     gate_.add_conditions(conditions);
     for (const Line& line : unnamed_) conditions.push_back(readable(line.socket));
     for (const auto& [id, line] : lines_) {
@@ -128,7 +128,7 @@ class Mesh {
  private:
   struct Line {
     SocketAddress address;
-    std::optional<Caller> caller;
+    std::optional<Connector> caller;
     std::optional<Probe> probe;
     FileDescriptor socket;
     std::vector<std::byte> inbox;
@@ -200,7 +200,7 @@ class Mesh {
 
   MemberId self_;
   Digest key_;
-  Gate gate_;
+  Acceptor gate_;
   std::vector<Line> unnamed_;
   std::map<MemberId, Line> lines_;
 };

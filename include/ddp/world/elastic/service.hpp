@@ -21,10 +21,10 @@
 #include "ddp/world/elastic/crew.hpp"
 #include "ddp/world/elastic/enlistment.hpp"
 #include "ddp/world/elastic/generation.hpp"
+#include "ddp/world/elastic_context.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/options.hpp"
 #include "ddp/world/rank_function.hpp"
-#include "ddp/world/tenure.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -43,16 +43,16 @@ class Service {
   Service(const LaunchOptions& options, const CrewRules& rules, const Door& door,
           FunctionRef<int(World&)> body)
       : options_{options}, rules_{rules}, door_{&door}, body_{body} {
-    allow_more_open_files(3 * (max_members + Gate::max_pending));
+    allow_more_open_files(3 * (max_members + Acceptor::max_pending));
   }
 
   /// For a founder.
   Result serve(Enlistment enlistment) {
-    Tenure tenure;
-    tenure.steps_reached.front() = enlistment.steps;
-    if (enlistment.self.id.intake == 0) tenure.job_id = enlistment.self.id.nonce;
-    Crew crew{enlistment, *door_, rules_, tenure};
-    tenure.fail_job = [&](std::string_view reason) { crew.end(Ending::failed, reason); };
+    ElasticContext elastic;
+    elastic.steps_reached.front() = enlistment.steps;
+    if (enlistment.self.id.intake == 0) elastic.job_id = enlistment.self.id.nonce;
+    Crew crew{enlistment, *door_, rules_, elastic};
+    elastic.fail_job = [&](std::string_view reason) { crew.end(Ending::failed, reason); };
     const ExitDeadline deadline{crew.failure(), options_.timeout + options_.grace};
     while (const std::optional<Generation> generation = crew.next_generation()) {
       has_served_ = true;
@@ -61,7 +61,7 @@ class Service {
             Assembly{*generation, door_->credentials.key, options_.busy_timeout}.hold(
                 enlistment.hub_listener);
         member.restarts = enlistment.restarts;
-        member.tenure = &tenure;
+        member.elastic = &elastic;
         World world = make_world(std::move(member), options_);
         run(world, *generation, crew);
       } catch (...) {
@@ -91,7 +91,7 @@ class Service {
       status_ = body_(world);
       if (status_ != 0) throw CommonError{describe_exit_status(world.rank(), status_)};
       flush_output();  // Once any rank has finished, the launcher may end this one.
-      star_of(world).barrier(exit_call);
+      control_plane_of(world).barrier(exit_call);
       crew.end(Ending::finished);
     } catch (...) {
       if (is_regrouping(generation)) return;
@@ -103,11 +103,11 @@ class Service {
 
   /// Collective. A newcomer takes the lowest seat that is free on its machine.
   static void begin(World& world, const Generation& generation) {
-    Tenure& tenure = *supervisor_of(world).tenure();
-    tenure.keepers_made = 0;
-    tenure.job_id = world.max(tenure.job_id);
+    ElasticContext& elastic = *supervisor_of(world).elastic();
+    elastic.keepers_made = 0;
+    elastic.job_id = world.max(elastic.job_id);
     const Topology& topology = supervisor_of(world).topology();
-    const std::vector<int> held = world.all_gather(tenure.seat);
+    const std::vector<int> held = world.all_gather(elastic.seat);
     std::vector<int> taken;
     for (int rank = 0; const int seat : held) {
       if (topology.machine_of(rank++) == topology.machine_of(world.rank())) taken.push_back(seat);
@@ -117,7 +117,7 @@ class Service {
       while (std::find(taken.begin(), taken.end(), free) != taken.end()) ++free;
       if (seat < 0) seat = free;
     }
-    tenure.seat = taken[static_cast<std::size_t>(world.local_rank())];
+    elastic.seat = taken[static_cast<std::size_t>(world.local_rank())];
     if (world.rank() == 0 && !generation.news.empty()) {
       tell(concat(generation.news, "; going on with ", world.size(),
                   world.size() == 1 ? " rank" : " ranks"));
@@ -129,16 +129,17 @@ class Service {
     try {
       throw;
     } catch (const Regrouped&) {
-      return generation.verdict->is_regrouping();
+      return generation.abort_state->is_regrouping();
     } catch (...) {
       return false;
     }
   }
 
   static void fail(Crew& crew, const Generation& generation, const std::string& reason) {
-    const Verdict& verdict = *generation.verdict;
-    crew.end(Ending::failed,
-             verdict.is_settled() && !verdict.is_regrouping() ? verdict.reason() : reason);
+    const AbortState& abort_state = *generation.abort_state;
+    crew.end(Ending::failed, abort_state.is_settled() && !abort_state.is_regrouping()
+                                 ? abort_state.reason()
+                                 : reason);
   }
 
   LaunchOptions options_;

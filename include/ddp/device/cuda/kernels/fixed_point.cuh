@@ -39,33 +39,33 @@ __global__ void __launch_bounds__(block_threads)
       terms.lane[i] += term;
     }
     terms.store(at.target<std::uint64_t>());  // The targets are padded.
-    Ledger& ledger = *encoding.ledger;
+    ExactSum& exact_sum = *encoding.exact_sum;
     if (!are_finite) {
-      ledger.faults.non_finite = 1;
+      exact_sum.faults.non_finite = 1;
     } else if (last_out_of_range >= 0) {
-      ledger.faults.out_of_range = 1;
+      exact_sum.faults.out_of_range = 1;
       const std::int64_t place =
           encoding.first_place + at.offset() - segments.start + last_out_of_range;
-      atomicMax(as_atomic(ledger.culprit), static_cast<unsigned long long>(place) + 1);
+      atomicMax(as_atomic(exact_sum.culprit), static_cast<unsigned long long>(place) + 1);
     }
   });
 }
 
-/// A sum of squares in the digits of a `Ledger`. A warp's share cannot overflow them.
+/// A sum of squares in the digits of a `ExactSum`. A warp's share cannot overflow them.
 class SquareDigits {
  public:
   __device__ void add_square(Fixed number) {
     const auto bits = static_cast<std::uint64_t>(number);
     const std::uint64_t magnitude = number < 0 ? -bits : bits;
-    const std::uint64_t low = magnitude & Ledger::digit_mask;
-    const std::uint64_t high = magnitude >> Ledger::digit_bits;
+    const std::uint64_t low = magnitude & ExactSum::digit_mask;
+    const std::uint64_t high = magnitude >> ExactSum::digit_bits;
     add(0, low * low);
     add(1, 2 * low * high);
     add(2, high * high);
   }
 
   /// The whole warp calls it.
-  __device__ void fold_into(Ledger& ledger) const {
+  __device__ void fold_into(ExactSum& exact_sum) const {
     std::uint64_t carry = 0;
 #pragma unroll
     for (int i = 0; i < count; ++i) {
@@ -74,18 +74,18 @@ class SquareDigits {
       for (unsigned half = warp_threads / 2; half > 0; half /= 2)
         sum += __shfl_down_sync(whole_warp, sum, half);
       sum += carry;
-      carry = sum >> Ledger::digit_bits;
-      add_once(ledger.squares[i], sum & Ledger::digit_mask);
+      carry = sum >> ExactSum::digit_bits;
+      add_once(exact_sum.squares[i], sum & ExactSum::digit_mask);
     }
-    add_once(ledger.squares[count], carry);
+    add_once(exact_sum.squares[count], carry);
   }
 
  private:
   static constexpr int count = 4;
 
   __device__ void add(int digit, std::uint64_t product) {
-    digits_[digit] += product & Ledger::digit_mask;
-    digits_[digit + 1] += product >> Ledger::digit_bits;
+    digits_[digit] += product & ExactSum::digit_mask;
+    digits_[digit + 1] += product >> ExactSum::digit_bits;
   }
 
   __device__ static void add_once(std::uint64_t& total, std::uint64_t term) {
@@ -99,20 +99,21 @@ class SquareDigits {
 inline constexpr int square_lanes = 8;
 
 template <class = void>
-__global__ void __launch_bounds__(block_threads) squares_kernel(Segments segments, Ledger* ledger) {
+__global__ void __launch_bounds__(block_threads)
+    squares_kernel(Segments segments, ExactSum* exact_sum) {
   SquareDigits sum;
   for_each_chunk<square_lanes>(segments, [&](const Cursor& at, int count) {
     const auto numbers = Chunk<Fixed, square_lanes>::load(at.source<Fixed>(), count);
 #pragma unroll
     for (const Fixed number : numbers.lane) sum.add_square(number);
   });
-  sum.fold_into(*ledger);
+  sum.fold_into(*exact_sum);
 }
 
-/// One thread closes the ledger.
+/// One thread closes the exact_sum.
 template <class = void>
-__global__ void close_kernel(Ledger* ledger, double* sum) {
-  *sum = ledger->close();
+__global__ void close_kernel(ExactSum* exact_sum, double* sum) {
+  *sum = exact_sum->close();
 }
 
 }  // namespace ddp::detail

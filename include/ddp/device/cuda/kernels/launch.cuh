@@ -81,13 +81,14 @@ void launch_fingerprint(const FingerprintJob& job, cudaStream_t stream) {
 }
 
 template <class Unused>
-void launch_measure_exactly(const Segments& segments, Ledger* ledger, cudaStream_t stream) {
-  launch_kernel(squares_kernel<Unused>, grid_for<square_lanes>(segments), stream, segments, ledger);
+void launch_measure_exactly(const Segments& segments, ExactSum* exact_sum, cudaStream_t stream) {
+  launch_kernel(squares_kernel<Unused>, grid_for<square_lanes>(segments), stream, segments,
+                exact_sum);
 }
 
 template <class Unused>
-void launch_close(Ledger* ledger, double* sum, cudaStream_t stream) {
-  launch_kernel(close_kernel<Unused>, {.threads = 1}, stream, ledger, sum);
+void launch_close(ExactSum* exact_sum, double* sum, cudaStream_t stream) {
+  launch_kernel(close_kernel<Unused>, {.threads = 1}, stream, exact_sum, sum);
 }
 
 template <class Unused>

@@ -12,7 +12,7 @@
 #include "ddp/policy/communicator/mpi/api.hpp"
 #include "ddp/policy/communicator/mpi/session.hpp"
 #include "ddp/policy/communicator/mpi/sum.hpp"
-#include "ddp/policy/communicator/transport/operation.hpp"
+#include "ddp/transport/operation.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/world.hpp"
 
@@ -35,7 +35,7 @@ class MpiTransport {
     // MPI hangs or crashes on calls that differ. A trainer has compared its own beforehand.
     if (!UnloggedCalls::active()) {
       const UnloggedCalls logged_already;
-      star_of(*world_).barrier(operation.call);
+      control_plane_of(*world_).barrier(operation.call);
     }
     if (operation.data.empty()) return;
     if (operation.is_broadcast()) return broadcast(operation.data, operation.root);

@@ -15,9 +15,9 @@
 #include "ddp/error.hpp"
 #include "ddp/policy/communicator/mpi/api.hpp"
 #include "ddp/policy/communicator/mpi/library.hpp"
+#include "ddp/world/abort_state.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/together.hpp"
-#include "ddp/world/verdict.hpp"
 #include "ddp/world/wait.hpp"
 #include "ddp/world/world.hpp"
 
@@ -31,10 +31,10 @@ class MpiSession {
   /// Collective.
   explicit MpiSession(World& world)
       : supervisor_{&supervisor_of(world)},
-        failure_{supervisor_->verdict(),
+        failure_{supervisor_->abort_state(),
                  [](std::string_view /*reason*/) { MpiLibrary::abandon(); }} {
     const std::vector<int> ranks =
-        world.all_gather(make_together(world, {.name = "Mpi"}, [&] { return enrol(); }));
+        world.all_gather(run_on_all_ranks(world, {.name = "Mpi"}, [&] { return enrol(); }));
     connect(ranks);
     check_mpi(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
     if (!MpiLibrary::allows_concurrent_calls() && world.rank() == 0) warn_once();
@@ -101,7 +101,7 @@ class MpiSession {
                  "library sees ",
                  processes, " of the job's ", job.size(), " ranks")};
     };
-    if (job.tenure() != nullptr)
+    if (job.elastic() != nullptr)
       throw CommonError{"ddp::Mpi cannot outlive a rank; with 'min_ranks', use ddp::Host"};
     if (job.size() > 1 && job.topology().hosts.empty()) refuse(0);
     MpiLibrary::require();
@@ -131,7 +131,7 @@ class MpiSession {
   }
 
   Supervisor* supervisor_;
-  Verdict::Subscription failure_;
+  AbortState::Subscription failure_;
   MPI_Comm communicator_ = MPI_COMM_NULL;
 };
 

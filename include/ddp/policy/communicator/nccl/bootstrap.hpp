@@ -8,7 +8,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/communicator/nccl/errors.hpp"
-#include "ddp/world/together.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -27,7 +27,7 @@ inline ncclUniqueId agree_on_nccl_id(World& world) {
   int version = 0;
   // As bytes, since nvcc 13.0 crashes on a `std::optional` of an unnamed struct.
   using Id = std::array<char, sizeof(ncclUniqueId)>;
-  const Id id = make_together(world, call, [&] {
+  const Id id = run_on_all_ranks(world, call, [&] {
     check(ncclGetVersion(&version));
     if (version < oldest_nccl) {
       throw_error("ddp needs NCCL 2.27 or newer, but the program has loaded version ", version);

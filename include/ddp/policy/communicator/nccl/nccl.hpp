@@ -21,12 +21,12 @@
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/device_span.hpp"
-#include "ddp/policy/communicator/exclusive_use.hpp"
 #include "ddp/policy/communicator/nccl/session.hpp"
 #include "ddp/policy/communicator/shard.hpp"
-#include "ddp/policy/communicator/transport/courier.hpp"
 #include "ddp/policy/role.hpp"
-#include "ddp/policy/stream/stream.hpp"
+#include "ddp/policy/stream.hpp"
+#include "ddp/transport/exclusive_use.hpp"
+#include "ddp/transport/point_to_point.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/link.hpp"
@@ -84,7 +84,7 @@ class Nccl {
       : world_{&world},
         object_{detail::supervisor_of(world).next_object()},
         session_{std::make_unique<detail::NcclSession>(world, options.init_timeout)},
-        courier_{world} {}
+        point_to_point_{world} {}
 
   /// Replaces `data` by its sum over all ranks.
   template <detail::SummableDeviceArray Array>
@@ -143,7 +143,7 @@ class Nccl {
   /// Not collective. Its stream waits until rank `to` receives it.
   template <detail::ReadableDeviceArray Array>
   void send(Array data, Count to, Stream stream = {}) {
-    courier_.send(describe(detail::send_name, data), to, [&](const detail::Link& link) {
+    point_to_point_.send(describe(detail::send_name, data), to, [&](const detail::Link& link) {
       enqueue(data, stream, [&](ncclComm_t communicator) {
         return ncclSend(data.data(), data.size_bytes(), ncclUint8, link.peer, communicator,
                         stream.handle);
@@ -154,7 +154,7 @@ class Nccl {
   /// Not collective. Returns once rank `from` has called `send`, with an array of this size.
   template <detail::DeviceArray Array>
   void receive(Array data, Count from, Stream stream = {}) {
-    courier_.receive(describe("receive", data), from, [&](const detail::Link& link) {
+    point_to_point_.receive(describe("receive", data), from, [&](const detail::Link& link) {
       enqueue(data, stream, [&](ncclComm_t communicator) {
         return ncclRecv(data.data(), data.size_bytes(), ncclUint8, link.peer, communicator,
                         stream.handle);
@@ -228,7 +228,7 @@ class Nccl {
     call.root = root;
     use_.run(detail::supervisor_of(*world_), call, [&] {
       // NCCL hangs or crashes on calls that differ.
-      if (!detail::UnloggedCalls::active()) detail::star_of(*world_).barrier(call);
+      if (!detail::UnloggedCalls::active()) detail::control_plane_of(*world_).barrier(call);
       enqueue(data, stream, collective);
     });
   }
@@ -241,7 +241,7 @@ class Nccl {
   World* world_;
   std::int32_t object_;
   std::unique_ptr<detail::NcclSession> session_;
-  detail::Courier courier_;
+  detail::PointToPoint point_to_point_;
   detail::ExclusiveUse use_;
 };
 

@@ -82,7 +82,7 @@ class NcclSession {
 
   void throw_if_failed() {
     if (const ncclResult_t state = handle_.state(); is_error(state)) report(state);
-    if (supervisor_->verdict().is_settled()) stop_collectives();
+    if (supervisor_->abort_state().is_settled()) stop_collectives();
     supervisor_->throw_if_failed();
   }
 
@@ -175,7 +175,7 @@ class NcclSession {
   /// It calls CUDA only once the deadline has passed, since such a call can block behind the
   /// program's own, and would break its capture of a graph.
   void watch() {
-    std::array conditions{stop_.is_set(), supervisor_->verdict().settled()};
+    std::array conditions{stop_.is_set(), supervisor_->abort_state().settled()};
     LapTimer timer;
     Seconds unchanged{};
     std::uint64_t seen = 0;

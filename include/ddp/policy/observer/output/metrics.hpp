@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/require.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 
 namespace ddp {

@@ -1,0 +1,238 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/numeric.hpp"
+#include "ddp/detail/posix/guard_pages.hpp"
+#include "ddp/detail/quoted.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/framework_hook.hpp"
+#include "ddp/model/name.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/model/shape.hpp"
+#include "ddp/model/tensor.hpp"
+
+namespace ddp::detail {
+
+/// A distinct tensor of a model.
+struct TensorInfo : Tensor {
+  std::string name;  // Its first.
+  std::vector<std::string> aliases{};
+
+  [[nodiscard]] bool is_tied() const { return !aliases.empty(); }
+};
+
+inline bool same_place(std::span<const std::byte> a, std::span<const std::byte> b) {
+  return a.size() == b.size() && (a.empty() || a.data() == b.data());
+}
+
+/// A model flattened into a table of its distinct tensors, in the order of their first visits.
+class ParameterTable {
+ public:
+  /// Throws, naming the tensor, if the model breaks a rule of the visitor.
+  explicit ParameterTable(ModelRef model) : model_{model} {
+    std::unordered_set<std::string> names;
+    std::unordered_map<const void*, std::size_t> by_address;
+    model.walk([&](const Name& parts, const Tensor& tensor) {
+      std::string name = concat(parts);
+      if (!names.insert(name).second) throw_error("the name '", name, "' is visited twice");
+      if (tensor.value.size() != tensor.bytes() && !tensor.is_orphan()) {
+        throw_error("'", name,
+                    "' has no values: ddp::Zero3 has sharded them, or its storage is null");
+      }
+      // An empty tensor has no address of its own, and so is never tied.
+      const void* address = tensor.value.data();
+      if (tensor.is_orphan()) address = tensor.shard;
+      const std::size_t index =
+          tensor.bytes() == 0 ? tensors_.size()
+                              : by_address.try_emplace(address, tensors_.size()).first->second;
+      visits_.push_back(index);
+      if (index == tensors_.size()) {
+        add(std::move(name), tensor);
+      } else {
+        tie(tensors_[index], name, tensor);
+      }
+    });
+    require_no_overlap();
+  }
+
+  [[nodiscard]] std::span<const TensorInfo> tensors() const { return tensors_; }
+  [[nodiscard]] std::span<FrameworkHook* const> hooks() const { return hooks_; }
+
+  /// Calls `use` for each buffer, where it is now: unlike a parameter, it may move. Requires that
+  /// `require_unmoved` has passed.
+  void for_each_buffer(FunctionRef<void(const TensorInfo& known, const Tensor& now)> use) const {
+    std::size_t visit = 0;
+    std::size_t unseen = 0;
+    model_.walk([&](const Name& /*name*/, const Tensor& now) {
+      if (visits_[visit++] != unseen) return;
+      if (const TensorInfo& known = tensors_[unseen++]; !known.is_trained) use(known, now);
+    });
+  }
+
+  /// Moves a `Parameter` to new memory, which holds its values already.
+  void set_memory(std::size_t index, ParameterMemory memory) {
+    TensorInfo& tensor = tensors_[index];
+    if (!tensor.is_value_movable()) {
+      memory.value = Memory{}.share(tensor.value);
+      memory.is_value_fixed = true;
+    }
+    guard_when_freed(tensor.memory->value, tensor);
+    guard_when_freed(tensor.memory->grad, tensor);
+    memory.has_had_trainer = true;
+    tensor.value = memory.value.as<std::byte>();
+    tensor.grad = memory.grad.as<std::byte>();
+    tensor.shard = memory.shard.get();
+    *tensor.memory = std::move(memory);
+  }
+
+  /// After a failure in the middle of a change to the values.
+  void mark_torn() const {
+    for (const TensorInfo& tensor : tensors_) {
+      if (tensor.memory != nullptr) tensor.memory->is_torn = true;
+    }
+  }
+
+  /// Takes the `Parameter`s out of their arena. Their gradients become zero.
+  void move_to_host() {
+    for (std::size_t index = 0; index < tensors_.size(); ++index) {
+      const TensorInfo& tensor = tensors_[index];
+      if (!tensor.is_trained || tensor.memory == nullptr) continue;
+      ParameterMemory own{allocate_on_host(tensor.bytes()), allocate_on_host(tensor.bytes())};
+      own.space.copy(tensor.value, own.value.as<std::byte>().data(), tensor.memory->space);
+      set_memory(index, std::move(own));
+    }
+  }
+
+  /// Throws, naming the tensor, if the model's parameters are no longer where the table says.
+  /// Touches none of them, and allocates nothing.
+  void require_unmoved() const {
+    std::size_t visit = 0;
+    model_.walk([&](const Name& name, const Tensor& now) {
+      if (visit == visits_.size()) {
+        throw_error("'", name, "' was added to the model after its trainer was built");
+      }
+      const TensorInfo& known = tensors_[visits_[visit++]];
+      if (!known.is_trained && !now.is_trained) return;  // Buffers may move.
+      const bool is_same = same_place(now.value, known.value) && now.shard == known.shard;
+      if (now.memory != nullptr && !is_same) throw_replaced(name);
+      if (!same_place(now.value, known.value)) throw_moved("the value", name);
+      if (!same_place(now.grad, known.grad)) throw_moved("the gradient", name);
+      if (now.options != known.options) {
+        throw_error("the options of '", name,
+                    "' have changed since its trainer was built; to change "
+                    "them in a run, save, build a new trainer, and load");
+      }
+    });
+    if (visit < visits_.size()) {
+      throw_error("'", tensors_[visits_[visit]].name,
+                  "' was removed from the model after its trainer was built");
+    }
+  }
+
+  /// One line for each visit, with all that must be alike on every rank.
+  [[nodiscard]] std::string describe() const {
+    std::string text;
+    for (const std::size_t index : visits_) {
+      const TensorInfo& tensor = tensors_[index];
+      text += concat(tensor.is_trained ? "parameter " : "buffer ", Quoted{tensor.name}, " of ",
+                     tensor.type, " ", text_of(tensor.shape.extents()));
+      if (tensor.order == Order::column_major) text += ", column-major";
+      if (tensor.order == Order::channels_last) text += ", channels last";
+      if (tensor.is_tied()) text += ", tied";
+      if (tensor.is_constant) text += ", constant";
+      if (!tensor.options.weight_decay) text += ", without weight decay";
+      if (tensor.options.lr_scale != 1) text += concat(", lr_scale ", tensor.options.lr_scale);
+      text += '\n';
+    }
+    return text;
+  }
+
+ private:
+  void add(std::string name, const Tensor& tensor) {
+    if (!is_non_negative(tensor.options.lr_scale)) {
+      throw_error("the lr_scale of '", name, "' must be at least 0, not ", tensor.options.lr_scale);
+    }
+    tensors_.push_back({tensor, std::move(name)});
+    if (tensor.hook != nullptr &&
+        std::find(hooks_.begin(), hooks_.end(), tensor.hook) == hooks_.end())
+      hooks_.push_back(tensor.hook);
+  }
+
+  static void tie(TensorInfo& first, const std::string& name, const Tensor& again) {
+    const auto refuse = [&](const char* reason) {
+      throw_error("'", first.name, "' and '", name, "' ", reason);
+    };
+    if (!same_place(first.value, again.value)) refuse("overlap in part");
+    if (first.is_trained != again.is_trained) refuse("share storage, but one is a buffer");
+    if (!same_place(first.grad, again.grad)) refuse("share a value, so they must share a gradient");
+    if (first.options != again.options) refuse("are tied, so they must have the same options");
+    if (first.hook != again.hook) refuse("are tied, so one adapter must visit both");
+    first.aliases.push_back(name);
+    first.is_constant = first.is_constant && again.is_constant;
+    if (first.memory == nullptr) first.memory = again.memory;
+  }
+
+  /// An arena holds several tensors, so its message names none.
+  void guard_when_freed(const Memory& old, const TensorInfo& tensor) const {
+    guard_pages_.guard_when_freed(
+        owner_of(old),
+        concat("ddp: a span of ",
+               tensor.memory->has_had_trainer ? "a parameter" : concat(Quoted{tensor.name}),
+               " was used after a trainer had moved it; call value() and grad() where you use "
+               "them\n"));
+  }
+
+  void require_no_overlap() const {
+    struct Region {
+      std::span<const std::byte> bytes;
+      const char* part;
+      const std::string* name;
+    };
+    std::vector<Region> regions;
+    for (const TensorInfo& tensor : tensors_) {
+      if (!tensor.value.empty()) regions.push_back({tensor.value, "", &tensor.name});
+      if (!tensor.grad.empty()) regions.push_back({tensor.grad, "the gradient of ", &tensor.name});
+    }
+    const std::less<> before;
+    std::sort(regions.begin(), regions.end(), [&](const Region& a, const Region& b) {
+      return before(a.bytes.data(), b.bytes.data());
+    });
+    for (std::size_t i = 1; i < regions.size(); ++i) {
+      const Region& low = regions[i - 1];
+      const Region& high = regions[i];
+      if (before(high.bytes.data(), low.bytes.data() + low.bytes.size())) {
+        throw_error(low.part, "'", *low.name, "' and ", high.part, "'", *high.name, "' overlap");
+      }
+    }
+  }
+
+  [[noreturn]] static void throw_replaced(const Name& name) {
+    throw_error("the parameter '", name, "' has been replaced, or taken by a newer trainer");
+  }
+
+  [[noreturn]] static void throw_moved(const char* part, const Name& name) {
+    throw_error(part, " of '", name,
+                "' has moved or changed size since the trainer was built; write into it in place "
+                "(with Eigen, `dw += f()` and not `dw = f()`)");
+  }
+
+  ModelRef model_;
+  std::vector<TensorInfo> tensors_;
+  std::vector<std::size_t> visits_;  // The tensor that each visit names.
+  std::vector<FrameworkHook*> hooks_;
+  GuardPages guard_pages_;
+};
+
+}  // namespace ddp::detail
