@@ -1,8 +1,10 @@
 // Keeps the manual true: its code is quoted from the examples, which are built and run.
 #include <algorithm>
+#include <cctype>
 #include <cstddef>
 #include <filesystem>
 #include <fstream>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -47,6 +49,33 @@ std::vector<std::string> between(const std::string& text, const std::string& ope
   return found;
 }
 
+/// Returns the anchor that GitHub gives a heading with this text.
+std::string anchor_of(const std::string& heading) {
+  std::string anchor;
+  for (const char character : heading) {
+    const int code = static_cast<unsigned char>(character);
+    if (character == ' ') {
+      anchor += '-';
+    } else if (std::isalnum(code) != 0 || character == '-' || character == '_') {
+      anchor += static_cast<char>(std::tolower(code));
+    }
+  }
+  return anchor;
+}
+
+/// Returns the anchors of a page's headings. A comment in a block of code is not a heading.
+std::set<std::string> anchors_in(const fs::path& page) {
+  std::ifstream stream{page};
+  std::set<std::string> anchors;
+  bool is_code = false;
+  for (std::string line; std::getline(stream, line);) {
+    if (line.starts_with("```")) is_code = !is_code;
+    if (!is_code && line.starts_with('#'))
+      anchors.insert(anchor_of(line.substr(line.find(' ') + 1)));
+  }
+  return anchors;
+}
+
 TEST_CASE("each block of C++ stands, line for line, in an example") {
   std::string examples;
   for (const fs::path& file : files_in("examples")) examples += "\n" + read_flush_left(file);
@@ -68,6 +97,21 @@ TEST_CASE("each link to a page leads to one, and the README lists every page") {
       const fs::path target = link.substr(0, link.find('#'));
       if (target.extension() != ".md") continue;
       CHECK_MESSAGE(fs::exists(page.parent_path() / target), page, " links to ", link);
+    }
+  }
+}
+
+TEST_CASE("each link to a section leads to a heading") {
+  std::vector<fs::path> sources = pages();
+  sources.emplace_back("CHANGELOG.md");
+  for (const fs::path& page : sources) {
+    for (const std::string& link : between(read_flush_left(page), "](", ")")) {
+      const std::size_t hash = link.find('#');
+      if (hash == std::string::npos || link.starts_with("http")) continue;
+      const fs::path target = hash == 0 ? page : page.parent_path() / link.substr(0, hash);
+      if (target.extension() != ".md") continue;
+      const bool has_heading = anchors_in(target).contains(link.substr(hash + 1));
+      CHECK_MESSAGE(has_heading, page, " links to ", link);
     }
   }
 }
