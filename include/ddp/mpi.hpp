@@ -3,5 +3,5 @@
 
 // IWYU pragma: begin_exports
 #include "ddp/ddp.hpp"
-#include "ddp/policy/communicator/mpi/mpi.hpp"
+#include "ddp/policy/communicator/mpi.hpp"
 // IWYU pragma: end_exports

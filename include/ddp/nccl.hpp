@@ -11,7 +11,7 @@
 #include "ddp/device/cuda/cuda.hpp"
 #include "ddp/device/cuda/kernels/launch.cuh"
 #include "ddp/device/cuda/select_gpu.hpp"
-#include "ddp/policy/communicator/nccl/nccl.hpp"
+#include "ddp/policy/communicator/nccl.hpp"
 // IWYU pragma: end_exports
 
 #endif

@@ -1,4 +1,4 @@
-/// The checks that the shipped policies pass, for running on your own.
+/// The checks that the shipped policies pass, which you can run on your own policies.
 #pragma once
 
 #include "ddp/testing/check_policy.hpp"  // IWYU pragma: export

@@ -22,7 +22,6 @@
 #include "ddp/detail/scoped_timer.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/observer/concept.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/step/backward.hpp"

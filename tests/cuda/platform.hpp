@@ -16,7 +16,7 @@
 #include "ddp/model/parameter.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/host.hpp"
-#include "ddp/policy/communicator/nccl/nccl.hpp"
+#include "ddp/policy/communicator/nccl.hpp"
 
 namespace test {
 

@@ -1,4 +1,4 @@
-#include <ddp/policy/communicator/mpi/api.hpp>
+#include <ddp/transport/mpi/session.hpp>
 
 #if !(__has_include(<ddp/mpi.hpp>))
 #error "a header is missing"

@@ -9,9 +9,8 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/policy/bucket/fixed_buckets.hpp"
-#include "ddp/policy/bucket/tuned_buckets.hpp"
-#include "ddp/policy/precision/precisions.hpp"
+#include "ddp/policy/buckets.hpp"
+#include "ddp/policy/precision.hpp"
 #include "ddp/step/setup/placement.hpp"
 
 #include "tests/support/checks.hpp"
@@ -85,7 +84,7 @@ TEST_CASE("no way to cut the gradients beats the fastest plan by more than its t
     }
     const ddp::ReductionCost cost{Seconds{static_cast<double>(dice() % 10)},
                                   static_cast<double>(1 + dice() % 30)};
-    const BucketPlan found = ddp::detail::FastestPlan{gradients, cost, 1e9}.find();
+    const BucketPlan found = ddp::detail::fastest_plan(gradients, cost, 1e9);
     std::vector<std::size_t> order;
     for (const auto& bucket : found) order.insert(order.end(), bucket.begin(), bucket.end());
     REQUIRE(order.size() == gradients.size());

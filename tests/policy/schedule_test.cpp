@@ -5,7 +5,6 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/policy/schedule/batch_scaling.hpp"
 #include "ddp/policy/schedule/cosine.hpp"
 
 #include "tests/support/checks.hpp"

@@ -130,7 +130,7 @@ TEST_CASE("the formula for overlap agrees with sending the policy's own buckets 
       ready += backward * static_cast<double>(bucket.size()) / tensors;
       link_free = std::max(link_free, ready) + cost(7 * static_cast<double>(bucket.size()));
     }
-    CHECK(ddp::detail::BucketTrain{job}.finish(backward, cost) == Approx(link_free));
+    CHECK(ddp::detail::BucketQueue{job}.finish(backward, cost) == Approx(link_free));
   }
 }
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/world/world.hpp"
 

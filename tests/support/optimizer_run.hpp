@@ -12,7 +12,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/policy/clipping/clip_norm.hpp"
-#include "ddp/policy/precision/precisions.hpp"
+#include "ddp/policy/precision.hpp"
 #include "ddp/policy/sharding.hpp"
 #include "ddp/trainer.hpp"
 

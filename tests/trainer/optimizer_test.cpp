@@ -6,7 +6,7 @@
 #include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
-#include "ddp/policy/precision/precisions.hpp"
+#include "ddp/policy/precision.hpp"
 #include "ddp/trainer.hpp"
 
 #include "tests/support/checks.hpp"

@@ -9,7 +9,6 @@
 #include "ddp/count.hpp"
 #include "ddp/data/sampler.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/observer/noise_scale.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/step/step_report.hpp"

@@ -14,7 +14,7 @@ struct Clipping {};
 struct Schedule {};
 struct Summation {};
 struct Stream {};
-/// The one role that any number of policies may have.
+/// This is the only role that several policies of one trainer may have.
 struct Observer {};
 
 }  // namespace ddp::role
@@ -24,8 +24,9 @@ namespace ddp::detail {
 template <class Policy, class Role>
 concept HasRole = std::same_as<typename Policy::Role, Role>;
 
-/// What a role asks of a policy. Each role's `concept.hpp` specialises it with two members:
-/// `is_met<Policy>`, and `explain<Policy>()`, which fails to compile with what the policy lacks.
+/// What a role requires of a policy. Each role specialises it beside its concept, with two members:
+/// `is_met<Policy>`, and `explain<Policy>()`, which fails to compile and says what the policy
+/// lacks.
 template <class Role>
 struct Requirements;
 

@@ -16,8 +16,9 @@ concept HasKnownRole = requires { Requirements<typename Policy::Role>::template 
 template <class Policy, class Role>
 concept Fills = HasRole<Policy, Role> && Requirements<Role>::template is_met<Policy>;
 
-/// The first of `Policies` that fills `Role`. One that is unfit is passed over, so that the rest
-/// of the trainer still compiles and `assert_policies` gives the only error.
+/// Finds the first of `Policies` that fills `Role`. It skips one that does not meet the role's
+/// requirements, so that the rest of the trainer compiles and `assert_policies` gives the only
+/// error.
 template <class Role, class... Policies>
 struct Select;
 
@@ -60,8 +61,7 @@ void assert_policies(TypeList<First, Rest...> /*policies*/) {
   assert_policies(TypeList<Rest...>{});
 }
 
-/// Checks the values given to a trainer, which may be for its defaults or for the `Listed`
-/// policies.
+/// Checks that each value given to a trainer is for a default or for one of the `Listed` policies.
 template <class... Given, class... Chosen, class... Listed>
 void check_values(TypeList<Chosen...> /*chosen*/, TypeList<Listed...> /*listed*/) {
   if constexpr (!std::same_as<TypeList<Given...>, TypeList<Listed...>> &&
@@ -74,7 +74,7 @@ void check_values(TypeList<Chosen...> /*chosen*/, TypeList<Listed...> /*listed*/
   }
 }
 
-/// The first of the arguments that is a `Policy`. A `std::tuple` would be far slower to compile.
+/// Returns the first argument that is a `Policy`. A `std::tuple` would be far slower to compile.
 template <class Policy, class First, class... Rest>
 auto& first_of(First& first, Rest&... rest) {
   if constexpr (std::same_as<std::remove_const_t<First>, Policy>) {
@@ -84,8 +84,9 @@ auto& first_of(First& first, Rest&... rest) {
   }
 }
 
-/// The given value of type `Policy`; or else one built from the world, or by default. `Given` is
-/// as it was deduced for forwarding references: a temporary is moved, and a named value copied.
+/// Returns the given value of type `Policy`, or else constructs one from the world or by default.
+/// `Given` is as deduced for forwarding references, so a temporary is moved and a named value
+/// copied.
 template <class Policy, class... Given>
 Policy take_policy(World& world, Given&... given) {
   if constexpr (count_of<Policy, Given...> == 1) {

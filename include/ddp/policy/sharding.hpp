@@ -3,8 +3,6 @@
 #include "ddp/detail/meta.hpp"
 #include "ddp/policy/role.hpp"
 
-/// The stages of ZeRO (Rajbhandari et al., 2020). Each rank owns an equal part of every bucket.
-
 namespace ddp {
 namespace detail {
 
@@ -22,16 +20,18 @@ struct ShardingStage {
 /// Every rank holds all values, gradients and optimizer state, and makes the whole update.
 struct Replicated : detail::ShardingStage<0> {};
 
-/// A rank holds the optimizer's state and the master weights of its part, and updates only that.
+/// A rank holds the optimizer state and the master weights only for its shard, and updates only
+/// that.
 struct Zero1 : detail::ShardingStage<1> {};
 
-/// And of the gradients it keeps only its part. It needs `Parameter`s.
+/// Like `Zero1`, but a rank also keeps only its shard of the gradients. It needs `Parameter`s.
 struct Zero2 : detail::ShardingStage<2> {};
 
-/// And of the values too, which are gathered for as long as they are in use: PyTorch's FSDP.
+/// Like `Zero2`, but the values are sharded too, and gathered while in use, as in PyTorch's FSDP.
 struct Zero3 : detail::ShardingStage<3> {};
 
-/// Says which rank holds what. The set is closed, since each is a way to run the step itself.
+/// The stages of ZeRO (Rajbhandari et al., 2020), in which each rank owns an equal shard of every
+/// bucket. A program cannot add one, since each changes how the step itself runs.
 template <class P>
 concept Sharding = detail::OneOf<P, Replicated, Zero1, Zero2, Zero3>;
 

@@ -15,17 +15,17 @@ struct Fastest {
 };
 
 /// Adds gradients as 64-bit integers, which is exact. So the same closure calls give the same
-/// weights, loss and norm, however they are dealt to ranks, and whatever the buckets, the
-/// communicator and the sharding.
+/// weights, loss and norm, however they are divided among the ranks, and whatever the buckets, the
+/// communicator and the sharding are.
 struct Reproducible {
   using Role = role::Summation;
 
   /// Each closure's gradient is rounded to a multiple of 2^exponent, and must be smaller than
-  /// 2^(exponent + 47). From -64 to 16. If it is left out, a checkpoint's is used, or else -28.
+  /// 2^(exponent + 47). The range is -64 to 16. The default is the checkpoint's, or else -28.
   std::optional<Count> exponent{};
 };
 
-/// Says how gradients are added. The set is closed, since each has kernels of its own.
+/// Says how gradients are added. A program cannot add one, since each has kernels of its own.
 template <class P>
 concept Summation = detail::OneOf<P, Fastest, Reproducible>;
 

@@ -8,10 +8,10 @@
 
 namespace ddp::detail {
 
-/// The seconds that a collective takes on some ranks, which fill one node after the other.
+/// Models the seconds that a collective takes on ranks that fill one node after the other.
 ///
-/// Among n members, a reduce-scatter or an all-gather makes n - 1 hops, and each member sends
-/// (n - 1) / n of the bytes. An all-reduce is one of each.
+/// Among n members, a reduce-scatter or an all-gather makes n - 1 hops, and each member sends (n -
+/// 1) / n of the bytes. An all-reduce is one of each.
 class CollectiveTime {
  public:
   CollectiveTime(const scaling::Network& network, std::int64_t ranks)
@@ -19,14 +19,14 @@ class CollectiveTime {
         local_{static_cast<double>(std::min<std::int64_t>(ranks, network.ranks_per_node))},
         nodes_{std::ceil(static_cast<double>(ranks) / local_)} {}
 
-  /// A reduce-scatter or an all-gather.
+  /// Returns the time of a reduce-scatter or an all-gather.
   [[nodiscard]] double one_way(double bytes) const { return latency(nodes_ - 1) + transfer(bytes); }
 
   [[nodiscard]] double all_reduce(double bytes) const {
     return 2 * (latency(all_reduce_hops()) + transfer(bytes));
   }
 
-  /// Between nodes, in each half of an all-reduce.
+  /// Returns the number of hops between nodes in each half of an all-reduce.
   [[nodiscard]] double all_reduce_hops() const {
     return is_nccl() ? std::ceil(std::log2(nodes_)) : nodes_ - 1;
   }

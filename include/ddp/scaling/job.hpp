@@ -9,19 +9,20 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/bucket/fixed_buckets.hpp"
+#include "ddp/policy/buckets.hpp"
 
 namespace ddp::scaling {
 
+/// The sharding policies, as values.
 enum class Stage : std::uint8_t { replicated, zero1, zero2, zero3 };
 
 inline constexpr std::array stages{Stage::replicated, Stage::zero1, Stage::zero2, Stage::zero3};
 
-/// What one parameter takes.
+/// The memory that one parameter takes.
 struct BytesPerParameter {
   double value = 2;
   double gradient = 2;
-  /// With the master weights.
+  /// This includes the master weights.
   double optimizer = 12;
 };
 
@@ -34,7 +35,8 @@ struct Job {
   BytesPerParameter bytes{};
   Stage stage = Stage::replicated;
 
-  /// In one micro-batch of one rank. Each takes 6 operations a parameter, as in a dense network.
+  /// The tokens in one rank's micro-batch. Each takes 6 operations a parameter, as in a dense
+  /// model.
   FractionalCount tokens = 8192;
   Count micro_batches = 1;
   /// The share of the GPU's peak that the passes reach. Llama 3 reports 38% to 43%.
@@ -44,7 +46,7 @@ struct Job {
   /// How many tensors of equal size there are. With 0, buckets can be cut anywhere.
   Count tensors = 0;
 
-  /// Measured times replace the estimates: of one micro-batch, and of a whole update on one rank.
+  /// Measured times replace the estimates. They are for one micro-batch, and an unsharded update.
   std::optional<std::chrono::duration<double>> forward{};
   std::optional<std::chrono::duration<double>> backward{};
   std::optional<std::chrono::duration<double>> update{};

@@ -6,12 +6,14 @@
 #include <span>
 #include <vector>
 
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/call_log.hpp"
 #include "ddp/count.hpp"
 #include "ddp/device/concept.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/buckets.hpp"
 #include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/host.hpp"
@@ -23,7 +25,7 @@
 namespace ddp {
 namespace detail {
 
-/// Collective.
+/// Collective. Measures the all-reduce of a new `C` on `world`.
 template <Communicator C>
 ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
   C communicator{world};
@@ -46,14 +48,15 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
   });
 }
 
-/// The link on which an all-reduce of `members`, with `hops` in each half, has this cost.
+/// Returns the link on which an all-reduce of `members`, with `hops` in each half, has this cost.
 inline scaling::Link link_with(const ReductionCost& cost, double members, double hops) {
   return {.latency = cost.latency / (2 * hops),
           .bandwidth = 2 * CollectiveTime::sent_share(members) * cost.bandwidth,
           .source = "measured"};
 }
 
-/// What is left for the link between nodes. It is never less than a tenth, since both were timed.
+/// Returns the part of `whole` that is due to the link between nodes. Both arguments are noisy
+/// measurements, so the result is kept to at least a tenth of `whole`.
 inline ReductionCost cost_beyond(const ReductionCost& within, const ReductionCost& whole,
                                  scaling::Collectives collectives) {
   const double hidden = collectives == scaling::Collectives::nccl ? 0 : 1 / within.bandwidth;

@@ -7,8 +7,9 @@
 
 namespace ddp::scaling {
 
-/// A rank's values, gradients and optimizer state, as in ZeRO (arXiv:1910.02054). Micro-batches of
-/// 16-bit gradients need a `float` sum too. Activations and buckets in flight are extra.
+/// Returns the bytes of a rank's values, gradients and optimizer state, as in ZeRO
+/// (arXiv:1910.02054). Micro-batches of 16-bit gradients add a `float` sum. Activations and buckets
+/// in flight are left out.
 [[nodiscard]] inline double state_bytes(const Job& job, Count ranks) {
   detail::require_plannable(job, ranks);
   const auto share = [&](Stage sharded_from) {
@@ -20,7 +21,7 @@ namespace ddp::scaling {
           (job.bytes.gradient + sum) * share(Stage::zero2) + job.bytes.value * share(Stage::zero3));
 }
 
-/// The lowest stage whose state fits in `memory` bytes, whatever the job's own stage is.
+/// Returns the lowest stage whose state fits in `memory` bytes, whatever the job's own stage is.
 [[nodiscard]] inline std::optional<Stage> lowest_fitting_stage(Job job, Count ranks,
                                                                double memory) {
   for (const Stage stage : stages) {

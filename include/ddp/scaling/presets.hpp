@@ -4,7 +4,7 @@
 
 #include "ddp/scaling/hardware.hpp"
 
-/// Published peaks. None of them was measured by this project.
+/// These are the vendors' published peaks. This project has measured none of them.
 namespace ddp::scaling {
 
 inline constexpr Gpu a100{.memory = 80e9,

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <cmath>
+#include <array>
 #include <algorithm>
 #include <chrono>
 #include <optional>
 
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
-#include "ddp/scaling/bucket_train.hpp"
 #include "ddp/scaling/collective_time.hpp"
 #include "ddp/scaling/hardware.hpp"
 #include "ddp/scaling/job.hpp"
@@ -14,21 +16,67 @@
 namespace ddp {
 namespace scaling {
 
+/// The predicted time of one step.
 struct Prediction {
-  /// The passes of all micro-batches.
+  /// The time of the forward and backward passes of all micro-batches.
   std::chrono::duration<double> compute{};
   std::chrono::duration<double> update{};
-  /// The communication that no pass hides.
+  /// The time of the communication that overlaps no pass.
   std::chrono::duration<double> exposed{};
 
   [[nodiscard]] std::chrono::duration<double> step() const { return compute + update + exposed; }
-  /// The share of the step in which the ranks work.
+  /// Returns the fraction of the step in which the ranks work.
   [[nodiscard]] double efficiency() const { return exposed.count() > 0 ? 1 - exposed / step() : 1; }
 };
 
 }  // namespace scaling
 
 namespace detail {
+
+/// Models a job's buckets as `SizedBuckets` cuts them: a first one, many equal ones, and the rest.
+class BucketQueue {
+ public:
+  /// Returns the seconds for which a bucket of that many parameters keeps the link busy.
+  using Cost = FunctionRef<double(double parameters)>;
+
+  explicit BucketQueue(const scaling::Job& job) : parameters_{job.parameters} {
+    const double piece = job.tensors > 0 ? parameters_ / static_cast<double>(job.tensors) : 1;
+    const auto closed_at = [&](double bytes) {
+      return std::ceil(bytes / job.bytes.gradient / piece) * piece;
+    };
+    const double usual = closed_at(static_cast<double>(job.buckets.bytes));
+    const double first =
+        std::min({parameters_, usual, closed_at(static_cast<double>(job.buckets.first_bytes))});
+    const double count = std::floor((parameters_ - first) / usual);
+    const double rest = parameters_ - first - count * usual;
+    runs_ = {{{1, first}, {count, usual}, {rest >= piece / 2 ? 1.0 : 0.0, rest}}};
+  }
+
+  /// Returns when the last bucket will have arrived, if a pass of `seconds` makes the gradients at
+  /// an even pace and the link carries one bucket at a time.
+  [[nodiscard]] double finish(double seconds, Cost cost) const {
+    const double pace = seconds / parameters_;
+    double ready = 0;
+    double link_free = 0;
+    for (const auto& [count, size] : runs_) {
+      if (count == 0) continue;
+      // Equal buckets either queue from the first on, or none of them waits.
+      link_free = std::max(link_free, ready + size * pace) + count * cost(size);
+      ready += count * size * pace;
+      link_free = std::max(link_free, ready + cost(size));
+    }
+    return std::max(link_free, seconds);
+  }
+
+ private:
+  struct Run {
+    double count = 0;
+    double parameters = 0;
+  };
+
+  double parameters_;
+  std::array<Run, 3> runs_{};
+};
 
 inline void require_plannable(const scaling::Cluster& cluster) {
   require_above_zero("operations a second", cluster.gpu.flops);
@@ -40,19 +88,19 @@ inline void require_plannable(const scaling::Cluster& cluster) {
   }
 }
 
-/// Memory bounds it. A gradient is zeroed, read for the norm and read again; the state is read and
-/// written; and so is a value, unless its master weight is read in its place.
+/// The update is bound by memory. A gradient is zeroed, read for the norm and read again. The state
+/// is read and written, and so is a value, unless its master weight is read in its place.
 inline Seconds update_time(const scaling::Job& job, const scaling::Gpu& gpu) {
   const auto [value, gradient, optimizer] = job.bytes;
   const double moved = 3 * gradient + 2 * optimizer + (value < 4 ? 1 : 2) * value;
   return job.update.value_or(Seconds{job.parameters * moved / gpu.memory_bandwidth});
 }
 
-/// From the start of a step's first pass until its last gradient has arrived, and for sharded
-/// updates the gathering of their values.
+/// Returns the seconds from the start of a step's first pass until its last gradient has arrived,
+/// plus the time to gather the values after a sharded update.
 inline double passes_with_traffic(const scaling::Job& job, const CollectiveTime& time,
                                   double forward, double backward) {
-  const BucketTrain buckets{job};
+  const BucketQueue buckets{job};
   const auto all_reduce = [&](double size) { return time.all_reduce(size * job.bytes.gradient); };
   const auto scatter = [&](double size) { return time.one_way(size * job.bytes.gradient); };
   const auto gather = [&](double size) { return time.one_way(size * job.bytes.value); };
@@ -68,7 +116,7 @@ inline double passes_with_traffic(const scaling::Job& job, const CollectiveTime&
     case scaling::Stage::zero2:
       return passes * (forward + buckets.finish(backward, scatter)) + buckets.finish(0, gather);
     default:
-      // Gathering ahead of a pass is reducing behind one, with time running backward.
+      // Gathering ahead of a pass takes as long as reducing behind one, by symmetry in time.
       return passes * (buckets.finish(forward, gather) + buckets.finish(backward, both));
   }
 }
@@ -77,8 +125,8 @@ inline double passes_with_traffic(const scaling::Job& job, const CollectiveTime&
 
 namespace scaling {
 
-/// A model, not a measurement. It leaves out stragglers, congestion, the input pipeline and the
-/// world's small messages, so a real step is longer.
+/// Predicts the time of a step on `ranks` ranks. The model leaves out stragglers, congestion, the
+/// input pipeline and the world's small messages, so a real step takes longer.
 [[nodiscard]] inline Prediction predict(const Job& job, const Cluster& cluster, Count ranks) {
   using detail::Seconds;
   detail::require_plannable(job, ranks);

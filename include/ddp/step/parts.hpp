@@ -7,7 +7,7 @@
 #include "ddp/checkpoint/state/state_visitor.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/tensor.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/policy/stream.hpp"

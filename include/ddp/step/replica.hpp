@@ -17,7 +17,7 @@
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/parameter_table.hpp"
 #include "ddp/model/shard_handle.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/sharding.hpp"

@@ -14,18 +14,18 @@
 #include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/shard.hpp"
-#include "ddp/testing/examiner.hpp"
+#include "ddp/testing/policy_checker.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
-/// The exact calls of a communicator, made as a trainer makes them.
+/// Checks a communicator's exact collectives, calling them as a trainer does.
 template <Communicator C>
 class CommunicatorChecks {
  public:
-  CommunicatorChecks(const Examiner& examiner, C& communicator)
-      : examiner_{&examiner},
-        device_{DeviceContext{&supervisor_of(examiner.world()), nullptr,
+  CommunicatorChecks(const PolicyChecker& checker, C& communicator)
+      : checker_{&checker},
+        device_{DeviceContext{&supervisor_of(checker.world()), nullptr,
                               Channel<C>::may_overlap(communicator)}},
         channel_{communicator, device_} {}
 
@@ -41,10 +41,11 @@ class CommunicatorChecks {
   }
 
  private:
-  [[nodiscard]] int rank() const { return examiner_->world().rank(); }
-  [[nodiscard]] int ranks() const { return examiner_->world().size(); }
+  [[nodiscard]] int rank() const { return checker_->world().rank(); }
+  [[nodiscard]] int ranks() const { return checker_->world().size(); }
 
-  /// Whole numbers, so that sums are exact: those of the ranks from `first` up to `last`, added.
+  /// Returns the sum of the test data of ranks `first` to `last` - 1. It is whole, so sums are
+  /// exact.
   template <class T>
   static std::vector<T> numbers(std::size_t size, int first, int last) {
     std::vector<T> sums(size);
@@ -55,13 +56,13 @@ class CommunicatorChecks {
     return sums;
   }
 
-  /// What `call` makes of this rank's numbers.
+  /// Runs `call` on this rank's test data, and returns the result.
   template <class T>
   std::vector<T> after(std::size_t size, const auto& call) {
     const Memory memory = channel_.allocate(size * sizeof(T));
     const std::span<T> data = memory.as<T>();
     const bool is_aligned = reinterpret_cast<std::uintptr_t>(data.data()) % Memory::alignment == 0;
-    examiner_->require(is_aligned && download(data, device_.space()) == std::vector<T>(size),
+    checker_->require(is_aligned && download(data, device_.space()) == std::vector<T>(size),
                        "allocate must give as many bytes as asked for, zeroed and aligned to ",
                        Memory::alignment);
     upload(numbers<T>(size, rank(), rank() + 1), data, device_.space());
@@ -75,7 +76,7 @@ class CommunicatorChecks {
 
   template <class T>
   void require_equal(std::span<const T> found, std::span<const T> expected, std::string_view call) {
-    examiner_->require(std::equal(found.begin(), found.end(), expected.begin(), expected.end()),
+    checker_->require(std::equal(found.begin(), found.end(), expected.begin(), expected.end()),
                        call, " is wrong for ", expected.size(), " x ", data_type_of<T>());
   }
 
@@ -108,7 +109,7 @@ class CommunicatorChecks {
     }
   }
 
-  const Examiner* examiner_;
+  const PolicyChecker* checker_;
   DriverOf<C> device_;
   Channel<C> channel_;
 };

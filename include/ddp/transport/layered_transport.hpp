@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ddp/device/memory.hpp"
-#include "ddp/transport/operation.hpp"
+#include "ddp/transport/transport.hpp"
 #include "ddp/transport/ring_transport.hpp"
 #include "ddp/transport/shared_transport.hpp"
 #include "ddp/transport/tree_transport.hpp"
@@ -17,9 +17,10 @@
 
 namespace ddp::detail {
 
-/// Shared memory within each machine, and TCP between the machines' first ranks, their leaders. So
-/// the network carries what it would for one rank on each machine, however many each has.
-class LayeredTransport {
+/// A hierarchical transport. It uses shared memory within each machine, and TCP between the
+/// machines' first ranks, which are their leaders. So the network's traffic does not depend on how
+/// many ranks each machine has.
+class LayeredTransport final : public Transport {
  public:
   explicit LayeredTransport(World& world)
       : ranks_{world.size()},
@@ -27,19 +28,19 @@ class LayeredTransport {
         machines_{topology_->ranks_by_machine()},
         machine_{Group::of(machines_[static_cast<std::size_t>(topology_->machine_of(world.rank()))],
                            world.rank())},
-        within_{world, machine_},
+        local_{world, machine_},
         ring_{world, leaders(world.rank())},
         tree_{world, leaders(world.rank())} {}
 
-  Memory allocate(std::size_t bytes) { return within_.allocate(bytes); }
+  Memory allocate(std::size_t bytes) override { return local_.allocate(bytes); }
 
-  void run(const Operation& operation) {
-    if (machines_.size() == 1) return within_.run(operation);
+  void run(const Operation& operation) override {
+    if (machines_.size() == 1) return local_.run(operation);
     if (operation.is_broadcast()) return broadcast(operation);
     if (!operation.reduces()) return all_gather(operation);
     Operation local_sum = operation;
     local_sum.gathers = true;
-    within_.run(local_sum);
+    local_.run(local_sum);
     if (operation.data.size() <= TreeTransport::max_bytes) {
       if (is_leader()) tree_.all_reduce(operation);
     } else if (operation.gathers) {
@@ -47,7 +48,7 @@ class LayeredTransport {
     } else {
       return scatter_sums(operation);
     }
-    within_.run(operation.broadcast_of(operation.data, 0));
+    local_.run(operation.broadcast_of(operation.data, 0));
   }
 
  private:
@@ -60,41 +61,41 @@ class LayeredTransport {
     return Group::of(std::move(first_ranks), rank);
   }
 
-  [[nodiscard]] std::span<std::byte> local_shard(const Operation& operation, int place) const {
-    return operation.shard(machine_.rank_at(place), ranks_);
+  [[nodiscard]] std::span<std::byte> local_shard(const Operation& operation, int index) const {
+    return operation.shard(machine_.rank_at(index), ranks_);
   }
 
   void broadcast(const Operation& operation) {
     const int source = topology_->machine_of(operation.root);
     const bool starts_here = source == topology_->machine_of(machine_.rank_at(0));
     if (starts_here)
-      within_.run(operation.broadcast_of(operation.data,
+      local_.run(operation.broadcast_of(operation.data,
                                          topology_->count_beside(operation.root, operation.root)));
     if (is_leader()) ring_.run(operation.broadcast_of(operation.data, source));
-    if (!starts_here) within_.run(operation.broadcast_of(operation.data, 0));
+    if (!starts_here) local_.run(operation.broadcast_of(operation.data, 0));
   }
 
   void scatter_sums(const Operation& operation) {
     if (is_leader()) run_ring_on_shards(operation);
-    for (int place = 1; place < machine_.size(); ++place)
-      within_.run(operation.broadcast_of(local_shard(operation, place), 0));
+    for (int index = 1; index < machine_.size(); ++index)
+      local_.run(operation.broadcast_of(local_shard(operation, index), 0));
   }
 
   void all_gather(const Operation& operation) {
-    for (int place = 1; place < machine_.size(); ++place)
-      within_.run(operation.broadcast_of(local_shard(operation, place), place));
+    for (int index = 1; index < machine_.size(); ++index)
+      local_.run(operation.broadcast_of(local_shard(operation, index), index));
     if (is_leader()) run_ring_on_shards(operation);
-    within_.run(operation.broadcast_of(operation.data, 0));
+    local_.run(operation.broadcast_of(operation.data, 0));
   }
 
-  /// A machine's ranks need not be consecutive. So the ring goes round once for every machine's
-  /// first rank's shard, once for the second's, and so on.
+  /// A machine's ranks need not be consecutive. So the ring runs once for the shards of all
+  /// machines' first ranks, once for those of their second ranks, and so on.
   void run_ring_on_shards(const Operation& operation) {
     std::size_t most = 0;
     for (const std::vector<int>& machine : machines_) most = std::max(most, machine.size());
     for (std::size_t turn = 0; turn < most; ++turn) {
-      ring_.run(operation, [&](int place) {
-        const std::vector<int>& machine = machines_[static_cast<std::size_t>(place)];
+      ring_.run(operation, [&](int index) {
+        const std::vector<int>& machine = machines_[static_cast<std::size_t>(index)];
         return turn < machine.size() ? operation.shard(machine[turn], ranks_)
                                      : operation.data.first(0);
       });
@@ -105,7 +106,7 @@ class LayeredTransport {
   const Topology* topology_;
   std::vector<std::vector<int>> machines_;
   Group machine_;
-  SharedTransport within_;
+  SharedTransport local_;
   RingTransport ring_;
   TreeTransport tree_;
 };

@@ -1,76 +1,42 @@
 #pragma once
 
-#include <map>
+#include <memory>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/detail/scoped_timer.hpp"
-#include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
-#include "ddp/world/connection_pool.hpp"
-#include "ddp/world/link.hpp"
-#include "ddp/world/supervisor.hpp"
-#include "ddp/world/transfer.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
-/// Matches one communicator's sends with its receives. Each direction between two ranks has a
-/// connection, on which a call goes ahead of its data. The data may follow there or go another way.
+struct Link;
+
+/// Matches one communicator's sends with its receives. Each direction between two ranks has a TCP
+/// connection, on which the `Call` goes ahead of the data.
 class PointToPoint {
  public:
-  using Carry = FunctionRef<void(const Link& peer)>;
+  /// Moves the data, over that connection or by another route.
+  using MoveData = FunctionRef<void(const Link& connection)>;
 
   /// Collective.
-  explicit PointToPoint(World& world)
-      : supervisor_{&supervisor_of(world)},
-        connections_{&connection_pool_of(world)},
-        line_{connections_->next_line()} {}
+  DDP_DECL explicit PointToPoint(World& world);
+  PointToPoint(const PointToPoint&) = delete;
+  PointToPoint& operator=(const PointToPoint&) = delete;
+  DDP_DECL ~PointToPoint();
 
-  void send(Call call, Count to, Carry carry) {
-    call.root = checked_peer(call, to);
-    run(call, [&] {
-      Link& link = outgoing_[call.root];
-      if (!link.socket.is_open()) link = connections_->call(call.root, line_);
-      send_all(*supervisor_, link, bytes_of(call));
-      carry(link);
-    });
-  }
+  DDP_DECL void send(Call call, Count to, MoveData move_data);
 
-  /// Fails the job, before any data moves, if the send has another type or size.
-  void receive(Call call, Count from, Carry carry) {
-    call.root = checked_peer(call, from);
-    run(call, [&] {
-      Link& link = incoming_[call.root];
-      if (!link.socket.is_open()) link = connections_->answer(call.root, line_);
-      Call sent;
-      receive_all(*supervisor_, link, writable_bytes_of(sent));
-      if (sent.type != call.type || sent.count != call.count)
-        supervisor_->fail_on_mismatch(call, link.peer, sent);
-      carry(link);
-    });
-  }
+  /// Fails the job, before any data moves, if the matching send has another type or size.
+  DDP_DECL void receive(Call call, Count from, MoveData move_data);
 
  private:
-  [[nodiscard]] int checked_peer(const Call& call, Count peer) const {
-    if (peer < 0 || peer >= supervisor_->size() || peer == supervisor_->rank()) {
-      throw_error(call, " on rank ", supervisor_->rank(), " needs another rank from 0 to ",
-                  supervisor_->size() - 1, ", not ", peer);
-    }
-    return static_cast<int>(peer);
-  }
-
-  void run(const Call& call, FunctionRef<void()> body) {
-    const ScopedTimer spell{Activity::waiting};
-    supervisor_->guard([&] { supervisor_->between_two(call, body); });
-  }
-
-  Supervisor* supervisor_;
-  ConnectionPool* connections_;
-  ConnectionPool::Line line_;
-  std::map<int, Link> outgoing_;  // By peer.
-  std::map<int, Link> incoming_;
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace ddp::detail
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/transport/impl/point_to_point.ipp"
+#endif

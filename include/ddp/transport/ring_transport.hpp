@@ -7,11 +7,12 @@
 #include <span>
 #include <utility>
 
+#include "ddp/device/cpu/sum.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/transport/operation.hpp"
+#include "ddp/transport/transport.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/connection_pool.hpp"
 #include "ddp/world/link.hpp"
@@ -22,14 +23,14 @@
 
 namespace ddp::detail {
 
-/// Collectives around a ring of TCP connections. Each rank sends to the next and receives from
-/// the one before. A reduce-scatter or an all-gather takes W - 1 hops of one shard each.
-class RingTransport {
+/// Runs collectives around a ring of TCP connections, in which each rank sends to the next and
+/// receives from the previous one. A reduce-scatter or an all-gather takes W - 1 hops of one shard.
+class RingTransport final : public Transport {
  public:
-  /// The part of an operation's data that ends at, or comes from, a place in the ring.
-  using Shards = FunctionRef<std::span<std::byte>(int place)>;
+  /// Returns the part of an operation's data that belongs to the ring's member at `index`.
+  using Shards = FunctionRef<std::span<std::byte>(int index)>;
 
-  /// Collective over the world. Only the ranks of `ring` may run anything.
+  /// Collective over the world. Only the ranks of `ring` may call `run`.
   RingTransport(World& world, Group ring)
       : supervisor_{&supervisor_of(world)}, ring_{std::move(ring)} {
     ConnectionPool& connections = connection_pool_of(world);
@@ -43,10 +44,8 @@ class RingTransport {
   explicit RingTransport(World& world)
       : RingTransport{world, Group::of_all(world.rank(), world.size())} {}
 
-  static Memory allocate(std::size_t bytes) { return allocate_on_host(bytes); }
-
-  void run(const Operation& operation) {
-    run(operation, [&](int place) { return operation.shard(place, ring_.size()); });
+  void run(const Operation& operation) override {
+    run(operation, [&](int index) { return operation.shard(index, ring_.size()); });
   }
 
   void run(const Operation& operation, Shards shards) {
@@ -54,12 +53,12 @@ class RingTransport {
     if (operation.is_broadcast()) {
       compare_calls(operation.call);
       broadcast(operation);
-    } else if (operation.widening != nullptr) {
+    } else if (operation.reduces() && operation.kernels->widen != nullptr) {
       compare_calls(operation.call);
       reduce_scatter_widened(operation, shards);
-      if (operation.gathers) circulate(operation, shards, last_sum + 1, 2 * last_sum);
+      if (operation.gathers) run_hops(operation, shards, last_sum + 1, 2 * last_sum);
     } else {
-      circulate(operation, shards, operation.reduces() ? 1 : last_sum + 1,
+      run_hops(operation, shards, operation.reduces() ? 1 : last_sum + 1,
                 operation.gathers ? 2 * last_sum : last_sum);
     }
   }
@@ -67,9 +66,9 @@ class RingTransport {
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
 
  private:
-  /// Received data is added while it is still in cache.
+  /// A piece is small enough to be still in the cache when it is added.
   static constexpr std::size_t piece_bytes = std::size_t{256} << 10U;
-  /// And so is a slice when it comes round again as a sum.
+  /// A slice is small enough to be still in the cache when it comes round again as a sum.
   static constexpr std::size_t slice_bytes = 2 * piece_bytes;
 
   [[nodiscard]] int neighbour(int distance) const {
@@ -81,7 +80,7 @@ class RingTransport {
     return {*supervisor_, next_, bytes};
   }
 
-  void pass_on(std::span<const std::byte> outgoing, std::span<std::byte> incoming) {
+  void send_and_receive(std::span<const std::byte> outgoing, std::span<std::byte> incoming) {
     Transfer transfer = start_sending(outgoing);
     transfer.receive(previous_, incoming);
     transfer.finish();
@@ -101,18 +100,18 @@ class RingTransport {
 
   [[nodiscard]] std::size_t longest_of(Shards shards) const {
     std::size_t longest = 0;
-    for (int place = 0; place < ring_.size(); ++place)
-      longest = std::max(longest, shards(place).size());
+    for (int index = 0; index < ring_.size(); ++index)
+      longest = std::max(longest, shards(index).size());
     return longest;
   }
 
-  /// Shard s sets out from rank s + 1. In hops 1 to W - 1 it gains each rank's part and reaches
-  /// rank s, and in hops W to 2W - 2 it goes on to the others. A slice of every shard makes all
-  /// those hops at a time.
+  /// Shard s starts at rank s + 1. In hops 1 to W - 1 it gains each rank's part and reaches rank s,
+  /// and in hops W to 2W - 2 it goes on to the others. The shards are cut into slices, and one
+  /// slice of every shard makes all those hops before the next.
   ///
-  /// The link never stands idle: each piece is passed on as soon as it has come, and the next slice
-  /// sets out while this one makes its last hop.
-  void circulate(const Operation& operation, Shards shards, int first_hop, int last_hop) {
+  /// The link is never idle: each piece is forwarded as soon as it has arrived, and the next slice
+  /// starts while this one makes its last hop.
+  void run_hops(const Operation& operation, Shards shards, int first_hop, int last_hop) {
     Transfer transfer = start_sending(bytes_of(operation.call));
     const auto pass = [&](std::span<const std::byte> bytes) {
       bytes_sent_ += std::ssize(bytes);
@@ -143,16 +142,16 @@ class RingTransport {
     const std::span<std::byte> term = scratch_.as<std::byte>().first(piece.size());
     transfer.receive(previous_, term);
     const std::array<std::byte*, 2> terms{term.data(), piece.data()};
-    operation.sum({terms, std::span{terms}.last(1), piece.size() / operation.element_bytes});
+    operation.kernels->sum({terms, std::span{terms}.last(1), piece.size() / operation.element_bytes});
   }
 
-  /// The first W - 1 hops for 16-bit numbers. After the first hop the partial sums travel as
-  /// `float`s, so that each sum is rounded once. They need room of their own, so a piece goes round
-  /// at a time.
+  /// Runs the first W - 1 hops for 16-bit numbers. After the first hop the partial sums travel as
+  /// `float`s, so that each sum is rounded once. They need scratch space, so only one piece goes
+  /// round at a time.
   void reduce_scatter_widened(const Operation& operation, Shards shards) {
     constexpr std::size_t narrow_bytes = piece_bytes / 2;
     const std::size_t longest = longest_of(shards);
-    const Widening& widening = *operation.widening;
+    const SumKernels& kernels = *operation.kernels;
     std::span<std::byte> sums = scratch_.as<std::byte>().first(piece_bytes);
     std::span<std::byte> spare = scratch_.as<std::byte>().last(piece_bytes);
     for (std::size_t done = 0; done < longest; done += narrow_bytes) {
@@ -165,15 +164,15 @@ class RingTransport {
       for (int hop = 1; hop < ring_.size(); ++hop) {
         const std::span<std::byte> own = piece(-hop - 1);
         if (hop == 1) {
-          pass_on(piece(-1), spare.first(own.size()));
-          widening.widen(pair(sums.data(), spare.data(), own));
+          send_and_receive(piece(-1), spare.first(own.size()));
+          kernels.widen(pair(sums.data(), spare.data(), own));
         } else {
-          pass_on(sums.first(2 * piece(-hop).size()), spare.first(2 * own.size()));
+          send_and_receive(sums.first(2 * piece(-hop).size()), spare.first(2 * own.size()));
           std::swap(sums, spare);
         }
-        widening.add(pair(sums.data(), own.data(), own));
+        kernels.add_widened(pair(sums.data(), own.data(), own));
       }
-      widening.narrow(pair(piece(0).data(), sums.data(), piece(0)));
+      kernels.narrow(pair(piece(0).data(), sums.data(), piece(0)));
     }
   }
 

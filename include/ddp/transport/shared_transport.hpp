@@ -1,63 +1,134 @@
 #pragma once
 
-#include <algorithm>
+#include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-#include <span>
-#include <utility>
-#include <vector>
-
-#include "ddp/detail/bytes.hpp"
-#include "ddp/detail/text.hpp"
+#include "ddp/device/cpu/sum.hpp"
+#include "ddp/detail/posix/futex.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/transport/mailboxes.hpp"
-#include "ddp/transport/operation.hpp"
 #include "ddp/transport/shared_block.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/topology.hpp"
+#include "ddp/world/wait.hpp"
 #include "ddp/world/world.hpp"
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/transport/transport.hpp"
 
 namespace ddp::detail {
 
-/// Collectives through memory that the ranks of one machine share. Sums run in rank order.
+/// Double-buffered shared memory, through which the ranks of one machine exchange data in rounds.
+/// In a round, each rank fills its `outgoing` buffer and calls `exchange`. It may then read every
+/// rank's `incoming` buffer until it calls `exchange` again.
 ///
-/// An operation takes one of three routes. A small one travels whole in the first round. A large
-/// one that lies in `allocate`d memory is done in place. Any other goes through the mailboxes,
-/// piece by piece.
-class SharedTransport {
+/// No rank can write a buffer again before all have entered the round in between, so one barrier in
+/// each round is enough.
+class StagingBuffers {
  public:
-  /// Collective over the world. From here on, ranks are known by their places in `machine`.
+  /// This is small enough that a round's data is still in the cache when the peers read it.
+  static constexpr std::size_t payload_bytes = std::size_t{512} << 10U;
+
+  struct Buffer {
+    FutexWord round;
+    std::atomic<std::uint32_t> sleepers;
+    Call call;
+    /// A short message goes here, in the rest of the cache line that the peers poll.
+    std::array<std::byte, 16> small_payload;
+    alignas(Memory::alignment) std::array<std::byte, payload_bytes> payload;
+
+    std::byte* storage_for(std::size_t bytes) {
+      return bytes <= small_payload.size() ? small_payload.data() : payload.data();
+    }
+  };
+
+  /// Collective over the world. This class numbers the ranks by their indices in `machine`.
+  StagingBuffers(World& world, const Group& machine)
+      : supervisor_{&supervisor_of(world)},
+        own_{machine.own},
+        ranks_{machine.size()},
+        block_{share_memory(world, machine, 2 * sizeof(Buffer))} {}
+
+  [[nodiscard]] Buffer& outgoing() const { return buffer(own_, round_ + 1); }
+  [[nodiscard]] Buffer& incoming(int rank) const { return buffer(rank, round_); }
+
+  /// Waits for all ranks, and publishes everything that this rank has written so far.
+  void exchange() {
+    Buffer& own = outgoing();
+    own.round = ++round_;
+    if (own.sleepers > 0) futex_wake_all(own.round);
+    for (int rank = 0; rank < ranks_; ++rank) await(incoming(rank));
+  }
+
+ private:
+  static constexpr int spins = 256;
+
+  [[nodiscard]] Buffer& buffer(int rank, std::uint32_t round) const {
+    return reinterpret_cast<Buffer*>(block_.part(rank))[round % 2];
+  }
+
+  /// `round` and `sleepers` are sequentially consistent: either the owner sees the sleeper, or
+  /// the kernel sees the new round and does not let it sleep.
+  void await(Buffer& peer) const {
+    Wait wait{*supervisor_, spins};
+    for (std::uint32_t seen = peer.round; seen != round_; seen = peer.round) {
+      if (!wait.should_sleep()) continue;
+      ++peer.sleepers;
+      futex_wait(peer.round, seen, Wait::nap);
+      --peer.sleepers;
+    }
+  }
+
+  Supervisor* supervisor_;
+  int own_;
+  int ranks_;
+  SharedBlock block_;
+  std::uint32_t round_ = 0;
+};
+
+/// Runs collectives through memory that the ranks of one machine share, and adds in rank order.
+///
+/// An operation takes one of three routes. A small one is sent whole in the first round. A large
+/// one whose data lies in memory from `allocate` is done in place. Any other goes through the
+/// staging buffers, piece by piece.
+class SharedTransport final : public Transport {
+ public:
+  /// Collective over the world. This class numbers the ranks by their indices in `machine`.
   SharedTransport(World& world, Group machine)
       : world_{&world},
         machine_{std::move(machine)},
         rank_{machine_.own},
         ranks_{machine_.size()},
-        mailboxes_{world, machine_},
+        staging_{world, machine_},
         copies_(static_cast<std::size_t>(ranks_)) {}
 
   explicit SharedTransport(World& world) : SharedTransport{world, whole_world(world)} {}
 
-  Memory allocate(std::size_t bytes) {
+  Memory allocate(std::size_t bytes) override {
     const SharedBlock block = share_memory(*world_, machine_, bytes);
     std::erase_if(allocations_, [](const Allocation& old) { return old.owner.expired(); });
     allocations_.push_back({next_id_++, block.start, block.part(rank_), block.stride});
     return {{block.start, block.part(rank_)}, bytes};
   }
 
-  void run(const Operation& operation) {
+  void run(const Operation& operation) override {
     if (ranks_ == 1) return;
     if (operation.data.size() * copies_.size() <= small_bytes) return run_small(operation);
 
     const Allocation* block = allocation_holding(operation.data);
     const Location location =
         block != nullptr ? Location{block->id, block->offset_of(operation.data)} : Location{};
-    open(operation.call, bytes_of(location));
-    const auto lies_alike = [&](const std::byte* message) {
+    exchange_first(operation.call, bytes_of(location));
+    const auto has_same_location = [&](const std::byte* message) {
       return read_as<Location>({message, sizeof location}) == location;
     };
-    if (block != nullptr && std::all_of(copies_.begin(), copies_.end(), lies_alike)) {
+    if (block != nullptr && std::all_of(copies_.begin(), copies_.end(), has_same_location)) {
       run_in_place(operation, static_cast<std::ptrdiff_t>(block->stride));
     } else if (operation.is_broadcast()) {
       broadcast_in_pieces(operation);
@@ -67,10 +138,10 @@ class SharedTransport {
   }
 
  private:
-  /// Up to this many bytes over all ranks, reading everything beats a second round.
+  /// Up to this many bytes over all ranks, reading everything is faster than a second round.
   static constexpr std::size_t small_bytes = std::size_t{16} << 10U;
 
-  /// Where an array lies among the allocations.
+  /// Says where an array lies among the allocations.
   struct Location {
     static constexpr std::uint64_t nowhere = ~std::uint64_t{0};
 
@@ -111,32 +182,31 @@ class SharedTransport {
 
   std::byte*& copy_of(int rank) { return copies_[static_cast<std::size_t>(rank)]; }
 
-  /// Points `copies_` at `where(rank)` for each rank.
-  void aim(const auto& where) {
+  void point_copies_at(const auto& where) {
     for (int rank = 0; rank < ranks_; ++rank) copy_of(rank) = where(rank);
   }
 
-  /// The first round, in which the ranks compare their calls. It points `copies_` at their
-  /// messages.
-  void open(const Call& call, std::span<const std::byte> message) {
-    Mailboxes::Box& own = mailboxes_.outbox();
-    copy_bytes(message, own.room_for(message.size()));
-    own.call = call;  // Last, since a waiting peer takes that cache line back at once.
-    mailboxes_.exchange();
-    aim([&](int rank) {
-      Mailboxes::Box& peer = mailboxes_.inbox(rank);
+  /// Runs the first round, in which the ranks compare their calls. Afterwards `copies_` point at
+  /// their messages.
+  void exchange_first(const Call& call, std::span<const std::byte> message) {
+    StagingBuffers::Buffer& own = staging_.outgoing();
+    copy_bytes(message, own.storage_for(message.size()));
+    own.call = call;  // This comes last, since a waiting peer takes the cache line at once.
+    staging_.exchange();
+    point_copies_at([&](int rank) {
+      StagingBuffers::Buffer& peer = staging_.incoming(rank);
       supervisor_of(*world_).expect_same(call, machine_.rank_at(rank), peer.call);
-      return peer.room_for(message.size());
+      return peer.storage_for(message.size());
     });
   }
 
   /// Sums `bytes` bytes of all `copies_` into each of `destinations`.
   void sum_copies(const Operation& operation, std::size_t bytes,
                   std::span<std::byte* const> destinations) {
-    operation.sum({copies_, destinations, bytes / operation.element_bytes});
+    operation.kernels->sum({copies_, destinations, bytes / operation.element_bytes});
   }
 
-  /// A broadcast or an all-gather, when `copies_` point at each rank's whole array.
+  /// Runs a broadcast or an all-gather. Requires that `copies_` point at each rank's whole array.
   void read_copies(const Operation& operation) {
     for (int rank = 0; rank < ranks_; ++rank) {
       if (rank == rank_ || (operation.is_broadcast() && rank != operation.root)) continue;
@@ -146,7 +216,7 @@ class SharedTransport {
   }
 
   void run_small(const Operation& operation) {
-    open(operation.call, operation.data);
+    exchange_first(operation.call, operation.data);
     if (!operation.reduces()) return read_copies(operation);
     std::byte* const result = operation.data.data();
     sum_copies(operation, operation.data.size(), {&result, 1});
@@ -155,42 +225,42 @@ class SharedTransport {
   /// Each rank sums its shard straight from the others' arrays, and writes it straight back.
   void run_in_place(const Operation& operation, std::ptrdiff_t stride) {
     const auto part = operation.reduces() ? operation.shard(rank_, ranks_) : operation.data;
-    aim([&](int rank) { return part.data() + (rank - rank_) * stride; });
+    point_copies_at([&](int rank) { return part.data() + (rank - rank_) * stride; });
     if (operation.reduces()) {
       sum_copies(operation, part.size(),
                  operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
     } else {
       read_copies(operation);
     }
-    mailboxes_.exchange();  // No rank may go on while another still uses its array.
+    staging_.exchange();  // No rank may go on while another still uses its array.
   }
 
-  /// A mailbox has a cell for each shard, and each pass moves one cell's worth of every shard.
+  /// A staging buffer has a slot for each shard, and each pass moves a slot's worth of every shard.
   void run_in_pieces(const Operation& operation) {
-    const std::size_t cell =
-        Mailboxes::payload_bytes / copies_.size() / Memory::alignment * Memory::alignment;
-    const auto cell_in = [&](Mailboxes::Box& box, int shard) {
-      return box.payload.data() + cell * static_cast<std::size_t>(shard);
+    const std::size_t slot =
+        StagingBuffers::payload_bytes / copies_.size() / Memory::alignment * Memory::alignment;
+    const auto slot_in = [&](StagingBuffers::Buffer& buffer, int shard) {
+      return buffer.payload.data() + slot * static_cast<std::size_t>(shard);
     };
-    for (std::size_t done = 0; done < operation.shard(0, ranks_).size(); done += cell) {
+    for (std::size_t done = 0; done < operation.shard(0, ranks_).size(); done += slot) {
       const auto piece = [&](int shard) {
-        return window(operation.shard(shard, ranks_), done, cell);
+        return window(operation.shard(shard, ranks_), done, slot);
       };
       const std::span<std::byte> own = piece(rank_);
       if (operation.reduces()) {
         for_each_peer(
-            [&](int peer) { copy_bytes(piece(peer), cell_in(mailboxes_.outbox(), peer)); });
-        mailboxes_.exchange();
-        aim([&](int rank) {
-          return rank == rank_ ? own.data() : cell_in(mailboxes_.inbox(rank), rank_);
+            [&](int peer) { copy_bytes(piece(peer), slot_in(staging_.outgoing(), peer)); });
+        staging_.exchange();
+        point_copies_at([&](int rank) {
+          return rank == rank_ ? own.data() : slot_in(staging_.incoming(rank), rank_);
         });
         sum_copies(operation, own.size(), {&copy_of(rank_), 1});
       }
       if (operation.gathers) {
-        copy_bytes(own, cell_in(mailboxes_.outbox(), rank_));
-        mailboxes_.exchange();
+        copy_bytes(own, slot_in(staging_.outgoing(), rank_));
+        staging_.exchange();
         for_each_peer([&](int peer) {
-          copy_bytes({cell_in(mailboxes_.inbox(peer), peer), piece(peer).size()},
+          copy_bytes({slot_in(staging_.incoming(peer), peer), piece(peer).size()},
                      piece(peer).data());
         });
       }
@@ -199,12 +269,12 @@ class SharedTransport {
 
   void broadcast_in_pieces(const Operation& operation) {
     const int root = operation.root;
-    for (std::size_t done = 0; done < operation.data.size(); done += Mailboxes::payload_bytes) {
-      const auto piece = window(operation.data, done, Mailboxes::payload_bytes);
-      if (rank_ == root) copy_bytes(piece, mailboxes_.outbox().payload.data());
-      mailboxes_.exchange();
+    for (std::size_t done = 0; done < operation.data.size(); done += StagingBuffers::payload_bytes) {
+      const auto piece = window(operation.data, done, StagingBuffers::payload_bytes);
+      if (rank_ == root) copy_bytes(piece, staging_.outgoing().payload.data());
+      staging_.exchange();
       if (rank_ != root) {
-        copy_bytes({mailboxes_.inbox(root).payload.data(), piece.size()}, piece.data());
+        copy_bytes({staging_.incoming(root).payload.data(), piece.size()}, piece.data());
       }
     }
   }
@@ -219,10 +289,10 @@ class SharedTransport {
   Group machine_;
   int rank_;
   int ranks_;
-  Mailboxes mailboxes_;
+  StagingBuffers staging_;
   std::vector<Allocation> allocations_;
   std::uint64_t next_id_ = 0;
-  std::vector<std::byte*> copies_;  // For each rank, where its copy of the data in hand is.
+  std::vector<std::byte*> copies_;  // Each rank's copy of the current data starts here.
 };
 
 }  // namespace ddp::detail

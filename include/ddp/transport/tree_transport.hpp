@@ -2,12 +2,12 @@
 
 #include <cstddef>
 #include <span>
-#include <utility>
 #include <vector>
 
+#include "ddp/device/cpu/sum.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/transport/operation.hpp"
+#include "ddp/transport/transport.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/connection_pool.hpp"
 #include "ddp/world/link.hpp"
@@ -22,26 +22,25 @@ namespace ddp::detail {
 /// hops for each level, where a ring takes two for each member.
 class TreeTransport {
  public:
-  /// Up to this size, a hop's latency outweighs the time that a parent's link needs for its
-  /// children.
+  /// Up to this size, a hop's latency outweighs the time in which a parent serves its children.
   static constexpr std::size_t max_bytes = std::size_t{8} << 10U;
 
-  /// Collective over the world. Only the ranks of `tree` may run anything.
+  /// Collective over the world. Only the ranks of `tree` may call `all_reduce`.
   TreeTransport(World& world, const Group& tree) : supervisor_{&supervisor_of(world)} {
     ConnectionPool& connections = connection_pool_of(world);
     const ConnectionPool::Line line = connections.next_line();
     if (tree.size() == 1 || tree.own < 0) return;
     if (tree.own > 0) parent_ = connections.call(tree.rank_at(parent_of(tree.own)), line);
-    for (int place = 1; place < tree.size(); ++place) {
-      if (parent_of(place) == tree.own)
-        children_.push_back(connections.answer(tree.rank_at(place), line));
+    for (int index = 1; index < tree.size(); ++index) {
+      if (parent_of(index) == tree.own)
+        children_.push_back(connections.answer(tree.rank_at(index), line));
     }
     parts_ = allocate_on_host(children_.size() * max_bytes);
     terms_.resize(children_.size() + 1);
     message_.resize(sizeof(Call) + max_bytes);
   }
 
-  /// Requires at most `max_bytes`.
+  /// Requires that the data has at most `max_bytes`.
   void all_reduce(const Operation& operation) {
     const std::span<std::byte> data = operation.data;
     terms_.front() = data.data();
@@ -50,7 +49,7 @@ class TreeTransport {
       receive(children_[i], operation.call, {terms_[i + 1], data.size()});
     }
     if (!children_.empty())
-      operation.sum({terms_, std::span{terms_}.first(1), data.size() / operation.element_bytes});
+      operation.kernels->sum({terms_, std::span{terms_}.first(1), data.size() / operation.element_bytes});
     if (parent_.socket.is_open()) {
       send(parent_, operation);
       receive(parent_, operation.call, data);
@@ -61,9 +60,9 @@ class TreeTransport {
  private:
   static constexpr int fan_out = 8;
 
-  static int parent_of(int place) { return (place - 1) / fan_out; }
+  static int parent_of(int index) { return (index - 1) / fan_out; }
 
-  /// In one packet, if it fits.
+  /// Writes the call and the data together, so that they share a packet if they fit.
   void send(const Link& to, const Operation& operation) {
     copy_bytes(bytes_of(operation.call), message_.data());
     copy_bytes(operation.data, &message_[sizeof(Call)]);

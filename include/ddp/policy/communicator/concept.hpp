@@ -14,16 +14,16 @@ namespace ddp {
 /// One bucket of this rank's gradients, to be replaced by the sum over all ranks.
 template <class T>
 struct GradientBucket {
-  /// Its place in the order of travel. It means the same tensors in every step of a `layout`.
+  /// The bucket's position in the order of reduction. Within a `layout`, it identifies the tensors.
   std::size_t index = 0;
   std::span<T> gradients{};
-  /// On CUDA, where to enqueue the work.
+  /// On CUDA, the communicator enqueues its work on this stream.
   Stream stream{};
-  /// From 0. A bucket policy that learns may move on to the next.
+  /// This starts at 0, and rises when a `LearningBucketPolicy` changes the buckets.
   int layout = 0;
-  /// The step's, which the gradients carry as a factor.
+  /// The step's loss scale, by which the gradients have been multiplied.
   float loss_scale = 1;
-  /// Of the tensors in it, in order.
+  /// The names of the bucket's tensors, in order.
   std::span<const std::string_view> names{};
 };
 
@@ -56,8 +56,8 @@ concept HasBroadcast = (IsStreamed<P> && requires(P& policy, std::span<std::byte
 ///
 /// - `Memory allocate(std::size_t bytes)`, for zeroed memory that it can reduce in place;
 /// - `void reduce_bucket(const GradientBucket<T>&)`, to treat gradients apart from exact data;
-/// - `void after_step(const StepReport&)`, to hear whether those gradients were applied;
-/// - `reduce_scatter` and `all_gather`, as the shipped ones have, which halve sharding's traffic;
+/// - `void after_step(const StepReport&)`, to learn whether those gradients were applied;
+/// - `reduce_scatter` and `all_gather`, like those of `Host`, to halve sharding's traffic;
 /// - `bool may_overlap() const`, on the host: false keeps all calls on the trainer's own thread;
 /// - `void throw_if_failed()`, if enqueued work can fail later, and `void abort()` to stop it.
 template <class P>

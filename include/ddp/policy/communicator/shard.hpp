@@ -10,8 +10,8 @@
 
 namespace ddp {
 
-/// The part of `data` that belongs to `rank` in a reduce-scatter or an all-gather. Shards hold
-/// ceil(size / ranks) elements each until the data runs out, so the last may be short or empty.
+/// Returns the part of `data` that belongs to `rank` in a reduce-scatter or an all-gather. Shards
+/// hold ceil(size / ranks) elements until the data runs out, so the last may be short or empty.
 // NOLINTBEGIN(*-missing-std-forward)
 template <std::ranges::contiguous_range Array>
   requires std::ranges::borrowed_range<Array>

@@ -1,25 +1,127 @@
 #pragma once
 
+#include <chrono>
 #include <concepts>
-
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/result_within.hpp"
+#include "ddp/policy/observer/step_event.hpp"
+#include "ddp/step/step_report.hpp"
+#include "ddp/world/world.hpp"
 #include "ddp/detail/meta.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
 
-/// Hears of each step, on every rank. It may make collective calls of the world, and if it throws
-/// the job fails. A trainer may have any number of observers, which it calls in their order.
+/// Where one rank's time went, from the end of one step to the end of the next.
+struct StepTimes {
+  /// The time outside the trainer, as for loading data, logging and evaluating.
+  std::chrono::duration<double> outside{};
+  /// The time in closures. On CUDA it lasts until the GPU has caught up with them.
+  std::chrono::duration<double> compute{};
+  /// The time in any call that waits for other ranks. On CUDA the update's kernels count here too.
+  std::chrono::duration<double> waiting{};
+  /// The time for the norm and the optimizer.
+  std::chrono::duration<double> update{};
+
+  [[nodiscard]] std::chrono::duration<double> total() const {
+    return outside + compute + waiting + update;
+  }
+};
+
+/// Measurements that an observer may ask for before a step. They are taken only on request.
+struct StepNeeds {
+  bool first_gradient = false;
+  bool events = false;
+
+  StepNeeds& operator|=(const StepNeeds& other) {
+    first_gradient = first_gradient || other.first_gradient;
+    events = events || other.events;
+    return *this;
+  }
+};
+
+/// The gradient of one rank's first closure in a step.
+struct FirstGradient {
+  /// This is 0 if the rank had no data.
+  double count = 0;
+  /// The norm of the mean gradient over `count`.
+  double norm = 0;
+};
+
+/// The checksum of one rank's copy of a parameter.
+struct TensorChecksum {
+  std::string_view name;
+  std::uint32_t crc32c = 0;
+};
+
+class FinishedStep;
+
+namespace detail {
+
+/// Gives an observer access to the trainer's values. `lend` runs a function while all of them
+/// exist.
+struct ValueAccess {  // NOLINT(cppcoreguidelines-pro-type-member-init): FunctionRef has no default.
+  FunctionRef<std::vector<TensorChecksum>()> checksums;
+  FunctionRef<void(FunctionRef<void()>)> lend;
+};
+
+inline FinishedStep finished_step(World& world, ValueAccess values);
+
+}  // namespace detail
+
+/// What an observer is told after each step. Only a trainer makes one, and it is valid only during
+/// the call of `after_step`.
+class FinishedStep {
+ public:
+  World& world;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  /// The trainer's `steps()`, which counts this one if it updated.
+  std::int64_t steps = 0;
+  StepReport report;
+  /// The times of this rank.
+  StepTimes times;
+  /// These two describe this rank, and are empty unless one of its observers has asked for them.
+  std::optional<FirstGradient> first_gradient;
+  std::span<const StepEvent> events;
+
+  /// Returns a checksum of this rank's copy of each parameter, or none under `Zero3`.
+  [[nodiscard]] std::vector<TensorChecksum> checksums() const { return values_.checksums(); }
+
+  /// Collective. Returns `function()`, during which all values exist even under `Zero3`.
+  template <std::invocable Function>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): the function may be run for its effect alone.
+  std::invoke_result_t<Function&> with_values(Function function) const {
+    return detail::result_within(function, values_.lend);
+  }
+
+ private:
+  friend FinishedStep detail::finished_step(World& world, detail::ValueAccess values);
+
+  FinishedStep(World& of_trainer, detail::ValueAccess values)
+      : world{of_trainer}, values_{values} {}
+
+  detail::ValueAccess values_;
+};
+
+inline FinishedStep detail::finished_step(World& world, ValueAccess values) {
+  return {world, values};
+}
+
+/// Is called after each step, on every rank. It may make collective calls of the world, and if it
+/// throws, the job fails. A trainer calls its observers in the order in which they are listed.
 ///
-/// It may also have `StepNeeds needs(std::int64_t steps) const`, which is asked before each step.
+/// It may also have `StepNeeds needs(std::int64_t steps) const`, which is called before each step.
 template <class P>
 concept Observer = detail::HasRole<P, role::Observer> && std::move_constructible<P> &&
                    requires(P& policy, const FinishedStep& step) { policy.after_step(step); };
 
-namespace detail {
-
 template <>
-struct Requirements<role::Observer> {
+struct detail::Requirements<role::Observer> {
   template <class P>
   static constexpr bool is_met = Observer<P>;
 
@@ -31,5 +133,4 @@ struct Requirements<role::Observer> {
   }
 };
 
-}  // namespace detail
 }  // namespace ddp

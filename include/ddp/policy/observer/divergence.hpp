@@ -1,54 +1,44 @@
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
 #include <cstdint>
-#include <map>
 #include <span>
-#include <string>
-#include <vector>
 
-#include "ddp/detail/crc32c.hpp"
-#include "ddp/detail/quoted.hpp"
-#include "ddp/detail/text.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/count.hpp"
+#include "ddp/detail/annotations.hpp"
+#include "ddp/error.hpp"
+#include "ddp/policy/observer/concept.hpp"
+#include "ddp/policy/role.hpp"
 #include "ddp/world/world.hpp"
 
-namespace ddp::detail {
+namespace ddp {
+namespace detail {
 
 inline constexpr const char* divergence_advice =
     "; after writing to the values, call trainer.values_changed() on all ranks";
 
-/// Collective. Says which rank's copy of which tensor differs from the others', or is empty.
-inline std::string describe_divergence(World& world, std::span<const TensorChecksum> tensors,
-                                       std::int64_t steps) {
-  using Checksums = std::vector<std::uint32_t>;
-  Checksums own;
-  own.reserve(tensors.size());
-  for (const TensorChecksum& tensor : tensors) own.push_back(tensor.crc32c);
-  const Checksums ranks = world.all_gather(crc_remainder(std::as_bytes(std::span{own})));
+/// Collective. Unless all ranks give the same checksums, every rank throws a `CommonError` that
+/// names a rank and the first tensor in which it differs.
+DDP_DECL void require_equal_checksums(World& world, std::span<const TensorChecksum> tensors, std::int64_t steps);
 
-  // These are the lowest rank with the most common checksum, and the lowest with another.
-  std::map<std::uint32_t, int> votes;
-  for (const std::uint32_t checksum : ranks) ++votes[checksum];
-  if (votes.size() == 1) return {};
-  const auto most = std::max_element(ranks.begin(), ranks.end(),
-                                     [&](auto a, auto b) { return votes[a] < votes[b]; });
-  const auto usual = static_cast<int>(most - ranks.begin());
-  const auto odd = static_cast<int>(
-      std::find_if(ranks.begin(), ranks.end(), [&](auto other) { return other != *most; }) -
-      ranks.begin());
+}  // namespace detail
 
-  const Checksums right = world.broadcast(own, usual);
-  const Checksums wrong = world.broadcast(own, odd);
-  const auto first = std::mismatch(right.begin(), right.end(), wrong.begin()).first - right.begin();
-  const Topology& topology = supervisor_of(world).topology();
-  const std::string who =
-      2 * votes[*most] <= world.size()
-          ? concat(topology.describe(usual), " and ", topology.describe(odd), " have diverged")
-          : concat(topology.describe(odd), " has diverged from ", votes[*most], " other ranks");
-  return concat(who, " by step ", steps, ", first in ",
-                Quoted{tensors[static_cast<std::size_t>(first)].name}, divergence_advice);
-}
+/// An observer that compares the checksums of all ranks' parameters, and ends the job if they
+/// differ. Without it, a trainer compares a part of them in each step, and all within 128 steps.
+struct ReplicaCheck {
+  using Role = role::Observer;
 
-}  // namespace ddp::detail
+  /// The parameters are compared after every this many updates.
+  Count every_steps = 100;
+
+  void after_step(const FinishedStep& step) const {
+    detail::require_at_least(1, every_steps, "a replica check", "every_steps");
+    if (!step.report.updated || step.steps % every_steps != 0) return;
+    detail::require_equal_checksums(step.world, step.checksums(), step.steps);
+  }
+};
+
+}  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/policy/observer/impl/divergence.ipp"
+#endif

@@ -8,18 +8,18 @@
 
 namespace ddp {
 
-/// A stretch of one rank's step, as its device went through it.
+/// An interval of one rank's step, timed on its device.
 struct StepEvent {
   enum class Kind : std::uint8_t {
-    /// One closure.
+    /// One closure runs.
     compute,
-    /// For buckets or for other ranks, outside closures.
+    /// The rank waits for buckets or for other ranks, outside closures.
     waiting,
-    /// The norm and the optimizer.
+    /// The norm is taken and the optimizer runs.
     update,
-    /// A bucket of gradients is summed, beside the three above.
+    /// A bucket of gradients is summed. This may overlap the three kinds above.
     reduce,
-    /// A bucket of sharded values is made whole, likewise.
+    /// A bucket of sharded values is gathered. This may overlap them too.
     gather,
   };
 
@@ -27,10 +27,10 @@ struct StepEvent {
   std::chrono::steady_clock::time_point start{};
   std::chrono::steady_clock::time_point end{};
 
-  /// These are for `reduce` and `gather`.
+  /// The remaining fields are set only for `reduce` and `gather`.
   std::size_t bucket = 0;
   std::int64_t bytes = 0;
-  std::span<const std::string_view> names{};  // Of its tensors.
+  std::span<const std::string_view> names{};  // These name the bucket's tensors.
 };
 
 }  // namespace ddp

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cmath>
 #include <string_view>
 
 #include "ddp/detail/annotations.hpp"
@@ -12,22 +11,11 @@
 namespace ddp {
 namespace detail {
 
-/// What `Adam` and `AdamW` share: all but the meaning of `decay`, the first coefficient.
+/// The update that `Adam` and `AdamW` share. Each applies `decay`, the first coefficient, itself.
 struct AdamCore {
   using Coefficients = std::array<double, 7>;
 
   static constexpr std::array<std::string_view, 2> state_names{"exp_avg", "exp_avg_sq"};
-
-  static Coefficients coefficients(const auto& adam, const UpdateContext& context, double decay) {
-    require_fraction("beta1", adam.beta1);
-    require_fraction("beta2", adam.beta2);
-    require_non_negative("eps", adam.eps);
-    require_non_negative("weight_decay", adam.weight_decay);
-    const auto step = static_cast<double>(context.step);
-    const double unbias = 1 / std::sqrt(1 - std::pow(adam.beta2, step));
-    const double rate = context.lr / (1 - std::pow(adam.beta1, step));
-    return {decay, 1 - adam.beta1, adam.beta2, 1 - adam.beta2, unbias, adam.eps, rate};
-  }
 
   DDP_RULE static void update(auto& element) {
     const auto& [decay, alpha1, beta2, alpha2, unbias, eps, rate] = element.coefficients;
@@ -40,7 +28,7 @@ struct AdamCore {
 
 }  // namespace detail
 
-/// `torch.optim.Adam`: weight decay is added to the gradient.
+/// Computes what `torch.optim.Adam` does. Weight decay is added to the gradient.
 struct Adam {
   using Role = role::Optimizer;
 
@@ -52,9 +40,7 @@ struct Adam {
 
   static constexpr auto state_names = detail::AdamCore::state_names;
 
-  [[nodiscard]] detail::AdamCore::Coefficients coefficients(const UpdateContext& context) const {
-    return detail::AdamCore::coefficients(*this, context, context.weight_decay ? weight_decay : 0);
-  }
+  [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(const UpdateContext& context) const;
 
   DDP_RULE static void update(auto& element) {
     element.grad = detail::decayed_grad(element, element.coefficients[0]);
@@ -62,7 +48,7 @@ struct Adam {
   }
 };
 
-/// `torch.optim.AdamW`: weight decay shrinks the value directly.
+/// Computes what `torch.optim.AdamW` does. Weight decay shrinks the value directly.
 struct AdamW {
   using Role = role::Optimizer;
 
@@ -74,10 +60,7 @@ struct AdamW {
 
   static constexpr auto state_names = detail::AdamCore::state_names;
 
-  [[nodiscard]] detail::AdamCore::Coefficients coefficients(const UpdateContext& context) const {
-    const double keep = context.weight_decay ? 1 - context.lr * weight_decay : 1;
-    return detail::AdamCore::coefficients(*this, context, keep);
-  }
+  [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(const UpdateContext& context) const;
 
   DDP_RULE static void update(auto& element) {
     element.value *= element.coefficients[0];
@@ -86,3 +69,7 @@ struct AdamW {
 };
 
 }  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/policy/optimizer/impl/adam.ipp"
+#endif

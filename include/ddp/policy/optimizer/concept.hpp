@@ -1,25 +1,46 @@
 #pragma once
 
 #include <array>
-#include <concepts>
 #include <cstddef>
-#include <cstdint>
+#include <span>
 #include <string_view>
-#include <tuple>
+#include "ddp/model/shape.hpp"
+#include "ddp/policy/stream.hpp"
+#include <concepts>
+#include <cstdint>
 #include <type_traits>
 #include <utility>
-
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/cpu/simd/portable.hpp"
 #include "ddp/device/rule.hpp"
-#include "ddp/policy/optimizer/whole_tensor.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
 
-/// What an optimizer is told of the coming update, for one group of parameters.
+/// What a `TensorOptimizer` reads and writes for one parameter. The arrays are on its device, and
+/// all have the same `order`. `T` is `double` under `Fp64`, and `float` otherwise.
+template <class T, std::size_t States, std::size_t Coefficients>
+struct WholeTensor {
+  using Number = T;
+
+  std::string_view name;
+  Shape shape;
+  Order order = Order::row_major;
+  /// For a 16-bit parameter, these are its master weights.
+  std::span<T> value;
+  /// The clipped mean gradient. The optimizer may overwrite it.
+  std::span<T> grad;
+  /// The arrays follow the optimizer's `state_names`, and are zero before the first update.
+  std::array<std::span<T>, States> state{};
+  /// What the optimizer's `coefficients` returned for this step and this parameter.
+  std::array<double, Coefficients> coefficients{};
+  /// On CUDA, the optimizer enqueues its work on this stream.
+  Stream stream{};
+};
+
+/// What an optimizer is told about the coming update of one group of parameters.
 struct UpdateContext {
   /// The number of this update, from 1. Those in which the parameters were unused do not count.
   std::int64_t step = 1;
@@ -72,24 +93,25 @@ concept HasOptimizerBasics =
 
 }  // namespace detail
 
-/// An element-wise rule. Once a step, on the host, `coefficients` turns the hyperparameters into a
-/// few numbers; then the library applies `update` to every `Element`, on any device.
+/// An optimizer with an element-wise rule. Once a step, on the host, `coefficients` turns the
+/// hyperparameters into a few numbers. The library then applies `update` to every `Element`.
 template <class P>
 concept ElementwiseOptimizer = detail::HasOptimizerBasics<P> && detail::HasRule<P>;
 
-/// For an update in which the elements depend on each other. It has `coefficients` too, and then
+/// An optimizer in whose update the elements depend on each other. After `coefficients`, its
 /// `update_tensor` is given each `WholeTensor` in the memory of its `Device`. Equal inputs must
-/// give equal bits, on every rank.
+/// give equal bits on every rank.
 template <class P>
 concept TensorOptimizer = detail::HasOptimizerBasics<P> && !detail::HasRule<P> &&
                           requires { typename P::Device; } && detail::UpdatesTensorsOf<P, float>;
 
+/// Updates the values from the mean gradient, element by element or a tensor at a time.
 template <class P>
 concept Optimizer = ElementwiseOptimizer<P> || TensorOptimizer<P>;
 
 namespace detail {
 
-/// What the fused kernel does for a `TensorOptimizer`: it writes out the clipped mean gradient.
+/// The rule that the fused kernel runs for a `TensorOptimizer`. It writes out the mean gradient.
 struct MeanGradient {
   DDP_RULE static void update(auto& element) { element.value = element.grad; }
 };

@@ -18,7 +18,7 @@ inline void require_fraction(std::string_view name, double value) {
   }
 }
 
-/// The gradient plus `decay` times the value. Without decay, an infinite value adds no NaN.
+/// Returns the gradient plus `decay` times the value. Without decay, an infinite value adds no NaN.
 DDP_RULE auto decayed_grad(const auto& element, const auto& decay) {
   return select(decay > 0, element.grad + decay * element.value, element.grad);
 }

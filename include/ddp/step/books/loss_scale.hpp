@@ -9,7 +9,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/precision/concept.hpp"
+#include "ddp/policy/precision.hpp"
 
 namespace ddp::detail {
 

@@ -79,8 +79,7 @@ class StepChecks {
     if (S::shards_values || world_->size() == 1) return;
     if (replica.site().backend->space().gpu() == MemorySpace::host) {
       // A processor takes checksums several times as fast as fingerprints.
-      const std::string found = describe_divergence(*world_, replica.checksums(), steps);
-      if (!found.empty()) throw CommonError{found};
+      require_equal_checksums(*world_, replica.checksums(), steps);
       return;
     }
     const std::vector<std::uint64_t> all = world_->all_gather(replica.value_check().take_whole());
@@ -122,15 +121,12 @@ class StepChecks {
     const std::vector<TensorChecksum> checksums =
         checksums_of_constants(*site.layout, *site.backend);
     if (checksums.empty()) return;
-    const std::string found = describe_divergence(*world_, checksums, steps);
-    if (!found.empty()) throw CommonError{found};
+    require_equal_checksums(*world_, checksums, steps);
   }
 
   [[noreturn]] void throw_divergence(const Replica<S>& replica, std::int64_t steps) const {
-    const std::string found = describe_divergence(*world_, replica.checksums(), steps);
-    throw CommonError{
-        found.empty() ? concat("the ranks' values differed before step ", steps, divergence_advice)
-                      : found};
+    require_equal_checksums(*world_, replica.checksums(), steps);
+    throw CommonError{concat("the ranks' values differed before step ", steps, divergence_advice)};
   }
 
   /// Collective. Describes the finding of the lowest rank that has one.

@@ -7,7 +7,7 @@
 
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/buckets.hpp"
 #include "ddp/step/setup/formats.hpp"
 
 namespace ddp::detail {

@@ -12,7 +12,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/model/parameter_table.hpp"
 #include "ddp/model/tensor.hpp"
-#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/buckets.hpp"
 #include "ddp/policy/sharding.hpp"
 #include "ddp/policy/summation.hpp"
 #include "ddp/step/books/loss_scale.hpp"

@@ -14,7 +14,7 @@
 #include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/buckets.hpp"
 #include "ddp/step/setup/formats.hpp"
 #include "ddp/step/setup/gradients.hpp"
 

@@ -7,7 +7,7 @@
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/state/regions.hpp"

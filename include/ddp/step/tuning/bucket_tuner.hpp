@@ -13,7 +13,7 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/buckets.hpp"
 #include "ddp/policy/sharding.hpp"
 #include "ddp/scaling/link_probe.hpp"
 #include "ddp/step/backend/backend.hpp"

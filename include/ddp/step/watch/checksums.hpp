@@ -9,7 +9,7 @@
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/backend/backend.hpp"
 
 namespace ddp::detail {

@@ -10,7 +10,6 @@
 #include "ddp/detail/scoped_timer.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/concept.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/world/world.hpp"
 

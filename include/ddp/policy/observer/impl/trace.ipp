@@ -1,0 +1,124 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+#include <string_view>
+
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/json.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/detail/utf8.hpp"
+#include "ddp/error.hpp"
+#include "ddp/policy/observer/output_file.hpp"
+#include "ddp/policy/observer/trace.hpp"
+#include "ddp/world/clock_offset.hpp"
+#include "ddp/world/control_plane.hpp"
+#include "ddp/world/supervisor.hpp"
+
+namespace ddp {
+namespace detail {
+
+/// Formats one rank's entries in Chrome's Trace Event Format, each with a leading comma. A rank
+/// appears as a process, with one thread for compute and one for communication.
+class TraceEvents {
+ public:
+  static constexpr std::string_view opening =
+      R"({"displayTimeUnit":"ms","traceEvents":[)"
+      "\n"
+      R"({"ph":"M","name":"process_sort_index","pid":1,"args":{"sort_index":0}})";
+  static constexpr std::string_view closing = "\n]}\n";
+
+  /// `origin` is the trace's time 0 on this rank's clock. Perfetto reserves the process number 0.
+  TraceEvents(int rank, Clock::time_point origin) : process_{rank + 1}, origin_{origin} {}
+
+  [[nodiscard]] std::string names(std::string_view rank) const {
+    return name("process_name", false, rank) + name("thread_name", false, "compute") +
+           name("thread_name", true, "communication");
+  }
+
+  [[nodiscard]] std::string slice(const StepEvent& event, std::int64_t step) const {
+    constexpr std::array kinds{"compute", "waiting", "update", "reduce", "gather"};
+    const bool is_bucket =
+        event.kind == StepEvent::Kind::reduce || event.kind == StepEvent::Kind::gather;
+    const std::string title = concat(kinds.at(static_cast<std::size_t>(event.kind)),
+                                     is_bucket ? concat(" bucket ", event.bucket) : "");
+    return concat(start("X", title, is_bucket), R"(,"ts":)", microseconds(event.start - origin_),
+                  R"(,"dur":)", microseconds(event.end - event.start), R"(,"args":{"step":)", step,
+                  is_bucket ? contents(event) : "", "}}");
+  }
+
+ private:
+  static Decimals microseconds(std::chrono::duration<double, std::micro> time) {
+    return {time.count(), 3};
+  }
+
+  /// Names only a bucket's first and last tensors, since all names would make up most of the file.
+  static std::string contents(const StepEvent& event) {
+    return concat(R"(,"bytes":)", event.bytes, R"(,"tensors":)", event.names.size(), R"(,"first":)",
+                  JsonString{as_utf8(event.names.front())}, R"(,"last":)",
+                  JsonString{as_utf8(event.names.back())});
+  }
+
+  [[nodiscard]] std::string start(const char* phase, std::string_view title,
+                                  bool is_communication) const {
+    return concat(",\n{\"ph\":\"", phase, R"(","name":)", JsonString{title}, R"(,"pid":)", process_,
+                  R"(,"tid":)", first_thread + 2 * process_ + (is_communication ? 1 : 0));
+  }
+
+  [[nodiscard]] std::string name(const char* what, bool is_communication,
+                                 std::string_view text) const {
+    return concat(start("M", what, is_communication), R"(,"args":{"name":)",
+                  JsonString{as_utf8(text)}, "}}");
+  }
+
+  /// Thread numbers must differ from all process numbers.
+  static constexpr int first_thread = 100'000;
+
+  int process_;
+  Clock::time_point origin_;
+};
+
+  /// Collective. Returns the earliest start of this step on any rank, on this rank's clock.
+  inline Clock::time_point find_trace_origin(const FinishedStep& step) {
+    Clock::time_point first = Clock::now();
+    for (const StepEvent& event : step.events) first = std::min(first, event.start);
+    const Clock::duration offset = offset_to_first_rank(step.world);
+    const auto earliest = -step.world.max(-(first + offset).time_since_epoch().count());
+    return Clock::time_point{Clock::duration{earliest}} - offset;
+  }
+
+}  // namespace detail
+
+DDP_DECL Trace::Trace(const World& world, const std::string& file, const TraceOptions& options)
+      : options_{options} {
+    detail::require_at_least(0, options.skip, "a trace", "skip");
+    detail::require_at_least(1, options.steps, "a trace", "steps");
+    if (world.rank() != 0) return;
+    file_ = detail::open_output(file, detail::OutputFile::Mode::truncate, R"({"displayTimeUnit")");
+  file_->add(detail::TraceEvents::opening, detail::TraceEvents::closing);
+  }
+
+
+DDP_DECL void Trace::after_step(const FinishedStep& step) {
+  const bool records = is_recording();
+  ++seen_;
+  if (!records) return;
+
+  const bool is_first = !origin_;
+  if (is_first) origin_ = detail::find_trace_origin(step);
+  const detail::TraceEvents events{step.world.rank(), *origin_};
+  std::string entries = is_first ? events.names(detail::supervisor_of(step.world).name()) : "";
+  for (const StepEvent& event : step.events) entries += events.slice(event, step.steps);
+
+  // Rank 0 collects the other ranks' entries, and sends nothing back.
+  detail::control_plane_of(step.world).combine(
+      {.name = "Trace"},
+      step.world.rank() == 0 ? std::span<const std::byte>{} : std::as_bytes(std::span{entries}),
+      [&](detail::Bytes& /*answer*/, int /*rank*/, std::span<const std::byte> part) {
+        entries += detail::decode<std::string>(part);
+      });
+  if (file_) file_->add(entries, detail::TraceEvents::closing);
+}
+
+}  // namespace ddp
