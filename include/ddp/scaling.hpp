@@ -5,7 +5,6 @@
 #include "ddp/scaling/hardware.hpp"
 #include "ddp/scaling/job.hpp"
 #include "ddp/scaling/measure_network.hpp"
-#include "ddp/scaling/memory.hpp"
 #include "ddp/scaling/presets.hpp"
 #include "ddp/scaling/step_time.hpp"
 // IWYU pragma: end_exports

@@ -28,7 +28,9 @@ namespace {
 
 /// Takes the routes of arrays that are too long for an `int`.
 struct InSmallPieces : ddp::detail::HostCollectives {
-  explicit InSmallPieces(ddp::World& world) : HostCollectives{world, "Mpi", ddp::detail::make_transport<ddp::detail::MpiTransport<256>>} {}
+  explicit InSmallPieces(ddp::World& world)
+      : HostCollectives{world, "Mpi", ddp::detail::make_transport<ddp::detail::MpiTransport<256>>} {
+  }
 };
 
 /// Notes its buckets, and the thread that they come on.

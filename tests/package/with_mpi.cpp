@@ -1,4 +1,4 @@
-#include <ddp/transport/mpi/session.hpp>
+#include <ddp/transport/mpi/mpi_transport.hpp>
 
 #if !(__has_include(<ddp/mpi.hpp>))
 #error "a header is missing"

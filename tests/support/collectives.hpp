@@ -8,7 +8,7 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/policy/communicator/shard.hpp"
+#include "ddp/policy/communicator/concept.hpp"
 #include "ddp/world/world.hpp"
 
 #include "tests/support/checks.hpp"

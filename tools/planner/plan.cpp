@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include <ddp/scaling/memory.hpp>
+#include <ddp/scaling/job.hpp>
 
 namespace planner {
 namespace {

@@ -67,12 +67,10 @@ concept LearningBucketPolicy = BucketPolicy<P> && requires(const P& policy) {
   { policy.learning_steps() } -> std::convertible_to<std::int64_t>;
 };
 
-template <>
-struct detail::Requirements<role::BucketPolicy> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::BucketPolicy, P> {
   static constexpr bool is_met = BucketPolicy<P>;
 
-  template <class P>
   static void explain() {
     static_assert(never<P>,
                   "ddp: a bucket policy needs `ddp::BucketPlan plan(const ddp::BucketContext&) "
@@ -128,7 +126,8 @@ namespace detail {
 /// Cuts the gradients, in the order in which they become ready, into the buckets that finish
 /// soonest on a link that carries one at a time. Of nearly equal plans it returns the shortest.
 /// Only a bucket of one gradient may exceed `max_bytes`.
-DDP_DECL BucketPlan fastest_plan(std::span<const BucketContext::Gradient> gradients, const ReductionCost& cost, double max_bytes);
+DDP_DECL BucketPlan fastest_plan(std::span<const BucketContext::Gradient> gradients,
+                                 const ReductionCost& cost, double max_bytes);
 
 }  // namespace detail
 }  // namespace ddp

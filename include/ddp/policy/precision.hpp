@@ -1,6 +1,7 @@
 #pragma once
 
 #include <concepts>
+
 #include "ddp/count.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/half.hpp"
@@ -27,12 +28,10 @@ concept Precision =
      (std::same_as<typename P::Value, float> &&
       detail::OneOf<typename P::Wire, bfloat16, float16>));
 
-template <>
-struct detail::Requirements<role::Precision> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Precision, P> {
   static constexpr bool is_met = Precision<P>;
 
-  template <class P>
   static void explain() {
     static_assert(never<P>,
                   "ddp: a precision needs the types `Value` and `Wire`: both float, double, "

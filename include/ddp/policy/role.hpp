@@ -25,9 +25,8 @@ template <class Policy, class Role>
 concept HasRole = std::same_as<typename Policy::Role, Role>;
 
 /// What a role requires of a policy. Each role specialises it beside its concept, with two members:
-/// `is_met<Policy>`, and `explain<Policy>()`, which fails to compile and says what the policy
-/// lacks.
-template <class Role>
+/// `is_met`, and `explain()`, which fails to compile and says what the policy lacks.
+template <class Role, class Policy>
 struct Requirements;
 
 }  // namespace ddp::detail

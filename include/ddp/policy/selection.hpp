@@ -11,10 +11,10 @@
 namespace ddp::detail {
 
 template <class Policy>
-concept HasKnownRole = requires { Requirements<typename Policy::Role>::template is_met<Policy>; };
+concept HasKnownRole = requires { Requirements<typename Policy::Role, Policy>::is_met; };
 
 template <class Policy, class Role>
-concept Fills = HasRole<Policy, Role> && Requirements<Role>::template is_met<Policy>;
+concept Fills = HasRole<Policy, Role> && Requirements<Role, Policy>::is_met;
 
 /// Finds the first of `Policies` that fills `Role`. It skips one that does not meet the role's
 /// requirements, so that the rest of the trainer compiles and `assert_policies` gives the only
@@ -49,7 +49,7 @@ void assert_policy() {
                        (HasRole<Others, typename Policy::Role> || ...)) {
     static_assert(never<Policy>, "ddp: two policies have the same role. Remove one of them.");
   } else if constexpr (!Fills<Policy, typename Policy::Role>) {
-    Requirements<typename Policy::Role>::template explain<Policy>();
+    Requirements<typename Policy::Role, Policy>::explain();
   }
 }
 

@@ -35,12 +35,10 @@ struct Zero3 : detail::ShardingStage<3> {};
 template <class P>
 concept Sharding = detail::OneOf<P, Replicated, Zero1, Zero2, Zero3>;
 
-template <>
-struct detail::Requirements<role::Sharding> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Sharding, P> {
   static constexpr bool is_met = Sharding<P>;
 
-  template <class P>
   static void explain() {
     static_assert(never<P>, "ddp: the sharding must be ddp::Replicated, Zero1, Zero2 or Zero3.");
   }

@@ -16,15 +16,13 @@ struct Stream {
   CUstream_st* handle = nullptr;
 };
 
-}  // namespace ddp
-
-template <>
-struct ddp::detail::Requirements<ddp::role::Stream> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Stream, P> {
   static constexpr bool is_met = std::same_as<P, Stream>;
 
-  template <class P>
   static void explain() {
     static_assert(never<P>, "ddp: a trainer's stream must be a ddp::Stream.");
   }
 };
+
+}  // namespace ddp

@@ -29,12 +29,10 @@ struct Reproducible {
 template <class P>
 concept Summation = detail::OneOf<P, Fastest, Reproducible>;
 
-template <>
-struct detail::Requirements<role::Summation> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Summation, P> {
   static constexpr bool is_met = Summation<P>;
 
-  template <class P>
   static void explain() {
     static_assert(never<P>, "ddp: the summation must be ddp::Fastest or ddp::Reproducible.");
   }

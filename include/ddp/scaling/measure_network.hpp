@@ -6,8 +6,6 @@
 #include <span>
 #include <vector>
 
-#include "ddp/world/supervisor.hpp"
-#include "ddp/world/call_log.hpp"
 #include "ddp/count.hpp"
 #include "ddp/device/concept.hpp"
 #include "ddp/device/context.hpp"
@@ -17,9 +15,10 @@
 #include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/host.hpp"
-#include "ddp/scaling/collective_time.hpp"
 #include "ddp/scaling/hardware.hpp"
 #include "ddp/scaling/link_probe.hpp"
+#include "ddp/world/call_log.hpp"
+#include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {

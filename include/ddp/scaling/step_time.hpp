@@ -1,15 +1,14 @@
 #pragma once
 
-#include <cmath>
-#include <array>
 #include <algorithm>
+#include <array>
 #include <chrono>
+#include <cmath>
 #include <optional>
 
-#include "ddp/detail/function_ref.hpp"
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
-#include "ddp/scaling/collective_time.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/scaling/hardware.hpp"
 #include "ddp/scaling/job.hpp"
 

@@ -13,8 +13,7 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
-#include "ddp/policy/communicator/shard.hpp"
-#include "ddp/testing/policy_checker.hpp"
+#include "ddp/testing/checks.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -63,8 +62,8 @@ class CommunicatorChecks {
     const std::span<T> data = memory.as<T>();
     const bool is_aligned = reinterpret_cast<std::uintptr_t>(data.data()) % Memory::alignment == 0;
     checker_->require(is_aligned && download(data, device_.space()) == std::vector<T>(size),
-                       "allocate must give as many bytes as asked for, zeroed and aligned to ",
-                       Memory::alignment);
+                      "allocate must give as many bytes as asked for, zeroed and aligned to ",
+                      Memory::alignment);
     upload(numbers<T>(size, rank(), rank() + 1), data, device_.space());
     const auto task = [&] { call(data); };
     device_.communicate(task);
@@ -77,7 +76,7 @@ class CommunicatorChecks {
   template <class T>
   void require_equal(std::span<const T> found, std::span<const T> expected, std::string_view call) {
     checker_->require(std::equal(found.begin(), found.end(), expected.begin(), expected.end()),
-                       call, " is wrong for ", expected.size(), " x ", data_type_of<T>());
+                      call, " is wrong for ", expected.size(), " x ", data_type_of<T>());
   }
 
   template <class T>

@@ -7,9 +7,9 @@
 #include <span>
 #include <utility>
 
-#include "ddp/device/cpu/sum.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/device/cpu/sum.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/transport/transport.hpp"
@@ -59,7 +59,7 @@ class RingTransport final : public Transport {
       if (operation.gathers) run_hops(operation, shards, last_sum + 1, 2 * last_sum);
     } else {
       run_hops(operation, shards, operation.reduces() ? 1 : last_sum + 1,
-                operation.gathers ? 2 * last_sum : last_sum);
+               operation.gathers ? 2 * last_sum : last_sum);
     }
   }
 
@@ -142,7 +142,8 @@ class RingTransport final : public Transport {
     const std::span<std::byte> term = scratch_.as<std::byte>().first(piece.size());
     transfer.receive(previous_, term);
     const std::array<std::byte*, 2> terms{term.data(), piece.data()};
-    operation.kernels->sum({terms, std::span{terms}.last(1), piece.size() / operation.element_bytes});
+    operation.kernels->sum(
+        {terms, std::span{terms}.last(1), piece.size() / operation.element_bytes});
   }
 
   /// Runs the first W - 1 hops for 16-bit numbers. After the first hop the partial sums travel as

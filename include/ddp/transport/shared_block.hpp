@@ -23,7 +23,8 @@ struct SharedBlock {
 /// Collective over the world. Makes a block on each machine, in which every rank reserves its own
 /// part, so that those pages are near the core that uses them most. `reads_all` says whether each
 /// rank will often read the other ranks' parts.
-DDP_DECL SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes, bool reads_all = true);
+DDP_DECL SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes,
+                                  bool reads_all = true);
 
 }  // namespace ddp::detail
 

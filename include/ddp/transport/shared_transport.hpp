@@ -1,26 +1,27 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include "ddp/device/cpu/sum.hpp"
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/posix/futex.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/device/cpu/sum.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/transport/shared_block.hpp"
+#include "ddp/transport/transport.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/wait.hpp"
 #include "ddp/world/world.hpp"
-#include <algorithm>
-#include <memory>
-#include <span>
-#include <utility>
-#include <vector>
-#include "ddp/detail/bytes.hpp"
-#include "ddp/detail/text.hpp"
-#include "ddp/transport/transport.hpp"
 
 namespace ddp::detail {
 
@@ -269,7 +270,8 @@ class SharedTransport final : public Transport {
 
   void broadcast_in_pieces(const Operation& operation) {
     const int root = operation.root;
-    for (std::size_t done = 0; done < operation.data.size(); done += StagingBuffers::payload_bytes) {
+    for (std::size_t done = 0; done < operation.data.size();
+         done += StagingBuffers::payload_bytes) {
       const auto piece = window(operation.data, done, StagingBuffers::payload_bytes);
       if (rank_ == root) copy_bytes(piece, staging_.outgoing().payload.data());
       staging_.exchange();

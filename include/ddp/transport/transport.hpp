@@ -9,7 +9,9 @@
 #include <span>
 #include <type_traits>
 
+#include "ddp/count.hpp"
 #include "ddp/detail/annotations.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/half.hpp"
@@ -19,6 +21,7 @@
 namespace ddp::detail {
 
 class Supervisor;
+struct Link;
 struct Segments;
 struct SumJob;
 
@@ -40,10 +43,9 @@ struct SumKernels {
 
 /// The type whose kernels add `T`s. Signed and unsigned sums have the same bits.
 template <class T>
-using SumType =
-    std::conditional_t<std::integral<T>,
-                       std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>,
-                       CounterpartOf<T>>;
+using SumType = std::conditional_t<std::integral<T>,
+                                   std::conditional_t<sizeof(T) == 8, std::uint64_t, std::uint32_t>,
+                                   CounterpartOf<T>>;
 
 /// Returns the kernels for a `SumType`. The compiled core has those of all six types, whereas a
 /// header-only program compiles only those that it uses.
@@ -119,6 +121,29 @@ class ExclusiveUse {
 
  private:
   std::atomic<bool>* is_in_use_;
+};
+
+/// Matches one communicator's sends with its receives. Each direction between two ranks has a TCP
+/// connection, on which the `Call` goes ahead of the data.
+class PointToPoint {
+ public:
+  /// Moves the data, over that connection or by another route.
+  using MoveData = FunctionRef<void(const Link& connection)>;
+
+  /// Collective.
+  DDP_DECL explicit PointToPoint(World& world);
+  PointToPoint(const PointToPoint&) = delete;
+  PointToPoint& operator=(const PointToPoint&) = delete;
+  DDP_DECL ~PointToPoint();
+
+  DDP_DECL void send(Call call, Count to, MoveData move_data);
+
+  /// Fails the job, before any data moves, if the matching send has another type or size.
+  DDP_DECL void receive(Call call, Count from, MoveData move_data);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace ddp::detail

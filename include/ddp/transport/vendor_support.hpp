@@ -6,7 +6,6 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/clock.hpp"
-#include "ddp/detail/function_ref.hpp"
 
 namespace ddp::detail {
 
@@ -14,15 +13,13 @@ class Supervisor;
 
 DDP_DECL void pause_thread(Seconds time);
 
-/// Calls `is_done` until it returns true. Throws if the job fails or the wait times out.
-DDP_DECL void poll_library(Supervisor& supervisor, FunctionRef<bool()> is_done);
-
 /// Arranges for `function` to be called if the process exits with status 0.
 DDP_DECL void call_at_clean_exit(void (*function)());
 
 /// Runs `task` on a new thread, and waits up to `limit` for it. After that the task goes on in the
 /// background, and `exit` waits for it. Returns false if no thread could be started.
-DDP_DECL bool run_with_time_limit(const char* thread_name, Seconds limit, const std::function<void()>& task);
+DDP_DECL bool run_with_time_limit(const char* thread_name, Seconds limit,
+                                  const std::function<void()>& task);
 
 /// A thread that calls `check` at once, after each `period`, and when the job fails. If `check`
 /// throws, the thread fails the job, calls `on_failure` and ends. The destructor stops it.

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <concepts>
+#include <limits>
+
 #include "ddp/detail/meta.hpp"
 #include "ddp/policy/role.hpp"
-#include <limits>
 
 namespace ddp {
 
@@ -13,12 +14,10 @@ concept Clipping = detail::HasRole<P, role::Clipping> && requires(const P& polic
   { policy.max_norm() } -> std::convertible_to<double>;
 };
 
-template <>
-struct detail::Requirements<role::Clipping> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Clipping, P> {
   static constexpr bool is_met = Clipping<P>;
 
-  template <class P>
   static void explain() {
     static_assert(never<P>, "ddp: a clipping policy needs `double max_norm() const`.");
   }

@@ -7,7 +7,6 @@
 #include "ddp/device/concept.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/concept.hpp"
-#include "ddp/policy/communicator/shard.hpp"
 #include "ddp/policy/stream.hpp"
 #include "ddp/step/step_report.hpp"
 

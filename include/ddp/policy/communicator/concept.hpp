@@ -1,15 +1,32 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <ranges>
 #include <span>
 #include <string_view>
 
+#include "ddp/count.hpp"
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/device/concept.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/policy/stream.hpp"
 
 namespace ddp {
+
+/// Returns the part of `data` that belongs to `rank` in a reduce-scatter or an all-gather. Shards
+/// hold ceil(size / ranks) elements until the data runs out, so the last may be short or empty.
+// NOLINTBEGIN(*-missing-std-forward)
+template <std::ranges::contiguous_range Array>
+  requires std::ranges::borrowed_range<Array>
+[[nodiscard]] constexpr auto shard_of(Array&& data, Count rank, Count ranks) {
+  const std::span all{std::ranges::data(data), std::ranges::size(data)};
+  const std::size_t full = detail::divide_up(all.size(), static_cast<std::size_t>(ranks));
+  const std::size_t first = std::min(full * static_cast<std::size_t>(rank), all.size());
+  return all.subspan(first, std::min(full, all.size() - first));
+}
+// NOLINTEND(*-missing-std-forward)
 
 /// One bucket of this rank's gradients, to be replaced by the sum over all ranks.
 template <class T>
@@ -64,14 +81,10 @@ template <class P>
 concept Communicator = detail::HasRole<P, role::Communicator> && detail::HasDevice<P> &&
                        detail::HasAllReduce<P> && detail::HasBroadcast<P>;
 
-namespace detail {
-
-template <>
-struct Requirements<role::Communicator> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Communicator, P> {
   static constexpr bool is_met = Communicator<P>;
 
-  template <class P>
   static void explain() {
     if constexpr (!HasDevice<P>) {
       static_assert(never<P>, "ddp: a communicator needs `using Device = ddp::Cpu;`.");
@@ -87,5 +100,4 @@ struct Requirements<role::Communicator> {
   }
 };
 
-}  // namespace detail
 }  // namespace ddp

@@ -11,7 +11,7 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/cpu/cpu.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/policy/communicator/shard.hpp"
+#include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/transport/transport.hpp"
 #include "ddp/world/payload.hpp"
@@ -78,7 +78,8 @@ class HostCollectives {
 
   // NOLINTEND(cppcoreguidelines-missing-std-forward)
 
-  /// Sends `data` to rank `to`. Returns when `data` may change, which may be only once it has arrived.
+  /// Sends `data` to rank `to`. Returns when `data` may change, which may be only once it has
+  /// arrived.
   template <PlainArray Array>
   void send(const Array& data, Count to) {
     const std::span<const std::byte> bytes = std::as_bytes(elements_of(data));
@@ -104,7 +105,8 @@ class HostCollectives {
   }
 
   template <class Array>
-  static Operation describe(CallName name, Array& array, const SumKernels* kernels = nullptr, bool gathers = false) {
+  static Operation describe(CallName name, Array& array, const SumKernels* kernels = nullptr,
+                            bool gathers = false) {
     using T = std::ranges::range_value_t<Array>;
     const std::span<std::byte> bytes = std::as_writable_bytes(std::span<T>{array});
     return {call_on<T>(name, bytes.size()), bytes, sizeof(T), kernels, gathers};

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "ddp/policy/communicator/host.hpp"
-#include "ddp/transport/mpi/session.hpp"
 #include "ddp/transport/mpi/mpi_transport.hpp"
 #include "ddp/world/world.hpp"
 
@@ -13,7 +12,8 @@ class Mpi : public detail::HostCollectives {
  public:
   /// Collective. Unless the program has initialized MPI itself, the first one does so on every rank
   /// of the job, and has it finalized when the process exits.
-  explicit Mpi(World& world) : HostCollectives{world, "Mpi", detail::make_transport<detail::MpiTransport<>>} {}
+  explicit Mpi(World& world)
+      : HostCollectives{world, "Mpi", detail::make_transport<detail::MpiTransport<>>} {}
 
   /// Returns whether gradients are reduced during the backward pass, which needs
   /// `MPI_THREAD_MULTIPLE`. Without it, a trainer calls MPI only from the thread that calls it.

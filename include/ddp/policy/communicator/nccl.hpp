@@ -12,7 +12,6 @@
 
 #include <nccl.h>
 
-#include "ddp/world/control_plane.hpp"
 #include "ddp/count.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
@@ -23,14 +22,14 @@
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/device_span.hpp"
-#include "ddp/transport/nccl/session.hpp"
-#include "ddp/policy/communicator/shard.hpp"
+#include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/policy/stream.hpp"
+#include "ddp/transport/nccl/session.hpp"
 #include "ddp/transport/transport.hpp"
-#include "ddp/transport/point_to_point.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/world.hpp"
 
@@ -52,8 +51,9 @@ concept DeviceArray = ReadableDeviceArray<Array> && !std::is_const_v<ElementIn<A
 template <class Array>
 concept SummableDeviceArray = DeviceArray<Array> && Summable<ElementIn<Array>>;
 
-template <Summable T>
+template <SummableDeviceArray Array>
 constexpr ncclDataType_t nccl_type() {
+  using T = ElementIn<Array>;
   constexpr bool is_wide = sizeof(T) == 8;
   if constexpr (Narrow<T>) {
     return std::same_as<CounterpartOf<T>, bfloat16> ? ncclBfloat16 : ncclFloat16;
@@ -93,8 +93,8 @@ class Nccl {
   template <detail::SummableDeviceArray Array>
   void all_reduce(Array data, Stream stream = {}) {
     run("all_reduce", data, stream, [&](ncclComm_t communicator) {
-      return ncclAllReduce(data.data(), data.data(), data.size(), type_of(data), ncclSum,
-                           communicator, stream.handle);
+      return ncclAllReduce(data.data(), data.data(), data.size(), detail::nccl_type<Array>(),
+                           ncclSum, communicator, stream.handle);
     });
   }
 
@@ -104,12 +104,12 @@ class Nccl {
     const auto own = shard(data, world_->rank());
     run("reduce_scatter", data, stream, [&](ncclComm_t communicator) {
       if (has_equal_shards(data)) {
-        return ncclReduceScatter(data.data(), own.data(), own.size(), type_of(data), ncclSum,
-                                 communicator, stream.handle);
+        return ncclReduceScatter(data.data(), own.data(), own.size(), detail::nccl_type<Array>(),
+                                 ncclSum, communicator, stream.handle);
       }
       return for_each_shard(data, [&](auto part, int owner) {
-        return ncclReduce(part.data(), part.data(), part.size(), type_of(data), ncclSum, owner,
-                          communicator, stream.handle);
+        return ncclReduce(part.data(), part.data(), part.size(), detail::nccl_type<Array>(),
+                          ncclSum, owner, communicator, stream.handle);
       });
     });
     return {own.data(), own.size()};
@@ -149,8 +149,8 @@ class Nccl {
   void send(Array data, Count to, Stream stream = {}) {
     point_to_point_->send(describe(detail::send_name, data), to, [&](const detail::Link& /*link*/) {
       enqueue(data, stream, [&](ncclComm_t communicator) {
-        return ncclSend(data.data(), data.size_bytes(), ncclUint8, static_cast<int>(to), communicator,
-                        stream.handle);
+        return ncclSend(data.data(), data.size_bytes(), ncclUint8, static_cast<int>(to),
+                        communicator, stream.handle);
       });
     });
   }
@@ -160,8 +160,8 @@ class Nccl {
   void receive(Array data, Count from, Stream stream = {}) {
     point_to_point_->receive(describe("receive", data), from, [&](const detail::Link& /*link*/) {
       enqueue(data, stream, [&](ncclComm_t communicator) {
-        return ncclRecv(data.data(), data.size_bytes(), ncclUint8, static_cast<int>(from), communicator,
-                        stream.handle);
+        return ncclRecv(data.data(), data.size_bytes(), ncclUint8, static_cast<int>(from),
+                        communicator, stream.handle);
       });
     });
   }
@@ -186,11 +186,6 @@ class Nccl {
   void abort() { session_->abort(); }
 
  private:
-  template <class Array>
-  static constexpr ncclDataType_t type_of(const Array& /*data*/) {
-    return detail::nccl_type<detail::ElementIn<Array>>();
-  }
-
   template <class Array>
   [[nodiscard]] std::span<detail::ElementIn<Array>> shard(const Array& data, int rank) const {
     return shard_of(std::span{data.data(), data.size()}, rank, world_->size());

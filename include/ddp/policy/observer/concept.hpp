@@ -3,18 +3,21 @@
 #include <chrono>
 #include <concepts>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <type_traits>
 #include <vector>
+
+#include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/meta.hpp"
 #include "ddp/detail/result_within.hpp"
 #include "ddp/policy/observer/step_event.hpp"
+#include "ddp/policy/role.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/world/world.hpp"
-#include "ddp/detail/meta.hpp"
-#include "ddp/policy/role.hpp"
 
 namespace ddp {
 
@@ -73,6 +76,11 @@ struct ValueAccess {  // NOLINT(cppcoreguidelines-pro-type-member-init): Functio
 
 inline FinishedStep finished_step(World& world, ValueAccess values);
 
+class OutputFile;
+
+/// Owns an `OutputFile` without needing its definition. It is null on all ranks but rank 0.
+using OutputFilePointer = std::unique_ptr<OutputFile, void (*)(OutputFile*)>;
+
 }  // namespace detail
 
 /// What an observer is told after each step. Only a trainer makes one, and it is valid only during
@@ -120,17 +128,21 @@ template <class P>
 concept Observer = detail::HasRole<P, role::Observer> && std::move_constructible<P> &&
                    requires(P& policy, const FinishedStep& step) { policy.after_step(step); };
 
-template <>
-struct detail::Requirements<role::Observer> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Observer, P> {
   static constexpr bool is_met = Observer<P>;
 
-  template <class P>
   static void explain() {
     static_assert(
         never<P>,
         "ddp: an observer needs `void after_step(const ddp::FinishedStep&)`, and must be movable.");
   }
+};
+
+/// The options of `JsonLines` and `TensorBoard`.
+struct MetricsOptions {
+  /// Metrics are written after every this many updates.
+  Count every_steps = 1;
 };
 
 }  // namespace ddp

@@ -18,7 +18,8 @@ inline constexpr const char* divergence_advice =
 
 /// Collective. Unless all ranks give the same checksums, every rank throws a `CommonError` that
 /// names a rank and the first tensor in which it differs.
-DDP_DECL void require_equal_checksums(World& world, std::span<const TensorChecksum> tensors, std::int64_t steps);
+DDP_DECL void require_equal_checksums(World& world, std::span<const TensorChecksum> tensors,
+                                      std::int64_t steps);
 
 }  // namespace detail
 

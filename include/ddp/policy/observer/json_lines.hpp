@@ -6,7 +6,6 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/annotations.hpp"
 #include "ddp/policy/observer/concept.hpp"
-#include "ddp/policy/observer/output.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/world/world.hpp"
 
@@ -18,7 +17,8 @@ class JsonLines {
   using Role = role::Observer;
 
   /// Creates the file and its folders if need be, and keeps what the file already holds.
-  DDP_DECL JsonLines(const World& world, const std::string& file, const MetricsOptions& options = {});
+  DDP_DECL JsonLines(const World& world, const std::string& file,
+                     const MetricsOptions& options = {});
 
   DDP_DECL void after_step(const FinishedStep& step);
 
@@ -33,5 +33,5 @@ class JsonLines {
 }  // namespace ddp
 
 #if !defined(DDP_SEPARATE_COMPILATION)
-#include "ddp/policy/observer/impl/json_lines.ipp"
+#include "ddp/policy/observer/impl/metrics.ipp"
 #endif

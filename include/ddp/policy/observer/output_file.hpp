@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <algorithm>
 #include <cstdint>
 #include <span>
@@ -8,39 +7,14 @@
 #include <string_view>
 #include <utility>
 
-#include "ddp/policy/observer/output.hpp"
-#include "ddp/policy/observer/concept.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
+#include "ddp/policy/observer/concept.hpp"
 
 namespace ddp::detail {
-
-struct Metric {
-  std::string_view name;
-  double value = 0;
-};
-
-inline MetricsOptions checked(MetricsOptions options) {
-  require_at_least(1, options.every_steps, "metrics", "every_steps");
-  return options;
-}
-
-/// Returns the metrics that are written for a step. The times are this rank's.
-inline std::array<Metric, 10> metrics_of(const FinishedStep& step) {
-  return {{{"loss", step.report.loss},
-           {"count", step.report.count},
-           {"grad_norm", step.report.grad_norm},
-           {"lr", step.report.lr},
-           {"loss_scale", step.report.loss_scale},
-           {"seconds/step", step.times.total().count()},
-           {"seconds/outside", step.times.outside.count()},
-           {"seconds/compute", step.times.compute.count()},
-           {"seconds/waiting", step.times.waiting.count()},
-           {"seconds/update", step.times.update.count()}}};
-}
 
 /// A file to which an observer adds records. A failure to open it throws. A failure to write only
 /// warns, since a full disk is no reason to end a run, and leaves no partial record behind.
@@ -101,7 +75,8 @@ class OutputFile {
   bool has_warned_ = false;
 };
 
-inline OutputFilePointer open_output(const std::string& path, OutputFile::Mode mode, std::string_view signature = {}) {
+inline OutputFilePointer open_output(const std::string& path, OutputFile::Mode mode,
+                                     std::string_view signature = {}) {
   return {new OutputFile{path, mode, signature}, [](OutputFile* file) { delete file; }};
 }
 

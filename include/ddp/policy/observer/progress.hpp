@@ -53,8 +53,8 @@ class Progress {
   ProgressOptions options_;
   bool in_place_;
   std::shared_ptr<std::ostream> line_;  // Its deleter ends the line, even if the run stops early.
-  Totals all_;                         // These cover all steps of this process.
-  Totals recent_;                      // These cover the steps since the last line.
+  Totals all_;                          // These cover all steps of this process.
+  Totals recent_;                       // These cover the steps since the last line.
 };
 
 }  // namespace ddp

@@ -6,7 +6,6 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/annotations.hpp"
 #include "ddp/policy/observer/concept.hpp"
-#include "ddp/policy/observer/output.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/world/world.hpp"
 
@@ -18,7 +17,8 @@ class TensorBoard {
   using Role = role::Observer;
 
   /// Creates a new event file in the run's `directory`.
-  DDP_DECL TensorBoard(const World& world, const std::string& directory, const MetricsOptions& options = {});
+  DDP_DECL TensorBoard(const World& world, const std::string& directory,
+                       const MetricsOptions& options = {});
 
   DDP_DECL void after_step(const FinishedStep& step);
 
@@ -34,5 +34,5 @@ class TensorBoard {
 }  // namespace ddp
 
 #if !defined(DDP_SEPARATE_COMPILATION)
-#include "ddp/policy/observer/impl/tensorboard.ipp"
+#include "ddp/policy/observer/impl/metrics.ipp"
 #endif

@@ -8,7 +8,6 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/annotations.hpp"
 #include "ddp/policy/observer/concept.hpp"
-#include "ddp/policy/observer/output.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/world/world.hpp"
 

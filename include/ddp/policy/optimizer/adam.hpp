@@ -5,7 +5,6 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/policy/optimizer/hyperparameter.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
@@ -40,7 +39,8 @@ struct Adam {
 
   static constexpr auto state_names = detail::AdamCore::state_names;
 
-  [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(const UpdateContext& context) const;
+  [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(
+      const UpdateContext& context) const;
 
   DDP_RULE static void update(auto& element) {
     element.grad = detail::decayed_grad(element, element.coefficients[0]);
@@ -60,7 +60,8 @@ struct AdamW {
 
   static constexpr auto state_names = detail::AdamCore::state_names;
 
-  [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(const UpdateContext& context) const;
+  [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(
+      const UpdateContext& context) const;
 
   DDP_RULE static void update(auto& element) {
     element.value *= element.coefficients[0];

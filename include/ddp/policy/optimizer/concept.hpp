@@ -1,21 +1,24 @@
 #pragma once
 
 #include <array>
+#include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string_view>
-#include "ddp/model/shape.hpp"
-#include "ddp/policy/stream.hpp"
-#include <concepts>
-#include <cstdint>
 #include <type_traits>
 #include <utility>
+
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/cpu/simd/portable.hpp"
 #include "ddp/device/rule.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/shape.hpp"
 #include "ddp/policy/role.hpp"
+#include "ddp/policy/stream.hpp"
 
 namespace ddp {
 
@@ -111,6 +114,21 @@ concept Optimizer = ElementwiseOptimizer<P> || TensorOptimizer<P>;
 
 namespace detail {
 
+inline void require_non_negative(std::string_view name, double value) {
+  if (!is_non_negative(value)) throw_error(name, " must be finite and at least 0, not ", value);
+}
+
+inline void require_fraction(std::string_view name, double value) {
+  if (!is_non_negative(value) || value >= 1) {
+    throw_error(name, " must be at least 0 and below 1, not ", value);
+  }
+}
+
+/// Returns the gradient plus `decay` times the value. Without decay, an infinite value adds no NaN.
+DDP_RULE auto decayed_grad(const auto& element, const auto& decay) {
+  return select(decay > 0, element.grad + decay * element.value, element.grad);
+}
+
 /// The rule that the fused kernel runs for a `TensorOptimizer`. It writes out the mean gradient.
 struct MeanGradient {
   DDP_RULE static void update(auto& element) { element.value = element.grad; }
@@ -131,12 +149,10 @@ void check_same_device() {
 
 }  // namespace detail
 
-template <>
-struct detail::Requirements<role::Optimizer> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Optimizer, P> {
   static constexpr bool is_met = Optimizer<P>;
 
-  template <class P>
   static void explain() {
     if constexpr (!HasRate<P>) {
       static_assert(never<P>, "ddp: an optimizer needs a member `double lr`.");

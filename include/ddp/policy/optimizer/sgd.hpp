@@ -4,8 +4,8 @@
 #include <string_view>
 
 #include "ddp/detail/annotations.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/policy/optimizer/hyperparameter.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
@@ -21,7 +21,15 @@ struct Sgd {
 
   static constexpr std::array<std::string_view, 1> state_names{"momentum_buffer"};
 
-  [[nodiscard]] DDP_DECL std::array<double, 5> coefficients(const UpdateContext& context) const;
+  [[nodiscard]] std::array<double, 5> coefficients(const UpdateContext& context) const {
+    detail::require_non_negative("momentum", momentum);
+    detail::require_non_negative("weight_decay", weight_decay);
+    if (nesterov && momentum == 0) detail::throw_error("nesterov needs a momentum above 0");
+    // Both kinds of step are a mix of the gradient and the velocity, so the rule needs no branch.
+    const double of_grad = nesterov ? 1 : 0;
+    const double of_velocity = nesterov ? momentum : 1;
+    return {context.lr, momentum, context.weight_decay ? weight_decay : 0, of_grad, of_velocity};
+  }
 
   DDP_RULE static void update(auto& element) {
     const auto& [rate, keep, decay, of_grad, of_velocity] = element.coefficients;
@@ -33,7 +41,3 @@ struct Sgd {
 };
 
 }  // namespace ddp
-
-#if !defined(DDP_SEPARATE_COMPILATION)
-#include "ddp/policy/optimizer/impl/sgd.ipp"
-#endif

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/annotations.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/policy/schedule/schedule.hpp"
 
@@ -18,11 +20,17 @@ struct Cosine {
   Count total_steps = 0;
   double final_factor = 0;
 
-  [[nodiscard]] DDP_DECL double factor(std::int64_t done) const;
+  [[nodiscard]] double factor(std::int64_t done) const {
+    if (total_steps < 1 || warmup_steps < 0 || warmup_steps > total_steps) {
+      detail::throw_error("a cosine schedule needs total_steps (", total_steps,
+                          ") of at least 1, and warmup_steps (", warmup_steps, ") within them");
+    }
+    if (done < warmup_steps) return Warmup{warmup_steps}.factor(done);
+    if (done >= total_steps) return final_factor;
+    const double progress =
+        static_cast<double>(done - warmup_steps) / static_cast<double>(total_steps - warmup_steps);
+    return final_factor + (1 - final_factor) * (1 + std::cos(std::numbers::pi * progress)) / 2;
+  }
 };
 
 }  // namespace ddp
-
-#if !defined(DDP_SEPARATE_COMPILATION)
-#include "ddp/policy/schedule/impl/cosine.ipp"
-#endif

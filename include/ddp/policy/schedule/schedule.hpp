@@ -1,13 +1,14 @@
 #pragma once
 
+#include <cmath>
 #include <concepts>
 #include <cstdint>
 #include <functional>
 #include <utility>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/meta.hpp"
+#include "ddp/error.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
@@ -19,12 +20,10 @@ concept SchedulePolicy =
       { policy.factor(steps) } -> std::convertible_to<double>;
     };
 
-template <>
-struct detail::Requirements<role::Schedule> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Schedule, P> {
   static constexpr bool is_met = SchedulePolicy<P>;
 
-  template <class P>
   static void explain() {
     static_assert(never<P>, "ddp: a schedule needs `double factor(std::int64_t steps) const`.");
   }
@@ -43,7 +42,10 @@ struct Warmup {
 
   Count steps = 0;
 
-  [[nodiscard]] DDP_DECL double factor(std::int64_t done) const;
+  [[nodiscard]] double factor(std::int64_t done) const {
+    if (steps < 0) detail::throw_error("a warm-up cannot last ", steps, " steps");
+    return done < steps ? static_cast<double>(done + 1) / static_cast<double>(steps) : 1;
+  }
 };
 
 /// Makes a schedule of any function from the number of updates so far to a factor on the rate.
@@ -59,6 +61,25 @@ class Schedule {
   std::function<double(std::int64_t)> factor_;
 };
 
+namespace detail {
+
+inline double batch_ratio(std::int64_t batch, std::int64_t base_batch) {
+  if (batch < 1 || base_batch < 1) {
+    throw_error("scaling the rate needs a batch (", batch, ") and a base_batch (", base_batch,
+                ") of at least 1");
+  }
+  return static_cast<double>(batch) / static_cast<double>(base_batch);
+}
+
+/// Rises linearly from 1 at the first update to `target`. A target below 1 needs no warm-up.
+inline double ramp_to(double target, std::int64_t warmup_steps, std::int64_t done) {
+  if (warmup_steps < 0) throw_error("a warm-up cannot last ", warmup_steps, " steps");
+  if (target <= 1 || done >= warmup_steps) return target;
+  return 1 + (target - 1) * static_cast<double>(done) / static_cast<double>(warmup_steps);
+}
+
+}  // namespace detail
+
 /// Scales a rate that was tuned at `base_batch`. A batch that is k times as large gets k times the
 /// rate, which is reached gradually over `warmup_steps` (Goyal et al., arXiv:1706.02677).
 struct LinearScaling {
@@ -68,7 +89,9 @@ struct LinearScaling {
   Count base_batch = 0;
   Count warmup_steps = 0;
 
-  [[nodiscard]] DDP_DECL double factor(std::int64_t done) const;
+  [[nodiscard]] double factor(std::int64_t done) const {
+    return detail::ramp_to(detail::batch_ratio(batch, base_batch), warmup_steps, done);
+  }
 };
 
 /// Works like `LinearScaling`, but scales the rate by the square root of k, which suits Adam.
@@ -79,11 +102,9 @@ struct SquareRootScaling {
   Count base_batch = 0;
   Count warmup_steps = 0;
 
-  [[nodiscard]] DDP_DECL double factor(std::int64_t done) const;
+  [[nodiscard]] double factor(std::int64_t done) const {
+    return detail::ramp_to(std::sqrt(detail::batch_ratio(batch, base_batch)), warmup_steps, done);
+  }
 };
 
 }  // namespace ddp
-
-#if !defined(DDP_SEPARATE_COMPILATION)
-#include "ddp/policy/schedule/impl/schedule.ipp"
-#endif

@@ -15,7 +15,6 @@
 #include "ddp/error.hpp"
 #include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/policy/optimizer/hyperparameter.hpp"
 #include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/step/books/usage.hpp"
 #include "ddp/step/loss.hpp"

@@ -15,7 +15,7 @@
 namespace ddp::detail {
 
 DDP_DECL SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes,
-                                bool reads_all) {
+                                  bool reads_all) {
   const Call call{.name = "allocate", .count = static_cast<std::int64_t>(bytes)};
   const std::size_t ranks = machine.ranks.size();
   const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1),

@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <thread>
@@ -13,20 +12,10 @@
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/transport/vendor_support.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/wait.hpp"
 
 namespace ddp::detail {
 
 DDP_DECL void pause_thread(Seconds time) { std::this_thread::sleep_for(time); }
-
-DDP_DECL void poll_library(Supervisor& supervisor, FunctionRef<bool()> is_done) {
-  const Stopwatch watch;
-  for (Wait wait = Wait::for_library(supervisor); !is_done();) {
-    // The pause is short while data may be moving, and grows when a peer is plainly busy.
-    if (wait.should_sleep())
-      pause_thread(std::min<Seconds>(watch.elapsed() / 10'000, std::chrono::milliseconds{1}));
-  }
-}
 
 DDP_DECL void call_at_clean_exit(void (*function)()) {
   const auto handler = [](int status, void* argument) {
@@ -49,8 +38,8 @@ inline void delay_exit_until(std::shared_ptr<const Event> ended) {
   ::on_exit(handler, new Argument{std::move(ended)});
 }
 
-
-DDP_DECL bool run_with_time_limit(const char* thread_name, Seconds limit, const std::function<void()>& task) {
+DDP_DECL bool run_with_time_limit(const char* thread_name, Seconds limit,
+                                  const std::function<void()>& task) {
   std::shared_ptr<Event> ended;
   std::thread thread;
   try {
@@ -77,17 +66,19 @@ struct MonitorThread::State {
 };
 
 DDP_DECL MonitorThread::MonitorThread(const char* name, Supervisor& supervisor, Seconds period,
-                         std::function<void()> check, std::function<void()> on_failure)
+                                      std::function<void()> check, std::function<void()> on_failure)
     : state_{std::make_unique<State>()} {
-  state_->thread = start_helper_thread(name, [&supervisor, &stop = state_->stop, period, check = std::move(check), on_failure = std::move(on_failure)] {
-    std::array conditions{stop.is_set(), supervisor.abort_state().settled()};
-    try {
-      for (; conditions.front().revents == 0; sleep_until_any(conditions, period)) check();
-    } catch (...) {
-      supervisor.report(describe_current_exception(supervisor.name()));
-      on_failure();
-    }
-  });
+  state_->thread =
+      start_helper_thread(name, [&supervisor, &stop = state_->stop, period,
+                                 check = std::move(check), on_failure = std::move(on_failure)] {
+        std::array conditions{stop.is_set(), supervisor.abort_state().settled()};
+        try {
+          for (; conditions.front().revents == 0; sleep_until_any(conditions, period)) check();
+        } catch (...) {
+          supervisor.report(describe_current_exception(supervisor.name()));
+          on_failure();
+        }
+      });
 }
 
 DDP_DECL MonitorThread::~MonitorThread() {

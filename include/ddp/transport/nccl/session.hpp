@@ -1,17 +1,20 @@
 #pragma once
 
-#include <optional>
+#include <array>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <mutex>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
-#include "ddp/transport/vendor_support.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
@@ -20,12 +23,136 @@
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/cuda/select_gpu.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/transport/nccl/bootstrap.hpp"
-#include "ddp/transport/nccl/handle.hpp"
+#include "ddp/error.hpp"
+#include "ddp/transport/vendor_support.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
+
+/// Owns an `ncclComm_t`, and lets one thread at a time call NCCL with it. The communicator is
+/// non-blocking, so a call may return `ncclInProgress`. The caller must then poll `state`.
+class NcclHandle {
+ public:
+  NcclHandle() = default;
+  NcclHandle(const NcclHandle&) = delete;
+  NcclHandle& operator=(const NcclHandle&) = delete;
+  ~NcclHandle() { abort(); }
+
+  ncclResult_t open(const ncclUniqueId& id, int rank, int ranks) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;  // Only then can a call that is stuck be aborted.
+    const std::lock_guard lock{mutex_};
+    gpu_ = current_gpu();
+    return ncclCommInitRankConfig(&communicator_, ranks, id, rank, &config);
+  }
+
+  /// Returns `ncclInvalidUsage` after an `abort`, which has freed the communicator.
+  ncclResult_t call(FunctionRef<ncclResult_t(ncclComm_t)> function) {
+    const std::lock_guard lock{mutex_};
+    return communicator_ != nullptr ? function(communicator_) : ncclInvalidUsage;
+  }
+
+  /// Success means that the last call has reached its stream, and that nothing has failed yet.
+  ncclResult_t state() {
+    return call([](ncclComm_t communicator) {
+      ncclResult_t state = ncclSuccess;
+      const ncclResult_t result = ncclCommGetAsyncError(communicator, &state);
+      return result == ncclSuccess ? state : result;
+    });
+  }
+
+  /// Stops the collectives that are running, and leaves their arrays with unspecified values.
+  void abort() { release(ncclCommAbort); }
+
+  /// Finalizes and destroys the communicator, or aborts it if that fails.
+  void close() {
+    ncclResult_t result =
+        call([](ncclComm_t communicator) { return ncclCommFinalize(communicator); });
+    if (result == ncclSuccess) result = state();
+    for (const Stopwatch watch; result == ncclInProgress && watch.elapsed() < time_limit;
+         result = state()) {
+      pause_thread(std::chrono::microseconds{100});
+    }
+    release(result == ncclSuccess ? ncclCommDestroy : ncclCommAbort);
+  }
+
+ private:
+  /// Finalizing, destroying and aborting can each wait for the peers to do so too.
+  static constexpr Seconds time_limit = std::chrono::seconds{1};
+
+  /// Frees the communicator with `end`, which goes on in the background if it takes too long.
+  void release(ncclResult_t (*end)(ncclComm_t)) noexcept {
+    const std::lock_guard lock{mutex_};
+    ncclComm_t communicator = std::exchange(communicator_, nullptr);
+    if (communicator == nullptr) return;
+    const auto task = [=, gpu = gpu_] {
+      // An abort selects the GPU itself, after it has stopped the kernels that could block this.
+      if (end != ncclCommAbort) cudaSetDevice(gpu);
+      end(communicator);
+    };
+    if (!run_with_time_limit("ddp-nccl-end", time_limit, task)) end(communicator);
+  }
+
+  int gpu_ = 0;
+  std::mutex mutex_;
+  ncclComm_t communicator_ = nullptr;
+};
+
+/// Must be called right after the error, because NCCL keeps one last message for the process.
+inline std::string describe_nccl_error(ncclResult_t result) {
+  const std::string details = ncclGetLastError(nullptr);
+  return concat("NCCL: ", ncclGetErrorString(result), details.empty() ? "" : ": ", details);
+}
+
+/// Describes the job's failure after NCCL has given `rank` an error, with advice if there is any.
+inline std::string describe_nccl_failure(std::string_view rank, ncclResult_t result) {
+  const std::string error = describe_nccl_error(result);
+  const auto mentions = [&](std::string_view part) {
+    return error.find(part) != std::string::npos;
+  };
+  // The rank that gets this error is usually healthy.
+  if (result == ncclRemoteError)
+    return concat("the network or a peer has failed, as seen from ", rank, ": ", error);
+
+  std::string_view advice;
+  if (mentions("invalid device ordinal")) {
+    advice =
+        ". This happens when the ranks of a machine cannot reach each other's GPUs, as under srun "
+        "--gpus-per-task; use --gpus-per-node instead";
+  } else if (mentions("/dev/shm")) {
+    advice = ". /dev/shm may be too small; in Docker, pass --shm-size=1g or more";
+  }
+  return concat(rank, " failed: ", error, advice);
+}
+
+/// Older versions keep a non-blocking call's state in the calling thread's storage, which breaks
+/// when a thread has two communicators, or ends before its communicator does.
+inline constexpr int oldest_nccl = NCCL_VERSION(2, 27, 0);
+static_assert(NCCL_VERSION_CODE >= oldest_nccl, "ddp: Nccl needs NCCL 2.27 or newer.");
+
+/// Collective. Returns a new id for a communicator. Throws unless all ranks run one NCCL version.
+inline ncclUniqueId agree_on_nccl_id(World& world) {
+  const Call call{.name = "Nccl"};
+  const auto check = [](ncclResult_t result) {
+    if (result != ncclSuccess) throw_error(describe_nccl_error(result));
+  };
+  int version = 0;
+  // The id is kept as bytes, since nvcc 13.0 crashes on a `std::optional` of an unnamed struct.
+  using Id = std::array<char, sizeof(ncclUniqueId)>;
+  const Id id = run_on_all_ranks(world, call, [&] {
+    check(ncclGetVersion(&version));
+    if (version < oldest_nccl) {
+      throw_error("ddp needs NCCL 2.27 or newer, but the program has loaded version ", version);
+    }
+    ncclUniqueId made{};
+    if (world.rank() == 0) check(ncclGetUniqueId(&made));
+    return std::bit_cast<Id>(made);
+  });
+  require_same_text(world, call, concat("NCCL version ", version));
+  return std::bit_cast<ncclUniqueId>(world.broadcast(id));
+}
 
 /// Ties an NCCL communicator to a job. An error of NCCL fails the job, and a failure of the job
 /// aborts the communicator, always in that order.
@@ -42,7 +169,10 @@ class NcclSession {
     const ncclUniqueId id = agree_on_nccl_id(world);
     supervisor_->guard([&] {
       connect(id, init_timeout);
-      monitor_.emplace("ddp-nccl", *supervisor_, period, [this, seen = MonitorState{}]() mutable { monitor(seen); }, [this] { stop_collectives(); });
+      monitor_.emplace(
+          "ddp-nccl", *supervisor_, period,
+          [this, seen = MonitorState{}]() mutable { monitor(seen); },
+          [this] { stop_collectives(); });
     });
   }
 
@@ -148,7 +278,8 @@ class NcclSession {
   /// A broken connection is mostly a symptom, so the watchdog gets time to name the dead rank.
   void report(ncclResult_t error) {
     const std::string reason = describe_nccl_failure(supervisor_->name(), error);
-    if (error == ncclRemoteError || error == ncclSystemError) supervisor_->await_cause(grace_period);
+    if (error == ncclRemoteError || error == ncclSystemError)
+      supervisor_->await_cause(grace_period);
     supervisor_->report(reason);
   }
 

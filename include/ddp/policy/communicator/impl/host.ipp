@@ -7,9 +7,9 @@
 #include "ddp/error.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/transport/layered_transport.hpp"
-#include "ddp/transport/point_to_point.hpp"
 #include "ddp/transport/ring_transport.hpp"
 #include "ddp/transport/shared_transport.hpp"
+#include "ddp/transport/transport.hpp"
 #include "ddp/world/call_log.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -24,7 +24,10 @@ struct HostCollectives::State {
   static constexpr std::size_t max_eager_bytes = 2048;
 
   State(World& world, std::int32_t number, MakeTransport make)
-      : supervisor{&supervisor_of(world)}, object{number}, transport{make(world)}, point_to_point{world} {}
+      : supervisor{&supervisor_of(world)},
+        object{number},
+        transport{make(world)},
+        point_to_point{world} {}
 
   /// Marks `call` as this communicator's, and keeps other threads out while the result lives. A
   /// trainer's calls get another number, so that a bucket is never summed with a program's array.
@@ -89,18 +92,22 @@ DDP_DECL void HostCollectives::run_send(Call call, std::span<const std::byte> by
   state_->point_to_point.send(call, to, [&](const Link& link) {
     if (!state_->transport->has_point_to_point()) return send_all(supervisor, link, bytes);
     char ready = 0;
-    if (bytes.size() > State::max_eager_bytes) receive_all(supervisor, link, writable_bytes_of(ready));
+    if (bytes.size() > State::max_eager_bytes)
+      receive_all(supervisor, link, writable_bytes_of(ready));
     state_->transport->send(bytes, link.peer);
   });
 }
 
 }  // namespace detail
 
-DDP_DECL Host::Host(World& world) : HostCollectives{world, "Host", detail::make_transport<detail::LayeredTransport>} {}
+DDP_DECL Host::Host(World& world)
+    : HostCollectives{world, "Host", detail::make_transport<detail::LayeredTransport>} {}
 
-DDP_DECL SharedMemory::SharedMemory(World& world) : HostCollectives{world, "SharedMemory", detail::make_transport<detail::SharedTransport>} {}
+DDP_DECL SharedMemory::SharedMemory(World& world)
+    : HostCollectives{world, "SharedMemory", detail::make_transport<detail::SharedTransport>} {}
 
-DDP_DECL TcpRing::TcpRing(World& world) : HostCollectives{world, "TcpRing", detail::make_transport<detail::RingTransport>} {}
+DDP_DECL TcpRing::TcpRing(World& world)
+    : HostCollectives{world, "TcpRing", detail::make_transport<detail::RingTransport>} {}
 
 DDP_DECL std::int64_t TcpRing::bytes_sent() const {
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast): the constructor made it.

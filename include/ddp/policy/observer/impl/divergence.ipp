@@ -14,7 +14,7 @@
 namespace ddp::detail {
 
 DDP_DECL void require_equal_checksums(World& world, std::span<const TensorChecksum> tensors,
-                                       std::int64_t steps) {
+                                      std::int64_t steps) {
   using Checksums = std::vector<std::uint32_t>;
   Checksums own;
   own.reserve(tensors.size());
@@ -41,7 +41,8 @@ DDP_DECL void require_equal_checksums(World& world, std::span<const TensorChecks
           ? concat(topology.describe(usual), " and ", topology.describe(odd), " have diverged")
           : concat(topology.describe(odd), " has diverged from ", votes[*most], " other ranks");
   throw CommonError{concat(who, " by step ", steps, ", first in ",
-                Quoted{tensors[static_cast<std::size_t>(first)].name}, divergence_advice)};
+                           Quoted{tensors[static_cast<std::size_t>(first)].name},
+                           divergence_advice)};
 }
 
 }  // namespace ddp::detail

@@ -61,68 +61,68 @@ inline std::optional<Straggler> find_straggler(std::vector<RankLoad> others, dou
   // A delay must be this many standard errors, and longer than the scheduler's own jitter.
   constexpr double least_errors = 5;
   constexpr Seconds least_delay = std::chrono::microseconds{100};
-    if (others.size() < 2) return std::nullopt;
-    const auto slowest = std::max_element(
-        others.begin(), others.end(), [](const auto& a, const auto& b) { return a.busy < b.busy; });
-    const RankLoad suspect = *slowest;
-    const auto rank = static_cast<int>(slowest - others.begin());
-    others.erase(slowest);
-    const auto usual = [&](auto measure) {
-      std::vector<Seconds> times(others.size());
-      std::transform(others.begin(), others.end(), times.begin(), measure);
-      return median_of(std::move(times));
-    };
-    const Seconds busy = usual([](const auto& load) { return load.busy; });
-    const Seconds error{std::hypot(
-        suspect.error.count(), usual([](const auto& load) { return load.error; }).count())};
-    const Seconds delay = suspect.busy - busy;
-    if (delay <= std::max({tolerance * busy, least_errors * error, least_delay}))
-      return std::nullopt;
+  if (others.size() < 2) return std::nullopt;
+  const auto slowest = std::max_element(
+      others.begin(), others.end(), [](const auto& a, const auto& b) { return a.busy < b.busy; });
+  const RankLoad suspect = *slowest;
+  const auto rank = static_cast<int>(slowest - others.begin());
+  others.erase(slowest);
+  const auto usual = [&](auto measure) {
+    std::vector<Seconds> times(others.size());
+    std::transform(others.begin(), others.end(), times.begin(), measure);
+    return median_of(std::move(times));
+  };
+  const Seconds busy = usual([](const auto& load) { return load.busy; });
+  const Seconds error{std::hypot(suspect.error.count(),
+                                 usual([](const auto& load) { return load.error; }).count())};
+  const Seconds delay = suspect.busy - busy;
+  if (delay <= std::max({tolerance * busy, least_errors * error, least_delay})) return std::nullopt;
 
-    const auto excess = [&](Seconds StepTimes::* part) {
-      return suspect.upper_quartile.*part -
-             usual([&](const auto& load) { return load.upper_quartile.*part; });
-    };
-    const std::array by_cause{excess(&StepTimes::outside), excess(&StepTimes::compute),
-                              excess(&StepTimes::update)};
-    const auto cause = std::max_element(by_cause.begin(), by_cause.end()) - by_cause.begin();
-    return Straggler{rank, static_cast<Straggler::Cause>(cause), delay};
-  }
+  const auto excess = [&](Seconds StepTimes::* part) {
+    return suspect.upper_quartile.*part -
+           usual([&](const auto& load) { return load.upper_quartile.*part; });
+  };
+  const std::array by_cause{excess(&StepTimes::outside), excess(&StepTimes::compute),
+                            excess(&StepTimes::update)};
+  const auto cause = std::max_element(by_cause.begin(), by_cause.end()) - by_cause.begin();
+  return Straggler{rank, static_cast<Straggler::Cause>(cause), delay};
+}
 
 }  // namespace detail
 
 DDP_DECL Stragglers::Stragglers(const StragglerOptions& options) : options_{options} {
-    detail::require_at_least(10, options.window, "stragglers", "window");
-    if (!detail::is_non_negative(options.tolerance))
-      detail::throw_error("the straggler option 'tolerance' cannot be ", options.tolerance);
-  }
+  detail::require_at_least(10, options.window, "stragglers", "window");
+  if (!detail::is_non_negative(options.tolerance))
+    detail::throw_error("the straggler option 'tolerance' cannot be ", options.tolerance);
+}
 
 DDP_DECL void Stragglers::after_step(const FinishedStep& step) {
-    window_.push_back(step.times);
-    if (std::ssize(window_) < options_.window) return;
-    const std::vector<detail::RankLoad> loads =
-        step.world.all_gather(detail::RankLoad::of(window_));
-    window_.clear();
-    report_.ranks.clear();
-    for (const detail::RankLoad& load : loads) report_.ranks.push_back(load.mean);
-    const std::optional<Straggler> before = std::exchange(report_.straggler, detail::find_straggler(loads, options_.tolerance));
-    if (step.world.rank() == 0 && options_.log != nullptr) announce(before, step);
-  }
+  window_.push_back(step.times);
+  if (std::ssize(window_) < options_.window) return;
+  const std::vector<detail::RankLoad> loads = step.world.all_gather(detail::RankLoad::of(window_));
+  window_.clear();
+  report_.ranks.clear();
+  for (const detail::RankLoad& load : loads) report_.ranks.push_back(load.mean);
+  const std::optional<Straggler> before =
+      std::exchange(report_.straggler, detail::find_straggler(loads, options_.tolerance));
+  if (step.world.rank() == 0 && options_.log != nullptr) announce(before, step);
+}
 
-DDP_DECL void Stragglers::announce(const std::optional<Straggler>& before, const FinishedStep& step) const {
-    constexpr std::array places{"outside the step", "in compute", "in the update"};
-    const std::optional<Straggler>& now = report_.straggler;
-    const auto opening = [&](const Straggler& straggler) {
-      return detail::concat("ddp: step ", step.steps, ": ",
-                            detail::supervisor_of(step.world).topology().describe(straggler.rank));
-    };
-    if (now && (!before || before->rank != now->rank || before->cause != now->cause)) {
-      *options_.log << detail::concat(opening(*now), " holds the others up by ",
-                                      std::round(now->delay.count() * 1e4) / 10, " ms a step, ",
-                                      places[static_cast<std::size_t>(now->cause)], "\n");
-    } else if (before && !now) {
-      *options_.log << opening(*before) + " keeps up again\n";
-    }
+DDP_DECL void Stragglers::announce(const std::optional<Straggler>& before,
+                                   const FinishedStep& step) const {
+  constexpr std::array places{"outside the step", "in compute", "in the update"};
+  const std::optional<Straggler>& now = report_.straggler;
+  const auto opening = [&](const Straggler& straggler) {
+    return detail::concat("ddp: step ", step.steps, ": ",
+                          detail::supervisor_of(step.world).topology().describe(straggler.rank));
+  };
+  if (now && (!before || before->rank != now->rank || before->cause != now->cause)) {
+    *options_.log << detail::concat(opening(*now), " holds the others up by ",
+                                    std::round(now->delay.count() * 1e4) / 10, " ms a step, ",
+                                    places[static_cast<std::size_t>(now->cause)], "\n");
+  } else if (before && !now) {
+    *options_.log << opening(*before) + " keeps up again\n";
   }
+}
 
 }  // namespace ddp

@@ -79,26 +79,25 @@ class TraceEvents {
   Clock::time_point origin_;
 };
 
-  /// Collective. Returns the earliest start of this step on any rank, on this rank's clock.
-  inline Clock::time_point find_trace_origin(const FinishedStep& step) {
-    Clock::time_point first = Clock::now();
-    for (const StepEvent& event : step.events) first = std::min(first, event.start);
-    const Clock::duration offset = offset_to_first_rank(step.world);
-    const auto earliest = -step.world.max(-(first + offset).time_since_epoch().count());
-    return Clock::time_point{Clock::duration{earliest}} - offset;
-  }
+/// Collective. Returns the earliest start of this step on any rank, on this rank's clock.
+inline Clock::time_point find_trace_origin(const FinishedStep& step) {
+  Clock::time_point first = Clock::now();
+  for (const StepEvent& event : step.events) first = std::min(first, event.start);
+  const Clock::duration offset = offset_to_first_rank(step.world);
+  const auto earliest = -step.world.max(-(first + offset).time_since_epoch().count());
+  return Clock::time_point{Clock::duration{earliest}} - offset;
+}
 
 }  // namespace detail
 
 DDP_DECL Trace::Trace(const World& world, const std::string& file, const TraceOptions& options)
-      : options_{options} {
-    detail::require_at_least(0, options.skip, "a trace", "skip");
-    detail::require_at_least(1, options.steps, "a trace", "steps");
-    if (world.rank() != 0) return;
-    file_ = detail::open_output(file, detail::OutputFile::Mode::truncate, R"({"displayTimeUnit")");
+    : options_{options} {
+  detail::require_at_least(0, options.skip, "a trace", "skip");
+  detail::require_at_least(1, options.steps, "a trace", "steps");
+  if (world.rank() != 0) return;
+  file_ = detail::open_output(file, detail::OutputFile::Mode::truncate, R"({"displayTimeUnit")");
   file_->add(detail::TraceEvents::opening, detail::TraceEvents::closing);
-  }
-
+}
 
 DDP_DECL void Trace::after_step(const FinishedStep& step) {
   const bool records = is_recording();
@@ -112,12 +111,13 @@ DDP_DECL void Trace::after_step(const FinishedStep& step) {
   for (const StepEvent& event : step.events) entries += events.slice(event, step.steps);
 
   // Rank 0 collects the other ranks' entries, and sends nothing back.
-  detail::control_plane_of(step.world).combine(
-      {.name = "Trace"},
-      step.world.rank() == 0 ? std::span<const std::byte>{} : std::as_bytes(std::span{entries}),
-      [&](detail::Bytes& /*answer*/, int /*rank*/, std::span<const std::byte> part) {
-        entries += detail::decode<std::string>(part);
-      });
+  detail::control_plane_of(step.world)
+      .combine(
+          {.name = "Trace"},
+          step.world.rank() == 0 ? std::span<const std::byte>{} : std::as_bytes(std::span{entries}),
+          [&](detail::Bytes& /*answer*/, int /*rank*/, std::span<const std::byte> part) {
+            entries += detail::decode<std::string>(part);
+          });
   if (file_) file_->add(entries, detail::TraceEvents::closing);
 }
 

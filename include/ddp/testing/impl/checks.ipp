@@ -9,7 +9,7 @@
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/warn.hpp"
-#include "ddp/testing/training_checks.hpp"
+#include "ddp/testing/checks.hpp"
 
 namespace ddp::detail {
 
@@ -35,7 +35,7 @@ class TrainingChecks {
     if (world().rank() == world().size() - 1)
       with_nan[with_nan.size() / 2] = static_cast<float>(quotient(0, 0));
     checker_->require(!trainer->step(with_nan).updated,
-                       "a NaN on one rank does not stop the update");
+                      "a NaN on one rank does not stop the update");
     trainer->step({});
     checker_->require(finish(*trainer) == baseline_, "a skipped step changes the later ones");
   }
@@ -50,8 +50,8 @@ class TrainingChecks {
     const std::unique_ptr<TestTrainer> second = make_();
     second->load(directory.path);
     checker_->require(finish(*second) == baseline_,
-                       "a resumed run differs from an unbroken one; does visit_state name all "
-                       "that changes?");
+                      "a resumed run differs from an unbroken one; does visit_state name all "
+                      "that changes?");
   }
 
   void check_sharding(TestTrainer& sharded) const {
@@ -127,7 +127,7 @@ class TrainingChecks {
     train(trainer, all_steps);
     std::vector<double> values = trainer.values();
     checker_->require(std::all_of(values.begin(), values.end(), is_finite),
-                       "a value is not finite; is zero divided by zero?");
+                      "a value is not finite; is zero divided by zero?");
     checker_->require(world().broadcast(values) == values, "the replicas differ");
     return values;
   }
@@ -140,7 +140,8 @@ class TrainingChecks {
   std::vector<double> baseline_;
 };
 
-DDP_DECL void check_training(const PolicyChecker& checker, MakeTestTrainer make, MakeTestTrainer make_sharded, bool is_optimizer, bool is_exact) {
+DDP_DECL void check_training(const PolicyChecker& checker, MakeTestTrainer make,
+                             MakeTestTrainer make_sharded, bool is_optimizer, bool is_exact) {
   const TrainingChecks checks{checker, make, is_exact};
   if (is_optimizer) checks.check_descent();
   checks.check_skipped_steps();

@@ -11,14 +11,46 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/json.hpp"
 #include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/detail/utf8.hpp"
+#include "ddp/error.hpp"
+#include "ddp/policy/observer/json_lines.hpp"
 #include "ddp/policy/observer/output_file.hpp"
 #include "ddp/policy/observer/tensorboard.hpp"
 
 namespace ddp {
 namespace detail {
+
+struct Metric {
+  std::string_view name;
+  double value = 0;
+};
+
+inline MetricsOptions checked(MetricsOptions options) {
+  require_at_least(1, options.every_steps, "metrics", "every_steps");
+  return options;
+}
+
+/// Returns the metrics that are written for a step. The times are this rank's.
+inline std::array<Metric, 10> metrics_of(const FinishedStep& step) {
+  return {{{"loss", step.report.loss},
+           {"count", step.report.count},
+           {"grad_norm", step.report.grad_norm},
+           {"lr", step.report.lr},
+           {"loss_scale", step.report.loss_scale},
+           {"seconds/step", step.times.total().count()},
+           {"seconds/outside", step.times.outside.count()},
+           {"seconds/compute", step.times.compute.count()},
+           {"seconds/waiting", step.times.waiting.count()},
+           {"seconds/update", step.times.update.count()}}};
+}
+
+inline std::string json_member(const Metric& metric) {
+  return concat(",", JsonString{as_utf8(metric.name)}, ":", JsonNumber{metric.value});
+}
 
 template <std::unsigned_integral Word>
 std::string little_endian(Word word) {
@@ -73,7 +105,9 @@ class ProtoMessage {
   std::string bytes_;
 };
 
-inline double unix_time() { return Seconds{std::chrono::system_clock::now().time_since_epoch()}.count(); }
+inline double unix_time() {
+  return Seconds{std::chrono::system_clock::now().time_since_epoch()}.count();
+}
 
 /// Makes the records of TensorBoard's files: `Event` messages of its event.proto and summary.proto.
 struct EventRecords {
@@ -121,27 +155,54 @@ struct EventRecords {
 
 }  // namespace detail
 
-DDP_DECL TensorBoard::TensorBoard(const World& world, const std::string& directory, const MetricsOptions& options)
-      : options_{detail::checked(options)} {
-    if (world.rank() != 0) return;
-    detail::require_path(directory);
-    // TensorBoard reads a directory's files in the order of their names.
-  const std::string name = detail::concat("events.out.tfevents.", detail::Decimals{detail::unix_time(), 6}, ".", ::getpid());
+DDP_DECL JsonLines::JsonLines(const World& world, const std::string& file,
+                              const MetricsOptions& options)
+    : options_{detail::checked(options)} {
+  if (world.rank() != 0) return;
+  file_ = detail::open_output(file, detail::OutputFile::Mode::append, "{");
+  // A run that was killed may have left half a line.
+  if (file_->size() > 0 && detail::File::for_reading(file).read_text(file_->size() - 1, 1) != "\n")
+    file_->add("\n");
+}
+
+DDP_DECL void JsonLines::after_step(const FinishedStep& step) {
+  if (!file_ || step.steps % options_.every_steps != 0) return;
+  std::string line = detail::concat(R"({"step":)", step.steps, R"(,"updated":)",
+                                    step.report.updated ? "true" : "false");
+  for (const detail::Metric& metric : detail::metrics_of(step)) line += detail::json_member(metric);
+  file_->add(line + "}\n");
+}
+
+DDP_DECL void JsonLines::log(Count step, std::string_view name, double value) {
+  if (name == "step") detail::throw_error("a metric cannot be named 'step'");
+  if (file_)
+    file_->add(detail::concat(R"({"step":)", step, detail::json_member({name, value}), "}\n"));
+}
+
+DDP_DECL TensorBoard::TensorBoard(const World& world, const std::string& directory,
+                                  const MetricsOptions& options)
+    : options_{detail::checked(options)} {
+  if (world.rank() != 0) return;
+  detail::require_path(directory);
+  // TensorBoard reads a directory's files in the order of their names.
+  const std::string name = detail::concat(
+      "events.out.tfevents.", detail::Decimals{detail::unix_time(), 6}, ".", ::getpid());
   file_ = detail::open_output(detail::path_in(directory, name), detail::OutputFile::Mode::truncate);
   file_->add(detail::EventRecords{0}.version());
-  }
+}
 
 DDP_DECL void TensorBoard::after_step(const FinishedStep& step) {
-    if (!file_ || !step.report.updated) return;
-    // A resumed run repeats the steps that followed its checkpoint. A new run writes the mark too,
-    // since one of TensorBoard's readers ignores the first one.
-    if (!std::exchange(has_begun_, true)) file_->add(detail::EventRecords{step.steps}.restart());
-    if (step.steps % options_.every_steps == 0)
-      file_->add(detail::EventRecords{step.steps}.scalars(detail::metrics_of(step)));
-  }
+  if (!file_ || !step.report.updated) return;
+  // A resumed run repeats the steps that followed its checkpoint. A new run writes the mark too,
+  // since one of TensorBoard's readers ignores the first one.
+  if (!std::exchange(has_begun_, true)) file_->add(detail::EventRecords{step.steps}.restart());
+  if (step.steps % options_.every_steps == 0)
+    file_->add(detail::EventRecords{step.steps}.scalars(detail::metrics_of(step)));
+}
 
 DDP_DECL void TensorBoard::log(Count step, std::string_view name, double value) {
-    if (file_) file_->add(detail::EventRecords{step}.scalars(std::array{detail::Metric{name, value}}));
-  }
+  if (file_)
+    file_->add(detail::EventRecords{step}.scalars(std::array{detail::Metric{name, value}}));
+}
 
 }  // namespace ddp
