@@ -11,8 +11,8 @@
 
 namespace ddp {
 
-/// Converts an array on the host between `float` and a 16-bit type, with SIMD. The bits are those
-/// of converting each element alone.
+/// Converts an array on the host between `float` and a 16-bit type, with SIMD. The result is the
+/// same as from converting each element alone. Throws if the sizes differ.
 template <std::ranges::contiguous_range From, std::ranges::contiguous_range To>
   requires std::same_as<detail::Wide<std::ranges::range_value_t<From>>, float> &&
            std::same_as<detail::Wide<std::ranges::range_value_t<To>>, float>

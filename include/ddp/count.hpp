@@ -15,7 +15,7 @@ concept Integer = (std::integral<T> && !std::same_as<T, bool>) ||
 template <class T, class Stored>
 concept Countable = Integer<T> || (std::floating_point<T> && std::floating_point<Stored>);
 
-/// Here, argument-dependent lookup on a number does not find the library's own functions.
+/// This namespace keeps argument-dependent lookup on a number from finding the library's functions.
 namespace numbers {
 
 /// A `Stored` that braces can initialise from any integer type without narrowing, so that

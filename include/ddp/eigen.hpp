@@ -17,7 +17,7 @@ struct Counterpart<Eigen::bfloat16> : std::type_identity<bfloat16> {};
 template <>
 struct Counterpart<Eigen::half> : std::type_identity<float16> {};
 
-// Overloads for deduction only. They also match classes that derive from Eigen's.
+// These are declared only for deduction. They also match classes that derive from Eigen's.
 template <class Derived>
 void as_dense(const Eigen::DenseBase<Derived>&);
 template <class Derived>
@@ -30,7 +30,7 @@ template <EigenDense S>
 struct StorageTraits<S> {
   static constexpr bool is_view = !requires(const S& object) { detail::as_owner(object); };
 
-  /// Only what has direct access to its elements qualifies, so an expression does not.
+  /// The object must give direct access to its elements, so an expression does not qualify.
   template <class Object>
     requires((Object::Flags & Eigen::DirectAccessBit) != 0 && Numeric<typename S::Scalar>)
   static auto describe(Object& object) {

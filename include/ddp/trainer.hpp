@@ -18,7 +18,6 @@
 #include "ddp/defaults.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
-#include "ddp/detail/result_within.hpp"
 #include "ddp/detail/scoped_timer.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/observer/concept.hpp"

@@ -111,14 +111,14 @@ class Framework final : private ddp::detail::FrameworkHook {
   ddp::Parameter<float>& w = storage.all.front();  // NOLINT(*-ref-data-members)
 
  private:
-  void follow_memory(std::weak_ptr<const void> /*trainer*/) override {}
+  void rebind(std::weak_ptr<const void> /*trainer*/) override {}
   bool is_frozen() override { return false; }
-  void catch_up(OnStream on_stream) override {
+  void synchronize(OnStream on_stream) override {
     on_stream(stream_.get(), [] {});
   }
 
-  void attend(ddp::Backward& pass, Seed /*seed*/, OnStream on_stream,
-              ddp::detail::FunctionRef<void()> closure) override {
+  void run_closure(ddp::Backward& pass, Seed /*seed*/, OnStream on_stream,
+                   ddp::detail::FunctionRef<void()> closure) override {
     closure();
     on_stream(stream_.get(), [&] { test::write(w.grad(), {1, 2}, stream_.get()); });
     pass.ready(w);

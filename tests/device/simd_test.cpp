@@ -181,7 +181,7 @@ TEST_CASE_TEMPLATE("every path rounds to the nearest integers, and notes those t
     encode_sources<T, Store::assign>(segments, {0x1p46, &exact_sum, 100});
     numbers[35] = kept;
     CHECK(!is_finite(exact_sum.close()));
-    CHECK(exact_sum.last_culprit == 136);
+    CHECK(exact_sum.last_overflow_place == 136);
   });
 }
 

@@ -11,10 +11,10 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/model/buffer.hpp"
 #include "ddp/model/for_each_parameter.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/parameter_table.hpp"
+#include "ddp/model/storage.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/inline_model.hpp"

@@ -162,7 +162,7 @@ TEST_CASE_TEMPLATE("parameters that share a storage stay in it", Stage, ddp::Rep
 }
 
 TEST_CASE("a libtorch for CUDA has the function that gives its current stream") {
-  CHECK((ddp::detail::current_stream_getter() != nullptr) ==
+  CHECK((ddp::detail::find_symbol("aoti_torch_get_current_cuda_stream") != nullptr) ==
         at::detail::getCUDAHooks().hasCUDART());
 }
 

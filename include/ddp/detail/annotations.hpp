@@ -1,7 +1,7 @@
 #pragma once
 
-/// Hot loops are compiled once for each instruction set. What they call must become part of them,
-/// or it would be compiled for the plainest one.
+/// Forces inlining. Hot loops are compiled once for each instruction set, and a function that they
+/// call out of line would be compiled only for the baseline one.
 #define DDP_INLINE __attribute__((always_inline)) inline
 
 #if defined(__CUDACC__)
@@ -13,8 +13,8 @@
 /// Marks an optimizer's `update`, and any helper that it calls.
 #define DDP_RULE DDP_ANY_DEVICE DDP_INLINE
 
-/// Unrolls a loop of a short, fixed length, so that the arrays that it indexes stay in registers.
-/// For host code. nvcc hands the pragma on, but warns that it does not know it.
+/// Unrolls a short host loop of fixed length, so that the arrays that it indexes stay in registers.
+/// nvcc passes the pragma to the host compiler, but warns that it does not know it.
 #if defined(__NVCC__)
 #define DDP_UNROLL _Pragma("nv_diag_suppress 1675") _Pragma("GCC unroll 16")
 #else

@@ -21,7 +21,7 @@ std::span<std::byte> writable_bytes_of(T& object) {
   return std::as_writable_bytes(std::span{std::addressof(object), 1});
 }
 
-/// Requires that `bytes` hold `T`s.
+/// Reinterprets `bytes`, which must hold `T`s.
 template <class T>
 std::span<T> view_as(std::span<std::byte> bytes) {
   return {reinterpret_cast<T*>(bytes.data()), bytes.size() / sizeof(T)};
@@ -32,7 +32,7 @@ inline void copy_bytes(std::span<const std::byte> from, void* to) {
   if (!from.empty()) std::memcpy(to, from.data(), from.size());
 }
 
-/// The `index`th `T` in `bytes`, which need not be aligned.
+/// Returns the `index`th `T` in `bytes`, which need not be aligned.
 template <Plain T>
 T read_as(std::span<const std::byte> bytes, std::size_t index = 0) {
   T object{};

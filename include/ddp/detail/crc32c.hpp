@@ -22,7 +22,7 @@ constexpr Crc crc_product(Crc a, Crc b) {
   return product;
 }
 
-/// x^8, x^16, x^32 and so on: the factors for 1, 2, 4, ... bytes.
+/// Returns x^8, x^16, x^32 and so on, which are the factors for 1, 2, 4, ... zero bytes.
 constexpr std::array<Crc, 63> crc_factors() {
   std::array<Crc, 63> factors{1U << (31U - 8U)};
   for (std::size_t i = 1; i < factors.size(); ++i)
@@ -30,7 +30,7 @@ constexpr std::array<Crc, 63> crc_factors() {
   return factors;
 }
 
-/// What `remainder` becomes when that many zero bytes follow.
+/// Returns what `remainder` becomes when `bytes` zero bytes follow.
 inline Crc crc_after_zeros(Crc remainder, std::int64_t bytes) {
   static constexpr std::array<Crc, 63> factors = crc_factors();
   for (std::size_t i = 0; bytes > 0; bytes /= 2, ++i) {
@@ -72,12 +72,12 @@ inline Crc crc_remainder(std::span<const std::byte> bytes) {
   return crc_remainder_portably(bytes, static_cast<Crc>(remainder));
 }
 
-/// What a run of bytes contributes to the checksum of a message in which `bytes_after` follow it.
+/// Returns a run's contribution to the checksum of a message in which `bytes_after` follow it.
 inline Crc crc_share(std::span<const std::byte> run, std::int64_t bytes_after) {
   return crc_after_zeros(crc_remainder(run), bytes_after);
 }
 
-/// The checksum of a message of `bytes` bytes, from the exclusive or of the shares of its runs.
+/// Returns the checksum of a message of `bytes` bytes, from the XOR of the shares of its runs.
 inline Crc crc_of_shares(Crc shares, std::int64_t bytes) {
   return ~(shares ^ crc_after_zeros(~Crc{}, bytes));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <climits>
 #include <concepts>
 #include <cstddef>
@@ -15,11 +16,11 @@ namespace ddp::detail {
 template <class T>
 concept Arithmetic = std::is_arithmetic_v<T>;
 
-/// What a tensor may hold.
+/// The element types that a tensor may have.
 template <class T>
 concept Numeric = Arithmetic<T> || Narrow<T>;
 
-/// What communicators add.
+/// The element types that communicators can sum.
 template <class T>
 concept Summable = Narrow<T> || (Arithmetic<T> && (sizeof(T) == 4 || sizeof(T) == 8));
 
@@ -43,7 +44,7 @@ struct DataType {
   friend bool operator==(const DataType&, const DataType&) = default;
 };
 
-/// Anything that is not a number counts as bytes.
+/// Returns the `DataType` of `T`. A type that is not a number counts as bytes.
 template <class T>
 constexpr DataType data_type_of() {
   using enum DataType::Kind;
@@ -59,19 +60,9 @@ constexpr DataType data_type_of() {
 }
 
 inline void append(std::string& text, DataType type) {
-  const int bits = type.bytes * CHAR_BIT;
-  switch (type.kind) {
-    case DataType::Kind::signed_integer:
-      return append(text, concat("int", bits));
-    case DataType::Kind::unsigned_integer:
-      return append(text, concat("uint", bits));
-    case DataType::Kind::floating_point:
-      return append(text, concat("float", bits));
-    case DataType::Kind::brain_float:
-      return append(text, concat("bfloat", bits));
-    case DataType::Kind::opaque:
-      return append(text, "byte");
-  }
+  constexpr std::array names{"byte", "int", "uint", "float", "bfloat"};
+  append(text, names[static_cast<std::size_t>(type.kind)]);
+  if (type.kind != DataType::Kind::opaque) append(text, type.bytes * CHAR_BIT);
 }
 
 }  // namespace ddp::detail

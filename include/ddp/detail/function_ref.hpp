@@ -2,6 +2,7 @@
 
 #include <concepts>
 #include <memory>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
@@ -30,5 +31,21 @@ class FunctionRef<Result(Arguments...)> {
   const void* callable_;
   Result (*call_)(const void*, Arguments...);
 };
+
+/// Calls `scope` with a void callable that runs `function`, and returns the function's result.
+template <std::invocable Function>
+std::invoke_result_t<Function&> result_within(Function& function, const auto& scope) {
+  using Result = std::invoke_result_t<Function&>;
+  if constexpr (std::is_void_v<Result>) {
+    scope([&] { function(); });
+  } else {
+    struct Box {
+      Result result;  // NOLINT(*-ref-data-members): it may be a reference.
+    };
+    std::optional<Box> box;
+    scope([&] { box.emplace(Box{function()}); });
+    return std::forward<Result>(box.value().result);  // NOLINT(*-optional-access)
+  }
+}
 
 }  // namespace ddp::detail

@@ -18,7 +18,7 @@
 
 namespace ddp::detail {
 
-/// Text as a JSON string. It must be UTF-8.
+/// Prints text as a JSON string. Printing throws if the text is not UTF-8.
 struct JsonString {
   std::string_view text;
 };
@@ -38,7 +38,7 @@ inline void append(std::string& json, JsonString string) {
   json += '"';
 }
 
-/// JSON has no number that is not finite, so that becomes `null`.
+/// Prints a JSON number, or `null` if it is not finite, since JSON has no such numbers.
 struct JsonNumber {
   double number = 0;
 };
@@ -47,8 +47,8 @@ inline void append(std::string& json, JsonNumber value) {
   is_finite(value.number) ? append(json, value.number) : append(json, "null");
 }
 
-/// Reads JSON in one pass, as its caller expects it. It builds no tree, so a large text costs only
-/// what the caller keeps. Each call reads one value, or throws.
+/// Reads JSON in one pass, in the structure that its caller expects. It builds no tree, so a large
+/// text costs only what the caller keeps. Each call reads one value, or throws.
 class JsonReader {
  public:
   static constexpr int max_depth = 64;
@@ -118,7 +118,7 @@ class JsonReader {
     return error == std::errc{} && stop == start + digits.size();
   }
 
-  /// Passes over white space. At the end it returns 0.
+  /// Skips white space and returns the next character, or 0 at the end.
   char peek() {
     position_ = std::min(text_.size(), text_.find_first_not_of(" \t\r\n", position_));
     return position_ < text_.size() ? text_[position_] : '\0';
@@ -135,7 +135,7 @@ class JsonReader {
     if (!accept(wanted)) fail(std::string{'\'', wanted, '\''});
   }
 
-  /// A number, `true`, `false` or `null`.
+  /// Reads a number, `true`, `false` or `null`.
   std::string_view word() {
     peek();
     const std::string_view rest = text_.substr(position_);
@@ -155,7 +155,7 @@ class JsonReader {
     --depth_;
   }
 
-  /// After a backslash. Half a surrogate pair comes back as it is, and then is not UTF-8.
+  /// Reads what follows a backslash. A lone low surrogate is returned, and fails the UTF-8 check.
   std::uint32_t escaped() {
     const char letter = take();
     if (const std::size_t i = std::string_view{R"("\/bfnrt)"}.find(letter);

@@ -5,7 +5,7 @@
 
 namespace ddp::detail {
 
-/// For a `static_assert` that fires only in the branch of an `if constexpr` that is taken.
+/// Makes a `static_assert` fire only in the branch of an `if constexpr` that is taken.
 template <class...>
 inline constexpr bool never = false;
 
@@ -23,7 +23,7 @@ inline constexpr bool is_a<Template<T>, Template> = true;
 template <class...>
 struct TypeList {};
 
-/// The name of `T` as the compiler spells it. It needs no run-time type information.
+/// Returns the name of `T` as the compiler spells it, without run-time type information.
 template <class T>
 constexpr auto type_name() {
   std::string_view name = static_cast<const char*>(__PRETTY_FUNCTION__);  // "... T = <name>]"

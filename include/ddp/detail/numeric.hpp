@@ -9,9 +9,9 @@ namespace ddp::detail {
 
 inline constexpr std::uint64_t double_exponent_bits = 0x7ff0'0000'0000'0000;
 
-/// The bits of `x`, hidden from the optimiser: under `-ffast-math` it assumes that every number
-/// is finite, and would fold `std::isfinite` or a visible test of the exponent to `true`. No flag
-/// changes a GPU's arithmetic on `double`, so nothing is hidden there.
+/// Returns the bits of `x`, hidden from the optimiser. Under `-ffast-math` it assumes that every
+/// number is finite, and would fold `std::isfinite` or a visible test of the exponent to `true`. No
+/// flag changes a GPU's arithmetic on `double`, so nothing is hidden there.
 DDP_ANY_DEVICE inline std::uint64_t opaque_bits(double x) {
   auto bits = __builtin_bit_cast(std::uint64_t, x);
 #if !defined(__CUDA_ARCH__)
@@ -20,7 +20,7 @@ DDP_ANY_DEVICE inline std::uint64_t opaque_bits(double x) {
   return bits;
 }
 
-/// `x`, of which the optimiser then knows nothing: not even that it is the same as another.
+/// Returns `x`, but keeps the optimiser from knowing its value or that it equals another.
 DDP_ANY_DEVICE inline double opaque(double x) {
 #if defined(__CUDA_ARCH__)
 #elif defined(__x86_64__)
@@ -31,7 +31,7 @@ DDP_ANY_DEVICE inline double opaque(double x) {
   return x;
 }
 
-/// Correctly rounded under any flags. `-ffast-math` would multiply by a reciprocal.
+/// Divides with correct rounding under any flags. `-ffast-math` would multiply by a reciprocal.
 DDP_ANY_DEVICE inline double quotient(double a, double b) { return opaque(opaque(a) / opaque(b)); }
 
 DDP_ANY_DEVICE inline double infinity() {

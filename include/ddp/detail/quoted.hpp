@@ -1,41 +1,24 @@
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
 #include <string>
 #include <string_view>
 
-#include "ddp/detail/utf8.hpp"
+#include "ddp/detail/annotations.hpp"
 
 namespace ddp::detail {
 
-/// A name or a path for a message: in quotes, on one line, and harmless to a terminal.
+/// Prints a name or a path for a message: in quotes, on one line, and harmless to a terminal.
 struct Quoted {
   std::string_view text;
 };
 
-/// Writes each control character, and each byte that is not UTF-8, as `\xff` is written.
-inline std::string printable(std::string_view rest) {
-  std::string text;
-  while (!rest.empty()) {
-    const std::string_view character = rest.substr(0, std::max<std::size_t>(1, utf8_length(rest)));
-    const bool is_printable = (character >= " " && character < "\x7f") ||
-                              (character.size() > 1 && character >= "\xc2\xa0");
-    if (is_printable) {
-      text += character;
-    } else {
-      for (const char byte : character) append_hex(text += "\\x", static_cast<unsigned char>(byte));
-    }
-    rest.remove_prefix(character.size());
-  }
-  return text;
-}
+DDP_DECL void append(std::string& text, Quoted quoted);
 
-inline void append(std::string& text, Quoted quoted) {
-  constexpr std::size_t longest = 1024;
-  text += '\'';
-  text += printable(quoted.text.substr(0, longest));
-  text += quoted.text.size() > longest ? "...'" : "'";
-}
+/// Escapes each control character, and each byte that is not UTF-8, in the form `\xff`.
+DDP_DECL std::string printable(std::string_view rest);
 
 }  // namespace ddp::detail
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/detail/impl/quoted.ipp"
+#endif

@@ -76,7 +76,7 @@ class Sha256 {
 
   std::array<std::uint32_t, 8> state_{0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
                                       0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
-  std::array<std::uint32_t, 64> words_{};  // The open block, and then its expansion.
+  std::array<std::uint32_t, 64> words_{};  // It holds the partial block, then its schedule.
   std::uint64_t length_ = 0;
 };
 
@@ -84,7 +84,7 @@ inline Digest sha256(std::string_view text) {
   return Sha256{}.add(std::as_bytes(std::span{text})).finish();
 }
 
-/// HMAC (RFC 2104) of the parts, one after the other.
+/// Returns the HMAC (RFC 2104) of the concatenated parts.
 inline Digest hmac(const Digest& key, std::initializer_list<std::span<const std::byte>> parts) {
   const auto keyed = [&](std::byte pad) {
     Sha256 hash;
@@ -97,7 +97,7 @@ inline Digest hmac(const Digest& key, std::initializer_list<std::span<const std:
   return keyed(std::byte{0x5c}).add(inner.finish()).finish();
 }
 
-/// Takes as long wherever the two differ.
+/// Compares in constant time, so that timing does not reveal where the digests differ.
 inline bool same_digest(const Digest& a, const Digest& b) {
   volatile unsigned difference = 0;
   for (std::size_t i = 0; i < a.size(); ++i)

@@ -10,7 +10,7 @@
 
 namespace ddp::detail {
 
-/// The length of the well-formed character at the start of `text`, which is not empty, or else 0.
+/// Returns the length of the first character of a nonempty `text`, or 0 if it is malformed.
 inline std::size_t utf8_length(std::string_view text) {
   const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(text[i]); };
   if (byte(0) < 0x80) return 1;
@@ -47,7 +47,7 @@ inline void append_hex(std::string& text, unsigned char byte) {
   text += {digits[byte / 16U], digits[byte % 16U]};
 }
 
-/// With each byte that is not part of a character written as `\xff` is.
+/// Returns the text with each byte that is not part of a character escaped in the form `\xff`.
 inline std::string as_utf8(std::string_view text) {
   std::string valid;
   while (!text.empty()) {

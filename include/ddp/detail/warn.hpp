@@ -1,15 +1,19 @@
 #pragma once
 
-#include <iostream>
 #include <string_view>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/text.hpp"
 
 namespace ddp::detail {
 
-/// One write, so that the lines of several ranks do not mix.
-inline void tell(std::string_view message) { std::cerr << concat("ddp: ", message, "\n"); }
+/// Prints a line to `std::cerr` in one write, so that the lines of several ranks do not mix.
+DDP_DECL void tell(std::string_view message);
 
 inline void warn(std::string_view message) { tell(concat("warning: ", message)); }
 
 }  // namespace ddp::detail
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/detail/impl/warn.ipp"
+#endif

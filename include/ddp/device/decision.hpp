@@ -8,25 +8,25 @@
 
 namespace ddp::detail {
 
-/// What the host knows of a step before the gradient's norm is known.
+/// The inputs of a `Decision` that the host has before the gradient's norm is known.
 struct DecisionInputs {
-  /// Of samples, times the gradient's scale.
+  /// This is the number of samples, times the gradient's scale.
   double count = 0;
   double max_norm = 0;
-  /// The largest number of the type in which the update computes.
+  /// This is the largest number of the type in which the update computes.
   double largest = std::numeric_limits<float>::max();
 };
 
-/// Whether and how to apply a reduced gradient. Equal inputs give every rank the same one.
+/// Says whether and how to apply a reduced gradient. Equal inputs give every rank the same one.
 struct Decision {
   double grad_norm = 0;
-  /// Turns the summed gradient into the clipped mean.
+  /// This factor turns the summed gradient into the clipped mean.
   double grad_factor = 0;
   bool update = false;
 };
 
 DDP_ANY_DEVICE inline Decision decide(double sum_of_squares, const DecisionInputs& inputs) {
-  constexpr double clip_epsilon = 1e-6;  // PyTorch's.
+  constexpr double clip_epsilon = 1e-6;  // PyTorch uses the same.
   if (inputs.count == 0) return {};
   const double norm = quotient(std::sqrt(sum_of_squares), inputs.count);
   if (!is_finite(norm)) return {.grad_norm = norm};

@@ -7,25 +7,25 @@
 
 namespace ddp::detail {
 
-/// Which blocks of elements a kernel reads: one in `period`, starting at block number `phase`.
+/// Selects the blocks of elements that a kernel reads: one in `period`, starting at block `phase`.
 struct Sampling {
   static constexpr std::int64_t block = 256;
 
   std::int64_t period = 1;
   std::int64_t phase = 0;
 
-  /// The first block that is read, from number `first` on.
+  /// Returns the number of the first selected block from block `first` on.
   [[nodiscard]] DDP_ANY_DEVICE std::int64_t next_block(std::int64_t first) const {
     return first + (phase + period - first % period) % period;
   }
 };
 
 /// A fingerprint is a sum of 64-bit terms, one for each element, which changes if an element does.
-/// The sum has no order, so every device gives the same one, and that of zeros is 0.
+/// The order of the terms does not matter, so all devices agree. The fingerprint of zeros is 0.
 struct FingerprintJob {
   /// The sources are read as unsigned integers.
   Segments segments;
-  /// The place of the first element, which is a multiple of `granule`. Places go on as offsets do.
+  /// The first element has this index, a multiple of `granule`. Later ones follow as offsets do.
   std::int64_t first_place = 0;
   Sampling sampling{};
   /// The kernel adds `factor` times the fingerprint to this.
@@ -36,7 +36,7 @@ struct FingerprintJob {
   std::uint64_t exponent = 0;
 };
 
-/// Negative zero counts as zero.
+/// Returns one element's term. Negative zero counts as zero.
 template <class Word>
 DDP_ANY_DEVICE inline std::uint64_t fingerprint_term(Word bits, std::int64_t place) {
   const std::uint64_t number = static_cast<Word>(bits << 1U) == 0 ? 0U : bits;

@@ -1,4 +1,4 @@
-/// The numbers in which `Reproducible` adds gradients, on every device.
+/// The fixed-point numbers in which `Reproducible` adds gradients, on every device.
 #pragma once
 
 #include <cstdint>
@@ -19,32 +19,32 @@ inline constexpr std::int64_t max_terms = std::int64_t{1} << (63 - term_bits);
 inline constexpr double rounder = 0x1.8p52;
 inline constexpr std::uint64_t rounder_bits = 0x4338'0000'0000'0000;
 
-/// Any other `double`, a NaN too, gives a difference for which this does not hold.
+/// Takes a sum's bits minus `rounder_bits`. Returns false if the number was out of range or a NaN.
 DDP_ANY_DEVICE constexpr bool is_term(std::uint64_t difference) {
   return (difference + (std::uint64_t{1} << term_bits)) >> (term_bits + 1) == 0;
 }
 
-/// Each count is above 0 if there was such an element.
+/// Each member is above 0 if there was such an element.
 struct Faults {
   Fixed non_finite = 0;
   Fixed out_of_range = 0;
 };
 
-/// What the kernels note in the course of a step. Ranks add up its integers as they do gradients.
+/// The totals that kernels accumulate in a step. Ranks sum its integers as they do gradients.
 struct ExactSum {
   static constexpr int digits = 6;
   static constexpr unsigned digit_bits = 32;
   static constexpr std::uint64_t digit_mask = 0xffff'ffff;
 
-  /// The exact sum of the squares of the gradient, lowest digit first, with carries left to do.
+  /// This is the gradient's exact sum of squares, lowest digit first, with carries still pending.
   std::uint64_t squares[digits] = {};  // NOLINT(*-avoid-c-arrays): `std::array` is for the host.
   Faults faults;
-  /// The last place at which this rank found an element out of range, plus 1.
-  std::uint64_t culprit = 0;
+  /// This is 1 plus the place of the last element that this rank found out of range, or else 0.
+  std::uint64_t overflow_place = 0;
 
-  /// Those of the last step that was closed.
+  /// `close` keeps these from the step that it ends.
   Faults last_faults;
-  std::uint64_t last_culprit = 0;
+  std::uint64_t last_overflow_place = 0;
 
   /// Returns the sum of the squares, which is infinite after a fault, and starts the next step.
   DDP_ANY_DEVICE double close() {
@@ -55,19 +55,19 @@ struct ExactSum {
       squares[i] = 0;
     }
     last_faults = faults;
-    last_culprit = culprit;
+    last_overflow_place = overflow_place;
     faults = {};
-    culprit = 0;
+    overflow_place = 0;
     return last_faults.non_finite + last_faults.out_of_range > 0 ? infinity() : total;
   }
 };
 
-/// How one call of a kernel turns gradients into terms.
+/// Says how one call of a kernel turns gradients into terms.
 struct Encoding {
-  /// A power of two.
+  /// The gradients are multiplied by this power of two.
   double factor = 1;
   ExactSum* exact_sum = nullptr;
-  /// What the exact_sum calls the place of the first element. Places go on as offsets do.
+  /// `ExactSum` reports the first element under this place. Later ones follow as offsets do.
   std::int64_t first_place = 0;
 };
 

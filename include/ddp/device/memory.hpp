@@ -1,34 +1,24 @@
 #pragma once
 
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <array>
+#include <atomic>
 #include <cstddef>
-#include <cstring>
 #include <memory>
-#include <new>
 #include <span>
 #include <utility>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/bytes.hpp"
-#include "ddp/detail/posix/mapping.hpp"
 
 namespace ddp {
 
-class Memory;
-
-namespace detail {
-inline const std::shared_ptr<std::byte>& owner_of(const Memory& memory);
-}  // namespace detail
-
-/// Shared ownership of a block of memory, on the host or on a device.
+/// Shares ownership of a block of memory, on the host or on a device.
 class Memory {
  public:
   /// Every block that a device or a communicator allocates starts at a multiple of this.
   static constexpr std::size_t alignment = 64;
 
   Memory() = default;
+  /// Adopts `bytes` bytes at `start`, whose deleter frees them.
   Memory(std::shared_ptr<std::byte> start, std::size_t bytes)
       : start_{std::move(start)}, bytes_{bytes} {}
 
@@ -43,19 +33,20 @@ class Memory {
   }
   ~Memory() = default;
 
+  /// Returns the block as elements of type `T`.
   template <class T>
   [[nodiscard]] std::span<T> as() const {
     return {reinterpret_cast<T*>(start_.get()), bytes_ / sizeof(T)};
   }
 
-  /// `part`, which lies within this block, as a block that keeps the whole alive.
+  /// Returns `part`, which must lie within this block, as a block that keeps the whole alive.
   template <class T>
   [[nodiscard]] Memory share(std::span<T> part) const {
     return {{start_, std::as_writable_bytes(part).data()}, part.size_bytes()};
   }
 
  private:
-  friend const std::shared_ptr<std::byte>& detail::owner_of(const Memory& memory);
+  friend const std::shared_ptr<std::byte>& owner_of(const Memory& memory) { return memory.start_; }
 
   std::shared_ptr<std::byte> start_;
   std::size_t bytes_ = 0;
@@ -63,45 +54,15 @@ class Memory {
 
 namespace detail {
 
-inline const std::shared_ptr<std::byte>& owner_of(const Memory& memory) { return memory.start_; }
+/// Returns zeroed memory in pages of its own, which `GuardPages` can protect once it is freed.
+/// The pages are not resident until written, so a model too large for one rank can be built.
+DDP_DECL Memory allocate_on_host(std::size_t bytes);
 
-/// Zeroed memory of this process, in pages of its own, so that `GuardPages` can follow it. It takes
-/// up none until it is written, so a model that is too large for one rank can be built.
-inline Memory allocate_on_host(std::size_t bytes) {
-#if defined(__SANITIZE_ADDRESS__)
-  constexpr std::size_t mapped_bytes = std::size_t{64} << 10U;  // The sanitizer checks the heap.
-#else
-  constexpr std::size_t mapped_bytes = 1;
-#endif
-  if (bytes == 0) return {};
-  if (bytes >= mapped_bytes) {
-    std::shared_ptr<std::byte> start = map_memory(bytes, MAP_PRIVATE | MAP_ANONYMOUS);
-    if (bytes >= huge_page_bytes) ::madvise(start.get(), bytes, MADV_HUGEPAGE);
-    return {std::move(start), bytes};
-  }
-  static constexpr std::align_val_t alignment{Memory::alignment};
-  auto* start = static_cast<std::byte*>(::operator new(bytes, alignment));
-  std::memset(start, 0, bytes);
-  return {{start, [](std::byte* block) { ::operator delete(block, alignment); }}, bytes};
-}
+/// Copies into zeroed memory. It skips pages that are zero, so that they do not become resident.
+DDP_DECL void copy_onto_zeros(std::span<const std::byte> from, void* to);
 
-/// Leaves out the pages that are zero, so that a copy of unwritten memory takes up none either.
-inline void copy_onto_zeros(std::span<const std::byte> from, void* to) {
-  static constexpr std::array<std::byte, 4096> zeros{};
-  for (std::size_t done = 0; done < from.size(); done += zeros.size()) {
-    const std::size_t bytes = std::min(zeros.size(), from.size() - done);
-    if (std::memcmp(&from[done], zeros.data(), bytes) == 0) continue;
-    std::memcpy(static_cast<std::byte*>(to) + done, &from[done], bytes);
-  }
-}
-
-}  // namespace detail
-}  // namespace ddp
-
-namespace ddp::detail {
-
-/// Where memory is: on the host, by default, or on one GPU. It is for setting up, not for a step:
-/// each call comes after all that the device was given, and returns when it is done.
+/// Allocates and copies on the host, by default, or on one GPU. It is for setup, not for a step,
+/// since each call waits for all of the device's earlier work and then blocks until it is done.
 class MemorySpace {
  public:
   static constexpr int host = -1;
@@ -112,15 +73,15 @@ class MemorySpace {
   MemorySpace(int gpu, Allocate allocate_on_gpu, Copy copy_with_gpu)
       : gpu_{gpu}, allocate_{allocate_on_gpu}, copy_{copy_with_gpu} {}
 
-  /// The GPU's number, or `host`.
+  /// Returns the GPU's number, or `host`.
   [[nodiscard]] int gpu() const { return gpu_; }
 
-  /// Zeroed memory.
+  /// Returns zeroed memory.
   [[nodiscard]] Memory allocate(std::size_t bytes) const {
     return gpu_ == host || bytes == 0 ? allocate_on_host(bytes) : allocate_(bytes, gpu_);
   }
 
-  /// Copies to `to`, which is in this space, from `source`'s.
+  /// Copies `from`, which is in the space `source`, to `to`, which is in this space.
   void copy(std::span<const std::byte> from, void* to, const MemorySpace& source) const {
     const MemorySpace& copier = source.gpu_ == host ? *this : source;
     if (copier.gpu_ == host || from.empty()) return copy_bytes(from, to);
@@ -133,4 +94,19 @@ class MemorySpace {
   Copy copy_ = nullptr;
 };
 
-}  // namespace ddp::detail
+/// Allocates on a GPU through a framework's caching allocator. Returns null if there is no room.
+using FrameworkAllocator = std::shared_ptr<std::byte> (*)(std::size_t bytes, int gpu);
+
+/// A framework's adapter sets this. A framework keeps the blocks that it has freed, and gives them
+/// up only for an allocation of its own, so the library asks it when CUDA has no memory left.
+inline std::atomic<FrameworkAllocator>& framework_allocator() {
+  static std::atomic<FrameworkAllocator> allocator = nullptr;
+  return allocator;
+}
+
+}  // namespace detail
+}  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/device/impl/memory.ipp"
+#endif

@@ -20,6 +20,7 @@ class DeviceSpan {
   template <std::convertible_to<Count> Size>
   DeviceSpan(T* data, Size size) : data_{data}, shape_{size} {}
 
+  /// These mean what they do for `std::span`, except that `data()` is a device pointer.
   [[nodiscard]] T* data() const { return data_; }
   [[nodiscard]] const Shape& shape() const { return shape_; }
   [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(shape_.size()); }

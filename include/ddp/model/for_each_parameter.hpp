@@ -7,10 +7,9 @@
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/model/buffer.hpp"
-#include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
+#include "ddp/model/storage.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/model/visitor.hpp"
 
@@ -41,9 +40,9 @@ void for_each_parameter(M& model, Function function) {
         tensor.grad = tensor.memory->open_grad();
       }
       if (!tensor.value.empty() && !seen.insert(tensor.value.data()).second) return;
-      const std::string spelled = detail::concat(name);
+      const std::string full_name = detail::concat(name);
       // NOLINTNEXTLINE(misc-const-correctness): the function may take it as `auto&`.
-      ParameterView<T> view{spelled,
+      ParameterView<T> view{full_name,
                             tensor.shape,
                             tensor.order,
                             detail::view_as<T>(tensor.value),
@@ -70,11 +69,11 @@ template <class M, class Function>
 void for_each_buffer(M& model, Function function) {
   const auto sink = [&]<class Visited>(const detail::Name& name, const Visited& visited) {
     if constexpr (detail::is_buffer<Visited>) {
-      detail::require_dense(name, visited.storage);
-      const std::string spelled = detail::concat(name);
+      const detail::Tensor tensor = detail::erase(name, visited);
+      const std::string full_name = detail::concat(name);
       // NOLINTNEXTLINE(misc-const-correctness): the function may take it as `auto&`.
       BufferView<typename decltype(visited.storage)::Element> view{
-          spelled, visited.storage.shape, visited.storage.order, visited.storage.elements()};
+          full_name, tensor.shape, tensor.order, visited.storage.elements()};
       function(view);
     }
   };

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 
@@ -12,32 +13,33 @@ class Backward;
 
 namespace detail {
 
-/// The adapter of a framework whose own tensors stand for parameters, and whose autograd makes
+/// The interface to a framework whose own tensors are the parameters, and whose autograd computes
 /// their gradients. A trainer finds it through the tensors that it visits.
 class FrameworkHook {
  public:
-  /// Runs a function whose work on a stream is ordered as if it were on the trainer's.
+  /// Runs a function, and orders its work on the given stream as if it were on the trainer's.
   using OnStream = FunctionRef<void(CUstream_st*, FunctionRef<void()>)>;
 
-  /// What a closure's random numbers should follow from, beside the program's own seed.
+  /// A closure's random numbers are derived from this and from the program's own seed.
   struct Seed {
     std::uint64_t key = 0;
-    /// If set, a program that seeds the framework itself has taken care of that.
+    /// If this is set, the generators are left alone once the program seeds the framework itself.
     bool is_reproducible = false;
   };
 
-  /// A trainer has replaced the `ParameterMemory` of its tensors. `trainer` expires with it.
-  virtual void follow_memory(std::weak_ptr<const void> trainer) = 0;
+  /// Points the tensors at the `ParameterMemory` that a trainer has just replaced. `trainer`
+  /// expires when that trainer is destroyed.
+  virtual void rebind(std::weak_ptr<const void> trainer) = 0;
 
-  /// Puts the work that the framework has enqueued so far before the trainer's.
-  virtual void catch_up(OnStream on_stream) = 0;
+  /// Orders the work that the framework has enqueued so far before the trainer's.
+  virtual void synchronize(OnStream on_stream) = 0;
 
-  /// Whether the program has switched off the gradients of all its parameters for now.
+  /// Returns whether the program has switched off the gradients of all parameters for now.
   [[nodiscard]] virtual bool is_frozen() = 0;
 
   /// Runs `closure`, and reports the gradients that it makes to `pass`.
-  virtual void attend(Backward& pass, Seed seed, OnStream on_stream,
-                      FunctionRef<void()> closure) = 0;
+  virtual void run_closure(Backward& pass, Seed seed, OnStream on_stream,
+                           FunctionRef<void()> closure) = 0;
 
  protected:
   FrameworkHook() = default;
@@ -46,5 +48,12 @@ class FrameworkHook {
   ~FrameworkHook() = default;
 };
 
+/// Returns the address of a function in any library that is loaded, or null.
+DDP_DECL void* find_symbol(const char* name);
+
 }  // namespace detail
 }  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/model/impl/framework_hook.ipp"
+#endif

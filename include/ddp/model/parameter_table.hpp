@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -18,16 +19,17 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/framework_hook.hpp"
-#include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/model/tensor.hpp"
+#include "ddp/model/visitor.hpp"
 
 namespace ddp::detail {
 
 /// A distinct tensor of a model.
 struct TensorInfo : Tensor {
-  std::string name;  // Its first.
+  std::string name;  // It is the name of its first visit.
   std::vector<std::string> aliases{};
 
   [[nodiscard]] bool is_tied() const { return !aliases.empty(); }
@@ -70,8 +72,8 @@ class ParameterTable {
   [[nodiscard]] std::span<const TensorInfo> tensors() const { return tensors_; }
   [[nodiscard]] std::span<FrameworkHook* const> hooks() const { return hooks_; }
 
-  /// Calls `use` for each buffer, where it is now: unlike a parameter, it may move. Requires that
-  /// `require_unmoved` has passed.
+  /// Calls `use` for each buffer with its current location, since a buffer may move between steps.
+  /// `require_unmoved` must have passed.
   void for_each_buffer(FunctionRef<void(const TensorInfo& known, const Tensor& now)> use) const {
     std::size_t visit = 0;
     std::size_t unseen = 0;
@@ -81,7 +83,7 @@ class ParameterTable {
     });
   }
 
-  /// Moves a `Parameter` to new memory, which holds its values already.
+  /// Moves a `Parameter` to new memory, which must already hold its values.
   void set_memory(std::size_t index, ParameterMemory memory) {
     TensorInfo& tensor = tensors_[index];
     if (!tensor.is_value_movable()) {
@@ -90,14 +92,13 @@ class ParameterTable {
     }
     guard_when_freed(tensor.memory->value, tensor);
     guard_when_freed(tensor.memory->grad, tensor);
-    memory.has_had_trainer = true;
     tensor.value = memory.value.as<std::byte>();
     tensor.grad = memory.grad.as<std::byte>();
     tensor.shard = memory.shard.get();
     *tensor.memory = std::move(memory);
   }
 
-  /// After a failure in the middle of a change to the values.
+  /// Records that a failure has interrupted an update of the values.
   void mark_torn() const {
     for (const TensorInfo& tensor : tensors_) {
       if (tensor.memory != nullptr) tensor.memory->is_torn = true;
@@ -115,8 +116,8 @@ class ParameterTable {
     }
   }
 
-  /// Throws, naming the tensor, if the model's parameters are no longer where the table says.
-  /// Touches none of them, and allocates nothing.
+  /// Throws, naming the tensor, if the model's parameters are no longer where the table says. It
+  /// reads no element and allocates nothing.
   void require_unmoved() const {
     std::size_t visit = 0;
     model_.walk([&](const Name& name, const Tensor& now) {
@@ -141,7 +142,7 @@ class ParameterTable {
     }
   }
 
-  /// One line for each visit, with all that must be alike on every rank.
+  /// Returns one line for each visit, with everything that must be equal on all ranks.
   [[nodiscard]] std::string describe() const {
     std::string text;
     for (const std::size_t index : visits_) {
@@ -184,12 +185,13 @@ class ParameterTable {
     if (first.memory == nullptr) first.memory = again.memory;
   }
 
-  /// An arena holds several tensors, so its message names none.
+  /// Makes a use of `old` after it is freed fatal. An arena's message cannot name one tensor.
   void guard_when_freed(const Memory& old, const TensorInfo& tensor) const {
+    const std::weak_ptr<const void> none;  // Unlike an expired pointer, it has no owner.
+    const bool is_arena = none.owner_before(tensor.memory->trainer);
     guard_pages_.guard_when_freed(
         owner_of(old),
-        concat("ddp: a span of ",
-               tensor.memory->has_had_trainer ? "a parameter" : concat(Quoted{tensor.name}),
+        concat("ddp: a span of ", is_arena ? "a parameter" : concat(Quoted{tensor.name}),
                " was used after a trainer had moved it; call value() and grad() where you use "
                "them\n"));
   }
@@ -230,7 +232,7 @@ class ParameterTable {
 
   ModelRef model_;
   std::vector<TensorInfo> tensors_;
-  std::vector<std::size_t> visits_;  // The tensor that each visit names.
+  std::vector<std::size_t> visits_;  // It has the tensor's index for each visit.
   std::vector<FrameworkHook*> hooks_;
   GuardPages guard_pages_;
 };

@@ -8,44 +8,43 @@
 #include <string>
 
 #include "ddp/count.hpp"
-#include "ddp/detail/text.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp {
 
-/// How a tensor's elements lie in memory.
+/// The order of a tensor's elements in memory.
 enum class Order : std::uint8_t {
   /// The last index runs fastest.
   row_major,
-  /// For a matrix: the first does, as by default in Eigen.
+  /// The first index of a matrix runs fastest, as by default in Eigen.
   column_major,
-  /// As `row_major`, but the second index has moved to the end: NHWC for a shape NCHW.
+  /// The second index runs fastest, and the others are row-major: NHWC for a shape NCHW.
   channels_last,
 };
 
-/// The extents of a tensor: `Shape{rows, columns}`. With none, it is a single number.
+/// The extents of a tensor, as in `Shape{rows, columns}`. A shape without extents is a scalar's.
 class Shape {
  public:
   Shape() = default;
 
-  Shape(std::initializer_list<Count> extents) { assign(extents); }
+  /// Throws if an extent is negative, or if there are over 8 extents or over 2^48 elements.
+  DDP_DECL Shape(std::initializer_list<Count> extents);
 
-  /// For a number of extents that is known only at run time.
-  [[nodiscard]] static Shape of(std::span<const std::int64_t> extents) {
-    Shape shape;
-    shape.assign(extents);
-    return shape;
-  }
+  /// Makes a shape whose number of extents is known only at run time.
+  [[nodiscard]] DDP_DECL static Shape of(std::span<const std::int64_t> extents);
 
+  /// Returns the extents, outermost first.
   [[nodiscard]] std::span<const std::int64_t> extents() const {
     return {extents_.data(), dimensions_};
   }
+  /// Returns one extent. Throws if the shape has no such dimension.
   [[nodiscard]] std::int64_t operator[](Count dimension) const {
     if (dimension < 0 || dimension >= std::ssize(extents()))
       detail::throw_error("a shape of ", dimensions_, " dimensions has no dimension ", dimension);
     return extents_[static_cast<std::size_t>(dimension)];
   }
-  /// The number of elements.
+  /// Returns the number of elements.
   [[nodiscard]] std::int64_t size() const { return size_; }
 
   friend bool operator==(const Shape&, const Shape&) = default;
@@ -54,20 +53,7 @@ class Shape {
   static constexpr std::size_t max_dimensions = 8;
   static constexpr std::int64_t max_size = std::int64_t{1} << 48U;
 
-  template <class Extents>
-  void assign(const Extents& extents) {
-    if (extents.size() > max_dimensions) {
-      detail::throw_error("a shape has at most ", max_dimensions, " dimensions, not ",
-                          extents.size());
-    }
-    for (const std::int64_t extent : extents) {
-      if (extent < 0) detail::throw_error("a shape cannot have the negative extent ", extent);
-      if (__builtin_mul_overflow(size_, extent, &size_) || size_ > max_size) {
-        detail::throw_error("a shape has at most ", max_size, " elements");
-      }
-      extents_[dimensions_++] = extent;
-    }
-  }
+  void assign(const auto& extents);
 
   std::array<std::int64_t, max_dimensions> extents_{};
   std::size_t dimensions_ = 0;
@@ -76,12 +62,12 @@ class Shape {
 
 namespace detail {
 
-/// As in `[2, 3]`.
-inline std::string text_of(std::span<const std::int64_t> extents) {
-  std::string text = "[";
-  for (const std::int64_t extent : extents) text += concat(text.size() > 1 ? ", " : "", extent);
-  return text + "]";
-}
+/// Formats extents as in `[2, 3]`.
+DDP_DECL std::string text_of(std::span<const std::int64_t> extents);
 
 }  // namespace detail
 }  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/model/impl/shape.ipp"
+#endif

@@ -8,11 +8,13 @@
 #include <utility>
 
 #include "ddp/detail/data_type.hpp"
+#include "ddp/detail/meta.hpp"
 #include "ddp/model/shape.hpp"
 
-namespace ddp::detail {
+namespace ddp {
+namespace detail {
 
-/// Where a tensor's elements are, and how they are arranged.
+/// Describes where a tensor's elements are, and how they are arranged.
 template <class T>
 struct Storage {
   using Element = T;
@@ -32,11 +34,11 @@ template <class T>
 concept NumberArray = std::ranges::contiguous_range<T> && std::ranges::sized_range<T> &&
                       Numeric<std::ranges::range_value_t<T>>;
 
-/// Makes a type nameable in `visit`. This template covers single numbers and contiguous ranges of
-/// them. An adapter such as `ddp/eigen.hpp` specialises it, with the same two members.
+/// Lets `visit` take a type. This template covers single numbers and contiguous ranges of them. An
+/// adapter such as `ddp/eigen.hpp` specialises it, with the same two members.
 template <class S>
 struct StorageTraits {
-  /// Whether the elements outlive the object, so that a temporary may be visited.
+  /// It is true if the elements outlive the object, so that a temporary may be visited.
   static constexpr bool is_view = std::ranges::enable_borrowed_range<S>;
 
   template <class Object>
@@ -63,10 +65,37 @@ auto storage_of(S& object) {
 template <Describable S>
 using StoredElement = typename decltype(storage_of(std::declval<S&>()))::Element;
 
-/// `S`, as deduced for a forwarding reference, names elements that can be written later on.
+/// Holds if `S`, as deduced for a forwarding reference, is writable and outlives the call.
 template <class S>
 concept LastingStorage =
     Describable<S> && !std::is_const_v<StoredElement<S>> &&
     (std::is_lvalue_reference_v<S> || StorageTraits<std::remove_cvref_t<S>>::is_view);
 
-}  // namespace ddp::detail
+template <class T>
+struct Buffer {
+  Storage<T> storage;
+  bool is_constant = false;
+};
+
+template <class T>
+inline constexpr bool is_buffer = is_a<T, Buffer>;
+
+}  // namespace detail
+
+/// Marks storage that belongs to the model but is not trained, such as running statistics:
+/// `visit("mean", ddp::buffer(mean))`. After each step, all ranks have rank 0's values. A step that
+/// is skipped undoes what its closures wrote.
+template <detail::LastingStorage S>
+[[nodiscard]] auto buffer(S&& storage) {  // NOLINT(cppcoreguidelines-missing-std-forward)
+  return detail::Buffer<detail::StoredElement<S>>{detail::storage_of(storage)};
+}
+
+/// Marks storage that no closure writes, such as frozen weights. Every rank starts with rank 0's
+/// values, and checkpoints hold them, but a step spends no time on them.
+template <detail::LastingStorage S>
+[[nodiscard]] auto constant(S&& storage) {  // NOLINT(cppcoreguidelines-missing-std-forward)
+  return detail::Buffer<detail::StoredElement<S>>{detail::storage_of(storage),
+                                                  /*is_constant=*/true};
+}
+
+}  // namespace ddp

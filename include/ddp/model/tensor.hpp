@@ -2,19 +2,14 @@
 
 #include <concepts>
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <span>
 
+#include "ddp/detail/annotations.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/error.hpp"
-#include "ddp/model/buffer.hpp"
-#include "ddp/model/framework_hook.hpp"
-#include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
-#include "ddp/model/shard_handle.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/visitor.hpp"
 
@@ -26,77 +21,61 @@ struct Tensor {
   Shape shape{};
   Order order = Order::row_major;
   std::span<std::byte> value{};
-  std::span<std::byte> grad{};  // Empty for a buffer.
+  std::span<std::byte> grad{};  // It is empty for a buffer.
   bool is_on_gpu = false;
   bool is_trained = false;
   bool is_constant = false;
   ParameterOptions options{};
-  ParameterMemory* memory = nullptr;   // Set for a `Parameter`, and for an hook's tensor.
-  const ShardHandle* shard = nullptr;  // If set, `grad` is empty, and perhaps `value`.
-  /// Its tensors may change their memory but not their device, which `memory` may not know.
+  ParameterMemory* memory = nullptr;   // It is set for a `Parameter` or a framework's tensor.
+  const ShardHandle* shard = nullptr;  // If it is set, `grad` is empty, and under `Zero3` `value`.
+  /// A framework's tensor may change its memory but not its device, which `memory` may not know.
   FrameworkHook* hook = nullptr;
 
   [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
-  /// Whether its values are in the shards of a `Zero3` trainer that has ended.
+  /// Returns whether the value is in the shards of a `Zero3` trainer that has been destroyed.
   [[nodiscard]] bool is_orphan() const { return memory != nullptr && memory->is_orphan(); }
 
-  /// Whether a trainer moves the value into its arena.
+  /// Returns whether a trainer moves the value into its arena.
   [[nodiscard]] bool is_value_movable() const {
     return memory != nullptr && !memory->is_value_fixed;
   }
 };
 
-template <class T>
-void require_dense(const Name& name, const Storage<T>& storage) {
-  if (!storage.is_dense) {
-    throw_error("'", name, "' is strided; the elements of a tensor must be adjacent in memory");
-  }
-}
+/// A view of a `Storage` without its element type, so that no check is instantiated for each type.
+struct UntypedStorage {
+  template <class T>
+  UntypedStorage(const Storage<T>& storage)  // NOLINT(google-explicit-constructor)
+      : type{data_type_of<T>()},
+        data{storage.data},
+        shape{&storage.shape},
+        order{storage.order},
+        is_dense{storage.is_dense},
+        is_on_gpu{storage.is_on_gpu} {}
 
-/// Whether element i of one is element i of the other. A flat array fits any shape.
-template <class T>
-bool elements_correspond(const Storage<T>& a, const Storage<T>& b) {
-  const auto is_flat = [](const Shape& shape) {
-    std::size_t long_extents = 0;
-    for (const std::int64_t extent : shape.extents()) long_extents += extent > 1 ? 1U : 0U;
-    return long_extents <= 1;
-  };
-  return is_flat(a.shape) || is_flat(b.shape) || (a.shape == b.shape && a.order == b.order);
-}
+  DataType type;
+  void* data;
+  const Shape* shape;
+  Order order;
+  bool is_dense;
+  bool is_on_gpu;
+};
+
+/// Describes a buffer. Throws if its storage is strided.
+DDP_DECL Tensor make_tensor(const Name& name, const UntypedStorage& value, bool is_constant);
+
+/// Describes a trained tensor. Throws if either storage is strided, or if the two do not match.
+DDP_DECL Tensor make_tensor(const Name& name, const UntypedStorage& value,
+                            const UntypedStorage& grad, const ParameterOptions& options,
+                            ParameterMemory* memory, FrameworkHook* hook);
 
 template <class T>
 Tensor erase(const Name& name, const Buffer<T>& buffer) {
-  const Storage<T>& storage = buffer.storage;
-  require_dense(name, storage);
-  return {.type = data_type_of<T>(),
-          .shape = storage.shape,
-          .order = storage.order,
-          .value = std::as_writable_bytes(storage.elements()),
-          .is_on_gpu = storage.is_on_gpu,
-          .is_constant = buffer.is_constant};
+  return make_tensor(name, buffer.storage, buffer.is_constant);
 }
 
 template <class T>
-Tensor erase(const Name& name, const VisitedParameter<T>& parameter) {
-  const auto& [value, grad, options, memory, hook] = parameter;
-  Tensor tensor = erase(name, Buffer<T>{value});
-  require_dense(name, grad);
-  if (value.shape.size() != grad.shape.size()) {
-    throw_error("'", name, "' has ", value.shape.size(), " elements, but its gradient has ",
-                grad.shape.size());
-  }
-  if (!elements_correspond(value, grad)) {
-    throw_error("'", name, "' and its gradient differ in shape (", text_of(value.shape.extents()),
-                " and ", text_of(grad.shape.extents()), ") or in storage order");
-  }
-  tensor.grad = std::as_writable_bytes(grad.elements());
-  tensor.is_on_gpu = tensor.is_on_gpu || grad.is_on_gpu;
-  tensor.is_trained = true;
-  tensor.options = options;
-  tensor.memory = memory;
-  tensor.hook = hook;
-  if (memory != nullptr) tensor.shard = memory->shard.get();
-  return tensor;
+Tensor erase(const Name& name, const VisitedParameter<T>& visit) {
+  return make_tensor(name, visit.value, visit.grad, visit.options, visit.memory, visit.hook);
 }
 
 /// Passes each visit on as a `Tensor`.
@@ -106,7 +85,7 @@ struct ErasingSink {
   void operator()(const Name& name, const auto& visited) const { next(name, erase(name, visited)); }
 };
 
-/// A model without its static type. From here on, nothing is instantiated for each model.
+/// Refers to a model of any type, so that the code which uses it is not instantiated for each.
 class ModelRef {
  public:
   using Sink = FunctionRef<void(const Name&, const Tensor&)>;
@@ -115,7 +94,7 @@ class ModelRef {
     requires(!std::same_as<M, ModelRef>)
   explicit ModelRef(M& model) : model_{std::addressof(model)}, walk_{&walk_as<M>} {}
 
-  /// Calls `sink` for each visit, in order. Allocates nothing.
+  /// Calls `sink` for each visit, in order, and allocates nothing.
   void walk(Sink sink) const { walk_(model_, sink); }
 
  private:
@@ -131,3 +110,7 @@ class ModelRef {
 };
 
 }  // namespace ddp::detail
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/model/impl/tensor.ipp"
+#endif

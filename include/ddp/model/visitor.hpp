@@ -1,21 +1,39 @@
 #pragma once
 
 #include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <ranges>
+#include <string>
 #include <string_view>
 #include <type_traits>
 
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/buffer.hpp"
-#include "ddp/model/framework_hook.hpp"
-#include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/storage.hpp"
 
 namespace ddp {
 namespace detail {
+
+/// A dotted name such as `blocks.0.w`, kept as a chain of parts on the stack. Every step walks the
+/// model, and only an error needs a name spelled out.
+struct Name {
+  const Name* parent = nullptr;
+  std::string_view text{};
+  std::int64_t index = -1;  // It replaces `text` for an element of a range.
+};
+
+inline void append(std::string& text, const Name& name) {  // NOLINT(misc-no-recursion)
+  const std::size_t start = text.size();
+  if (name.parent != nullptr) append(text, *name.parent);
+  const std::string part = name.index >= 0 ? concat(name.index) : std::string{name.text};
+  if (text.size() > start && !part.empty()) text += '.';
+  text += part;
+}
+
+class FrameworkHook;
 
 /// One `visit` of a trained tensor, whichever form the model used.
 template <class T>
@@ -23,12 +41,12 @@ struct VisitedParameter {
   Storage<T> value;
   Storage<T> grad;
   ParameterOptions options;
-  ParameterMemory* memory = nullptr;  // Set for a `Parameter`, and for an hook's tensor.
+  ParameterMemory* memory = nullptr;  // It is set for a `Parameter` or a framework's tensor.
   FrameworkHook* hook = nullptr;
 };
 
 template <class T>
-inline constexpr bool is_visited_parameter = is_a<T, VisitedParameter>;
+inline constexpr bool is_parameter = is_a<T, Parameter>;
 
 template <class Sink>
 class Visitor;
@@ -67,7 +85,7 @@ concept Nullable = requires(T& pointer) {
 // NOLINTBEGIN(misc-no-recursion): models nest.
 // NOLINTBEGIN(cppcoreguidelines-missing-std-forward): arguments are named, never consumed.
 
-/// The `visit` that a model is given. It reduces every form of call to the two that a sink takes.
+/// The `visit` that a model is given. It reduces every form of call to the two forms a sink takes.
 template <class Sink>
 class Visitor {
  public:
@@ -90,7 +108,7 @@ class Visitor {
     }
   }
 
-  /// Storage that the model owns.
+  /// Visits a value and a gradient that the model owns.
   template <class Value, class Grad>
     requires(!std::same_as<std::remove_cvref_t<Grad>, ParameterOptions>)
   void operator()(std::string_view name, Value&& value, Grad&& grad,
@@ -123,7 +141,7 @@ class Visitor {
     }
   }
 
-  /// A `Parameter`, a buffer, a sub-model, a pointer to one, or a range of any of these.
+  /// Visits a `Parameter`, a buffer, a sub-model, a pointer to one, or a range of any of these.
   template <class Child>
   void operator()(std::string_view name, Child&& child) const {
     visit_child(Name{prefix_, name}, child);
@@ -134,7 +152,7 @@ class Visitor {
   void visit_child(const Name& name, Child& child) const {
     if constexpr (is_parameter<Child>) {
       visit_parameter(name, child, {});
-    } else if constexpr (is_buffer<std::remove_const_t<Child>> || is_visited_parameter<Child>) {
+    } else if constexpr (is_buffer<std::remove_const_t<Child>> || is_a<Child, VisitedParameter>) {
       (*sink_)(name, child);
     } else if constexpr (HasVisitor<Child, Sink>) {
       below(name).walk(child);
@@ -154,7 +172,7 @@ class Visitor {
   template <class T>
   void visit_parameter(const Name& name, Parameter<T>& parameter,
                        const ParameterOptions& options) const {
-    ParameterMemory& memory = ParameterAccess::memory(parameter);  // Leased memory is left alone.
+    ParameterMemory& memory = ParameterAccess::memory(parameter);  // This opens no shard.
     (*sink_)(name, VisitedParameter<T>{{memory.value.as<T>().data(), parameter.shape()},
                                        {memory.grad.as<T>().data(), parameter.shape()},
                                        options,

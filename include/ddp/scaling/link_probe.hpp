@@ -7,7 +7,6 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/detail/quantile.hpp"
 #include "ddp/policy/bucket/concept.hpp"
 #include "ddp/world/world.hpp"
 

@@ -302,7 +302,7 @@ class Engine {
   /// Before the values or the buffers are read outside a step.
   void wait_for_framework() const {
     for (FrameworkHook* hook : layout().hooks())
-      hook->catch_up([&](auto stream, auto task) { backend_->compute_on(stream, task); });
+      hook->synchronize([&](auto stream, auto task) { backend_->compute_on(stream, task); });
   }
 
   void meet_between_steps(CallName name) {

@@ -7,7 +7,6 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
-#include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shard_handle.hpp"
 #include "ddp/model/storage.hpp"

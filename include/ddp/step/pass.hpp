@@ -28,7 +28,7 @@ struct Pass {
   Loss call(Backward& backward, std::span<FrameworkHook* const> hooks, Backend& backend) const {
     if (hooks.empty()) return closure(backward);
     Loss loss;
-    hooks.front()->attend(
+    hooks.front()->run_closure(
         backward, seed, [&](auto stream, auto task) { backend.compute_on(stream, task); },
         [&] { loss = call(backward, hooks.subspan(1), backend); });
     return loss;

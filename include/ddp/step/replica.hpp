@@ -238,7 +238,7 @@ class Replica {
         if (site_.is_parameter(slot)) layout.set_memory(slot.tensor, memory_for(bucket, slot));
       }
     }
-    for (FrameworkHook* hook : layout.hooks()) hook->follow_memory(lifetime_);
+    for (FrameworkHook* hook : layout.hooks()) hook->rebind(lifetime_);
     passes_.find_gradients();
     value_check_ = std::make_unique<ValueCheck>(site_);
   }

@@ -12,22 +12,21 @@
 
 namespace ddp::detail {
 
-/// Finds a `torch::optim` optimizer that is used beside a trainer, which would otherwise do nothing
-/// or do harm. Every such optimizer reads its parameters' `grad()` while autograd is off.
+/// Detects a `torch::optim` optimizer that is used beside a trainer, where it would do nothing or
+/// do harm. Every such optimizer reads its parameters' `grad()` while autograd is off.
 class OptimizerGuard : public std::enable_shared_from_this<OptimizerGuard> {
  public:
   static constexpr const char* advice =
       "The trainer makes the update, so remove any torch::optim optimizer, and give the trainer "
-      "one "
-      "such as ddp::AdamW";
+      "one such as ddp::AdamW";
 
-  /// What `grad()` holds.
+  /// Says what `grad()` holds.
   enum class Phase : std::uint8_t {
-    /// The program's own gradients, or those of a closure without overlap.
+    /// It holds the program's own gradients, or those of a closure without overlap.
     real,
-    /// Stand-ins for the gradients that have left.
+    /// It holds placeholders for the gradients that have been sent.
     overlapping,
-    /// Nothing, until the program touches it.
+    /// It is empty, until the program writes to it.
     after_closure,
   };
 
@@ -41,14 +40,14 @@ class OptimizerGuard : public std::enable_shared_from_this<OptimizerGuard> {
           std::make_unique<Watched>(*old, shared_from_this()));
   }
 
-  /// Returns whether a gradient was read as an optimizer does, since the last call.
+  /// Starts a phase. Returns whether `grad()` was read with autograd off since the last call.
   bool enter(Phase phase) {
     phase_ = phase;
     return was_read_.exchange(false);
   }
 
  private:
-  /// A leaf's part of autograd, which holds its `grad()`.
+  /// Replaces a leaf's autograd metadata, which holds its `grad()`, to observe the accesses.
   class Watched final : public torch::autograd::AutogradMeta {
    public:
     template <class Meta>

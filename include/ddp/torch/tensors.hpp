@@ -1,20 +1,26 @@
-/// libtorch's tensors in the library's terms, and the reverse.
+/// The adapter's helpers for libtorch's tensors, streams and allocator.
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_as_real.h>
+#include <c10/util/Exception.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
 
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/device/context.hpp"
 #include "ddp/device/cpu/streaming.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
+#include "ddp/model/framework_hook.hpp"
 #include "ddp/model/shape.hpp"
 #include "ddp/model/storage.hpp"
 
@@ -30,7 +36,7 @@ inline at::Tensor as_real(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor.detach()) : tensor;
 }
 
-/// None if the elements have gaps, or lie in an order that has no name.
+/// Returns nothing if the elements have gaps, or lie in an order that `Order` cannot express.
 inline std::optional<Order> order_of(const at::Tensor& tensor) {
   if (tensor.is_contiguous()) return Order::row_major;
   if (tensor.is_contiguous(at::MemoryFormat::ChannelsLast) ||
@@ -52,41 +58,26 @@ Storage<T> storage_as(const at::Tensor& tensor) {
 
 /// Calls `use` with the tensor's `Storage`.
 void with_floating_storage(std::string_view name, const at::Tensor& tensor, const auto& use) {
-  switch (tensor.scalar_type()) {
-    case at::kFloat:
-      return use(storage_as<float>(tensor));
-    case at::kDouble:
-      return use(storage_as<double>(tensor));
-    case at::kBFloat16:
-      return use(storage_as<bfloat16>(tensor));
-    case at::kHalf:
-      return use(storage_as<float16>(tensor));
-    default:
-      throw_error("'", name, "' holds ", c10::toString(tensor.scalar_type()),
-                  ", which ddp has no type for");
-  }
+  const at::ScalarType type = tensor.scalar_type();
+  if (type == at::kFloat) return use(storage_as<float>(tensor));
+  if (type == at::kDouble) return use(storage_as<double>(tensor));
+  if (type == at::kBFloat16) return use(storage_as<bfloat16>(tensor));
+  if (type == at::kHalf) return use(storage_as<float16>(tensor));
+  throw_error("'", name, "' holds ", c10::toString(type), ", which ddp has no type for");
 }
 
 void with_any_storage(std::string_view name, const at::Tensor& tensor, const auto& use) {
-  switch (tensor.scalar_type()) {
-    case at::kBool:
-      return use(storage_as<bool>(tensor));
-    case at::kByte:
-      return use(storage_as<std::uint8_t>(tensor));
-    case at::kChar:
-      return use(storage_as<std::int8_t>(tensor));
-    case at::kShort:
-      return use(storage_as<std::int16_t>(tensor));
-    case at::kInt:
-      return use(storage_as<std::int32_t>(tensor));
-    case at::kLong:
-      return use(storage_as<std::int64_t>(tensor));
-    default:
-      return with_floating_storage(name, tensor, use);
-  }
+  const at::ScalarType type = tensor.scalar_type();
+  if (type == at::kBool) return use(storage_as<bool>(tensor));
+  if (type == at::kByte) return use(storage_as<std::uint8_t>(tensor));
+  if (type == at::kChar) return use(storage_as<std::int8_t>(tensor));
+  if (type == at::kShort) return use(storage_as<std::int16_t>(tensor));
+  if (type == at::kInt) return use(storage_as<std::int32_t>(tensor));
+  if (type == at::kLong) return use(storage_as<std::int64_t>(tensor));
+  with_floating_storage(name, tensor, use);
 }
 
-/// A tensor at `start` that is laid out as `pattern` is, and that keeps `owner` alive.
+/// Returns a tensor at `start` that has the layout of `pattern`, and that keeps `owner` alive.
 inline at::Tensor tensor_like(const at::Tensor& pattern, std::byte* start, Memory owner = {}) {
   return at::from_blob(
       start, pattern.sizes(), pattern.strides(), [kept = std::move(owner)](void* /*start*/) {},
@@ -97,8 +88,8 @@ inline at::Tensor tensor_like(const at::Tensor& pattern, const Memory& memory) {
   return tensor_like(pattern, memory.as<std::byte>().data(), memory);
 }
 
-/// Whether equal elements would mean equal bytes on the host. libtorch may only note that a tensor
-/// is negated, conjugated or zero.
+/// Returns whether a copy of the host's bytes is a copy of the tensor. libtorch may record only in
+/// a flag that a tensor is negated, conjugated or zero.
 inline bool have_alike_host_bytes(const at::Tensor& a, const at::Tensor& b) {
   const auto is_literal = [](const at::Tensor& tensor) {
     return tensor.is_cpu() && !tensor.is_neg() && !tensor.is_conj() && !tensor._is_zerotensor();
@@ -107,7 +98,7 @@ inline bool have_alike_host_bytes(const at::Tensor& a, const at::Tensor& b) {
          a.strides() == b.strides();
 }
 
-/// `to` is dense. libtorch's own copy would first read it from memory.
+/// Copies into a dense tensor. It streams a large one, which libtorch's copy would first read.
 inline void overwrite(const at::Tensor& to, const at::Tensor& from) {
   constexpr std::size_t least_streamed = 1U << 18U;
   if (from.layout() != at::kStrided) {
@@ -118,6 +109,34 @@ inline void overwrite(const at::Tensor& to, const at::Tensor& from) {
     finish_streaming();
   } else {
     to.copy_(from);
+  }
+}
+
+// The functions below neither include nor link libtorch's CUDA back end, so the same code builds
+// against a libtorch without one.
+
+/// Runs `task`, and orders its work on libtorch's current stream with the trainer's work.
+inline void on_current_stream(const at::Tensor& tensor, FrameworkHook::OnStream on_stream,
+                              FunctionRef<void()> task) {
+  if (!tensor.is_cuda()) return task();
+  void* stream = nullptr;
+  // This function of libtorch's stable C interface exists only if libtorch has CUDA.
+  static const auto get = reinterpret_cast<std::int32_t (*)(std::int32_t gpu, void** stream)>(
+      find_symbol("aoti_torch_get_current_cuda_stream"));
+  if (get == nullptr || get(tensor.device().index(), &stream) != 0)
+    throw_error("cannot find libtorch's current stream; link the program with libtorch_cuda.so");
+  on_stream(static_cast<CUstream_st*>(stream), task);
+}
+
+/// This is the `FrameworkAllocator` for libtorch.
+inline std::shared_ptr<std::byte> allocate_through_libtorch(std::size_t bytes, int gpu) {
+  try {
+    const at::Device device{at::kCUDA, static_cast<c10::DeviceIndex>(gpu)};
+    const auto block = std::make_shared<at::Tensor>(
+        at::empty({static_cast<std::int64_t>(bytes)}, at::dtype(at::kByte).device(device)));
+    return {block, static_cast<std::byte*>(block->data_ptr())};
+  } catch (const c10::Error&) {
+    return nullptr;
   }
 }
 

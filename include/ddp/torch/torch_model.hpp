@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/Tensor.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
@@ -10,6 +12,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,44 +22,78 @@
 
 #include "ddp/data/seed.hpp"
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/device/framework_allocator.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/buffer.hpp"
 #include "ddp/model/framework_hook.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/visitor.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/torch/autograd_pass.hpp"
-#include "ddp/torch/cuda.hpp"
 #include "ddp/torch/optimizer_guard.hpp"
-#include "ddp/torch/seeded_generators.hpp"
 #include "ddp/torch/tensors.hpp"
 
 namespace ddp {
+namespace detail {
 
+/// Returns the seed that the program last gave to libtorch.
+inline std::uint64_t torch_seed() { return at::detail::getDefaultCPUGenerator().current_seed(); }
+
+/// While it lives, libtorch's default generators for the CPU and for `device` draw from `seed`.
+/// Afterwards they continue from their earlier states.
+class SeededGenerators {
+ public:
+  SeededGenerators(at::Device device, std::uint64_t seed) {
+    set(at::detail::getDefaultCPUGenerator(), seed);
+    if (!device.is_cpu()) set(at::globalContext().defaultGenerator(device), seed);
+  }
+
+  SeededGenerators(const SeededGenerators&) = delete;
+  SeededGenerators& operator=(const SeededGenerators&) = delete;
+
+  ~SeededGenerators() {  // NOLINT(bugprone-exception-escape): each takes a state of its own.
+    for (auto& [generator, state] : saved_) {
+      const std::lock_guard lock{generator.mutex()};
+      generator.set_state(state);
+    }
+  }
+
+ private:
+  void set(at::Generator generator, std::uint64_t seed) {
+    const std::lock_guard lock{generator.mutex()};
+    saved_.emplace_back(generator, generator.get_state());
+    generator.set_current_seed(seed);
+  }
+
+  std::vector<std::pair<at::Generator, at::Tensor>> saved_;
+};
+
+}  // namespace detail
+
+/// The options of a `TorchModel`.
 struct TorchOptions {
-  /// In place of PyTorch's parameter groups. It must always give a tensor the same answer.
+  /// Replaces PyTorch's parameter groups. It must always give a tensor the same answer.
   std::function<ParameterOptions(const std::string& name, const at::Tensor& parameter)>
       parameter_options{};
-  /// Whether a gradient travels as soon as autograd has made it. Without that, a closure may call
+  /// If set, a gradient is sent as soon as autograd has computed it. If not, a closure may call
   /// `backward()` more than once, and read and change its own part of the gradient in `grad()`.
   bool overlap = true;
 };
 
-/// A libtorch module as a model. A closure only has to call `backward()` on its summed loss.
+/// Makes a libtorch module a model. A closure only has to call `backward()` on its summed loss.
 ///
 /// A trainer moves the parameters into its own memory, where the module goes on using them, also
-/// after the trainer is gone. One that shares its storage stays there, so that views of it stay
-/// valid, and since cuDNN wants an RNN's so. One that requires no gradient when the first trainer
-/// is built is a constant.
+/// after the trainer is gone. A parameter that shares its storage is not moved, so that views stay
+/// valid and an RNN's weights stay contiguous for cuDNN. A parameter that requires no gradient when
+/// the first trainer is built is treated as a constant.
 class TorchModel final : private detail::FrameworkHook {
  public:
-  /// The module must outlive it.
+  /// Refers to a module, which must outlive the model.
   explicit TorchModel(torch::nn::Module& module, TorchOptions options = {})
       : TorchModel{std::shared_ptr<torch::nn::Module>{std::shared_ptr<void>{}, &module},
                    std::move(options)} {}
 
+  /// These two share ownership of the module, and throw if it is null.
   template <std::derived_from<torch::nn::Module> M>
   explicit TorchModel(const torch::nn::ModuleHolder<M>& module, TorchOptions options = {})
       : TorchModel{module.is_empty() ? nullptr : module.ptr(), std::move(options)} {}
@@ -74,7 +111,7 @@ class TorchModel final : private detail::FrameworkHook {
   TorchModel& operator=(TorchModel&&) = default;
   ~TorchModel() = default;  // NOLINT(*-virtual-class-destructor): it is final.
 
-  /// The parameters and then the buffers, under the names that they have in a `state_dict`.
+  /// Visits the parameters and then the buffers, under the names that they have in a `state_dict`.
   void visit_parameters(auto&& visit) {
     for (const auto& item : module_->named_parameters()) {
       if (detail::ParameterMemory* memory = memory_of(item.key(), item.value())) {
@@ -96,7 +133,7 @@ class TorchModel final : private detail::FrameworkHook {
     return tensor.storage().nbytes() > tensor.nbytes() || tensor.storage().use_count() > 1;
   }
 
-  /// Gives a strided tensor memory of its own, unless that would part it from another.
+  /// Makes each strided tensor contiguous, unless it shares its storage with another tensor.
   void close_gaps() const {
     std::vector<at::Tensor> all = module_->parameters();
     for (const at::Tensor& buffer : module_->buffers()) all.push_back(buffer);
@@ -110,7 +147,7 @@ class TorchModel final : private detail::FrameworkHook {
     }
   }
 
-  /// Null for a parameter that is not trained.
+  /// Returns null for a parameter that is not trained.
   detail::ParameterMemory* memory_of(std::string_view name, const at::Tensor& parameter) {
     detail::require_plain(name, parameter);
     if (parameter.numel() == 0) return nullptr;
@@ -152,10 +189,10 @@ class TorchModel final : private detail::FrameworkHook {
                              });
   }
 
-  void follow_memory(std::weak_ptr<const void> trainer) override {
+  void rebind(std::weak_ptr<const void> trainer) override {
     guard_ = std::make_shared<detail::OptimizerGuard>(std::move(trainer));
     if (!first_seed_) first_seed_ = detail::torch_seed();
-    Memories moved;  // Leaves out those of tensors that are frozen or gone.
+    Memories moved;  // It leaves out the tensors that are frozen or gone.
     for (const auto& [name, tensor, memory] : leaves()) {
       Memories::node_type entry = memories_.extract(tensor.data_ptr());
       tensor.mutable_grad().reset();
@@ -176,7 +213,7 @@ class TorchModel final : private detail::FrameworkHook {
     memories_ = std::move(moved);
   }
 
-  void catch_up(OnStream on_stream) override {
+  void synchronize(OnStream on_stream) override {
     detail::on_current_stream(leaves().front().tensor, on_stream, [] {});
   }
 
@@ -185,8 +222,8 @@ class TorchModel final : private detail::FrameworkHook {
         leaves(), [](const detail::TorchLeaf& leaf) { return leaf.tensor.requires_grad(); });
   }
 
-  void attend(Backward& pass, Seed seed, OnStream on_stream,
-              detail::FunctionRef<void()> closure) override {
+  void run_closure(Backward& pass, Seed seed, OnStream on_stream,
+                   detail::FunctionRef<void()> closure) override {
     const std::vector<detail::TorchLeaf> all = leaves();
     for (const detail::TorchLeaf& leaf : all) {
       if (is_adopted(*leaf.memory)) continue;
@@ -198,7 +235,7 @@ class TorchModel final : private detail::FrameworkHook {
     if (const std::uint64_t own = detail::torch_seed(); !seed.is_reproducible || own == first_seed_)
       generators.emplace(all.front().tensor.device(), derive_seed(own, seed.key));
 
-    // Without overlap an optimizer finds real gradients, and only its effect shows it.
+    // Without overlap an optimizer finds real gradients, so only changed values reveal it.
     const bool compares_values = !options_.overlap && closures_++ < 2;
     const at::Tensor before = compares_values ? squares_of(all) : at::Tensor{};
     using Phase = detail::OptimizerGuard::Phase;
@@ -217,15 +254,14 @@ class TorchModel final : private detail::FrameworkHook {
     return at::stack(sums);
   }
 
-  /// By the address of the values, so that tied parameters have one.
+  /// The key is the address of the values, so that tied parameters share an entry.
   using Memories = std::unordered_map<const void*, std::unique_ptr<detail::ParameterMemory>>;
 
   std::shared_ptr<torch::nn::Module> module_;
   TorchOptions options_;
   Memories memories_;
   std::shared_ptr<detail::OptimizerGuard> guard_;
-  std::optional<std::uint64_t>
-      first_seed_;  // It is the program's, when the first trainer was built.
+  std::optional<std::uint64_t> first_seed_;  // It is the seed when the first trainer was built.
   std::int64_t closures_ = 0;
 };
 

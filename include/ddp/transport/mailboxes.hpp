@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "ddp/detail/posix/futex.hpp"
+#include "ddp/detail/posix/thread.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/transport/shared_block.hpp"
 #include "ddp/world/call.hpp"

@@ -10,7 +10,6 @@
 
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/posix/mapping.hpp"
-#include "ddp/detail/posix/memory_file.hpp"
 #include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/collective_error.hpp"

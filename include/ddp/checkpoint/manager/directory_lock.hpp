@@ -11,9 +11,9 @@
 #include <thread>
 
 #include "ddp/detail/clock.hpp"
-#include "ddp/detail/posix/close_on_fork.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/file.hpp"
+#include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"

@@ -15,7 +15,6 @@
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/buffer.hpp"
 #include "ddp/model/storage.hpp"
 
 namespace ddp {

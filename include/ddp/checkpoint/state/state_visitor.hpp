@@ -21,8 +21,6 @@
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
-#include "ddp/model/buffer.hpp"
-#include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/tensor.hpp"

@@ -16,7 +16,6 @@
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/detail/posix/close_on_fork.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/text.hpp"
 
@@ -28,24 +27,24 @@ inline void flush_output() {
   static_cast<void>(std::fflush(nullptr));
 }
 
-/// This is null unless the program has an OpenMP runtime. Its own name would clash with `<omp.h>`.
+/// Its address is null without an OpenMP runtime. It is renamed so as not to clash with `<omp.h>`.
 [[gnu::weak]] int pause_openmp(int kind) __asm__("omp_pause_resource_all");
 
-/// A forked child has none of OpenMP's threads, and its next parallel region would wait for them
-/// for ever. After a pause, the runtime starts new ones.
+/// Must be called before a fork. The child has none of OpenMP's threads, and its next parallel
+/// region would wait for them for ever. After a pause, the runtime starts new ones.
 inline void end_openmp_threads() {
   constexpr int omp_pause_soft = 1;
   if (&pause_openmp != nullptr) pause_openmp(omp_pause_soft);
 }
 
-/// A forked process. It is killed when this object or the parent ends, however that ends.
+/// A forked process. It is killed when this object is destroyed or the parent dies.
 class ChildProcess {
  public:
   struct Exit {
     int status = 0;
-    int signal = 0;  // What killed it, or 0.
+    int signal = 0;  // This is 0 unless a signal killed the process.
 
-    /// A status other than 0. Shells report a signal so.
+    /// Returns a nonzero exit status. A signal is reported as shells do, as 128 plus its number.
     [[nodiscard]] int as_failure() const {
       if (signal != 0) return 128 + signal;
       return status != 0 ? status : EXIT_FAILURE;
@@ -55,14 +54,14 @@ class ChildProcess {
   /// The child runs `body`, which must not throw, and exits with its result. It runs none of the
   /// parent's exit handlers or static destructors.
   explicit ChildProcess(FunctionRef<int()> body) {
-    flush_output();  // Or the child would print the parent's buffers again.
+    flush_output();  // Otherwise the child would print the parent's buffers again.
     end_openmp_threads();
     const pid_t parent = ::getpid();
     id_ = CloseOnFork::fork_and_keep();  // NOLINT(cppcoreguidelines-prefer-member-initializer)
     if (id_ < 0) throw_system_error("start a process");
     if (id_ > 0) return;
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (::getppid() != parent) ::_exit(EXIT_FAILURE);  // It died before the request above.
+    if (::getppid() != parent) ::_exit(EXIT_FAILURE);  // The parent died before the `prctl`.
     const int status = body();
     flush_output();
     ::_exit(status);
@@ -81,7 +80,7 @@ class ChildProcess {
     }
   }
 
-  /// It stays valid after the process has ended.
+  /// Returns the process id, also after the process has ended.
   [[nodiscard]] pid_t id() const { return id_; }
   [[nodiscard]] bool is_running() const { return id_ > 0 && !has_ended_; }
 
@@ -89,11 +88,11 @@ class ChildProcess {
     if (is_running()) ::kill(id_, signal);
   }
 
-  /// As of the last `reap`.
+  /// Returns whether the process was stopped at the last `reap`.
   [[nodiscard]] bool is_stopped() const { return is_stopped_; }
 
-  /// How the child ended, the first time that it is found to have. Never blocks. A program that
-  /// ignores SIGCHLD gets no details from the system, and sees status 0.
+  /// Returns how the child ended, but only once, and never blocks. A program that ignores SIGCHLD
+  /// gets no details from the system, and sees status 0.
   std::optional<Exit> reap() {
     int details = 0;
     if (!is_running() || ::waitpid(id_, &details, WNOHANG | WUNTRACED | WCONTINUED) == 0) {
@@ -112,7 +111,7 @@ class ChildProcess {
   bool is_stopped_ = false;
 };
 
-/// For a process that did not get to the end of its function.
+/// Describes the exit of a process that ended before its function returned.
 inline std::string describe_sudden_end(const ChildProcess::Exit& ending) {
   if (ending.signal == 0)
     return concat("exited with status ", ending.status, " before its function returned");

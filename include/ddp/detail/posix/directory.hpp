@@ -42,13 +42,13 @@ inline std::string parent_of(std::string_view path) {
   return std::string{path.substr(0, std::max<std::size_t>(slash, 1))};
 }
 
-/// Whether an `errno` says that a path is not there. NFS has a code of its own for one that another
-/// machine has just removed.
+/// Returns whether an `errno` says that a path does not exist. NFS reports `ESTALE` for a path that
+/// another machine has just removed.
 inline bool means_gone(int code) { return code == ENOENT || code == ESTALE; }
 
 enum class PathKind : std::uint8_t { absent, file, directory, link, other };
 
-/// Of the path itself: a symbolic link is not followed.
+/// Returns the kind of the path itself, without following a symbolic link.
 inline PathKind kind_of(const std::string& path) {
   struct stat status{};
   if (::lstat(path.c_str(), &status) != 0) {
@@ -62,13 +62,13 @@ inline PathKind kind_of(const std::string& path) {
 
 inline bool path_exists(const std::string& path) { return kind_of(path) != PathKind::absent; }
 
-/// Follows symbolic links.
+/// Unlike `kind_of`, this follows symbolic links.
 inline bool is_directory(const std::string& path) {
   struct stat status{};
   return ::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
 }
 
-/// Where a chain of symbolic links ends, whether or not anything is there.
+/// Returns the path at which a chain of symbolic links ends, whether or not it exists.
 inline std::string follow_links(std::string path) {
   constexpr int most_links = 40;  // This is Linux's own limit.
   for (int links = 0; kind_of(path) == PathKind::link; ++links) {
@@ -81,14 +81,14 @@ inline std::string follow_links(std::string path) {
   return path;
 }
 
-/// Zero if that cannot be told.
+/// Returns the time since the last modification, or zero if the path cannot be examined.
 inline std::chrono::seconds time_since_change(const std::string& path) {
   struct stat status{};
   return std::chrono::seconds{
       ::lstat(path.c_str(), &status) == 0 ? std::time(nullptr) - status.st_mtime : 0};
 }
 
-/// The names in a directory, in no order. One that does not exist has none.
+/// Returns the names in a directory, in no order, or none if the directory does not exist.
 inline std::vector<std::string> list_directory(const std::string& path) {
   const auto close = [](DIR* stream) { ::closedir(stream); };
   const std::unique_ptr<DIR, decltype(close)> stream{::opendir(path.c_str()), close};
@@ -105,7 +105,7 @@ inline std::vector<std::string> list_directory(const std::string& path) {
   return names;
 }
 
-/// The numbers of this process's open files. Another thread may close one at any time.
+/// Returns this process's open descriptors. Another thread may close one at any time.
 inline std::vector<int> open_descriptors() {
   std::vector<int> numbers;
   for (const std::string& name : list_directory("/proc/self/fd"))
@@ -113,7 +113,7 @@ inline std::vector<int> open_descriptors() {
   return numbers;
 }
 
-/// Returns when the names in a directory would survive a power cut, where its file system can tell.
+/// Makes a directory's entries durable, if its file system supports that.
 inline void sync_directory(const std::string& path) {
   const int number = ::open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (number < 0) throw_file_error("open", path);
@@ -121,7 +121,7 @@ inline void sync_directory(const std::string& path) {
   if (::fsync(number) != 0 && errno != EINVAL) throw_file_error("write", path);
 }
 
-/// Creates a directory and its missing parents, durably. Others may be doing the same.
+/// Creates a directory and its missing parents, durably. Other processes may race to do the same.
 inline void make_directories(const std::string& path) {  // NOLINT(misc-no-recursion)
   if (path_exists(path)) return;
   const std::string parent = parent_of(path);
@@ -130,20 +130,20 @@ inline void make_directories(const std::string& path) {  // NOLINT(misc-no-recur
   sync_directory(parent);
 }
 
-/// Finds out now what would otherwise stop the first save, perhaps hours later.
+/// Creates a directory, and throws now if it is read-only, not at the first save hours later.
 inline void make_writable_directory(const std::string& path) {
   make_directories(path);
   if (::access(path_in(path, ".").c_str(), W_OK | X_OK) != 0) throw_file_error("write into", path);
 }
 
-/// Whether a file exists that another process may take away at any time, with its directory.
+/// Returns whether a file exists. Another process may be removing it, or its directory.
 inline bool is_still_there(const std::string& path) {
   if (::access(path.c_str(), F_OK) == 0) return true;
   if (!means_gone(errno)) throw_file_error("examine", path);
   return false;
 }
 
-/// Renames a file, for which several may compete. Returns false if it, or its directory, has gone.
+/// Renames a file that several processes compete for. Returns false if it no longer exists.
 inline bool claim_file(const std::string& from, const std::string& to) {
   if (std::rename(from.c_str(), to.c_str()) == 0) return true;
   if (!means_gone(errno)) throw_file_error("write", to);

@@ -23,12 +23,12 @@
 
 namespace ddp::detail {
 
-/// A system call on a file has failed.
+/// The error that a failed system call on a file throws.
 class FileError : public Error {
  public:
   FileError(const std::string& message, int code) : Error{message}, code_{code} {}
 
-  /// Its `errno`.
+  /// Returns the `errno` of the call.
   [[nodiscard]] int code() const { return code_; }
 
  private:
@@ -41,17 +41,17 @@ class FileError : public Error {
   throw FileError{concat("cannot ", action, " ", Quoted{path}, ": ", describe_errno(code)), code};
 }
 
-/// An open regular file. Its errors name it. Any thread may read or write it.
+/// An open regular file, whose path is in every error. Any thread may read or write it.
 class File {
  public:
   static File for_reading(const std::string& path) { return {path, O_RDONLY}; }
 
-  /// Creates it if need be, and keeps what others write to it.
+  /// Creates the file if need be. It does not truncate, since other ranks may be writing to it.
   static File for_writing(const std::string& path, mode_t mode = 0666) {
     return {path, O_WRONLY | O_CREAT, mode};
   }
 
-  /// The same, but every write goes to the end, whatever offset it names.
+  /// Creates the file if need be. Every write goes to the end, whatever offset it names.
   static File for_appending(const std::string& path) {
     return {path, O_WRONLY | O_CREAT | O_APPEND};
   }
@@ -70,7 +70,7 @@ class File {
   }
 
   [[nodiscard]] const std::string& path() const { return path_; }
-  /// When it was opened, or last truncated.
+  /// Returns the size that the file had when it was opened or last truncated.
   [[nodiscard]] std::int64_t size() const { return size_; }
 
   [[nodiscard]] const FileDescriptor& descriptor() const { return file_; }
@@ -81,8 +81,8 @@ class File {
     return now;
   }
 
-  /// Locks some bytes for as long as the file is open. Returns false only if another holds them, so
-  /// a file system without locks grants all.
+  /// Locks a range for as long as the file is open. Returns false only if another holds a lock on
+  /// it, so a file system without locks grants every request.
   bool try_to_lock(std::int64_t offset, std::int64_t bytes) const {  // NOLINT(*-use-nodiscard)
     struct flock range{F_WRLCK, SEEK_SET, offset, bytes, 0};
     return ::fcntl(file_.number(), F_OFD_SETLK, &range) == 0 ||
@@ -117,17 +117,17 @@ class File {
     size_ = bytes;
   }
 
-  /// A hint that lets the disk work while more is written, and not only during `sync`.
+  /// Starts writeback, so that the disk works while more is written, and not only during `sync`.
   void start_flush(std::int64_t offset, std::int64_t bytes) const {
     ::sync_file_range(file_.number(), offset, bytes, SYNC_FILE_RANGE_WRITE);
   }
 
-  /// Returns when all that was written would survive a power cut.
+  /// Returns once all that was written would survive a power cut.
   void sync() const {
     if (::fsync(file_.number()) != 0) throw_file_error("write", path_);
   }
 
-  /// The whole file, which is not empty, for reading here and there. It outlives this object.
+  /// Maps the file, which must not be empty, for random reads. The mapping outlives this object.
   [[nodiscard]] std::shared_ptr<const std::byte> map() const {
     const auto bytes = static_cast<std::size_t>(size_);
     void* start = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, file_.number(), 0);
@@ -151,7 +151,7 @@ class File {
   }
 
   void require_room(std::int64_t bytes) const {
-    require_within_file_limit(static_cast<std::uint64_t>(bytes), concat(Quoted{path_}));
+    require_within_file_limit(static_cast<std::uint64_t>(bytes), Quoted{path_});
   }
 
   std::size_t advance(ssize_t count, std::string_view action, std::int64_t& offset) const {
@@ -165,8 +165,7 @@ class File {
   std::int64_t size_ = 0;
 };
 
-/// Returns `parse()`, whose errors are about the contents of a file, and adds the file's name to
-/// them.
+/// Returns `parse()`, and adds the file's path to the message of any `Error` that it throws.
 template <std::invocable Parse>
 auto reading(const std::string& path, const Parse& parse) {
   try {

@@ -1,23 +1,75 @@
 #pragma once
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdint>
+#include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <system_error>
 #include <utility>
 
-#include "ddp/detail/posix/close_on_fork.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp::detail {
 
-/// The reason for an `errno`, with the name of the limit if the user can raise one.
+/// Tracks the descriptors that a process forked by the program must not keep. A helper process that
+/// held a rank's sockets or locks would hide the rank's death from its peers.
+class CloseOnFork {
+ public:
+  static void add(int descriptor) {
+    const std::lock_guard lock{table().mutex};
+    table().descriptors.insert(descriptor);
+  }
+
+  static void remove(int descriptor) {
+    const std::lock_guard lock{table().mutex};
+    table().descriptors.erase(descriptor);
+  }
+
+  /// Forks a process that keeps all the descriptors, as a rank must.
+  static pid_t fork_and_keep() {
+    is_keeping = true;
+    const pid_t result = ::fork();
+    is_keeping = false;
+    return result;
+  }
+
+ private:
+  struct Table {
+    std::mutex mutex;
+    std::set<int> descriptors;
+  };
+
+  /// The table is never destroyed, since a static object may close a descriptor at exit.
+  static Table& table() {
+    static Table* const only = [] {  // NOLINT(*-non-const-global-variables)
+      ::pthread_atfork([] { table().mutex.lock(); }, [] { table().mutex.unlock(); }, in_child);
+      return new Table;  // NOLINT(cppcoreguidelines-owning-memory)
+    }();
+    return *only;
+  }
+
+  /// Points the descriptors at /dev/null. Their owners in the child may still close the numbers.
+  static void in_child() {
+    if (!is_keeping) {
+      const int null = ::open("/dev/null", O_RDWR | O_CLOEXEC);
+      for (const int descriptor : table().descriptors) ::dup3(null, descriptor, O_CLOEXEC);
+      ::close(null);
+    }
+    table().mutex.unlock();
+  }
+
+  static inline thread_local bool is_keeping = false;
+};
+
+/// Describes an `errno`, and names the limit if the user can raise one.
 inline std::string describe_errno(int code) {
   return concat(std::generic_category().message(code), code == EMFILE ? "; raise ulimit -n" : "");
 }
@@ -27,8 +79,8 @@ inline std::string describe_errno(int code) {
   throw_error("cannot ", action, ": ", describe_errno(code));
 }
 
-/// Throws if a file of this size is past the limit, at which Linux would send a fatal signal.
-inline void require_within_file_limit(std::uint64_t bytes, std::string_view what) {
+/// Throws if a file of this size exceeds `ulimit -f`, since Linux would send a fatal signal.
+void require_within_file_limit(std::uint64_t bytes, const auto& what) {
   rlimit limit{};
   if (::getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur) return;
   throw_error(what, " needs ", bytes, " bytes, but a file may have only ", limit.rlim_cur,
@@ -67,7 +119,7 @@ class FileDescriptor {
     ::close(number_);
   }
 
-  /// Negative if there is none, which `poll` passes over.
+  /// Returns -1 if there is no descriptor, which `poll` ignores.
   [[nodiscard]] int number() const { return number_; }
   [[nodiscard]] bool is_open() const { return number_ >= 0; }
 

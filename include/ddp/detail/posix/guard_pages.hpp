@@ -17,12 +17,12 @@
 
 namespace ddp::detail {
 
-/// Keeps the addresses of freed mappings unusable while it lives. A late access to one then stops
-/// the process at the faulty line, with a message, where it could have changed other data.
+/// Keeps the addresses of freed mappings inaccessible while it lives. A use after free then stops
+/// the process at the faulty line with a message, instead of changing other data.
 class GuardPages {
  public:
-  /// Takes effect when the last owner of `block` has gone. It does nothing unless `map_memory`
-  /// made the block. `message` is a whole line.
+  /// Protects `block` once its last owner has gone. It does nothing unless `map_memory` made the
+  /// block. `message` must be a whole line.
   void guard_when_freed(const std::shared_ptr<std::byte>& block, std::string message) const {
     auto* const unmap = std::get_deleter<Unmap>(block);
     if (unmap == nullptr) return;
@@ -37,7 +37,7 @@ class GuardPages {
  private:
   struct Table {
     std::mutex mutex;
-    /// For the end of each range, its start and its message.
+    /// Maps the end of each range to its start and its message.
     std::map<const std::byte*, std::pair<const std::byte*, std::string>> ranges;
     struct sigaction previous{};
   };
@@ -87,8 +87,8 @@ class GuardPages {
     ::sigaction(SIGSEGV, &action, nullptr);
   }
 
-  /// It then restores the previous handler, so that the access faults again for the program's own
-  /// handler or for a core dump.
+  /// Prints the message of a guarded address. It then restores the previous handler, so that the
+  /// access faults again for the program's own handler or for a core dump.
   static void explain_fault(int signal, siginfo_t* details, void* /*context*/) {
     const auto* address = static_cast<const std::byte*>(details->si_addr);
     if (const std::unique_lock lock{table().mutex, std::try_to_lock}) {
@@ -101,7 +101,7 @@ class GuardPages {
     }
     const struct sigaction previous = std::exchange(table().previous, {});
     ::sigaction(signal, &previous, nullptr);
-    if (details->si_code <= 0) static_cast<void>(std::raise(signal));  // A process has sent it.
+    if (details->si_code <= 0) static_cast<void>(std::raise(signal));  // It came from `kill`.
   }
 
   std::shared_ptr<Ranges> ranges_ = std::make_shared<Ranges>();

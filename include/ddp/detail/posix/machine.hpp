@@ -27,8 +27,8 @@ inline std::string host_name() {
   return name.data();
 }
 
-/// Equal for processes that can open each other's memory through /proc and share a loopback
-/// interface. Containers on one machine mostly cannot, and so count as machines of their own.
+/// Returns a text that is equal for processes that can open each other's memory through /proc and
+/// share a loopback interface. Containers mostly cannot, and so count as separate machines.
 inline std::string describe_machine() {
   std::array<char, 64> boot{};
   if (const int number = ::open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);

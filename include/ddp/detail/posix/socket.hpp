@@ -14,14 +14,14 @@
 
 namespace ddp::detail {
 
-/// Two connected sockets that have no address, so nothing else can reach them.
+/// Returns two connected sockets that have no address, so nothing else can reach them.
 inline std::pair<FileDescriptor, FileDescriptor> socket_pair() {
   std::array<int, 2> ends{-1, -1};
   ::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data());
   return {FileDescriptor{ends[0], "create a socket"}, FileDescriptor{ends[1], "create a socket"}};
 }
 
-/// The number of bytes that a socket took or gave, perhaps 0. Empty if the connection is over.
+/// The number of bytes sent or received, which may be 0. It is empty if the connection has closed.
 using Moved = std::optional<std::size_t>;
 
 inline Moved bytes_moved(ssize_t result) {
@@ -30,14 +30,14 @@ inline Moved bytes_moved(ssize_t result) {
   return std::nullopt;
 }
 
-/// Never blocks, and never raises SIGPIPE.
+/// Sends what the socket will take. It never blocks, and never raises SIGPIPE.
 inline Moved send_some(const FileDescriptor& socket, std::span<const std::byte> bytes) {
   if (bytes.empty()) return 0;
   return bytes_moved(
       ::send(socket.number(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL));
 }
 
-/// Never blocks.
+/// Receives what has arrived. It never blocks.
 inline Moved receive_some(const FileDescriptor& socket, std::span<std::byte> bytes) {
   if (bytes.empty()) return 0;
   return bytes_moved(::recv(socket.number(), bytes.data(), bytes.size(), MSG_DONTWAIT));

@@ -24,20 +24,20 @@ namespace ddp::detail {
 
 using Port = std::uint16_t;
 
-/// An IPv6 or IPv4 address and a port. It is sent as it is. By default it is IPv4's loopback.
+/// An IPv6 or IPv4 address and a port, by default IPv4's loopback. Its bytes are its wire format.
 struct SocketAddress {
   /// An IPv4 address is mapped: ten bytes of 0, two of 255, and its own four.
   std::array<std::uint8_t, 16> ip{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 255, 255, 127, 0, 0, 1};
   Port port = 0;
 
-  /// For listening on every interface.
+  /// Returns the wildcard address, which listens on every interface.
   static SocketAddress any(bool is_ipv6) {
     SocketAddress address{.ip = {}};
     if (!is_ipv6) address.ip[10] = address.ip[11] = 255;
     return address;
   }
 
-  /// Empty for another family.
+  /// Returns nothing if the address is neither IPv4 nor IPv6.
   static std::optional<SocketAddress> from(const sockaddr* system) {
     SocketAddress address;
     if (system != nullptr && system->sa_family == AF_INET6) {
@@ -51,7 +51,7 @@ struct SocketAddress {
     return address.at(ntohs(four->sin_port));
   }
 
-  /// `query` is `getsockname` or `getpeername`. Empty if the connection is over.
+  /// `query` is `getsockname` or `getpeername`. Returns nothing if the connection has closed.
   static std::optional<SocketAddress> of(const FileDescriptor& socket,
                                          decltype(::getsockname)* query = ::getsockname) {
     sockaddr_storage storage{};
@@ -67,10 +67,10 @@ struct SocketAddress {
   [[nodiscard]] bool is_loopback() const {
     return is_ipv6() ? std::memcmp(ip.data(), &in6addr_loopback, 16) == 0 : ip[12] == 127;
   }
-  /// Such an address means nothing without its interface, and so cannot be told to a peer.
+  /// A link-local address means nothing without its interface, so it cannot be given to a peer.
   [[nodiscard]] bool is_link_local() const { return ip[0] == 0xfe && ip[1] >> 6U == 2; }
 
-  /// `call` is `bind` or `connect`.
+  /// Returns the result of `call`, which is `bind` or `connect`, for this address.
   [[nodiscard]] int pass_to(decltype(::connect)* call, const FileDescriptor& socket) const {
     if (is_ipv6()) {
       sockaddr_in6 six{AF_INET6, htons(port), 0, {}, 0};
@@ -93,8 +93,7 @@ inline void append(std::string& text, const SocketAddress& address) {
   text += concat(is_ipv6 ? "[" : "", digits.data(), is_ipv6 ? "]:" : ":", address.port);
 }
 
-/// The addresses of a name or a literal, which may be in brackets. None if it is not known, or not
-/// yet.
+/// Resolves a name or a literal, which may be in brackets. Returns no address if the lookup fails.
 inline std::vector<SocketAddress> resolve(std::string host) {
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   addrinfo hints{};
@@ -109,7 +108,7 @@ inline std::vector<SocketAddress> resolve(std::string host) {
   return addresses;
 }
 
-/// The IPv4 address of a network interface, or else its IPv6 one.
+/// Returns the IPv4 address of a network interface, or else its IPv6 one. Throws if it has neither.
 inline SocketAddress address_of_interface(std::string_view name) {
   ifaddrs* first = nullptr;
   if (::getifaddrs(&first) != 0) throw_system_error("list the network interfaces");

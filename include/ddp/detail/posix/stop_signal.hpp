@@ -12,8 +12,8 @@
 
 namespace ddp::detail {
 
-/// Hears SIGTERM and SIGUSR1, by which schedulers and clouds give notice. While any `StopSignal`
-/// lives, they do not end the process. A handler that the program had installed is still called.
+/// Catches SIGTERM and SIGUSR1, by which schedulers and clouds announce preemption. While any
+/// `StopSignal` lives, they do not end the process. The program's own handler is still called.
 class StopSignal {
  public:
   StopSignal() {
@@ -21,7 +21,7 @@ class StopSignal {
     ++shared().listeners;
     if (std::exchange(shared().is_installed, true)) return;
     struct sigaction action{};
-    action.sa_sigaction = hear;
+    action.sa_sigaction = on_signal;
     action.sa_flags = SA_SIGINFO | SA_RESTART;
     for (std::size_t i = 0; i < signals.size(); ++i) {
       ::sigaction(signals[i], nullptr, &shared().previous[i]);
@@ -32,7 +32,7 @@ class StopSignal {
   StopSignal(const StopSignal&) = delete;
   StopSignal& operator=(const StopSignal&) = delete;
 
-  /// A signal that nobody has taken was only put off, and acts when the last listener goes.
+  /// The last listener raises a signal again that nobody has taken, since it was only deferred.
   ~StopSignal() {
     std::unique_lock lock{shared().mutex};
     if (--shared().listeners > 0) return;
@@ -43,7 +43,7 @@ class StopSignal {
     if (signal != 0 && std::uncaught_exceptions() == 0) act_as_before(signal);
   }
 
-  /// The last signal that this listener has not yet taken, or 0.
+  /// Returns the latest signal that this listener has not yet taken, or 0.
   int take() {
     const unsigned count = shared().count;
     if (std::exchange(seen_, count) == count) return 0;
@@ -53,14 +53,14 @@ class StopSignal {
 
   static bool has_ever_come() { return shared().count > 0; }
 
-  /// Goes on catching the signals for as long as the process lives. A notice often comes twice,
-  /// from the scheduler and through the launcher, and the second must not cut a clean exit short.
+  /// Catches the signals until the process ends. A signal often comes twice, from the scheduler and
+  /// through the launcher, and the second must not cut a clean exit short.
   static void listen_for_good() {
     const std::lock_guard lock{shared().mutex};
     ++shared().listeners;
   }
 
-  /// For a process that was forked while this lived: the signals mean what they did before.
+  /// Restores the previous handlers in a process that was forked while this object lived.
   void leave_to_parent() {
     shared().listeners = 0;
     uninstall();
@@ -85,7 +85,7 @@ class StopSignal {
     std::array<struct sigaction, signals.size()> previous{};
     std::atomic<int> last = 0;
     std::atomic<unsigned> count = 0;
-    std::atomic<unsigned> taken = 0;  // The count when a listener last took one.
+    std::atomic<unsigned> taken = 0;  // It is `count` as of the last `take`.
   };
 
   static Shared& shared() {
@@ -97,7 +97,7 @@ class StopSignal {
     return shared().previous[signal == signals[0] ? 0 : 1];
   }
 
-  static void hear(int signal, siginfo_t* details, void* context) {
+  static void on_signal(int signal, siginfo_t* details, void* context) {
     shared().last = signal;
     ++shared().count;
     const struct sigaction& previous = previous_for(signal);
@@ -106,13 +106,13 @@ class StopSignal {
                                           : previous.sa_handler(signal);
   }
 
-  /// A handler that the program has installed since stays.
+  /// Restores the previous handlers, except where the program has installed another since.
   static void uninstall() {
     shared().is_installed = false;
     for (const int signal : signals) {
       struct sigaction current{};
       ::sigaction(signal, nullptr, &current);
-      if (current.sa_sigaction == hear) ::sigaction(signal, &previous_for(signal), nullptr);
+      if (current.sa_sigaction == on_signal) ::sigaction(signal, &previous_for(signal), nullptr);
     }
   }
 

@@ -22,7 +22,7 @@ inline void set_option(const FileDescriptor& socket, int level, int option, int 
   ::setsockopt(socket.number(), level, option, &value, sizeof value);
 }
 
-/// None if the machine lacks the address's family. Accepted sockets inherit its options.
+/// Returns no socket if the machine lacks the address's family. Accepted sockets inherit options.
 inline FileDescriptor tcp_socket(const SocketAddress& address) {
   const int result = ::socket(address.is_ipv6() ? AF_INET6 : AF_INET,
                               SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -32,7 +32,7 @@ inline FileDescriptor tcp_socket(const SocketAddress& address) {
   return socket;
 }
 
-/// None if the port is taken, or the address is not this machine's. Port 0 is any free one.
+/// Returns no socket if the port is taken or the address is not local. Port 0 picks a free port.
 inline FileDescriptor try_to_listen(const SocketAddress& address) {
   FileDescriptor socket = tcp_socket(address);
   if (!socket.is_open()) return {};
@@ -45,7 +45,7 @@ inline FileDescriptor try_to_listen(const SocketAddress& address) {
   return {};
 }
 
-/// Starts to connect, and returns at once. None if that fails at once.
+/// Starts to connect, without blocking. Returns no socket if that fails at once.
 inline FileDescriptor connect_to(const SocketAddress& address) {
   FileDescriptor socket = tcp_socket(address);
   const bool has_begun =
@@ -53,15 +53,15 @@ inline FileDescriptor connect_to(const SocketAddress& address) {
   return has_begun ? std::move(socket) : FileDescriptor{};
 }
 
-/// The next waiting connection, or none. The errors of a connection that has failed are not ours.
+/// Accepts a pending connection, if there is one. Only a lack of local resources is an error.
 inline FileDescriptor accept_next(const FileDescriptor& listener) {
   const int result = ::accept4(listener.number(), nullptr, nullptr, SOCK_CLOEXEC);
   if (result < 0 && errno != EMFILE && errno != ENFILE && errno != ENOMEM) return {};
   return {result, "accept a connection"};
 }
 
-/// Whether the peer's kernel has yet to confirm something. Closing a TCP socket that has unread
-/// data resets it, which would drop that.
+/// Returns whether the peer's kernel has yet to acknowledge some data. Closing a TCP socket with
+/// unread input resets the connection, which would drop that data.
 inline bool is_delivering(const FileDescriptor& socket) {
   tcp_info info{};
   socklen_t length = sizeof info;
@@ -71,7 +71,7 @@ inline bool is_delivering(const FileDescriptor& socket) {
          bytes > 0;
 }
 
-/// Whether any of this process's connections is sending something again that got no answer.
+/// Returns whether any connection of this process is retransmitting or probing its peer.
 inline bool is_any_retransmitting() {
   const std::vector<int> descriptors = open_descriptors();
   return std::any_of(descriptors.begin(), descriptors.end(), [](int descriptor) {

@@ -10,7 +10,7 @@
 
 namespace ddp::detail {
 
-/// Returns the terms of `count` elements, and notes the first that is not finite.
+/// Returns the sum of the terms of `count` elements, and records the first that is not finite.
 template <class Word>
 std::uint64_t fingerprint_run(const FingerprintJob& job, const std::byte* elements,
                               std::int64_t place, std::int64_t count) {
@@ -37,8 +37,8 @@ void add_fingerprint(const FingerprintJob& job) {
     std::int64_t count = 0;
   } pending;
   std::uint64_t sum = 0;
-  // The processor would not foresee the jump to the next run, so that is fetched one run ahead.
-  const auto go_on_to = [&](const Run& next) {
+  // The hardware prefetcher cannot predict the jump to the next run, so this fetches one ahead.
+  const auto advance_to = [&](const Run& next) {
     for (std::int64_t byte = 0; stride > block && byte < next.count * width; byte += 64)
       __builtin_prefetch(next.elements + byte);
     sum += fingerprint_run<Word>(job, pending.elements, pending.place, pending.count);
@@ -51,12 +51,12 @@ void add_fingerprint(const FingerprintJob& job) {
     for (; at < end; at += stride) {
       const std::int64_t start = std::max(at, first);
       if (at + block > first)
-        go_on_to({static_cast<const std::byte*>(segment.source) + (start - first) * width, start,
-                  std::min(at + block, end) - start});
+        advance_to({static_cast<const std::byte*>(segment.source) + (start - first) * width, start,
+                    std::min(at + block, end) - start});
       if (at + block > end) break;  // The block goes on in the next segment.
     }
   }
-  go_on_to({});
+  advance_to({});
   *job.sum += sum * static_cast<std::uint64_t>(job.factor);
 }
 

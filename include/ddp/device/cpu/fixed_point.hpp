@@ -16,7 +16,7 @@
 
 namespace ddp::detail {
 
-/// Writes or adds the sources to the targets as terms, and notes those that are none.
+/// Converts the sources to fixed point, and stores or adds them. It records those that do not fit.
 template <class From, Store How>
 struct EncodeKernel {
   Segments segments;
@@ -30,7 +30,7 @@ struct EncodeKernel {
   }
 
  private:
-  /// Returns whether all are terms.
+  /// Returns whether every element fits.
   template <class Isa>
   [[nodiscard]] DDP_INLINE bool encode(const Segment& segment) const {
     using Number = Pack<double, Isa>;
@@ -78,7 +78,8 @@ struct EncodeKernel {
         exact_sum.faults.non_finite = 1;
       } else if (!is_term(opaque_bits(x * encoding.factor + rounder) - rounder_bits)) {
         exact_sum.faults.out_of_range = 1;
-        exact_sum.culprit = std::max(exact_sum.culprit, static_cast<std::uint64_t>(first + i + 1));
+        exact_sum.overflow_place =
+            std::max(exact_sum.overflow_place, static_cast<std::uint64_t>(first + i + 1));
       }
     }
   }
@@ -90,12 +91,12 @@ void encode_sources(const Segments& segments, const Encoding& encoding) {
   run_simd(kernel);
 }
 
-/// Adds the exact sum of the squares of the sources to the exact_sum's.
+/// Adds the exact sum of the squares of the sources to `exact_sum.squares`.
 inline void add_squares(const Segments& segments, ExactSum& exact_sum) {
   __extension__ using Int128 = __int128;
   __extension__ using Uint128 = unsigned __int128;
   Uint128 low = 0;
-  Uint128 high = 0;  // In units of 2^64.
+  Uint128 high = 0;  // It counts in units of 2^64.
   for (const Segment& segment : segments) {
     const auto* numbers = static_cast<const Fixed*>(segment.source);
     for (std::int64_t i = 0; i < segment.size; ++i) {

@@ -40,7 +40,7 @@ struct MoveKernel {
   }
 };
 
-/// Writes the sources to the targets, converted.
+/// Converts the sources, and writes them to the targets.
 template <class To, class From, Store How = Store::assign>
 void move_sources(const Segments& segments) {
   if constexpr (std::same_as<To, From> && How == Store::assign) {

@@ -7,7 +7,6 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/norm_order.hpp"
@@ -16,7 +15,7 @@
 
 namespace ddp::detail {
 
-/// Follows `norm_order.hpp`, whatever the width of the registers.
+/// Adds squares in the order of `norm_order.hpp`, whatever the width of the registers.
 template <class T>
 struct SumOfSquaresKernel {
   Segments segments;

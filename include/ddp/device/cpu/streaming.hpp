@@ -1,5 +1,5 @@
-/// An ordinary store first reads its cache line from memory. These do not, which saves that
-/// traffic, but they leave nothing in the cache. Call `finish_streaming` after the last.
+/// Non-temporal stores. Unlike ordinary ones, they do not first read their cache line from memory,
+/// but they leave nothing in the cache. Call `finish_streaming` after the last.
 #pragma once
 
 #if defined(__x86_64__)
@@ -13,6 +13,7 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/bytes.hpp"
+#include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
 
@@ -62,6 +63,19 @@ inline void finish_streaming() {
 #if defined(__x86_64__)
   _mm_sfence();
 #endif
+}
+
+inline void zero_targets(const Segments& segments, std::size_t element_bytes) {
+  // More than this does not stay in a core's share of the cache until the backward pass.
+  constexpr std::size_t cached_bytes = std::size_t{32} << 20U;
+  const bool streams =
+      static_cast<std::size_t>(segments.stop - segments.start) * element_bytes > cached_bytes;
+  for (const Segment& segment : segments) {
+    const std::span bytes{static_cast<std::byte*>(segment.target),
+                          static_cast<std::size_t>(segment.size) * element_bytes};
+    streams ? zero_by_streaming(bytes) : zero_in_cache(bytes);
+  }
+  if (streams) finish_streaming();
 }
 
 }  // namespace ddp::detail

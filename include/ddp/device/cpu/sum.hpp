@@ -7,7 +7,6 @@
 #include <type_traits>
 
 #include "ddp/detail/annotations.hpp"
-#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/half.hpp"
@@ -31,7 +30,7 @@ struct SumKernel {
     using Number = Pack<Wide<T>, Isa>;
     const auto& [from, to, count] = job;
     if (from.size() == 2 && to.size() <= 2) {
-      // The usual case, in a ring and on two ranks. Its pointers stay in registers.
+      // This is the usual case, in a ring and on two ranks. Its pointers stay in registers.
       add_all<Number>(std::array{from[0], from[1]}, std::array{to.front(), to.back()}, count);
     } else {
       add_all<Number>(from, to, count);
@@ -44,7 +43,7 @@ struct SumKernel {
   DDP_INLINE static void add_all(const auto from, const auto to, std::size_t count) {
     std::size_t at = 0;
     for (; at + Number::lanes <= count; at += Number::lanes) {
-      // What lies beyond the end is another rank's to write.
+      // Do not prefetch beyond the end, since another rank writes there.
       if ((count - at) * sizeof(T) > prefetch_distance) {
         for (const std::byte* source : from) prefetch_ahead(source + at * sizeof(T));
       }

@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "ddp/detail/annotations.hpp"
-#include "ddp/device/cpu/prefetch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"

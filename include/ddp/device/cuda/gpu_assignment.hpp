@@ -15,15 +15,15 @@
 
 namespace ddp::detail {
 
-/// Names one GPU in every process, whatever its number is there.
+/// Identifies a GPU in every process, whatever its number is there.
 using GpuUuid = std::array<char, 16>;
 
 struct GpuRequest {
-  /// The GPUs that the rank sees, by their numbers. There is at least one.
+  /// It lists the GPUs that the rank sees, indexed by their numbers. There is at least one.
   std::vector<GpuUuid> visible;
-  /// The number that the rank must get, if it has no choice.
+  /// The rank must get the GPU with this number, unless it is `none`.
   int required = GpuChoice::none;
-  /// Its `NCCL_HOSTID`. NCCL lets ranks share a GPU only if they differ in it.
+  /// This is the rank's `NCCL_HOSTID`. NCCL lets ranks share a GPU only if theirs differ.
   std::string host_id{};
 };
 

@@ -10,13 +10,12 @@
 
 #include "ddp/detail/text.hpp"
 #include "ddp/device/cuda/runtime.hpp"
-#include "ddp/device/framework_allocator.hpp"
 #include "ddp/device/memory.hpp"
 
 namespace ddp::detail {
 
-/// A plain `cudaMemset` or `cudaMemcpy` may return early, and is not ordered with non-blocking
-/// streams. So each is fenced by this.
+/// Waits for all of the GPU's work. It fences each plain `cudaMemset` and `cudaMemcpy`, which may
+/// return early and are not ordered with non-blocking streams.
 inline void await_gpu() { check_cuda(cudaDeviceSynchronize(), "finish the GPU's work"); }
 
 /// Returns null if no framework is in use, or if it has no room either.
@@ -60,7 +59,7 @@ inline void copy_with_gpu(std::span<const std::byte> from, void* to, int gpu) {
 
 inline MemorySpace gpu_space(int gpu) { return {gpu, allocate_on_gpu, copy_with_gpu}; }
 
-/// Zeroed host memory that kernels reach at the same address, and that is copied without blocking.
+/// Returns zeroed host memory that kernels reach at the same address, for asynchronous copies.
 inline Memory allocate_pinned(std::size_t bytes) {
   void* start = nullptr;
   check_cuda(cudaHostAlloc(&start, bytes, cudaHostAllocMapped), "allocate pinned memory");
@@ -68,7 +67,7 @@ inline Memory allocate_pinned(std::size_t bytes) {
   return {{static_cast<std::byte*>(start), DestroyWith<cudaFreeHost>{}}, bytes};
 }
 
-/// The GPU that holds an address, or `MemorySpace::host`. Every GPU reaches managed memory.
+/// Returns the GPU that holds an address, or `MemorySpace::host`. Managed memory is `own_gpu`'s.
 inline int gpu_holding(const void* address, int own_gpu) {
   cudaPointerAttributes attributes{};
   check_cuda(cudaPointerGetAttributes(&attributes, address), "find where a tensor is");

@@ -1,4 +1,4 @@
-/// The CUDA runtime behind RAII and exceptions.
+/// Wraps the CUDA runtime in RAII types and exceptions.
 #pragma once
 
 #include <chrono>
@@ -19,7 +19,7 @@ namespace ddp::detail {
 /// Throws "cannot <action>: <CUDA's reason>".
 inline void check_cuda(cudaError_t result, std::string_view action) {
   if (result == cudaSuccess) return;
-  cudaGetLastError();  // Or the program's next check would find it again.
+  cudaGetLastError();  // Otherwise the program's next check would report it again.
   throw_error("cannot ", action, ": ", cudaGetErrorString(result), " (", cudaGetErrorName(result),
               ")");
 }
@@ -54,15 +54,15 @@ class GpuEvent {
     check_cuda(cudaEventRecord(event_.get(), stream), "record an event on a CUDA stream");
   }
 
-  /// Later work of `stream` comes after the point that was recorded last.
+  /// Makes later work on `stream` wait for the point that was recorded last.
   void precede(cudaStream_t stream) const {
     check_cuda(cudaStreamWaitEvent(stream, event_.get(), 0), "make a CUDA stream wait");
   }
 
-  /// Never blocks.
+  /// Polls the event, and returns CUDA's status.
   [[nodiscard]] cudaError_t query() const { return cudaEventQuery(event_.get()); }
 
-  /// Never blocks. Throws if a kernel has failed, the program's own too.
+  /// Polls the event. Throws if any kernel has failed, including the program's own.
   [[nodiscard]] bool is_reached() const {
     const cudaError_t result = query();
     if (result == cudaErrorNotReady) return false;
@@ -70,7 +70,7 @@ class GpuEvent {
     return true;
   }
 
-  /// Both must have been reached, and made with timing.
+  /// Returns the time between two events. Both must have been reached, and have timing enabled.
   [[nodiscard]] std::chrono::duration<double, std::milli> since(const GpuEvent& earlier) const {
     float milliseconds = 0;
     check_cuda(cudaEventElapsedTime(&milliseconds, earlier.event_.get(), event_.get()),
@@ -84,7 +84,7 @@ class GpuEvent {
 
 using OwnedStream = std::unique_ptr<CUstream_st, DestroyWith<cudaStreamDestroy>>;
 
-/// A stream of the highest priority, which the default stream does not hold up.
+/// Creates a stream of the highest priority that does not synchronize with the default stream.
 inline OwnedStream make_urgent_stream() {
   int lowest = 0;
   int highest = 0;
@@ -95,7 +95,7 @@ inline OwnedStream make_urgent_stream() {
   return OwnedStream{stream};
 }
 
-/// Several threads enqueue for one rank, NCCL's own among them.
+/// Throws for a per-thread default stream, since several threads enqueue work for one rank.
 inline void require_shared_by_threads(cudaStream_t stream) {
 #if defined(CUDA_API_PER_THREAD_DEFAULT_STREAM)
   if (stream == nullptr) stream = cudaStreamPerThread;
@@ -106,7 +106,7 @@ inline void require_shared_by_threads(cudaStream_t stream) {
   }
 }
 
-/// Names a stretch of this thread's work in Nsight's timeline.
+/// Names a range of this thread's work in Nsight's timeline.
 class NvtxRange {
  public:
 #if __has_include(<nvtx3/nvToolsExt.h>)

@@ -59,8 +59,8 @@ inline GpuRequest own_gpu_request(const Supervisor& supervisor) {
 
 }  // namespace detail
 
-/// Collective. Makes this rank's GPU current on this thread, and returns its number. Call it before
-/// allocating device memory or creating streams.
+/// Makes this rank's GPU current on this thread, and returns its number. It is collective. Call it
+/// before allocating device memory or creating streams.
 ///
 /// Ranks that see the same GPUs take them in the order of their ranks, also if they run in separate
 /// containers. Neither a split nor a regrouping changes a rank's GPU. Every rank throws if there is

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/detail/result_within.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/world/world.hpp"

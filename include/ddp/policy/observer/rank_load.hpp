@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "ddp/detail/clock.hpp"
-#include "ddp/detail/quantile.hpp"
 #include "ddp/policy/observer/finished_step.hpp"
 
 namespace ddp::detail {

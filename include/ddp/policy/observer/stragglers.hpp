@@ -13,7 +13,6 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/detail/quantile.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/finished_step.hpp"

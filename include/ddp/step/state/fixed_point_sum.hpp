@@ -52,8 +52,8 @@ class FixedPointSum {
   [[nodiscard]] const Slot* find_culprit(const Placement& placement) const {
     ExactSum copy;
     MemorySpace{}.copy(exact_sum_.as<std::byte>(), &copy, backend_->space());
-    if (copy.last_culprit == 0 || copy.last_faults.non_finite > 0) return nullptr;
-    const auto place = static_cast<std::int64_t>(copy.last_culprit - 1);
+    if (copy.last_overflow_place == 0 || copy.last_faults.non_finite > 0) return nullptr;
+    const auto place = static_cast<std::int64_t>(copy.last_overflow_place - 1);
     const std::span<const Slot> slots =
         placement.buckets()[static_cast<std::size_t>(place / stride_)].slots;
     return &std::partition_point(slots.begin(), slots.end(), [&](const Slot& slot) {

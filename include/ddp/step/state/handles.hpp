@@ -30,7 +30,7 @@ class ShardHandles {
 
   ~ShardHandles() {
     for (const std::shared_ptr<ShardHandle>& shard : by_tensor_) {
-      if (shard) shard->end();
+      if (shard) shard->detach();
     }
   }
 

@@ -49,8 +49,7 @@ class Lockstep final : public ValueLender {
     });
     meet(true);
     for (const Held& held : std::span{held_}.subspan(first)) {
-      (*handles_)[held.tensor]->lend_value(
-          values_->value_of(site_.placement->slot_of(held.tensor)));
+      (*handles_)[held.tensor]->set_value(values_->value_of(site_.placement->slot_of(held.tensor)));
     }
     return loan;
   }
@@ -100,7 +99,7 @@ class Lockstep final : public ValueLender {
   void release_if(const auto& is_released) {
     std::erase_if(held_, [&](const Held& held) {
       if (!is_released(held)) return false;
-      if (--holders_[held.tensor] == 0) (*handles_)[held.tensor]->lend_value(nullptr);
+      if (--holders_[held.tensor] == 0) (*handles_)[held.tensor]->set_value(nullptr);
       return true;
     });
   }

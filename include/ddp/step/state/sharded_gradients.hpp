@@ -42,7 +42,7 @@ class ShardedGradients {
         buffers_(site.buckets().size()) {
     for (const Bucket& bucket : site.buckets()) {
       for (const Slot& slot : bucket.slots) {
-        if (slot.size > 0) handles[slot.tensor]->begin(lender_);
+        if (slot.size > 0) handles[slot.tensor]->attach(lender_);
       }
     }
   }
@@ -198,8 +198,7 @@ class ShardedGradients {
   void lend(const Bucket& bucket, const Array& whole) const {
     for (const Slot& slot : bucket.slots) {
       if (slot.size > 0)
-        (*handles_)[slot.tensor]->lend_grad(whole.data != nullptr ? whole.part(slot).data
-                                                                  : nullptr);
+        (*handles_)[slot.tensor]->set_grad(whole.data != nullptr ? whole.part(slot).data : nullptr);
     }
   }
 

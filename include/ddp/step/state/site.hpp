@@ -50,7 +50,7 @@ struct Site {
   void copy_in(const Slot& slot, const Array& to) const {
     const TensorInfo& from = tensor(slot);
     from.is_orphan()
-        ? from.shard->hand_value_on(to.data, backend->space(), from.memory->space, *world)
+        ? from.shard->transfer_value(to.data, backend->space(), from.memory->space, *world)
         : backend->space().copy(from.value, to.data, from.memory->space);
   }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "ddp/detail/clock.hpp"
-#include "ddp/detail/quantile.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/step/backend/timeline.hpp"
 

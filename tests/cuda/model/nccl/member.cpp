@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/detail/posix/memory_file.hpp"
+#include "ddp/detail/posix/mapping.hpp"
 
 #include "tests/cuda/model/fault.hpp"
 

@@ -1,16 +1,147 @@
 #pragma once
 
 #include <atomic>
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
 
-#include "ddp/device/cpu/simd/avx2.hpp"
-#include "ddp/device/cpu/simd/avx512.hpp"
 #include "ddp/device/cpu/simd/portable.hpp"
 #include "ddp/device/ieee_mode.hpp"
 
 namespace ddp::detail {
 
-/// Ordered by width. A processor that has one has those before it.
+#if defined(__x86_64__)
+
+/// The instruction set with 256-bit vectors. `Portable` documents the members.
+struct Avx2 {
+  static constexpr std::size_t vector_bytes = 32;
+
+  template <class Vector>
+  [[gnu::target("avx2")]] static void pin(Vector& vector) {
+    asm("" : "+x"(vector));
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx2")]] static void divide(Vector& a, const Vector& b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vdivps %1, %0, %0" : "+x"(a) : "x"(b));
+    } else {
+      asm("vdivpd %1, %0, %0" : "+x"(a) : "x"(b));
+    }
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx2")]] static void square_root(Vector& a) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vsqrtps %0, %0" : "+x"(a));
+    } else {
+      asm("vsqrtpd %0, %0" : "+x"(a));
+    }
+  }
+
+  template <class Mask, class Vector>
+  [[gnu::target("avx2")]] static void less(Mask& mask, const Vector& a, const Vector& b) {
+    mask = a < b;
+  }
+
+  template <class Doubles, class Floats>
+  [[gnu::target("avx2")]] static void widen_floats(Doubles& wide, const Floats& narrow) {
+    asm("vcvtps2pd %1, %0" : "=x"(wide) : "x"(narrow));
+  }
+
+  template <class Words, class Halves>
+  [[gnu::target("avx2")]] static void extend(Words& wide, const Halves& narrow) {
+    asm("vpmovzxwd %1, %0" : "=x"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Words>
+  [[gnu::target("avx2")]] static void truncate(Halves& narrow, const Words& wide) {
+    narrow = __builtin_convertvector(wide, Halves);
+  }
+
+  // These two need F16C, which every processor with AVX2 has.
+  template <class Vector, class Halves>
+  [[gnu::target("avx2")]] static void widen_binary16(Vector& wide, const Halves& narrow) {
+    asm("vcvtph2ps %1, %0" : "=x"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Vector>
+  [[gnu::target("avx2")]] static void narrow_binary16(Halves& narrow, const Vector& wide) {
+    asm("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "x"(wide));
+  }
+
+  template <class Kernel>
+  [[gnu::target("avx2"), gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
+    kernel.template run<Avx2>();
+  }
+};
+
+/// The instruction set with 512-bit vectors. `Portable` documents the members.
+struct Avx512 {
+  static constexpr std::size_t vector_bytes = 64;
+
+  template <class Vector>
+  [[gnu::target("avx512f")]] static void pin(Vector& vector) {
+    asm("" : "+v"(vector));
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx512f")]] static void divide(Vector& a, const Vector& b) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vdivps %1, %0, %0" : "+v"(a) : "v"(b));
+    } else {
+      asm("vdivpd %1, %0, %0" : "+v"(a) : "v"(b));
+    }
+  }
+
+  template <class T, class Vector>
+  [[gnu::target("avx512f")]] static void square_root(Vector& a) {
+    if constexpr (std::same_as<T, float>) {
+      asm("vsqrtps %0, %0" : "+v"(a));
+    } else {
+      asm("vsqrtpd %0, %0" : "+v"(a));
+    }
+  }
+
+  template <class Mask, class Vector>
+  [[gnu::target("avx512f")]] static void less(Mask& mask, const Vector& a, const Vector& b) {
+    mask = a < b;
+  }
+
+  template <class Doubles, class Floats>
+  [[gnu::target("avx512f")]] static void widen_floats(Doubles& wide, const Floats& narrow) {
+    asm("vcvtps2pd %1, %0" : "=v"(wide) : "x"(narrow));
+  }
+
+  template <class Words, class Halves>
+  [[gnu::target("avx512f")]] static void extend(Words& wide, const Halves& narrow) {
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Words>
+  [[gnu::target("avx512f")]] static void truncate(Halves& narrow, const Words& wide) {
+    asm("vpmovdw %1, %0" : "=x"(narrow) : "v"(wide));
+  }
+
+  template <class Vector, class Halves>
+  [[gnu::target("avx512f")]] static void widen_binary16(Vector& wide, const Halves& narrow) {
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "x"(narrow));
+  }
+
+  template <class Halves, class Vector>
+  [[gnu::target("avx512f")]] static void narrow_binary16(Halves& narrow, const Vector& wide) {
+    asm("vcvtps2ph $0, %1, %0" : "=x"(narrow) : "v"(wide));
+  }
+
+  template <class Kernel>
+  [[gnu::target("avx512f"), gnu::flatten, gnu::noinline]] static void run(Kernel& kernel) {
+    kernel.template run<Avx512>();
+  }
+};
+
+#endif
+
+/// The instruction sets, ordered by width. A processor that has one also has those before it.
 enum class SimdPath : std::uint8_t { portable, avx2, avx512 };
 
 inline SimdPath widest_simd_path() {
@@ -22,7 +153,7 @@ inline SimdPath widest_simd_path() {
   return SimdPath::portable;
 }
 
-/// The path that this process takes. Tests and benchmarks narrow it.
+/// Returns the path that this process takes. Tests and benchmarks set it to narrower ones.
 inline std::atomic<SimdPath>& simd_path() {
   static std::atomic<SimdPath> path = widest_simd_path();
   return path;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -10,7 +11,6 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/data_type.hpp"
-#include "ddp/detail/half_formats.hpp"
 #include "ddp/half.hpp"
 
 namespace ddp::detail {
@@ -49,12 +49,12 @@ class alignas(Isa::vector_bytes) Pack {
   };
 
   Pack() = default;
-  /// Not defaulted: a type with a copy constructor of its own is passed by address.
+  /// This is not defaulted, because a type with its own copy constructor is passed by address.
   DDP_INLINE Pack(const Pack& other) : vector_{other.vector_} {}  // NOLINT(*-use-equals-default)
   Pack& operator=(const Pack&) = default;
   ~Pack() = default;
 
-  /// The same number in every lane. Implicit, so that a rule can write `2 * x`.
+  /// Puts the number in every lane. It is implicit, so that an optimizer can write `2 * x`.
   template <Arithmetic Scalar>
   DDP_INLINE Pack(Scalar number) {  // NOLINT(google-explicit-constructor)
     set_bits(Bits{} | __builtin_bit_cast(Lane, static_cast<T>(number)));
@@ -105,7 +105,7 @@ class alignas(Isa::vector_bytes) Pack {
     return pack.pinned();
   }
 
-  /// Gives the bits of `Half`'s own constructor.
+  /// Rounds to the same bits as `Half`'s own constructor does.
   template <Narrow Half>
   DDP_INLINE void store(Half* to, std::size_t count = lanes) const {
     Halves halves{};
@@ -122,7 +122,7 @@ class alignas(Isa::vector_bytes) Pack {
     std::memcpy(static_cast<void*>(to), &halves, count * sizeof(Half));
   }
 
-  /// These master weights, after `Store::reconcile` with their values.
+  /// Returns these master weights after a `Store::reconcile` with their 16-bit values.
   template <Narrow Half>
   DDP_INLINE Pack reconciled_with(const Half* values, std::size_t count = lanes) const {
     std::array<Half, lanes> rounded{};
@@ -176,7 +176,7 @@ class alignas(Isa::vector_bytes) Pack {
   }
   DDP_INLINE friend Mask operator>(const Pack& a, const Pack& b) { return b < a; }
 
-  /// `a` where the condition holds, and `b` elsewhere.
+  /// Returns `a` where the condition holds, and `b` elsewhere.
   DDP_INLINE friend Pack select(const Mask& condition, Pack a, const Pack& b) {
     return a.set_bits((condition.bits & Bits(a.vector_)) | (~condition.bits & Bits(b.vector_)));
   }
@@ -212,7 +212,7 @@ class alignas(Isa::vector_bytes) Pack {
   Vector vector_{};
 };
 
-/// `Size` elements as `Wide<T>`s: in `spare` if they are narrow, and else where they are.
+/// Returns `Size` elements as `Wide<T>`s. Only 16-bit ones are copied, into `spare`.
 template <class Isa, class T, std::size_t Size>
 DDP_INLINE const Wide<T>* widen_all(const T* elements, std::array<float, Size>& spare) {
   if constexpr (Narrow<T>) {
@@ -224,6 +224,15 @@ DDP_INLINE const Wide<T>* widen_all(const T* elements, std::array<float, Size>& 
   } else {
     return elements;
   }
+}
+
+inline constexpr std::uintptr_t prefetch_distance = 2048;
+
+/// Prefetches for a loop that streams through memory. The hardware prefetcher stops at the end of
+/// each page, and a loop that computes much does not run far enough ahead to make up for that.
+DDP_INLINE void prefetch_ahead(const void* address) {
+  __builtin_prefetch(
+      std::bit_cast<const void*>(std::bit_cast<std::uintptr_t>(address) + prefetch_distance));
 }
 
 }  // namespace ddp::detail

@@ -4,13 +4,13 @@
 #include <cstddef>
 
 #include "ddp/detail/annotations.hpp"
-#include "ddp/detail/half_formats.hpp"
 #include "ddp/detail/numeric.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp::detail {
 
-/// The 16-byte vectors that x86-64 and AArch64 always have. This file also defines what an
-/// instruction set provides: the few operations that cannot be written once for all of them.
+/// The instruction set with the 16-byte vectors that x86-64 and AArch64 always have. Its members
+/// are the few operations that cannot be written once for all instruction sets.
 struct Portable {
   static constexpr std::size_t vector_bytes = 16;
 
@@ -48,8 +48,8 @@ struct Portable {
     mask = a < b;
   }
 
-  // Between lanes of two widths. g++ 12 does these a half of a wide register at a time, and so the
-  // other instruction sets name the instruction.
+  // These convert between lane widths. g++ 12 would convert half of a wide register at a time, so
+  // the other instruction sets use inline assembly.
   template <class Doubles, class Floats>
   DDP_INLINE static void widen_floats(Doubles& wide, const Floats& narrow) {
     wide = __builtin_convertvector(narrow, Doubles);

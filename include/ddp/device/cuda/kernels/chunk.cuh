@@ -8,7 +8,7 @@
 
 namespace ddp::detail {
 
-/// The elements that a thread takes at once: 128 bits of the narrower of two types.
+/// The number of elements that a thread takes at once: 128 bits of the narrower of two types.
 template <class A, class B = A>
 inline constexpr int lanes_of = sizeof(uint4) / (sizeof(A) < sizeof(B) ? sizeof(A) : sizeof(B));
 
@@ -20,7 +20,7 @@ template <class T, int Lanes = lanes_of<T>>
 struct alignas(uint4) Chunk {
   T lane[Lanes] = {};
 
-  /// From an arena, which is aligned and padded.
+  /// Loads from an arena, which is aligned and padded.
   __device__ static Chunk load(const T* from) {
     __builtin_assume(__isGlobal(from));
     Words words;
@@ -29,14 +29,14 @@ struct alignas(uint4) Chunk {
     return __builtin_bit_cast(Chunk, words);
   }
 
-  /// An intrinsic, since the optimiser would split a plain store to share code with the next.
+  /// Stores with an intrinsic, since the optimiser would split a plain store to merge branches.
   __device__ void store(T* to) const {
     const auto words = __builtin_bit_cast(Words, *this);
 #pragma unroll
     for (int i = 0; i < word_count; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, words.at[i]);
   }
 
-  /// From anywhere. Lanes past `count` are zero.
+  /// Loads from any address. Lanes past `count` are zero.
   __device__ static Chunk load(const T* from, int count) {
     if (is_whole(from, count)) return load(from);
     Chunk chunk;
@@ -63,7 +63,7 @@ struct alignas(uint4) Chunk {
     return converted;
   }
 
-  /// `Store::reconcile`, for master weights.
+  /// Applies `Store::reconcile` to these master weights.
   template <class Half>
   __device__ void reconcile_with(const Chunk<Half, Lanes>& values) {
     const auto bits_of = [](Half half) { return __builtin_bit_cast(std::uint16_t, half); };

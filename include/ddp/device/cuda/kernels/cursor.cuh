@@ -1,5 +1,5 @@
-/// How threads find their work. It is divided by offset and not by tensor, so one launch serves
-/// any number of tensors, and each block has as much to do as any other.
+/// Assigns elements to threads. The work is divided by offset and not by tensor, so one launch
+/// serves any number of tensors, and each block has as much to do as any other.
 #pragma once
 
 #include <cstdint>
@@ -9,16 +9,16 @@
 namespace ddp::detail {
 
 inline constexpr int warp_threads = 32;
-inline constexpr unsigned whole_warp = ~0U;  // As a mask of its threads.
+inline constexpr unsigned whole_warp = ~0U;  // It is a mask of the warp's threads.
 inline constexpr int block_threads = 256;
 inline constexpr int chunks_per_thread = 8;
 
-/// The offsets that a block of an element-wise kernel covers.
+/// The number of offsets that a block of an element-wise kernel covers.
 template <int Lanes>
 inline constexpr std::int64_t block_offsets =
     std::int64_t{block_threads} * chunks_per_thread * Lanes;
 
-/// One thread's place among the segments. It only moves forward.
+/// One thread's position among the segments. It only moves forward.
 class Cursor {
  public:
   __device__ explicit Cursor(const Segments& segments)
@@ -47,7 +47,7 @@ class Cursor {
   }
 
  private:
-  /// The last segment that starts at or before `offset`.
+  /// Returns the last segment that starts at or before `offset`.
   [[nodiscard]] __device__ Segment find(std::int64_t offset) const {
     const Segment* first = rows_;
     for (std::int64_t count = count_; count > 1;) {

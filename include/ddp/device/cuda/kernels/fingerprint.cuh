@@ -8,7 +8,7 @@
 
 namespace ddp::detail {
 
-/// How many of the blocks that a job reads go to one block of threads.
+/// The number of sampled blocks of elements that one block of threads reads.
 inline constexpr std::int64_t fingerprint_blocks = 16;
 
 /// Each thread takes the same element of several blocks, so that a sample costs only its own size.

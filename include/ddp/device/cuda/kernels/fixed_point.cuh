@@ -1,4 +1,4 @@
-/// The kernels of `Reproducible`. Sums of integers have no order, so these may use atomics.
+/// The kernels of `Reproducible`. A sum of integers is the same in any order, so they use atomics.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,7 @@
 
 namespace ddp::detail {
 
-/// The type that CUDA's atomics take.
+/// Casts to the type that CUDA's atomics take.
 __device__ inline unsigned long long* as_atomic(std::uint64_t& word) {
   return reinterpret_cast<unsigned long long*>(&word);
 }
@@ -46,12 +46,12 @@ __global__ void __launch_bounds__(block_threads)
       exact_sum.faults.out_of_range = 1;
       const std::int64_t place =
           encoding.first_place + at.offset() - segments.start + last_out_of_range;
-      atomicMax(as_atomic(exact_sum.culprit), static_cast<unsigned long long>(place) + 1);
+      atomicMax(as_atomic(exact_sum.overflow_place), static_cast<unsigned long long>(place) + 1);
     }
   });
 }
 
-/// A sum of squares in the digits of a `ExactSum`. A warp's share cannot overflow them.
+/// A sum of squares in the digits of an `ExactSum`. A warp's share cannot overflow them.
 class SquareDigits {
  public:
   __device__ void add_square(Fixed number) {
@@ -64,7 +64,7 @@ class SquareDigits {
     add(2, high * high);
   }
 
-  /// The whole warp calls it.
+  /// Adds the warp's sums to `exact_sum`. Every thread of the warp must call it.
   __device__ void fold_into(ExactSum& exact_sum) const {
     std::uint64_t carry = 0;
 #pragma unroll
@@ -95,7 +95,7 @@ class SquareDigits {
   std::uint64_t digits_[count] = {};  // NOLINT(*-avoid-c-arrays)
 };
 
-/// Wider than a load needs, so that a warp has more to show for its atomics.
+/// This is wider than a load needs, so that a warp does more work for each atomic.
 inline constexpr int square_lanes = 8;
 
 template <class = void>
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(block_threads)
   sum.fold_into(*exact_sum);
 }
 
-/// One thread closes the exact_sum.
+/// Runs `ExactSum::close` on one thread.
 template <class = void>
 __global__ void close_kernel(ExactSum* exact_sum, double* sum) {
   *sum = exact_sum->close();

@@ -22,7 +22,7 @@ class Columns {
   static constexpr int width = warp_threads * lanes;
   static_assert(width == norm_columns<T>);
 
-  /// This thread's first.
+  /// Returns this thread's first column.
   __device__ static int first() { return static_cast<int>(threadIdx.x % warp_threads) * lanes; }
 
   __device__ void add(const Chunk<T>& chunk) {
@@ -38,7 +38,7 @@ class Columns {
     }
   }
 
-  /// The whole warp calls it.
+  /// Adds up the columns into `total`. Every thread of the warp must call it.
   __device__ void fold_into(double* total, Store how = Store::assign) {
 #pragma unroll
     for (unsigned half = warp_threads / 2; half > 0; half /= 2) {
@@ -59,7 +59,7 @@ class Columns {
 
 inline constexpr int tiles_per_block = block_threads / warp_threads;
 
-/// A warp sums a tile.
+/// Each warp sums the squares of one tile.
 template <class T>
 __global__ void __launch_bounds__(block_threads) tile_kernel(Segments segments, double* tiles) {
   const std::int64_t tile = blockIdx.x * std::int64_t{tiles_per_block} + threadIdx.x / warp_threads;
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(block_threads) tile_kernel(Segments segments, 
 
   Columns<T> columns;
   Cursor cursor{segments};
-  if (cursor.seek(start, norm_tile) == norm_tile) {  // The usual case keeps many loads in flight.
+  if (cursor.seek(start, norm_tile) == norm_tile) {  // A whole tile keeps many loads in flight.
     const T* elements = cursor.source<T>() + Columns<T>::first();
 #pragma unroll 8
     for (int i = 0; i < norm_tile; i += Columns<T>::width)
@@ -89,7 +89,7 @@ template <class = void>
 __global__ void total_kernel(const double* tiles, std::int64_t count, double* total, Store how) {
   using Sums = Columns<double>;
   Sums columns;
-  constexpr int batch = 8;  // Loads in flight.
+  constexpr int batch = 8;  // This many loads are in flight.
   std::int64_t at = Sums::first();
 #pragma unroll 1
   for (; at + std::int64_t{batch} * Sums::width <= count; at += std::int64_t{batch} * Sums::width) {
@@ -104,7 +104,7 @@ __global__ void total_kernel(const double* tiles, std::int64_t count, double* to
   columns.fold_into(total, how);
 }
 
-/// One thread decides.
+/// Runs `decide` on one thread.
 template <class = void>
 __global__ void decide_kernel(DecideArguments arguments) {
   const volatile int& has_failed = arguments.mail->has_failed;

@@ -6,6 +6,21 @@
 
 namespace ddp::detail {
 
+// These apply a PTX instruction to `a`, or to `a` and `b`. They are macros because `asm` takes only
+// a string literal.
+#define DDP_RETURN_PTX1(instruction)                                    \
+  if constexpr (std::same_as<T, float>)                                 \
+    asm(instruction ".f32 %0, %1;" : "=f"(a.number_) : "f"(a.number_)); \
+  else                                                                  \
+    asm(instruction ".f64 %0, %1;" : "=d"(a.number_) : "d"(a.number_)); \
+  return a
+#define DDP_RETURN_PTX2(instruction)                                                        \
+  if constexpr (std::same_as<T, float>)                                                     \
+    asm(instruction ".f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_)); \
+  else                                                                                      \
+    asm(instruction ".f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_)); \
+  return a
+
 /// The number type that rules and kernels compute with on a GPU. Each operation is rounded once,
 /// as IEEE 754 says. They are written in PTX, since nvcc fuses plain arithmetic, and under
 /// `--use_fast_math` flushes subnormals even in `__fadd_rn` and its like.
@@ -14,56 +29,19 @@ class Rounded {
  public:
   Rounded() = default;
 
-  /// Implicit, so that a rule can write `2 * x`.
+  /// It is implicit, so that an optimizer can write `2 * x`.
   template <Arithmetic Scalar>  // NOLINTNEXTLINE(google-explicit-constructor)
   __device__ Rounded(Scalar number) : number_{convert(number)} {}
 
   [[nodiscard]] __device__ T number() const { return number_; }
 
-  __device__ friend Rounded operator+(Rounded a, Rounded b) {
-    if constexpr (std::same_as<T, float>) {
-      asm("add.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
-    } else {
-      asm("add.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
-    }
-    return a;
-  }
-
-  __device__ friend Rounded operator-(Rounded a, Rounded b) {
-    if constexpr (std::same_as<T, float>) {
-      asm("sub.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
-    } else {
-      asm("sub.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
-    }
-    return a;
-  }
-
-  __device__ friend Rounded operator*(Rounded a, Rounded b) {
-    if constexpr (std::same_as<T, float>) {
-      asm("mul.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
-    } else {
-      asm("mul.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
-    }
-    return a;
-  }
-
-  __device__ friend Rounded operator/(Rounded a, Rounded b) {
-    if constexpr (std::same_as<T, float>) {
-      asm("div.rn.f32 %0, %1, %2;" : "=f"(a.number_) : "f"(a.number_), "f"(b.number_));
-    } else {
-      asm("div.rn.f64 %0, %1, %2;" : "=d"(a.number_) : "d"(a.number_), "d"(b.number_));
-    }
-    return a;
-  }
-
-  __device__ friend Rounded sqrt(Rounded a) {
-    if constexpr (std::same_as<T, float>) {
-      asm("sqrt.rn.f32 %0, %1;" : "=f"(a.number_) : "f"(a.number_));
-    } else {
-      asm("sqrt.rn.f64 %0, %1;" : "=d"(a.number_) : "d"(a.number_));
-    }
-    return a;
-  }
+  __device__ friend Rounded operator+(Rounded a, Rounded b) { DDP_RETURN_PTX2("add.rn"); }
+  __device__ friend Rounded operator-(Rounded a, Rounded b) { DDP_RETURN_PTX2("sub.rn"); }
+  __device__ friend Rounded operator*(Rounded a, Rounded b) { DDP_RETURN_PTX2("mul.rn"); }
+  __device__ friend Rounded operator/(Rounded a, Rounded b) { DDP_RETURN_PTX2("div.rn"); }
+  __device__ friend Rounded sqrt(Rounded a) { DDP_RETURN_PTX1("sqrt.rn"); }
+  __device__ friend Rounded operator-(Rounded a) { DDP_RETURN_PTX1("neg"); }
+  __device__ friend Rounded abs(Rounded a) { DDP_RETURN_PTX1("abs"); }
 
   __device__ friend bool operator<(Rounded a, Rounded b) {
     if constexpr (std::same_as<T, float>) {
@@ -73,24 +51,6 @@ class Rounded {
     } else {
       return a.number_ < b.number_;
     }
-  }
-
-  __device__ friend Rounded operator-(Rounded a) {
-    if constexpr (std::same_as<T, float>) {
-      asm("neg.f32 %0, %0;" : "+f"(a.number_));
-    } else {
-      asm("neg.f64 %0, %0;" : "+d"(a.number_));
-    }
-    return a;
-  }
-
-  __device__ friend Rounded abs(Rounded a) {
-    if constexpr (std::same_as<T, float>) {
-      asm("abs.f32 %0, %0;" : "+f"(a.number_));
-    } else {
-      asm("abs.f64 %0, %0;" : "+d"(a.number_));
-    }
-    return a;
   }
 
   __device__ Rounded& operator+=(Rounded other) { return *this = *this + other; }
@@ -121,5 +81,8 @@ class Rounded {
 
   T number_ = 0;
 };
+
+#undef DDP_RETURN_PTX1
+#undef DDP_RETURN_PTX2
 
 }  // namespace ddp::detail

@@ -18,7 +18,6 @@
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/cuda/memory.hpp"
-#include "ddp/device/cuda/poll.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/cuda/select_gpu.hpp"
 #include "ddp/device/memory.hpp"
