@@ -60,7 +60,8 @@ struct TextPart {
   void (*format)(std::string&, const void*) = nullptr;  // It is null for a C string.
 };
 
-DDP_DECL std::string join(std::initializer_list<TextPart> parts);
+/// Only the definition has `DDP_DECL`, since g++ rejects its `noinline` after an `inline` here.
+std::string join(std::initializer_list<TextPart> parts);
 
 template <class... Parts>
 [[gnu::always_inline]] inline std::string concat(const Parts&... parts) {

@@ -4,7 +4,7 @@
 
 namespace ddp::detail {
 
-[[gnu::noinline]] DDP_DECL void throw_joined(std::initializer_list<TextPart> parts) {
+DDP_DECL void throw_joined(std::initializer_list<TextPart> parts) {
   throw Error{printable(join(parts))};
 }
 
