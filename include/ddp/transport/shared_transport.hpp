@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
-#include "ddp/detail/posix/futex.hpp"
+#include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/cpu/sum.hpp"
 #include "ddp/device/memory.hpp"

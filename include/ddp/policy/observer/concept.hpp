@@ -13,7 +13,6 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
-#include "ddp/detail/result_within.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/step/step_report.hpp"

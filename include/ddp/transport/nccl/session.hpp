@@ -19,7 +19,6 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/cuda/memory.hpp"
-#include "ddp/device/cuda/poll.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/cuda/select_gpu.hpp"
 #include "ddp/device/memory.hpp"

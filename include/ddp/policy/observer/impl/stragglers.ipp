@@ -8,7 +8,6 @@
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
-#include "ddp/detail/quantile.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/stragglers.hpp"
