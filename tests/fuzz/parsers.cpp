@@ -22,11 +22,11 @@
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/posix/socket.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/cluster/connection.hpp"
 #include "ddp/world/cluster/handshake.hpp"
-#include "ddp/world/cluster/messages.hpp"
-#include "ddp/world/cluster/roster.hpp"
+#include "ddp/world/cluster/rendezvous.hpp"
 #include "ddp/world/control_plane.hpp"
-#include "ddp/world/elastic/letter.hpp"
+#include "ddp/world/elastic/membership_message.hpp"
 #include "ddp/world/heartbeat.hpp"
 
 namespace test {
@@ -50,14 +50,16 @@ std::optional<Parsed> open_as(std::string_view bytes) {
   }
 }
 
-void take_as_letters(std::span<const std::byte> wire) {
-  const std::array<detail::Member, 2> founders{{{}, {.id = {.first_rank = 1}}}};
-  detail::Roll roll{founders.front().id, founders};
+void take_as_membership_messages(std::span<const std::byte> wire) {
+  const std::array<detail::Member, 2> initial{{{}, {.id = {.first_rank = 1}}}};
+  detail::MembershipProtocol protocol{initial.front().id, initial};
   try {
-    while (const std::optional<detail::Letter> letter = detail::Letter::take_from(wire)) {
-      roll.receive(letter->report);
-      roll.advance([](const detail::Member& /*peer*/, const detail::Report& /*report*/) {});
-      abort_unless(roll.is_present(founders.front().id));
+    while (const std::optional<detail::MembershipMessage> message =
+               detail::MembershipMessage::take_from(wire)) {
+      protocol.receive(message->report);
+      protocol.advance(
+          [](const detail::Member& /*peer*/, const detail::MembershipReport& /*report*/) {});
+      abort_unless(protocol.is_present(initial.front().id));
     }
   } catch (const ddp::Error& error) {
     abort_unless(*error.what() != '\0');
@@ -131,16 +133,16 @@ bool fuzz_wire(std::string_view bytes) {
   abort_unless(
       !detail::describe_others({link.latest().awaited, {0, link.latest().progress}}).empty());
 
-  take_as_letters(wire);
+  take_as_membership_messages(wire);
 
-  if (wire.size() < sizeof(detail::Welcome)) return false;
-  const auto welcome = detail::read_as<detail::Welcome>(wire);
-  const std::span<const std::byte> rest = wire.subspan(sizeof welcome);
+  if (wire.size() < sizeof(detail::RendezvousReply)) return false;
+  const auto reply = detail::read_as<detail::RendezvousReply>(wire);
+  const std::span<const std::byte> rest = wire.subspan(sizeof reply);
   try {
     constexpr int ranks = 5;
-    if (rest.size() < welcome.roster_bytes(ranks)) return false;
+    if (rest.size() < reply.table_bytes(ranks)) return false;
     const detail::Topology topology =
-        detail::decode_roster(welcome, ranks, rest.first(welcome.roster_bytes(ranks)));
+        detail::decode_rank_table(reply, ranks, rest.first(reply.table_bytes(ranks)));
     for (const std::vector<int>& machine : topology.ranks_by_machine())
       abort_unless(!machine.empty() && !topology.describe(machine.back()).empty());
     return true;

@@ -11,8 +11,8 @@ bool fuzz_safetensors(std::string_view bytes);
 bool fuzz_manifest(std::string_view bytes);
 bool fuzz_token_file(std::string_view bytes);
 
-/// The same for bytes from a peer, as a handshake, as heartbeats, as letters and as a roster, which
-/// it may accept.
+/// The same for bytes from a peer, as a handshake, as heartbeats, as membership messages and as a
+/// rank table, which it may accept.
 bool fuzz_wire(std::string_view bytes);
 
 }  // namespace test

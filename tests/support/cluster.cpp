@@ -13,7 +13,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/detail/text.hpp"
-#include "ddp/world/cluster/join.hpp"
+#include "ddp/world/cluster/rendezvous.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 

@@ -23,7 +23,8 @@
 #include "ddp/detail/posix/child_process.hpp"
 #include "ddp/detail/posix/tcp.hpp"
 #include "ddp/world/cluster/environment.hpp"
-#include "ddp/world/cluster/join.hpp"
+#include "ddp/world/cluster/rendezvous.hpp"
+#include "ddp/world/connection_pool.hpp"
 #include "ddp/world/world.hpp"
 
 #include "tests/support/checks.hpp"
@@ -207,12 +208,13 @@ TEST_CASE("a job runs over IPv6") {
   }
   Job job = test::job_on("ab");
   for (JobEnvironment& rank : job) rank.address = "[::1]";
-  check_all_mention(test::errors_of(job,
-                                    [](ddp::World& world) {
-                                      CHECK(detail::supervisor_of(world).topology().address ==
-                                            detail::resolve("::1").front());
-                                    }),
-                    {"no error"});
+  check_all_mention(
+      test::errors_of(job,
+                      [](ddp::World& world) {
+                        CHECK(detail::connection_pool_of(world).address_of(world.rank()).at(0) ==
+                              detail::resolve("::1").front());
+                      }),
+      {"no error"});
 }
 
 TEST_CASE("a dead or a frozen rank is named with its host, and with every rank's last call") {
@@ -327,7 +329,7 @@ TEST_CASE("two jobs that nothing tells apart are both refused") {
                     {"two jobs cannot be told apart"});
 }
 
-TEST_CASE("the meeting has a longer limit than a silent rank") {
+TEST_CASE("the rendezvous has a longer limit than a silent rank") {
   CHECK(detail::start_timeout_of({}) == 10min);
   CHECK(detail::start_timeout_of({.timeout = 1s}) == 10s);
   CHECK(detail::start_timeout_of({.start_timeout = 3s}) == 3s);

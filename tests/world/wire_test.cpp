@@ -1,4 +1,4 @@
-// The handshake, and what strangers and broken peers can send.
+// The handshake, and what outsiders and broken peers can send.
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -22,7 +22,8 @@
 #include "ddp/detail/sha256.hpp"
 #include "ddp/detail/utf8.hpp"
 #include "ddp/world/call_log.hpp"
-#include "ddp/world/cluster/join.hpp"
+#include "ddp/world/cluster/rendezvous.hpp"
+#include "ddp/world/connection_pool.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/world.hpp"
 
@@ -55,16 +56,16 @@ TEST_CASE("SHA-256 and HMAC have the values of FIPS 180-4 and RFC 4231") {
         "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
 }
 
-TEST_CASE("a gate drops garbage, floods, silence and replays, and still lets its own in") {
+TEST_CASE("an acceptor drops garbage, floods, silence and replays, and still accepts its job") {
   detail::FileDescriptor listener = detail::try_to_listen({});
   const std::array address{detail::SocketAddress{}.at(port_of(listener))};
   const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
-  detail::Acceptor gate{std::move(listener), credentials};
+  detail::Acceptor acceptor{std::move(listener), credentials};
   const auto is_dropped_after = [&](std::span<const std::byte> bytes) {
-    const detail::FileDescriptor stranger = detail::connect_to(address.front());
-    for (std::array<std::byte, 256> ignored{}; detail::receive_some(stranger, ignored);
-         bytes = bytes.subspan(detail::send_some(stranger, bytes).value_or(0))) {
-      if (!gate.admit().empty()) return false;
+    const detail::FileDescriptor outsider = detail::connect_to(address.front());
+    for (std::array<std::byte, 256> ignored{}; detail::receive_some(outsider, ignored);
+         bytes = bytes.subspan(detail::send_some(outsider, bytes).value_or(0))) {
+      if (!acceptor.accept().empty()) return false;
     }
     return true;
   };
@@ -75,45 +76,46 @@ TEST_CASE("a gate drops garbage, floods, silence and replays, and still lets its
   std::vector<detail::FileDescriptor> silent;
   while (silent.size() < detail::Acceptor::max_pending + 20) {
     silent.push_back(detail::connect_to(address.front()));
-    CHECK(gate.admit().empty());
+    CHECK(acceptor.accept().empty());
   }
   std::vector<pollfd> watched;
-  gate.add_conditions(watched);
+  acceptor.add_conditions(watched);
   CHECK(watched.size() <= detail::Acceptor::max_pending + 1);
 
-  std::vector<int> admitted;
-  for (detail::Connector caller{address, {.rank = 5}, credentials}; !caller.advance().is_open();) {
-    for (const detail::Acceptor::Arrival& arrival : gate.admit())
-      admitted.push_back(arrival.introduction.rank);
+  std::vector<int> ranks;
+  for (detail::Connector connector{address, {.rank = 5}, credentials};
+       !connector.advance().is_open();) {
+    for (const detail::Acceptor::Accepted& accepted : acceptor.accept())
+      ranks.push_back(accepted.peer_info.rank);
   }
-  CHECK(admitted == std::vector{5});
+  CHECK(ranks == std::vector{5});
 }
 
-TEST_CASE("a caller does not trust a listener that cannot prove the secret") {
+TEST_CASE("a connector does not trust a listener that cannot prove the secret") {
   const detail::FileDescriptor listener = detail::try_to_listen({});
   const auto credentials = detail::Credentials::of("job", detail::sha256("secret"));
-  detail::Connector caller{
+  detail::Connector connector{
       std::array{detail::SocketAddress{}.at(port_of(listener))}, {}, credentials};
   detail::FileDescriptor impostor;
   while (!impostor.is_open()) impostor = detail::accept_next(listener);
   detail::send_some(impostor, detail::bytes_of(detail::Challenge::from(credentials)));
   detail::send_some(impostor, detail::Digest{});
   bool was_fooled = false;
-  while (!was_fooled && !caller.was_refused()) was_fooled = caller.advance().is_open();
+  while (!was_fooled && !connector.was_refused()) was_fooled = connector.advance().is_open();
   CHECK(!was_fooled);
 }
 
-/// Sends garbage until it is dropped. Returns whether a gate had greeted it.
-bool pester(const detail::SocketAddress& address) {
-  const detail::FileDescriptor stranger = detail::connect_to(address);
+/// Sends garbage until it is dropped. Returns whether an acceptor had sent it a challenge.
+bool send_garbage(const detail::SocketAddress& address) {
+  const detail::FileDescriptor outsider = detail::connect_to(address);
   detail::Challenge challenge;
-  if (!detail::move_within(10s, stranger, detail::writable_bytes_of(challenge))) return false;
+  if (!detail::transfer_within(10s, outsider, detail::writable_bytes_of(challenge))) return false;
   const std::vector<std::byte> garbage(1U << 16U, std::byte{0xff});
-  while (detail::move_within(10s, stranger, std::span{garbage})) continue;
+  while (detail::transfer_within(10s, outsider, std::span{garbage})) continue;
   return true;
 }
 
-/// Of this process.
+/// Returns the addresses at which this process listens.
 std::vector<detail::SocketAddress> listening_addresses() {
   std::vector<detail::SocketAddress> addresses;
   for (int file = 0; file < 256; ++file) {
@@ -125,22 +127,23 @@ std::vector<detail::SocketAddress> listening_addresses() {
   return addresses;
 }
 
-TEST_CASE("strangers harm neither a meeting nor a running job") {
+TEST_CASE("outsiders harm neither a rendezvous nor a running job") {
   const std::vector<detail::JobEnvironment> job = test::job_on("abc");
   const test::Rank body = [](ddp::World& world) {
     detail::connection_pool_of(world);
     world.barrier();
     if (world.rank() == 0) {
-      int gates = 0;
+      int acceptors = 0;
       for (const detail::SocketAddress& address : listening_addresses())
-        gates += pester(address) ? 1 : 0;
-      CHECK(gates == 3);
+        acceptors += send_garbage(address) ? 1 : 0;
+      CHECK(acceptors == 3);
     }
     CHECK(world.split(0, -world.rank()).sum(1) == 3);
   };
-  const std::jthread hub{[&] { CHECK(test::errors_of({job[0]}, body).front() == "no error"); }};
-  const std::vector<detail::SocketAddress> venue = detail::Venue{job[0], 0}.addresses();
-  for (std::size_t i = 0; !pester(venue[i % venue.size()]); ++i) std::this_thread::sleep_for(1ms);
+  const std::jthread root{[&] { CHECK(test::errors_of({job[0]}, body).front() == "no error"); }};
+  const std::vector<detail::SocketAddress> point = detail::RendezvousPoint{job[0], 0}.addresses();
+  for (std::size_t i = 0; !send_garbage(point[i % point.size()]); ++i)
+    std::this_thread::sleep_for(1ms);
   CHECK(test::errors_of({job[1], job[2]}, body) == std::vector<std::string>(2, "no error"));
 }
 
@@ -161,13 +164,13 @@ TEST_CASE("a list of ranks takes any number that a heartbeat may hold") {
 
 TEST_CASE("the wire's checks hold on noise") {
   std::mt19937 random{1};  // NOLINT(cert-msc32-c, cert-msc51-cpp)
-  int rosters = 0;
+  int tables = 0;
   for (int trial = 0; trial < 2000; ++trial) {
     std::string bytes(random() % 1500, '\0');
     for (char& byte : bytes) byte = static_cast<char>(random() % 40 == 0 ? random() % 3 : 0);
-    rosters += test::fuzz_wire(bytes) ? 1 : 0;
+    tables += test::fuzz_wire(bytes) ? 1 : 0;
   }
-  CHECK(rosters > 0);
+  CHECK(tables > 0);
 }
 
 }  // namespace

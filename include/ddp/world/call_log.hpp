@@ -11,47 +11,63 @@
 
 #include "ddp/detail/text.hpp"
 #include "ddp/world/call.hpp"
+#include "ddp/world/topology.hpp"
 
 namespace ddp::detail {
 
-/// How far a rank has come in its world's one order of calls.
+inline std::string describe_mismatch(const Topology& topology, int rank, const Call& call,
+                                     int other_rank, const Call& other_call) {
+  const bool look_alike = concat(call) == concat(other_call);
+  const auto side = [&](int who, const Call& what) {
+    if (what == exit_call) return concat(topology.describe(who), " has finished");
+    const std::string object = look_alike ? concat(" on object ", what.object) : "";
+    return concat(topology.describe(who), " called ", what, object);
+  };
+  const std::string ours = side(rank, call);
+  const std::string theirs = side(other_rank, other_call);
+  return concat("the ranks made different calls: ", rank < other_rank ? ours : theirs, ", but ",
+                rank < other_rank ? theirs : ours);
+}
+
+/// How far a rank has come in its world's sequence of collective calls.
 struct CallProgress {
   std::uint64_t calls = 0;
   Call last{.name = "launch"};
-  /// A later call that has no place in that order: a send or a receive in progress, or a group's.
-  Call aside{};
+  /// A later call outside that sequence: a send or a receive in progress, or a group's call.
+  Call unordered{};
 
-  [[nodiscard]] const Call& latest() const { return aside != Call{} ? aside : last; }
+  [[nodiscard]] const Call& latest() const { return unordered != Call{} ? unordered : last; }
 
-  /// The rank that its send or receive waits for, if it is in one.
+  /// Returns the peer of the send or receive in progress, if there is one.
   [[nodiscard]] std::optional<int> partner() const {
-    return aside.object > 0 ? std::optional{aside.root} : std::nullopt;
+    return unordered.object > 0 ? std::optional{unordered.root} : std::nullopt;
   }
 
   friend bool operator==(const CallProgress&, const CallProgress&) = default;
 };
 
 inline void append(std::string& text, const CallProgress& progress) {
-  text += progress.aside != Call{} ? concat(progress.aside)
-                                   : concat(progress.last, " (call ", progress.calls, ")");
+  text += progress.unordered != Call{} ? concat(progress.unordered)
+                                       : concat(progress.last, " (call ", progress.calls, ")");
 }
 
 struct RankProgress {
   std::int64_t rank = 0;
   CallProgress progress{};
 
-  /// A rank from the wire may be any number, so this must not overflow.
+  /// A rank that a peer has sent may be any number, so this must not overflow.
   [[nodiscard]] bool follows(const RankProgress& other) const {
     return rank > other.rank && rank - 1 == other.rank;
   }
 };
 
-/// "; ranks 0-2, 4 were in step (call 57); rank 3 was in barrier (call 56)", for ranks in order.
+/// Returns "; ranks 0-2, 4 were in step (call 57); rank 3 was in barrier (call 56)". The ranks must
+/// be sorted.
 inline std::string describe_others(std::vector<RankProgress> ranks) {
   std::string text;
   while (!ranks.empty()) {
-    const CallProgress place = ranks.front().progress;
-    const auto is_there = [&](const RankProgress& other) { return other.progress == place; };
+    const CallProgress position = ranks.front().progress;
+    const auto is_there = [&](const RankProgress& other) { return other.progress == position; };
     std::string list;
     for (auto first = ranks.begin();
          (first = std::find_if(first, ranks.end(), is_there)) != ranks.end();) {
@@ -63,16 +79,16 @@ inline std::string describe_others(std::vector<RankProgress> ranks) {
     }
     const bool are_several = std::erase_if(ranks, is_there) > 1;
     text += concat(are_several ? "; ranks " : "; rank ", list,
-                   are_several ? " were in " : " was in ", place);
+                   are_several ? " were in " : " was in ", position);
   }
   return text;
 }
 
 /// The recent collective calls of one rank in one world. Any thread may use it.
 ///
-/// A group's order takes in the calls of the world that it came from, so that a rank which skips a
-/// call of its group is found at its next one outside. Only the thread that split counts, since the
-/// order among several threads' calls depends on timing.
+/// A group's log includes the calls of the world that it came from, so a rank that skips a call of
+/// its group is caught at its next call outside the group. Only the thread that split the world is
+/// logged, because the order among several threads' calls depends on timing.
 class CallLog {
  public:
   explicit CallLog(CallLog* outer = nullptr) : outer_{outer} {
@@ -89,8 +105,8 @@ class CallLog {
   }
 
   void record(const Call& call) {
-    if (outer_ == nullptr || is_home()) append_here_and_in_groups(call);
-    tell_outer_worlds(call);
+    if (outer_ == nullptr || is_owner_thread()) append_here_and_in_groups(call);
+    note_in_outer_worlds(call);
   }
 
   void record_exit() {
@@ -98,27 +114,26 @@ class CallLog {
     if (!has_exited()) append(exit_call);
   }
 
-  /// See `CallProgress::aside`. An empty call clears it.
-  void set_aside(const Call& call) {
+  /// Sets `CallProgress::unordered`. An empty call clears it.
+  void set_unordered(const Call& call) {
     {
       const std::lock_guard lock{mutex_};
-      aside_ = call;
+      unordered_ = call;
     }
-    if (call != Call{}) tell_outer_worlds(call);
+    if (call != Call{}) note_in_outer_worlds(call);
   }
 
   [[nodiscard]] CallProgress progress() const {
     const std::lock_guard lock{mutex_};
-    return {calls_, recent_[calls_ % recent_.size()], aside_};
+    return {calls_, recent_[calls_ % recent_.size()], unordered_};
   }
 
-  /// What this rank called at the place where `peer` stands, or after its exit, if they cannot
-  /// meet.
+  /// Returns the call of this rank that conflicts with the peer's last call, if there is one.
   [[nodiscard]] std::optional<Call> conflict_with(const CallProgress& peer) const {
     const std::lock_guard lock{mutex_};
-    const std::uint64_t place = peer.last == exit_call ? calls_ : peer.calls;
-    if (peer.calls > calls_ || calls_ - place >= recent_.size()) return std::nullopt;
-    const Call& own = recent_[place % recent_.size()];
+    const std::uint64_t position = peer.last == exit_call ? calls_ : peer.calls;
+    if (peer.calls > calls_ || calls_ - position >= recent_.size()) return std::nullopt;
+    const Call& own = recent_[position % recent_.size()];
     // Ranks may leave a group before or after any call outside it.
     const auto needs_no_peer = [](const Call& call) {
       return call == exit_call || call.object == Call::outside_group;
@@ -128,13 +143,13 @@ class CallLog {
   }
 
  private:
-  [[nodiscard]] bool is_home() const { return std::this_thread::get_id() == home_; }
+  [[nodiscard]] bool is_owner_thread() const { return std::this_thread::get_id() == owner_thread_; }
 
   [[nodiscard]] bool has_exited() const { return recent_[calls_ % recent_.size()] == exit_call; }
 
   void append(const Call& call) {
     recent_[++calls_ % recent_.size()] = call;
-    aside_ = {};
+    unordered_ = {};
   }
 
   void append_here_and_in_groups(Call call) {  // NOLINT(misc-no-recursion)
@@ -143,41 +158,25 @@ class CallLog {
     append(call);
     call.object = Call::outside_group;
     for (CallLog* group : groups_) {
-      if (group->is_home()) group->append_here_and_in_groups(call);
+      if (group->is_owner_thread()) group->append_here_and_in_groups(call);
     }
   }
 
-  void tell_outer_worlds(Call call) const {
+  void note_in_outer_worlds(Call call) const {
     call.object = Call::inside_group;
     for (CallLog* world = outer_; world != nullptr; world = world->outer_) {
       const std::lock_guard lock{world->mutex_};
-      world->aside_ = call;
+      world->unordered_ = call;
     }
   }
 
   CallLog* outer_;
-  std::thread::id home_ = std::this_thread::get_id();
-  mutable std::mutex mutex_;  // Taken before any group's.
+  std::thread::id owner_thread_ = std::this_thread::get_id();
+  mutable std::mutex mutex_;  // It is locked before any group's mutex.
   std::vector<CallLog*> groups_;
   std::uint64_t calls_ = 0;
   std::array<Call, 64> recent_{CallProgress{}.last};
-  Call aside_{};
-};
-
-/// While it lives, this thread's collective calls are parts of a larger call, and take no place of
-/// their own in the world's order. Buckets need that: they run beside the closure, so their place
-/// among the closure's own calls would depend on timing.
-class UnloggedCalls {
- public:
-  UnloggedCalls() { ++depth; }
-  UnloggedCalls(const UnloggedCalls&) = delete;
-  UnloggedCalls& operator=(const UnloggedCalls&) = delete;
-  ~UnloggedCalls() { --depth; }
-
-  static bool active() { return depth > 0; }
-
- private:
-  static inline thread_local int depth = 0;
+  Call unordered_{};
 };
 
 }  // namespace ddp::detail

@@ -7,14 +7,14 @@
 
 namespace ddp::detail {
 
-/// Collective. What to add to this rank's clock to get rank 0's, to within a message's round trip.
-/// It is 0 wherever that is possible, and so on rank 0's machine.
+/// Collective. Returns what to add to this rank's clock to get rank 0's, to within a message's
+/// round trip. It returns 0 if the measurements allow that, as they do on rank 0's machine.
 inline Clock::duration offset_to_first_rank(World& world) {
   const auto now = [] { return Clock::now().time_since_epoch(); };
   Clock::duration least = Clock::duration::min();
   Clock::duration most = Clock::duration::max();
   for (int round = 0; round < 8; ++round) {
-    // Rank 0 reads its clock after this rank has come to the barrier, and before it has the answer.
+    // Rank 0 reads its clock after this rank enters the barrier, and before the broadcast ends.
     const Clock::duration before = now();
     world.barrier();
     const Clock::duration theirs{world.broadcast(now().count())};

@@ -1,72 +1,50 @@
+/// Collectives that turn one rank's error into the same `CommonError` on every rank. The ranks stay
+/// in step, so the program may catch the error and go on using the world.
+///
+/// Use them for work that each rank does by itself, such as checking options or opening a file.
+/// Every rank must reach the call, whether or not it has failed. If an error can leave the peers
+/// waiting somewhere else, use `Supervisor::guard` or `Supervisor::fail`, which abort the job.
 #pragma once
 
-#include <algorithm>
 #include <concepts>
-#include <cstddef>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
 
-#include "ddp/detail/text.hpp"
-#include "ddp/world/call.hpp"
-#include "ddp/world/control_plane.hpp"
-#include "ddp/world/payload.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
-/// Collective. If any rank has a complaint, every rank throws the lowest such rank's. The ranks
-/// stay in step, so the world remains usable.
-inline void agree_on_error(World& world, const Call& call, std::string_view complaint) {
-  const auto keep_first = [](Bytes& first, int /*rank*/, std::span<const std::byte> next) {
-    if (first.empty()) first.assign(next.begin(), next.end());
-  };
-  const auto first =
-      control_plane_of(world).combine(call, std::as_bytes(std::span{complaint}), keep_first);
-  if (!first.empty()) throw CommonError{decode<std::string>(first)};
-}
+/// Throws on every rank if `error` is not empty on some rank. The lowest such rank's text is used.
+DDP_DECL void agree_on_error(World& world, const Call& call, std::string_view error);
 
-/// Collective. Returns `make()`, unless that throws on some rank: then every rank throws.
+/// Throws on every rank, naming the first line that differs, unless all ranks give the same text.
+DDP_DECL void require_same_text(World& world, const Call& call, const std::string& text);
+
+/// Returns `make()`, which may be `void`. If that throws on some rank, every rank throws.
 template <std::invocable Make>
 auto run_on_all_ranks(World& world, const Call& call, Make make) {
-  std::optional<std::invoke_result_t<Make>> result;
-  std::string complaint;
-  try {
-    result.emplace(make());
-  } catch (...) {
-    complaint = describe_current_exception(supervisor_of(world).name());
-  }
-  agree_on_error(world, call, complaint);
-  return std::move(result).value();
-}
-
-/// Removes the first line from `text`, and returns it.
-inline std::string_view take_line(std::string_view& text) {
-  if (text.empty()) return "nothing more";
-  const std::string_view line = text.substr(0, text.find('\n'));
-  text.remove_prefix(std::min(text.size(), line.size() + 1));
-  return line;
-}
-
-/// Collective. Every rank throws, with the first line that differs, unless all give the same text.
-inline void require_same_text(World& world, const Call& call, const std::string& text) {
-  const std::string reference = world.broadcast(text);
-  std::string complaint;
-  std::string_view theirs = reference;
-  std::string_view ours = text;
-  while (complaint.empty() && !(theirs.empty() && ours.empty())) {
-    const std::string_view expected = take_line(theirs);
-    if (const std::string_view found = take_line(ours); found != expected) {
-      const Supervisor& supervisor = supervisor_of(world);
-      complaint = concat("the ranks differ: ", supervisor.topology().describe(0), " has ", expected,
-                         ", but ", supervisor.name(), " has ", found);
+  if constexpr (std::is_void_v<std::invoke_result_t<Make>>) {
+    std::string error;
+    try {
+      make();
+    } catch (...) {
+      error = describe_current_exception(supervisor_of(world).name());
     }
+    agree_on_error(world, call, error);
+  } else {
+    std::optional<std::invoke_result_t<Make>> result;
+    const auto store = [&] { result.emplace(make()); };
+    run_on_all_ranks(world, call, FunctionRef<void()>{store});
+    return std::move(result).value();
   }
-  agree_on_error(world, call, complaint);
 }
 
 }  // namespace ddp::detail
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/world/impl/collective_error.ipp"
+#endif

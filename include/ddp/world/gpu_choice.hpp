@@ -17,8 +17,8 @@ class GpuChoice {
     number_ = gpu;
   }
 
-  /// Makes the GPU current on this thread, if the rank has one. A new thread starts on GPU 0, where
-  /// its first call of CUDA would create a context on another rank's GPU.
+  /// Makes the rank's GPU, if it has one, current on this thread. A new thread starts on GPU 0,
+  /// where its first CUDA call would create a context on another rank's GPU.
   void make_current() const {
     if (const int gpu = number_; gpu != none) make_current_.load()(gpu);
   }

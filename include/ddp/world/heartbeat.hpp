@@ -21,27 +21,27 @@
 
 namespace ddp::detail {
 
-/// The only message of the liveness protocol: all that the sender knows.
+/// The only message of the failure detector. It holds the sender's whole state.
 struct Heartbeat {
   CallProgress progress{};
-  /// From the hub: the receiver's partner, or else the rank that has made the fewest calls.
+  /// Rank 0 sets this to the receiver's partner, or else to the rank with the fewest calls.
   RankProgress awaited{};
-  /// 1 if the sender is stalled, as `StallTimer` means it.
+  /// It is 1 if the sender is stalled. See `StallTimer`.
   std::uint64_t is_stalled = 0;
-  /// The length of the text that follows, which says why the job failed. 0 while all is well.
+  /// The length of the failure message that follows, or 0 if the job has not failed.
   std::uint64_t failure_bytes = 0;
 };
 
 inline constexpr std::size_t max_failure_bytes = 4096;
 
-/// One end of a stream of heartbeats, and what it has heard. It never blocks.
+/// One end of a stream of heartbeats, and the last one that it has received. It never blocks.
 class HeartbeatLink {
  public:
   explicit HeartbeatLink(Link link) : link_{std::move(link)} {}
 
-  /// Routine beats pause while the peer does not answer. So the socket of a stopped peer never
-  /// fills, and always has room for the beat that tells of an exit or a failure.
-  void send_routine(const Heartbeat& beat) {
+  /// Skips the heartbeat if the peer has stopped answering. So the socket of a stopped peer never
+  /// fills, and always has room for the heartbeat that reports an exit or a failure.
+  void send_periodic(const Heartbeat& beat) {
     if (unanswered_ == max_unanswered) return;
     ++unanswered_;
     send(beat, {});
@@ -71,11 +71,11 @@ class HeartbeatLink {
   [[nodiscard]] int peer() const { return link_.peer; }
   [[nodiscard]] bool is_open() const { return link_.socket.is_open(); }
   [[nodiscard]] bool is_delivering() const { return detail::is_delivering(link_.socket); }
-  [[nodiscard]] pollfd has_news() const { return readable(link_.socket); }
+  [[nodiscard]] pollfd condition() const { return readable(link_.socket); }
   [[nodiscard]] Seconds silence() const { return silence_; }
   [[nodiscard]] const Heartbeat& latest() const { return latest_; }
   [[nodiscard]] bool has_finished() const { return latest_.progress.last == exit_call; }
-  /// The failure that the peer has told of, or nothing.
+  /// Returns the failure that the peer has reported, or an empty string.
   [[nodiscard]] const std::string& failure() const { return failure_; }
 
  private:

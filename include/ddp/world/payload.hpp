@@ -3,8 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <ranges>
-#include <span>
+#include <span>  // It declares the range concepts used here, and is far cheaper than <ranges>.
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -16,7 +15,7 @@
 
 namespace ddp::detail {
 
-/// An address means nothing on another rank, and neither does a view.
+/// Excludes pointers and views, because an address means nothing on another rank.
 template <class T>
 concept SelfContained = Plain<T> && !std::is_pointer_v<T> && !std::ranges::borrowed_range<T>;
 
@@ -27,7 +26,7 @@ concept PlainArray = std::ranges::contiguous_range<T> && std::ranges::sized_rang
 template <class T>
 concept PlainValue = SelfContained<T> && !std::ranges::range<T>;
 
-/// What the world's collectives carry: one value, or an array of them.
+/// The world's collectives carry one value, or an array of values.
 template <class T>
 concept Payload = PlainValue<T> || PlainArray<T>;
 
@@ -50,7 +49,7 @@ concept NumericPayload = Payload<T> && Arithmetic<ElementOf<T>>;
 template <class T>
 concept BorrowsItsElements = std::ranges::borrowed_range<T> || std::is_array_v<T>;
 
-/// What a collective returns for a `T`: a `T`, unless that does not own its elements.
+/// A collective returns a `T` for a `T`, or an owning container if `T` is a view or a C array.
 template <Payload T>
 using Received = std::conditional_t<
     BorrowsItsElements<T>,
@@ -72,14 +71,14 @@ Received<T> decode(std::span<const std::byte> bytes) {
   return result;
 }
 
-/// A call on `bytes` bytes of `Element`s.
+/// Returns the signature of a call on `bytes` bytes of `Element`s.
 template <class Element>
 Call call_on(CallName name, std::size_t bytes) {
   const DataType type = data_type_of<Element>();
   return {.name = name, .type = type, .count = static_cast<std::int64_t>(bytes / type.bytes)};
 }
 
-/// A call in which an array that can be resized may have another length on each rank.
+/// Returns a signature that lets a resizable array have a different length on each rank.
 template <Payload T>
 Call call_on_any_length(CallName name, const T& payload) {
   Call call = call_on<ElementOf<T>>(name, elements_of(payload).size_bytes());

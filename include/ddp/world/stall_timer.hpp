@@ -7,11 +7,10 @@
 #include <thread>
 
 #include "ddp/detail/clock.hpp"
-#include "ddp/detail/posix/tcp.hpp"
 
 namespace ddp::detail {
 
-/// Tells whether a rank can do nothing until a peer acts. If that holds for all ranks at once, the
+/// Detects that a rank can do nothing until a peer acts. If that holds for all ranks at once, the
 /// job is in a deadlock, whichever worlds and communicators they wait in. Any thread may use it.
 class StallTimer {
  public:
@@ -23,7 +22,7 @@ class StallTimer {
   /// On a worker thread, this points to the thread that is waiting for it, if any.
   static inline thread_local const std::atomic<std::thread::id>* awaited_by = nullptr;
 
-  /// A thread calls this between its naps. `waited` is the time since it last got anywhere.
+  /// A waiting thread calls this between sleeps. `waited` is the time since its last progress.
   void note_wait(Seconds waited) {
     const std::lock_guard lock{mutex_};
     if (waited < slack || is_main_thread_away()) restart();
@@ -31,23 +30,24 @@ class StallTimer {
       main_thread_seen_ = Clock::now();
   }
 
-  /// A thread that computes may yet end the wait, and so may a packet that has been lost.
-  [[nodiscard]] bool is_stalled() {
+  /// A rank that uses the processor or resends a packet is not stalled, since either may end the
+  /// wait.
+  [[nodiscard]] bool is_stalled(bool (*is_retransmitting)()) {
     const std::lock_guard lock{mutex_};
     const Seconds busy{static_cast<double>(std::clock() - processor_time_) / CLOCKS_PER_SEC};
     if (is_main_thread_away() || busy > (since_progress_.elapsed() + slack) / 4) restart();
-    if (since_progress_.elapsed() > limit - confirmation_time - slack && is_any_retransmitting())
+    if (since_progress_.elapsed() > limit - confirmation_time - slack && is_retransmitting())
       restart();
     return !has_other_threads_ && since_progress_.elapsed() > limit - confirmation_time;
   }
 
-  /// Each call of a communicator comes here. Once another thread of the program has made one, it
-  /// may make the next at any time, so the rank is never stalled.
+  /// Every call of a communicator reports here. Once a second thread of the program has made one,
+  /// that thread may make the next at any time, so the rank never counts as stalled again.
   void note_caller() {
     if (awaited_by == nullptr && !is_main_thread()) has_other_threads_ = true;
   }
 
-  /// Whether the caller is the thread that runs the rank's function.
+  /// Returns whether the caller is the thread that runs the rank's function.
   [[nodiscard]] bool is_main_thread() const { return std::this_thread::get_id() == main_thread_; }
 
  private:

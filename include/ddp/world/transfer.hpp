@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 
@@ -11,8 +12,8 @@
 
 namespace ddp::detail {
 
-/// Sends bytes down one link while receiving from another, or from the same. Doing both at once
-/// keeps ranks that all send from blocking on each other's full buffers.
+/// Sends bytes on one link while receiving from another, or from the same. Doing both at once keeps
+/// ranks that all send from blocking on each other's full buffers.
 class Transfer {
  public:
   Transfer(Supervisor& supervisor, const Link& to, std::span<const std::byte> outgoing)
@@ -28,31 +29,38 @@ class Transfer {
       if (sent + received > 0) {
         wait = Wait{*supervisor_};
       } else {
-        wait.for_sockets(readable(from.socket),
-                         is_idle() ? Wait::no_socket : writable(to_->socket));
+        wait_for(wait, readable(from.socket), is_idle() ? no_socket : writable(to_->socket));
       }
     }
   }
 
-  /// Queues more, as a second array. Until `turn`, each piece must lie right behind the last.
+  /// Appends to a second array to send. Until `turn`, each piece must directly follow the last.
   void queue(std::span<const std::byte> piece) {
     queued_ = queued_.empty() ? piece : std::span{queued_.data(), queued_.size() + piece.size()};
   }
 
-  /// Sends the rest of the first array. What is left of the second takes its place.
+  /// Sends the rest of the first array, and makes the second array the first.
   void turn() {
     while (!outgoing_.empty()) {
-      for (Wait wait{*supervisor_}; send_what_fits() == 0;) wait.for_sockets(writable(to_->socket));
+      for (Wait wait{*supervisor_}; send_what_fits() == 0;) wait_for(wait, writable(to_->socket));
     }
     std::swap(outgoing_, queued_);
   }
 
-  /// Sends the rest.
+  /// Sends the rest of both arrays.
   void finish() {
     while (!is_idle()) turn();
   }
 
  private:
+  static constexpr pollfd no_socket{-1, 0, 0};
+
+  void wait_for(Wait& wait, pollfd first, pollfd second = no_socket) const {
+    if (!wait.should_sleep()) return;
+    std::array conditions{first, second, supervisor_->abort_state().settled()};
+    sleep_until_any(conditions, Wait::nap);
+  }
+
   [[nodiscard]] bool is_idle() const { return outgoing_.empty() && queued_.empty(); }
 
   std::size_t send_what_fits() {

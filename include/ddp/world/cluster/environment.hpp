@@ -1,27 +1,70 @@
 #pragma once
 
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
 #include <limits>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <system_error>
 #include <utility>
 
+#include "ddp/detail/posix/directory.hpp"
+#include "ddp/detail/posix/file.hpp"
+#include "ddp/detail/posix/machine.hpp"
 #include "ddp/detail/posix/socket_address.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/detail/utf8.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/error.hpp"
-#include "ddp/world/cluster/key_file.hpp"
 
 namespace ddp::detail {
+
+inline std::string random_hex() {
+  std::string text;
+  for (const auto byte : random_digest()) append_hex(text, static_cast<unsigned char>(byte));
+  return text;
+}
+
+/// Ranks on several machines may call this at once. `link` never replaces a file, so all of them
+/// end up with the first rank's key.
+inline void create_key_file(const std::string& path) {
+  make_directories(parent_of(path));
+  const std::string draft = concat(path, "-", random_hex());
+  const std::string key = random_hex() + "\n";
+  {
+    const File file = File::for_writing(draft, S_IRUSR | S_IWUSR);
+    file.write(0, std::as_bytes(std::span{key}));
+    file.sync();
+  }
+  const int code = ::link(draft.c_str(), path.c_str()) == 0 ? 0 : errno;
+  remove_file(draft);
+  if (code != 0 && code != EEXIST) throw_file_error("create", path, code);
+}
+
+/// Returns the secret for jobs that have no DDP_SECRET, and creates its file on first use.
+inline std::string read_key_file(const std::string& home) {
+  constexpr std::int64_t longest = 4096;
+  if (home.empty()) throw_error("HOME is not set");
+  const std::string path = path_in(home, ".ddp/secret");
+  if (!path_exists(path)) create_key_file(path);
+  const File file = File::for_reading(path);
+  if ((file.status().st_mode & (S_IRWXG | S_IRWXO)) != 0)
+    throw_error("other users can open ", Quoted{path}, "; run chmod 600 on it");
+  std::string key = file.size() > longest ? "" : trimmed(file.read_text(0, file.size()));
+  if (key.empty()) throw_error(Quoted{path}, " must hold a text of 1 to ", longest, " bytes");
+  return key;
+}
 
 /// What a launcher has told one of its processes about their job.
 struct JobEnvironment {
@@ -29,31 +72,36 @@ struct JobEnvironment {
 
   int rank = 0;
   int size = 1;
-  /// Rank 0's. Empty if all ranks are on this machine.
+  /// The name or address of rank 0's machine. It is empty if all ranks are on this machine.
   std::string address{};
-  /// 0 if the job may choose.
+  /// It is 0 if the job may choose a port.
   Port port = 0;
   /// Whether the launcher itself listens on `port`.
   bool is_port_held = false;
-  /// Tells this job, and this attempt at it, from others. It may be empty.
+  /// It tells this job, and this attempt at it, from others. It may be empty.
   std::string id{};
   int restarts = 0;
   std::string secret{};
-  /// Each is empty unless the user has chosen one.
+  /// These two are empty unless the user has set DDP_SOCKET_IFNAME or DDP_HOST_NAME.
   std::string interface{};
   std::string host{};
   /// The part of `id` that the user has given.
   std::string users_id{};
-  /// If `secret` is empty, this says why the key file could not stand in.
+  /// If `secret` is empty, this says why the key file could not be used.
   std::string key_file_error{};
 
-  /// Whether the user has said enough for another process to find the job, and to be trusted.
-  [[nodiscard]] bool admits_newcomers() const {
+  /// Returns whether another process could find the job and prove that it may join.
+  [[nodiscard]] bool accepts_joins() const {
     return !secret.empty() && (port != 0 || !users_id.empty());
+  }
+
+  /// Returns the address of the interface that the user has chosen, if there is one.
+  [[nodiscard]] std::optional<SocketAddress> chosen_address() const {
+    return interface.empty() ? std::nullopt : std::optional{address_of_interface(interface)};
   }
 };
 
-/// The first host of a Slurm host list, such as `gpu-a[07-09,12]x[1-2],cpu3`.
+/// Returns the first host of a Slurm host list, such as `gpu-a[07-09,12]x[1-2],cpu3`.
 inline std::string first_host_of(std::string_view list) {
   std::string host;
   while (!list.empty() && list.front() != ',') {
@@ -71,16 +119,16 @@ inline std::string first_host_of(std::string_view list) {
 /// Reads the variables of torchrun, Open MPI, MPICH and srun.
 class EnvironmentReader {
  public:
-  /// As `getenv`.
+  /// It behaves like `getenv`.
   using Lookup = std::function<const char*(const char* name)>;
 
   explicit EnvironmentReader(Lookup lookup = std::getenv) : lookup_{std::move(lookup)} {}
 
-  /// Empty outside a job. Launchers run inside each other, as torchrun does under srun, and the
-  /// innermost is the one that counts. Throws, naming the variable, if one is wrong or missing.
+  /// Returns nothing outside a job. If launchers are nested, as torchrun is under srun, the
+  /// innermost counts. Throws, naming the variable, if one is wrong or missing.
   ///
-  /// `ranks` is how many the program would fork. A launcher that has started only one process
-  /// leaves that to the program.
+  /// `ranks` is how many ranks the program would fork. If a launcher has started only one process,
+  /// this returns nothing too, so that the program forks them.
   [[nodiscard]] std::optional<JobEnvironment> read(std::int64_t ranks = 1) const {
     if (is_joining()) throw_error("DDP_JOIN is set, but only a job with 'min_ranks' can be joined");
     std::optional<JobEnvironment> job;
@@ -93,7 +141,7 @@ class EnvironmentReader {
     } else if (is_slurm_step()) {
       job = from_srun();
     }
-    if (!job) require_no_half_job(ranks);
+    if (!job) require_rank_and_size(ranks);
     if (!job || (job->size == 1 && ranks > 1)) return std::nullopt;
     if (job->rank == 0 && ranks > job->size)
       tell(concat("the launcher has started ", job->size, " processes, so the job has ", job->size,
@@ -102,12 +150,12 @@ class EnvironmentReader {
     return job;
   }
 
-  /// Empty unless this process is to join an elastic job that is running.
+  /// Returns nothing unless this process is to join a running elastic job.
   [[nodiscard]] std::optional<JobEnvironment> read_job_to_join() const {
     if (!is_joining()) return std::nullopt;
     JobEnvironment job{.address = text("MASTER_ADDR")};
     add_users_choices(job);
-    if (!job.admits_newcomers())
+    if (!job.accepts_joins())
       throw_error(
           "DDP_JOIN needs the job's DDP_SECRET or key file, and its MASTER_PORT or DDP_JOB_ID");
     return job;
@@ -139,9 +187,9 @@ class EnvironmentReader {
     return has(name) ? number(name, 0, std::numeric_limits<int>::max()) : 0;
   }
 
-  /// A script whose variable was empty would otherwise run each process as a job of its own. A
-  /// batch script may set WORLD_SIZE for the steps that follow.
-  void require_no_half_job(std::int64_t ranks) const {
+  /// Throws if only one of RANK and WORLD_SIZE is set, because each process would then run as a job
+  /// of its own. A Slurm batch script may still set WORLD_SIZE for the steps that follow.
+  void require_rank_and_size(std::int64_t ranks) const {
     if (has("RANK") && (text("RANK") != "0" || lookup_("WORLD_SIZE") != nullptr))
       throw_error("RANK is ", Quoted{text("RANK")},
                   ", but WORLD_SIZE is not set; set both or neither");
@@ -152,13 +200,14 @@ class EnvironmentReader {
                   ", but RANK is not set; set both or neither");
   }
 
-  /// `own_address` is where rank 0 is, unless MASTER_ADDR says.
-  [[nodiscard]] JobEnvironment place(const char* rank, const char* size, bool is_on_one_machine,
-                                     const std::string& own_address) const {
+  /// Reads the rank and the size. `default_address` is rank 0's, unless MASTER_ADDR is set.
+  [[nodiscard]] JobEnvironment read_ranks(const char* rank, const char* size,
+                                          bool is_on_one_machine,
+                                          const std::string& default_address) const {
     JobEnvironment job{.size = number(size, 1, JobEnvironment::max_ranks)};
     job.rank = number(rank, 0, job.size - 1);
     if (is_on_one_machine || job.size == 1) return job;
-    job.address = has("MASTER_ADDR") ? text("MASTER_ADDR") : own_address;
+    job.address = has("MASTER_ADDR") ? text("MASTER_ADDR") : default_address;
     if (job.address.empty())
       throw_error("set MASTER_ADDR to the name or address of rank 0's machine, on every rank");
     return job;
@@ -166,12 +215,12 @@ class EnvironmentReader {
 
   [[nodiscard]] JobEnvironment from_torchrun() const {
     JobEnvironment job =
-        place("RANK", "WORLD_SIZE", text("LOCAL_WORLD_SIZE") == text("WORLD_SIZE"), "");
+        read_ranks("RANK", "WORLD_SIZE", text("LOCAL_WORLD_SIZE") == text("WORLD_SIZE"), "");
     job.is_port_held = text("TORCHELASTIC_USE_AGENT_STORE") == "True";
     job.restarts = count_or_zero("TORCHELASTIC_RESTART_COUNT");
-    // The run's id may be "none", and the launcher outlives a restart. But each machine counts only
-    // the restarts that it caused. There, all have ended their old ranks before any starts new
-    // ones.
+    // The run's id may be "none" and stays the same after a restart, so the restart count is added.
+    // Across machines it is left out, because each counts only the restarts that it caused. That is
+    // safe, since all machines end their old ranks before any starts new ones.
     if (job.is_port_held || has("TORCHELASTIC_RUN_ID"))
       job.id = concat("torchrun ", text("TORCHELASTIC_RUN_ID"), " ",
                       job.address.empty() ? job.restarts : 0);
@@ -179,19 +228,20 @@ class EnvironmentReader {
   }
 
   [[nodiscard]] JobEnvironment from_open_mpi() const {
-    JobEnvironment job = place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
-                               text("OMPI_COMM_WORLD_LOCAL_SIZE") == text("OMPI_COMM_WORLD_SIZE"),
-                               first_host_of(text("SLURM_JOB_NODELIST")));
+    JobEnvironment job =
+        read_ranks("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
+                   text("OMPI_COMM_WORLD_LOCAL_SIZE") == text("OMPI_COMM_WORLD_SIZE"),
+                   first_host_of(text("SLURM_JOB_NODELIST")));
     job.id = text("PMIX_NAMESPACE") + text("OMPI_MCA_ess_base_jobid") +
              text("OMPI_MCA_orte_precondition_transports");
     return job;
   }
 
   [[nodiscard]] JobEnvironment from_mpich() const {
-    JobEnvironment job = place("PMI_RANK", "PMI_SIZE", text("MPI_LOCALNRANKS") == text("PMI_SIZE"),
-                               first_host_of(text("SLURM_JOB_NODELIST")));
-    // It gives a job no name. But on one machine, all ranks have a socket to the same process of
-    // its.
+    JobEnvironment job =
+        read_ranks("PMI_RANK", "PMI_SIZE", text("MPI_LOCALNRANKS") == text("PMI_SIZE"),
+                   first_host_of(text("SLURM_JOB_NODELIST")));
+    // MPICH gives a job no name, but on one machine all ranks have a socket to the same proxy.
     ucred proxy{};
     socklen_t length = sizeof proxy;
     if (job.address.empty() && has("PMI_FD") &&
@@ -218,8 +268,8 @@ class EnvironmentReader {
 
   [[nodiscard]] JobEnvironment from_srun() const {
     JobEnvironment job =
-        place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", text("SLURM_STEP_NUM_NODES") == "1",
-              first_host_of(text("SLURM_STEP_NODELIST")));
+        read_ranks("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", text("SLURM_STEP_NUM_NODES") == "1",
+                   first_host_of(text("SLURM_STEP_NODELIST")));
     job.restarts = count_or_zero("SLURM_RESTART_COUNT");
     job.id = slurm_step_id();
     return job;

@@ -1,5 +1,5 @@
 /// How two ranks prove to each other that they know their job's secret, without sending it. Every
-/// message has a fixed size, so a stranger cannot make a rank read or allocate more.
+/// message has a fixed size, so an outsider cannot make a rank read or allocate more.
 #pragma once
 
 #include <algorithm>
@@ -16,15 +16,15 @@
 
 namespace ddp::detail {
 
-/// What the ranks of one meeting have in common.
+/// The identity and the key that the ranks of one session share.
 struct Credentials {
-  /// Public: it lets a caller pass over other jobs without a word.
-  Digest meeting{};
+  /// This is not secret. It lets a connector skip other jobs' listeners without sending anything.
+  Digest session{};
   Digest key{};
 
-  static Credentials of(std::string_view meeting_name, const Digest& secret) {
-    const Digest meeting = sha256(meeting_name);
-    return {meeting, hmac(secret, {meeting})};
+  static Credentials of(std::string_view session_name, const Digest& secret) {
+    const Digest session = sha256(session_name);
+    return {session, hmac(secret, {session})};
   }
 };
 
@@ -39,7 +39,7 @@ struct WireText {
     return wire;
   }
 
-  /// With a question mark for whatever is not printable ASCII.
+  /// Returns the text, with a question mark for each character that is not printable ASCII.
   [[nodiscard]] std::string text() const {
     std::string result{characters.begin(), std::find(characters.begin(), characters.end(), '\0')};
     for (char& character : result)
@@ -50,44 +50,44 @@ struct WireText {
 
 using HostName = WireText<64>;
 
-/// Who is calling, and why.
-struct Introduction {
+/// What a connecting process says about itself.
+struct PeerInfo {
   std::int32_t rank = 0;
   std::int32_t size = 0;
-  /// Tells apart several connections between the same two ranks.
-  std::int32_t line = 0;
+  /// It tells apart several connections between the same two ranks.
+  std::int32_t tag = 0;
   std::int32_t restarts = 0;
   HostName host{};
   Digest machine{};
 };
 
-/// The listener speaks first.
+/// The first message, which the listener sends.
 struct Challenge {
-  /// The version of all that ranks send each other is in it.
+  /// It includes the version of everything that ranks send each other.
   static constexpr std::array<char, 8> current_protocol{'d', 'd', 'p', ' ', 'v', '2', '\r', '\n'};
 
   std::array<char, 8> protocol = current_protocol;
-  Digest meeting{};
+  Digest session{};
   Digest nonce{};
 
   static Challenge from(const Credentials& credentials) {
-    return {.meeting = credentials.meeting, .nonce = random_digest()};
+    return {.session = credentials.session, .nonce = random_digest()};
   }
 
   [[nodiscard]] bool is_from(const Credentials& credentials) const {
-    return protocol == current_protocol && meeting == credentials.meeting;
+    return protocol == current_protocol && session == credentials.session;
   }
 };
 
-/// The caller's answer. The listener then sends a `Digest`: its own proof.
+/// The connector's answer. The listener then sends its own proof, which is a `Digest`.
 struct Response {
-  Introduction introduction{};
+  PeerInfo peer_info{};
   Digest nonce{};
   Digest proof{};
 
-  static Response to(const Challenge& challenge, const Introduction& introduction,
+  static Response to(const Challenge& challenge, const PeerInfo& peer_info,
                      const Credentials& credentials) {
-    Response response{introduction, random_digest()};
+    Response response{peer_info, random_digest()};
     response.proof = response.proof_by('c', challenge, credentials);
     return response;
   }
@@ -102,12 +102,10 @@ struct Response {
   }
 
  private:
-  /// The role keeps one side's proof from serving as the other's, and the nonces from serving
-  /// twice.
+  /// The role keeps one side's proof from serving as the other's. The nonces prevent replays.
   [[nodiscard]] Digest proof_by(char role, const Challenge& challenge,
                                 const Credentials& credentials) const {
-    return hmac(credentials.key,
-                {bytes_of(role), bytes_of(challenge), bytes_of(introduction), nonce});
+    return hmac(credentials.key, {bytes_of(role), bytes_of(challenge), bytes_of(peer_info), nonce});
   }
 };
 

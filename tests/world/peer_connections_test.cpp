@@ -1,5 +1,5 @@
 // How the members of an elastic job tell a death from a broken connection.
-#include "ddp/world/elastic/mesh.hpp"
+#include "ddp/world/elastic/peer_connections.hpp"
 
 #include <sys/socket.h>
 #include <unistd.h>
@@ -11,7 +11,7 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/world/elastic/enlistment.hpp"
+#include "ddp/world/elastic/join.hpp"
 #include "ddp/world/elastic_context.hpp"
 
 #include "tests/support/checks.hpp"
@@ -26,13 +26,13 @@ class Pair {
   Pair() {
     own_.send(theirs_.self, {{ours_.self.id}});
     peer_->send(ours_.self, {{theirs_.self.id}});
-    while (letters_ < 2) turn();
+    while (messages_ < 2) poll_once();
   }
 
   void end_peer() { peer_.reset(); }
-  void pause() { own_.doubt_all(); }
+  void pause() { own_.suspect_all(); }
 
-  /// As a router would, to the connection that the peer has accepted.
+  /// Breaks the connection that the peer has accepted, as a router might.
   void break_connection() const {
     for (int file = 0; file < 1024; ++file) {
       const int copy = ::dup(file);
@@ -43,53 +43,54 @@ class Pair {
     }
   }
 
-  Fate await_fate() {
-    while (fate_ == Fate::present) turn();
-    return fate_;
+  Liveness await_loss() {
+    while (liveness_ == Liveness::present) poll_once();
+    return liveness_;
   }
 
  private:
-  void turn() {
-    const auto count = [&](const Letter& /*letter*/) { ++letters_; };
+  void poll_once() {
+    const auto count = [&](const MembershipMessage& /*message*/) { ++messages_; };
     own_.exchange({}, count);
     if (peer_) peer_->exchange({}, count);
-    own_.find_lost(Seconds::max(), [&](MemberId /*peer*/, Fate fate) { fate_ = fate; });
+    own_.find_lost(Seconds::max(),
+                   [&](MemberId /*peer*/, Liveness liveness) { liveness_ = liveness; });
     std::this_thread::sleep_for(std::chrono::milliseconds{1});
   }
 
-  Enlistment theirs_ = Enlistment::of({});
-  Enlistment ours_ = Enlistment::of({.id = {.first_rank = 1}});
-  Mesh own_{ours_.self.id, std::move(ours_.mesh_listener), {}};
-  std::optional<Mesh> peer_{std::in_place, theirs_.self.id, std::move(theirs_.mesh_listener),
-                            Digest{}};
-  int letters_ = 0;
-  Fate fate_ = Fate::present;
+  JoinState theirs_ = JoinState::of({});
+  JoinState ours_ = JoinState::of({.id = {.first_rank = 1}});
+  PeerConnections own_{ours_.self.id, std::move(ours_.peer_listener), {}};
+  std::optional<PeerConnections> peer_{std::in_place, theirs_.self.id,
+                                       std::move(theirs_.peer_listener), Digest{}};
+  int messages_ = 0;
+  Liveness liveness_ = Liveness::present;
 };
 
 TEST_CASE("a peer that has ended is dead") {
   Pair pair;
   pair.end_peer();
-  CHECK(pair.await_fate() == Fate::dead);
+  CHECK(pair.await_loss() == Liveness::dead);
 }
 
 TEST_CASE("a peer whose connection breaks is only silent") {
   Pair pair;
   pair.break_connection();
-  CHECK(pair.await_fate() == Fate::silent);
+  CHECK(pair.await_loss() == Liveness::silent);
 }
 
 TEST_CASE("a peer that ends during a long pause may have gone on alone") {
   Pair pair;
   pair.pause();
   pair.end_peer();
-  CHECK(pair.await_fate() == Fate::silent);
+  CHECK(pair.await_loss() == Liveness::silent);
 }
 
-TEST_CASE("a lease that has run out holds a writer until the job has its say") {
+TEST_CASE("a lease that has run out holds a writer until the membership is known") {
   MembershipLease lease;
   lease.require();
   lease.extend_to(Clock::now() - std::chrono::seconds{1});
-  const std::jthread crew{[&] {
+  const std::jthread service{[&] {
     std::this_thread::sleep_for(std::chrono::milliseconds{20});
     lease.settle();
   }};

@@ -1,5 +1,5 @@
 // The membership protocol, on a simulated network that delays every message by chance.
-#include "ddp/world/elastic/roll.hpp"
+#include "ddp/world/elastic/membership_protocol.hpp"
 
 #include <algorithm>
 #include <cstddef>
@@ -15,36 +15,38 @@
 
 namespace {
 
-using ddp::detail::Fate;
+using ddp::detail::Liveness;
 using ddp::detail::Member;
-using ddp::detail::Report;
-using ddp::detail::Roll;
+using ddp::detail::MembershipProtocol;
+using ddp::detail::MembershipReport;
 
 using Nodes = std::set<std::size_t>;
 
 /// Nodes are numbered in the order in which they start.
 class Network {
  public:
-  /// They start by agreeing.
-  Network(std::size_t founders, unsigned seed) : dice_{seed} {
-    for (std::uint32_t rank = 0; rank < founders; ++rank)
+  /// The initial members start with an agreed view.
+  Network(std::size_t initial, unsigned seed) : random_{seed} {
+    for (std::uint32_t rank = 0; rank < initial; ++rank)
       members_.push_back({.id = {0, rank, rank}});
-    for (const Member& member : members_) nodes_.push_back({Roll{member.id, members_}});
-    for (std::size_t node = 0; node < founders; ++node) advance(node);
+    for (const Member& member : members_)
+      nodes_.push_back({MembershipProtocol{member.id, members_}});
+    for (std::size_t node = 0; node < initial; ++node) advance(node);
     settle();
   }
 
-  void join_through(std::size_t sponsor) {
-    const auto intake = static_cast<std::uint32_t>(nodes_[sponsor].roll.version() + 1);
-    members_.push_back({.id = {intake, 0, members_.size()}});
-    nodes_.push_back({Roll{members_.back().id, std::vector{members_[sponsor], members_.back()}}});
+  void join_through(std::size_t contact) {
+    const auto joined_at = static_cast<std::uint32_t>(nodes_[contact].protocol.version() + 1);
+    members_.push_back({.id = {joined_at, 0, members_.size()}});
+    nodes_.push_back(
+        {MembershipProtocol{members_.back().id, std::vector{members_[contact], members_.back()}}});
     advance(nodes_.size() - 1);
   }
 
-  /// It may die between any two of the messages that it has just sent.
+  /// The node may die between any two of the messages that it has just sent.
   void kill(std::size_t node) {
     if (!std::exchange(nodes_[node].is_alive, false) || node != last_sender_) return;
-    const bool has_agreed = nodes_[node].outcome == Roll::Outcome::agreed;
+    const bool has_agreed = nodes_[node].outcome == MembershipProtocol::Outcome::agreed;
     for (std::size_t lost = has_agreed ? 0 : below(last_sent_.size() + 1); lost > 0; --lost) {
       wires_[{node, last_sent_.back()}].pop_back();
       last_sent_.pop_back();
@@ -54,10 +56,10 @@ class Network {
   /// Nothing passes between these and the rest, not even the news of a death.
   void cut_off(Nodes part) { cut_off_ = std::move(part); }
 
-  /// A timeout, whether the peer is alive or not.
+  /// Lets `node` time out on `peer`, whether the peer is alive or not.
   void suspect(std::size_t node, std::size_t peer) {
     if (node == peer || !nodes_[node].is_alive) return;
-    nodes_[node].roll.lose(members_[peer].id, Fate::silent);
+    nodes_[node].protocol.lose(members_[peer].id, Liveness::silent);
     advance(node);
   }
 
@@ -69,7 +71,7 @@ class Network {
     for (std::size_t from = 0; from < size(); ++from) {
       for (std::size_t to = 0; to < size(); ++to) {
         if (from == to || !nodes_[to].is_alive) continue;
-        const bool is_awaited = nodes_[to].roll.is_present(members_[from].id);
+        const bool is_awaited = nodes_[to].protocol.is_present(members_[from].id);
         if (!is_linked(from, to)) {
           if (is_awaited) silent.emplace_back(from, to);
         } else if (!wires_[{from, to}].empty() || (is_awaited && !nodes_[from].is_alive)) {
@@ -90,9 +92,9 @@ class Network {
   }
 
   [[nodiscard]] std::size_t size() const { return nodes_.size(); }
-  std::size_t below(std::size_t limit) { return dice_() % limit; }
+  std::size_t below(std::size_t limit) { return random_() % limit; }
 
-  /// Those that are alive. Checks that they agree on just that, and that of any two lists that
+  /// Returns the live nodes. Checks that they agree on just that, and that of any two lists that
   /// were ever agreed, one follows from the other.
   [[nodiscard]] Nodes survivors() const {
     Nodes alive;
@@ -101,8 +103,8 @@ class Network {
     }
     bool are_agreed = true;
     for (const std::size_t node : alive) {
-      are_agreed = are_agreed && nodes_[node].outcome == Roll::Outcome::agreed &&
-                   list_of(nodes_[node].roll).present == alive;
+      are_agreed = are_agreed && nodes_[node].outcome == MembershipProtocol::Outcome::agreed &&
+                   list_of(nodes_[node].protocol).present == alive;
     }
     REQUIRE(are_agreed);
     REQUIRE(std::ranges::adjacent_find(agreed_, [](const auto& earlier, const auto& later) {
@@ -113,10 +115,10 @@ class Network {
 
  private:
   struct Node {
-    Roll roll;
-    Roll::Outcome outcome = Roll::Outcome::open;
+    MembershipProtocol protocol;
+    MembershipProtocol::Outcome outcome = MembershipProtocol::Outcome::pending;
     bool is_alive = true;
-    Nodes called{};
+    Nodes connected{};
   };
 
   struct List {
@@ -132,26 +134,26 @@ class Network {
     }
   };
 
-  [[nodiscard]] List list_of(const Roll& roll) const {
+  [[nodiscard]] List list_of(const MembershipProtocol& protocol) const {
     List list;
     for (std::size_t node = 0; node < size(); ++node) {
-      if (roll.is_present(members_[node].id)) list.present.insert(node);
-      if (roll.is_lost(members_[node].id)) list.lost.insert(node);
+      if (protocol.is_present(members_[node].id)) list.present.insert(node);
+      if (protocol.is_lost(members_[node].id)) list.lost.insert(node);
     }
     return list;
   }
 
-  /// The younger has to call.
+  /// The younger of two members must have connected.
   [[nodiscard]] bool is_linked(std::size_t a, std::size_t b) const {
     if (members_[a].id < members_[b].id) std::swap(a, b);
-    return nodes_[a].called.contains(b) && cut_off_.contains(a) == cut_off_.contains(b);
+    return nodes_[a].connected.contains(b) && cut_off_.contains(a) == cut_off_.contains(b);
   }
 
   void deliver(std::size_t from, std::size_t to) {
-    if (std::deque<Report>& wire = wires_[{from, to}]; wire.empty()) {
-      nodes_[to].roll.lose(members_[from].id, Fate::dead);
+    if (std::deque<MembershipReport>& wire = wires_[{from, to}]; wire.empty()) {
+      nodes_[to].protocol.lose(members_[from].id, Liveness::dead);
     } else {
-      nodes_[to].roll.receive(wire.front());
+      nodes_[to].protocol.receive(wire.front());
       wire.pop_front();
     }
     advance(to);
@@ -161,20 +163,20 @@ class Network {
     Node& node = nodes_[number];
     last_sender_ = number;
     last_sent_.clear();
-    node.outcome = node.roll.advance([&](const Member& peer, const Report& report) {
-      node.called.insert(peer.id.nonce);
+    node.outcome = node.protocol.advance([&](const Member& peer, const MembershipReport& report) {
+      node.connected.insert(peer.id.nonce);
       last_sent_.push_back(peer.id.nonce);
       wires_[{number, peer.id.nonce}].push_back(report);
     });
-    if (node.outcome == Roll::Outcome::hopeless) node.is_alive = false;
-    if (node.outcome == Roll::Outcome::agreed)
-      agreed_.emplace(node.roll.version(), list_of(node.roll));
+    if (node.outcome == MembershipProtocol::Outcome::evicted) node.is_alive = false;
+    if (node.outcome == MembershipProtocol::Outcome::agreed)
+      agreed_.emplace(node.protocol.version(), list_of(node.protocol));
   }
 
-  std::mt19937 dice_;
+  std::mt19937 random_;
   std::vector<Member> members_;
   std::deque<Node> nodes_;
-  std::map<std::pair<std::size_t, std::size_t>, std::deque<Report>> wires_;
+  std::map<std::pair<std::size_t, std::size_t>, std::deque<MembershipReport>> wires_;
   Nodes cut_off_;
   std::size_t last_sender_ = 0;
   std::vector<std::size_t> last_sent_;
@@ -210,7 +212,7 @@ TEST_CASE("the last rank goes on when all the others have died") {
   CHECK(network.survivors() == Nodes{3});
 }
 
-TEST_CASE("of two parts, the larger goes on, or else the one with the eldest") {
+TEST_CASE("of two parts, the larger goes on, or else the one with the oldest") {
   const auto survivors = [](std::size_t ranks, const Nodes& part, unsigned seed) {
     Network network{ranks, seed};
     network.cut_off(part);

@@ -1,0 +1,152 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "ddp/world/cluster/rendezvous.hpp"
+#include "ddp/world/connection_pool.hpp"
+#include "ddp/world/control_plane.hpp"
+#include "ddp/world/membership.hpp"
+#include "ddp/world/supervisor.hpp"
+#include "ddp/world/world.hpp"
+
+namespace ddp {
+
+struct World::State {
+  State(detail::Membership& member, const LaunchOptions& options, const World* outer)
+      : supervisor{std::make_shared<detail::Supervisor>(
+            member, options, outer != nullptr ? outer->state_->supervisor : nullptr)},
+        control_plane{*supervisor, std::move(member.data_links)},
+        endpoint{member.endpoint} {}
+
+  std::shared_ptr<detail::Supervisor> supervisor;  // The world's groups keep it alive.
+  detail::ControlPlane control_plane;
+  detail::Endpoint endpoint;
+  std::unique_ptr<detail::ConnectionPool> connections;
+};
+
+namespace detail {
+
+struct WorldAccess {
+  static World make(Membership member, const LaunchOptions& options) {
+    return {std::move(member), options, nullptr};
+  }
+  static World::State& state(const World& world) { return *world.state_; }
+};
+
+DDP_DECL World make_world(Membership member, const LaunchOptions& options) {
+  return WorldAccess::make(std::move(member), options);
+}
+
+DDP_DECL Supervisor& supervisor_of(const World& world) {
+  return *WorldAccess::state(world).supervisor;
+}
+
+DDP_DECL ControlPlane& control_plane_of(World& world) {
+  return WorldAccess::state(world).control_plane;
+}
+
+DDP_DECL ConnectionPool& connection_pool_of(World& world) {
+  auto& [supervisor, control_plane, endpoint, pool] = WorldAccess::state(world);
+  if (!pool) pool = std::make_unique<ConnectionPool>(*supervisor, control_plane, endpoint);
+  return *pool;
+}
+
+/// Collective. Returns the ranks that give this rank's color, ordered by key and then by rank.
+inline Group find_group(World& world, std::int64_t color, std::int64_t key) {
+  std::multimap<std::int64_t, int> by_key;
+  const std::array own{color, key};
+  int peer = 0;
+  for (const auto part : control_plane_of(world).gather({.name = "split"}, bytes_of(own))) {
+    if (read_as<std::int64_t>(part) == color) by_key.emplace(read_as<std::int64_t>(part, 1), peer);
+    ++peer;
+  }
+  std::vector<int> ranks;
+  ranks.reserve(by_key.size());
+  for (const auto& member : by_key) ranks.push_back(member.second);
+  return Group::of(std::move(ranks), world.rank());
+}
+
+/// Collective. Connects the ranks of each group to that group's rank 0.
+inline Membership connect_group(World& world, const Group& group) {
+  ConnectionPool& connections = connection_pool_of(world);
+  Membership member{.rank = group.own,
+                    .size = group.size(),
+                    .restarts = world.restarts(),
+                    .topology = supervisor_of(world).topology().restricted_to(group),
+                    .endpoint = WorldAccess::state(world).endpoint,
+                    .generation = world.generation()};
+  if (group.own == 0) allow_more_open_files(2 * group.ranks.size());
+  for (std::vector<Link>* links : {&member.heartbeat_links, &member.data_links}) {
+    const ConnectionPool::Line line = connections.next_line();
+    member.endpoint.key = hmac(member.endpoint.key, {bytes_of(line)});
+    if (group.own != 0) {
+      links->push_back({0, connections.call(group.rank_at(0), line).socket});
+      continue;
+    }
+    for (int index = 1; index < group.size(); ++index)
+      links->push_back({index, connections.answer(group.rank_at(index), line).socket});
+  }
+  return member;
+}
+
+}  // namespace detail
+
+DDP_DECL World::World(detail::Membership member, const LaunchOptions& options, const World* outer)
+    : rank_{member.rank},
+      size_{member.size},
+      restarts_{member.restarts},
+      generation_{member.generation},
+      state_{std::make_unique<State>(member, options, outer)} {}
+
+DDP_DECL World::World(World&& other) noexcept = default;
+DDP_DECL World::~World() = default;
+
+DDP_DECL World World::from_environment(const LaunchOptions& options) {
+  detail::validate(options);
+  if (options.min_ranks > 0)
+    detail::throw_error("'min_ranks' needs ddp::launch, which can call the rank's function again");
+  std::optional<detail::Membership> member =
+      detail::join_from_environment(1, detail::start_timeout_of(options));
+  return {member ? std::move(*member) : std::move(detail::connect_locally(1).front()), options,
+          nullptr};
+}
+
+DDP_DECL int World::local_rank() const { return state_->supervisor->local_rank(); }
+DDP_DECL int World::local_size() const { return state_->supervisor->local_size(); }
+DDP_DECL void World::barrier() { state_->control_plane.barrier({.name = "barrier"}); }
+DDP_DECL void World::throw_if_failed() const { state_->supervisor->throw_if_failed(); }
+
+DDP_DECL World World::split(Count color, Count key) {
+  const detail::Group group = detail::find_group(*this, color, key);
+  return state_->supervisor->guard([&] {
+    return World{detail::connect_group(*this, group), state_->supervisor->options(), this};
+  });
+}
+
+DDP_DECL World::ByteSpan World::reduce_bytes(const detail::Call& call, ByteSpan own,
+                                             Accumulate accumulate) {
+  return state_->control_plane.combine(
+      call, own,
+      [&](detail::Bytes& total, int /*rank*/, ByteSpan part) { accumulate(total, part); });
+}
+
+DDP_DECL World::ByteSpan World::broadcast_bytes(detail::Call call, ByteSpan own, Count root) {
+  if (root < 0 || root >= size_)
+    detail::throw_error("cannot broadcast from rank ", root, ": the ranks are 0 to ", size_ - 1);
+  call.root = static_cast<int>(root);
+  const auto keep_roots = [&](detail::Bytes& result, int from, ByteSpan part) {
+    if (from == call.root) result.assign(part.begin(), part.end());
+  };
+  return state_->control_plane.combine(call, rank_ == call.root ? own : ByteSpan{}, keep_roots);
+}
+
+DDP_DECL void World::gather_bytes(const detail::Call& call, ByteSpan own,
+                                  detail::FunctionRef<void(ByteSpan part)> take) {
+  for (const ByteSpan part : state_->control_plane.gather(call, own)) take(part);
+}
+
+}  // namespace ddp
