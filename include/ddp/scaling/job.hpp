@@ -9,19 +9,20 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/bucket/fixed_buckets.hpp"
+#include "ddp/policy/buckets.hpp"
 
 namespace ddp::scaling {
 
+/// The sharding policies, as values.
 enum class Stage : std::uint8_t { replicated, zero1, zero2, zero3 };
 
 inline constexpr std::array stages{Stage::replicated, Stage::zero1, Stage::zero2, Stage::zero3};
 
-/// What one parameter takes.
+/// The memory that one parameter takes.
 struct BytesPerParameter {
   double value = 2;
   double gradient = 2;
-  /// With the master weights.
+  /// This includes the master weights.
   double optimizer = 12;
 };
 
@@ -34,7 +35,8 @@ struct Job {
   BytesPerParameter bytes{};
   Stage stage = Stage::replicated;
 
-  /// In one micro-batch of one rank. Each takes 6 operations a parameter, as in a dense network.
+  /// The tokens in one rank's micro-batch. Each takes 6 operations a parameter, as in a dense
+  /// model.
   FractionalCount tokens = 8192;
   Count micro_batches = 1;
   /// The share of the GPU's peak that the passes reach. Llama 3 reports 38% to 43%.
@@ -44,7 +46,7 @@ struct Job {
   /// How many tensors of equal size there are. With 0, buckets can be cut anywhere.
   Count tensors = 0;
 
-  /// Measured times replace the estimates: of one micro-batch, and of a whole update on one rank.
+  /// Measured times replace the estimates. They are for one micro-batch, and an unsharded update.
   std::optional<std::chrono::duration<double>> forward{};
   std::optional<std::chrono::duration<double>> backward{};
   std::optional<std::chrono::duration<double>> update{};
@@ -80,3 +82,31 @@ inline void require_plannable(const scaling::Job& job, std::int64_t ranks) {
 }
 
 }  // namespace ddp::detail
+
+namespace ddp::scaling {
+
+/// Returns the bytes of a rank's values, gradients and optimizer state, as in ZeRO
+/// (arXiv:1910.02054). Micro-batches of 16-bit gradients add a `float` sum. Activations and buckets
+/// in flight are left out.
+[[nodiscard]] inline double state_bytes(const Job& job, Count ranks) {
+  detail::require_plannable(job, ranks);
+  const auto share = [&](Stage sharded_from) {
+    return job.stage >= sharded_from ? 1 / static_cast<double>(ranks) : 1;
+  };
+  const double sum = job.micro_batches > 1 && job.bytes.gradient < 4 ? 4 : 0;
+  return job.parameters *
+         (job.bytes.optimizer * share(Stage::zero1) +
+          (job.bytes.gradient + sum) * share(Stage::zero2) + job.bytes.value * share(Stage::zero3));
+}
+
+/// Returns the lowest stage whose state fits in `memory` bytes, whatever the job's own stage is.
+[[nodiscard]] inline std::optional<Stage> lowest_fitting_stage(Job job, Count ranks,
+                                                               double memory) {
+  for (const Stage stage : stages) {
+    job.stage = stage;
+    if (state_bytes(job, ranks) <= memory) return stage;
+  }
+  return std::nullopt;
+}
+
+}  // namespace ddp::scaling

@@ -26,11 +26,11 @@
 #include "ddp/model/framework_hook.hpp"
 #include "ddp/model/parameter_table.hpp"
 #include "ddp/model/shard_handle.hpp"
-#include "ddp/policy/bucket/concept.hpp"
-#include "ddp/policy/clipping/concept.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
+#include "ddp/policy/buckets.hpp"
+#include "ddp/policy/clipping/clip_norm.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/policy/schedule/concept.hpp"
+#include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/policy/sharding.hpp"
 #include "ddp/policy/summation.hpp"
 #include "ddp/step/backend/backend.hpp"
@@ -302,7 +302,7 @@ class Engine {
   /// Before the values or the buffers are read outside a step.
   void wait_for_framework() const {
     for (FrameworkHook* hook : layout().hooks())
-      hook->catch_up([&](auto stream, auto task) { backend_->compute_on(stream, task); });
+      hook->synchronize([&](auto stream, auto task) { backend_->compute_on(stream, task); });
   }
 
   void meet_between_steps(CallName name) {

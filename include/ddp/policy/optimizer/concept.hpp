@@ -4,22 +4,46 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
-#include <tuple>
 #include <type_traits>
 #include <utility>
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/cpu/simd/portable.hpp"
 #include "ddp/device/rule.hpp"
-#include "ddp/policy/optimizer/whole_tensor.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/shape.hpp"
 #include "ddp/policy/role.hpp"
+#include "ddp/policy/stream.hpp"
 
 namespace ddp {
 
-/// What an optimizer is told of the coming update, for one group of parameters.
+/// What a `TensorOptimizer` reads and writes for one parameter. The arrays are on its device, and
+/// all have the same `order`. `T` is `double` under `Fp64`, and `float` otherwise.
+template <class T, std::size_t States, std::size_t Coefficients>
+struct WholeTensor {
+  using Number = T;
+
+  std::string_view name;
+  Shape shape;
+  Order order = Order::row_major;
+  /// For a 16-bit parameter, these are its master weights.
+  std::span<T> value;
+  /// The clipped mean gradient. The optimizer may overwrite it.
+  std::span<T> grad;
+  /// The arrays follow the optimizer's `state_names`, and are zero before the first update.
+  std::array<std::span<T>, States> state{};
+  /// What the optimizer's `coefficients` returned for this step and this parameter.
+  std::array<double, Coefficients> coefficients{};
+  /// On CUDA, the optimizer enqueues its work on this stream.
+  Stream stream{};
+};
+
+/// What an optimizer is told about the coming update of one group of parameters.
 struct UpdateContext {
   /// The number of this update, from 1. Those in which the parameters were unused do not count.
   std::int64_t step = 1;
@@ -72,24 +96,40 @@ concept HasOptimizerBasics =
 
 }  // namespace detail
 
-/// An element-wise rule. Once a step, on the host, `coefficients` turns the hyperparameters into a
-/// few numbers; then the library applies `update` to every `Element`, on any device.
+/// An optimizer with an element-wise rule. Once a step, on the host, `coefficients` turns the
+/// hyperparameters into a few numbers. The library then applies `update` to every `Element`.
 template <class P>
 concept ElementwiseOptimizer = detail::HasOptimizerBasics<P> && detail::HasRule<P>;
 
-/// For an update in which the elements depend on each other. It has `coefficients` too, and then
+/// An optimizer in whose update the elements depend on each other. After `coefficients`, its
 /// `update_tensor` is given each `WholeTensor` in the memory of its `Device`. Equal inputs must
-/// give equal bits, on every rank.
+/// give equal bits on every rank.
 template <class P>
 concept TensorOptimizer = detail::HasOptimizerBasics<P> && !detail::HasRule<P> &&
                           requires { typename P::Device; } && detail::UpdatesTensorsOf<P, float>;
 
+/// Updates the values from the mean gradient, element by element or a tensor at a time.
 template <class P>
 concept Optimizer = ElementwiseOptimizer<P> || TensorOptimizer<P>;
 
 namespace detail {
 
-/// What the fused kernel does for a `TensorOptimizer`: it writes out the clipped mean gradient.
+inline void require_non_negative(std::string_view name, double value) {
+  if (!is_non_negative(value)) throw_error(name, " must be finite and at least 0, not ", value);
+}
+
+inline void require_fraction(std::string_view name, double value) {
+  if (!is_non_negative(value) || value >= 1) {
+    throw_error(name, " must be at least 0 and below 1, not ", value);
+  }
+}
+
+/// Returns the gradient plus `decay` times the value. Without decay, an infinite value adds no NaN.
+DDP_RULE auto decayed_grad(const auto& element, const auto& decay) {
+  return select(decay > 0, element.grad + decay * element.value, element.grad);
+}
+
+/// The rule that the fused kernel runs for a `TensorOptimizer`. It writes out the mean gradient.
 struct MeanGradient {
   DDP_RULE static void update(auto& element) { element.value = element.grad; }
 };
@@ -109,12 +149,10 @@ void check_same_device() {
 
 }  // namespace detail
 
-template <>
-struct detail::Requirements<role::Optimizer> {
-  template <class P>
+template <class P>
+struct detail::Requirements<role::Optimizer, P> {
   static constexpr bool is_met = Optimizer<P>;
 
-  template <class P>
   static void explain() {
     if constexpr (!HasRate<P>) {
       static_assert(never<P>, "ddp: an optimizer needs a member `double lr`.");

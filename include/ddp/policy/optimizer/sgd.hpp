@@ -6,12 +6,11 @@
 #include "ddp/detail/annotations.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
-#include "ddp/policy/optimizer/hyperparameter.hpp"
 #include "ddp/policy/role.hpp"
 
 namespace ddp {
 
-/// `torch.optim.SGD`, without dampening. It keeps a momentum buffer even if `momentum` is 0.
+/// Computes what `torch.optim.SGD` does without dampening. It always keeps a momentum buffer.
 struct Sgd {
   using Role = role::Optimizer;
 

@@ -11,12 +11,12 @@
 
 namespace ddp {
 
-/// A `Warmup`, then half a cosine from 1 down to `final_factor`, where the rate stays.
+/// Runs a `Warmup`, and then half a cosine from 1 down to `final_factor`, where the factor stays.
 struct Cosine {
   using Role = role::Schedule;
 
   Count warmup_steps = 0;
-  /// Where the decay ends. It includes the warm-up.
+  /// The step at which the decay ends. It includes the warm-up.
   Count total_steps = 0;
   double final_factor = 0;
 
