@@ -15,6 +15,7 @@
 
 #include <doctest/doctest.h>
 
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/launch_threads.hpp"
 
 #include "tests/support/checks.hpp"
@@ -164,6 +165,20 @@ TEST_CASE("a rank that stays busy past the second deadline is named") {
       world.barrier();
     });
     check_mentions(error, {"has waited 1 s in barrier for rank 2, which is alive but busy"});
+  });
+}
+
+TEST_CASE("an error that the ranks agree on leaves the world usable") {
+  ddp::launch_threads(3, [](ddp::World& world) {
+    const auto run = [&](auto work) {
+      return ddp::detail::run_on_all_ranks(world, {.name = "work"}, work);
+    };
+    const auto fail_on_others = [&] {
+      if (world.rank() > 0) throw std::runtime_error{"no disk"};
+    };
+    CHECK(test::error_of([&] { run(fail_on_others); }) == "rank 1 failed: no disk");
+    run([] {});
+    CHECK(run([&] { return world.rank(); }) == world.rank());
   });
 }
 

@@ -62,6 +62,9 @@ inline constexpr CallName send_name = "send";
 
 DDP_DECL void append(std::string& text, const Call& call);
 
+/// Returns the root of a broadcast. Throws unless it is a rank of a world of `size` ranks.
+DDP_DECL int checked_root(std::int64_t root, int size);
+
 /// While this lives, the thread's collective calls count as parts of a larger call, and are left
 /// out of the call log. Buckets need that: they are reduced beside the closure, so their position
 /// among the closure's own calls would depend on timing.

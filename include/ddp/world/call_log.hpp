@@ -61,8 +61,7 @@ struct RankProgress {
   }
 };
 
-/// Returns "; ranks 0-2, 4 were in step (call 57); rank 3 was in barrier (call 56)". The ranks must
-/// be sorted.
+/// Describes sorted ranks: "; ranks 0-2, 4 were in step (call 57); rank 3 was in sum (call 56)".
 inline std::string describe_others(std::vector<RankProgress> ranks) {
   std::string text;
   while (!ranks.empty()) {

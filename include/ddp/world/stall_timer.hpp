@@ -30,8 +30,7 @@ class StallTimer {
       main_thread_seen_ = Clock::now();
   }
 
-  /// A rank that uses the processor or resends a packet is not stalled, since either may end the
-  /// wait.
+  /// A rank that computes or resends a packet is not stalled, since either may end the wait.
   [[nodiscard]] bool is_stalled(bool (*is_retransmitting)()) {
     const std::lock_guard lock{mutex_};
     const Seconds busy{static_cast<double>(std::clock() - processor_time_) / CLOCKS_PER_SEC};

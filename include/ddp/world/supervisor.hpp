@@ -77,8 +77,7 @@ class Supervisor {
   /// Throws if an elastic job has gone on without this rank. See `MembershipLease::require`.
   DDP_DECL void require_membership() const;
 
-  /// Returns a number for `Call::object`. The ranks build their objects in one order, so they
-  /// agree.
+  /// Returns a number for `Call::object`. It is the same on ranks that build in the same order.
   std::int32_t next_object() { return ++objects_; }
 
   /// Logs the start of a collective call. The watchdog compares it with the peers' calls, which
@@ -113,9 +112,8 @@ class Supervisor {
   [[noreturn]] DDP_DECL void fail_on_lost_link(int peer);
   DDP_DECL void throw_if_failed();
 
-  /// Gives the failure detector `usual` to find the cause of a symptom, such as a broken
-  /// connection. An elastic job waits two timeouts longer, because a silent rank must not make it
-  /// fail.
+  /// Gives the failure detector `usual` to find the cause of a symptom, such as a broken link. An
+  /// elastic job waits two timeouts longer, because a silent rank must not make it fail.
   DDP_DECL void await_cause(Seconds usual) const;
   /// Throws if the job has failed, or if `waited` is too long even for a peer that is alive.
   DDP_DECL void check_wait(Seconds waited);

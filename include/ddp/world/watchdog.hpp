@@ -267,8 +267,7 @@ class Watchdog {
   Watchdog* job_watchdog_;
   bool is_elastic_;
   Event wake_;
-  /// It is set once all peers have left normally. A rank 0 that has finished but still monitors has
-  /// not left.
+  /// It is set once all peers have left normally. Rank 0 counts only once it stops monitoring.
   std::atomic<bool> is_alone_;
   Event became_alone_;
   StallTimer stall_timer_;

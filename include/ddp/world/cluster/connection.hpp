@@ -46,8 +46,7 @@ class Incoming {
   std::size_t received_ = 0;
 };
 
-/// Sends a handshake's message, for which a new socket always has room. Closes the socket if it
-/// fails.
+/// Sends a short message, for which a new socket always has room. Closes the socket on failure.
 inline void send_at_once(FileDescriptor& socket, std::span<const std::byte> bytes) {
   if (send_some(socket, bytes) != bytes.size()) socket = {};
 }
@@ -189,8 +188,7 @@ class Connector {
  private:
   static constexpr Seconds first_pause = std::chrono::milliseconds{10};
   static constexpr Seconds longest_pause = std::chrono::milliseconds{500};
-  /// How long to wait for a silent listener, which may be another program that later frees the
-  /// port.
+  /// How long to wait for a silent listener. It may be another program that later frees the port.
   static constexpr Seconds timeout = std::chrono::seconds{5};
 
   struct Attempt {

@@ -71,8 +71,7 @@ class RendezvousPoint {
   }
 
   /// Opens rank 0's listener. It listens on every interface unless the job is plainly on one
-  /// machine, because a host's own name often resolves to loopback there and to something else
-  /// elsewhere.
+  /// machine, because a host's own name often resolves to loopback only on that host.
   [[nodiscard]] FileDescriptor listen() const {
     const bool has_ipv6 = tcp_socket(SocketAddress::any(true)).is_open();
     const SocketAddress host = loopback_only().value_or(SocketAddress::any(has_ipv6));
@@ -252,8 +251,7 @@ class RendezvousServer {
     }
   }
 
-  /// Keeps accepting for a moment, because the rank at fault still has to make its second
-  /// connection.
+  /// Keeps accepting for a moment, since the rank at fault has yet to make its second connection.
   void reject_all(Acceptor& acceptor, std::vector<Acceptor::Accepted> batch,
                   const RendezvousReply& rejection) const {
     for (const RankSlot& slot : slots_) send_some(slot.sockets[data_tag], bytes_of(rejection));
@@ -320,8 +318,7 @@ class RendezvousServer {
   Seconds linger_ = linger_time;
 };
 
-/// Makes one connection to rank 0. It retries the name, which may resolve only once that machine is
-/// up.
+/// Makes one connection to rank 0, whose name may resolve only once its machine is up.
 inline FileDescriptor connect_to_root(const RendezvousPoint& point,
                                       std::vector<SocketAddress> addresses, std::int32_t tag,
                                       Seconds timeout) {

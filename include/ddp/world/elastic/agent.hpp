@@ -37,9 +37,12 @@ class ElasticAgent {
   };
 
   /// `endpoint` must outlive this object.
-  ElasticAgent(const LaunchOptions& options, const MembershipOptions& rules,
+  ElasticAgent(const LaunchOptions& options, const MembershipOptions& membership_options,
                const JoinEndpoint& endpoint, RankBody body)
-      : options_{options}, rules_{rules}, endpoint_{&endpoint}, body_{body} {
+      : options_{options},
+        membership_options_{membership_options},
+        endpoint_{&endpoint},
+        body_{body} {
     allow_more_open_files(3 * (max_members + Acceptor::max_pending));
   }
 
@@ -48,7 +51,7 @@ class ElasticAgent {
     ElasticContext elastic;
     elastic.steps_reached.front() = state.steps;
     if (state.self.id.joined_at == 0) elastic.job_id = state.self.id.nonce;
-    MembershipService membership{state, *endpoint_, rules_, elastic};
+    MembershipService membership{state, *endpoint_, membership_options_, elastic};
     elastic.fail_job = [&](std::string_view reason) { membership.end(MemberExit::failed, reason); };
     const ExitDeadline deadline{membership.failure(), options_.timeout + options_.grace};
     while (const std::optional<Generation> generation = membership.next_generation()) {
@@ -72,19 +75,18 @@ class ElasticAgent {
             {status_ != 0 ? status_ : EXIT_FAILURE, membership.failure().reason()}};
   }
 
-  /// Joins a running job, and then runs. It tries again if its contact is lost before it has
-  /// joined.
+  /// Joins a running job and runs. It tries again if its contact is lost during the join.
   Result join(const Member& self, const std::optional<SocketAddress>& chosen) {
     for (const Stopwatch watch;;) {
-      Result result = run(request_join(*endpoint_, self, chosen, rules_.timeout));
-      if (result.exit != MemberExit::evicted || has_run_ || watch.elapsed() > 2 * rules_.timeout)
+      Result result = run(request_join(*endpoint_, self, chosen, membership_options_.timeout));
+      if (result.exit != MemberExit::evicted || has_run_ ||
+          watch.elapsed() > 2 * membership_options_.timeout)
         return result;
     }
   }
 
  private:
-  /// Reports a failure while the world still lives. Otherwise the peers would blame this rank's
-  /// exit.
+  /// Reports a failure before the world ends, or else the peers would blame this rank's exit.
   void run_generation(World& world, const Generation& generation, MembershipService& membership) {
     Supervisor& supervisor = supervisor_of(world);
     try {
@@ -102,8 +104,7 @@ class ElasticAgent {
     }
   }
 
-  /// Collective. Agrees on the job's id, and gives each joiner the lowest free index on its
-  /// machine.
+  /// Collective. Agrees on the job's id, and gives each joiner its machine's lowest free slot.
   static void begin(World& world, const Generation& generation) {
     ElasticContext& elastic = *supervisor_of(world).elastic();
     elastic.keepers_made = 0;
@@ -111,13 +112,13 @@ class ElasticAgent {
     const Topology& topology = supervisor_of(world).topology();
     const std::vector<int> held = world.all_gather(elastic.seat);
     std::vector<int> taken;
-    for (int rank = 0; const int index : held) {
-      if (topology.machine_of(rank++) == topology.machine_of(world.rank())) taken.push_back(index);
+    for (int rank = 0; const int slot : held) {
+      if (topology.machine_of(rank++) == topology.machine_of(world.rank())) taken.push_back(slot);
     }
     int free = 0;
-    for (int& index : taken) {
+    for (int& slot : taken) {
       while (std::find(taken.begin(), taken.end(), free) != taken.end()) ++free;
-      if (index < 0) index = free;
+      if (slot < 0) slot = free;
     }
     elastic.seat = taken[static_cast<std::size_t>(world.local_rank())];
     if (world.rank() == 0 && !generation.changes.empty()) {
@@ -126,8 +127,7 @@ class ElasticAgent {
     }
   }
 
-  /// Returns whether the current exception is the library's own `Regrouped`. Any other ends the
-  /// job.
+  /// Returns whether the current exception is a `Regrouped` that the library has thrown.
   static bool is_regrouping(const Generation& generation) {
     try {
       throw;
@@ -147,7 +147,7 @@ class ElasticAgent {
   }
 
   LaunchOptions options_;
-  MembershipOptions rules_;
+  MembershipOptions membership_options_;
   const JoinEndpoint* endpoint_;
   RankBody body_;
   int status_ = 0;

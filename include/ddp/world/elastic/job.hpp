@@ -46,8 +46,9 @@ class ElasticJob final : public Launcher {
     };
     stopped_for_[slot] = {};
     start(slot, "a new rank", [&] {
-      const MembershipOptions rules{options_.min_ranks, 1.5 * options_.timeout, /*is_forked=*/true};
-      ElasticAgent agent{options_, rules, endpoint_, as_member};
+      const MembershipOptions membership_options{options_.min_ranks, 1.5 * options_.timeout,
+                                                 /*is_forked=*/true};
+      ElasticAgent agent{options_, membership_options, endpoint_, as_member};
       const auto [exit, result] = run(agent);
       own.status = result.status;
       own.set_failure(result.cause);
@@ -87,8 +88,7 @@ class ElasticJob final : public Launcher {
     replace(slot, EXIT_FAILURE, left.failure.data());
   }
 
-  /// Forks a replacement for a lost process if one is allowed, and ends the job if too few are
-  /// left.
+  /// Replaces a lost process if that is allowed, and ends the job if too few are left.
   void replace(std::size_t slot, int status, const std::string& cause) {
     if (since_end_) return;
     record(slot).is_member = false;
@@ -104,8 +104,7 @@ class ElasticJob final : public Launcher {
                        " ranks that the job needs"));
   }
 
-  /// A success is final. A failure is overruled by a success, or by a status that the program
-  /// chose.
+  /// A success is final. A failure yields to a success, or to a status that the program chose.
   void end(int status, std::string cause) {
     if (since_end_ && (result_.status == 0 || status == EXIT_FAILURE)) return;
     if (!since_end_) since_end_.emplace();

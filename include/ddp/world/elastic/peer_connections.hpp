@@ -147,8 +147,7 @@ class PeerConnections {
     });
   }
 
-  /// Adds the conditions for `poll`, and returns how long `exchange` can wait if none of them
-  /// holds.
+  /// Adds the conditions for `poll`, and returns how long the caller may sleep on them.
   [[nodiscard]] Seconds add_conditions(std::vector<pollfd>& conditions) const {
     Seconds limit = Acceptor::timeout;
     acceptor_.add_conditions(conditions);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
 #include "ddp/world/call.hpp"
 
 namespace ddp::detail {
@@ -13,6 +13,12 @@ DDP_DECL void append(std::string& text, const Call& call) {
     text += concat(call.name == send_name ? " to rank " : " from rank ", call.root);
   if (call.object == Call::outside_group) text += " outside the group";
   if (call.object == Call::inside_group) text += " of a group";
+}
+
+DDP_DECL int checked_root(std::int64_t root, int size) {
+  if (root < 0 || root >= size)
+    throw_error("cannot broadcast from rank ", root, ": the ranks are 0 to ", size - 1);
+  return static_cast<int>(root);
 }
 
 }  // namespace ddp::detail

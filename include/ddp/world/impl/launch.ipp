@@ -74,8 +74,7 @@ class FixedJob final : public Launcher {
 
   void on_grace_expired() override { note_failure(Source::peer, EXIT_FAILURE, failure_); }
 
-  /// Starts the grace period. A rank that has caught the error and returned 0 does not fail the
-  /// job.
+  /// Starts the grace period. A rank that caught the error and returned 0 does not fail the job.
   void note_failure(Source source, int status, std::string cause) {
     if (!since_end_) since_end_.emplace();
     if (status == 0 || source <= source_) return;

@@ -135,9 +135,7 @@ DDP_DECL World::ByteSpan World::reduce_bytes(const detail::Call& call, ByteSpan 
 }
 
 DDP_DECL World::ByteSpan World::broadcast_bytes(detail::Call call, ByteSpan own, Count root) {
-  if (root < 0 || root >= size_)
-    detail::throw_error("cannot broadcast from rank ", root, ": the ranks are 0 to ", size_ - 1);
-  call.root = static_cast<int>(root);
+  call.root = detail::checked_root(root, size_);
   const auto keep_roots = [&](detail::Bytes& result, int from, ByteSpan part) {
     if (from == call.root) result.assign(part.begin(), part.end());
   };
