@@ -2,11 +2,9 @@
 #pragma once
 
 // IWYU pragma: begin_exports
-#include "ddp/checkpoint/live/live_state.hpp"
-#include "ddp/checkpoint/manager/checkpoints.hpp"
-#include "ddp/checkpoint/state/extras.hpp"
-#include "ddp/checkpoint/state/per_rank.hpp"
-#include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/checkpoint/checkpoints.hpp"
+#include "ddp/checkpoint/live_state.hpp"
+#include "ddp/checkpoint/state_visitor.hpp"
 #include "ddp/checkpoint/weights.hpp"
 #include "ddp/convert.hpp"
 #include "ddp/count.hpp"

@@ -7,14 +7,10 @@
 #include <type_traits>
 #include <utility>
 
-#include "ddp/checkpoint/export_weights.hpp"
-#include "ddp/checkpoint/import_weights.hpp"
-#include "ddp/checkpoint/load.hpp"
-#include "ddp/checkpoint/save.hpp"
-#include "ddp/checkpoint/state/extras.hpp"
-#include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/checkpoint/state/state_dict.hpp"
-#include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/checkpoint/checkpoints.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/checkpoint/state_visitor.hpp"
+#include "ddp/checkpoint/weights.hpp"
 #include "ddp/defaults.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
@@ -120,7 +116,7 @@ class Trainer {
   void load(const std::string& directory, Extras&&... extras) {  // NOLINT(*-missing-std-forward)
     detail::require_lasting<Extras...>();
     const detail::StateDict state = state_with(extras...);
-    detail::Load{state, directory}.restore();
+    detail::load_checkpoint(state, directory);
   }
 
   /// Collective, between steps. Writes the values and buffers as one safetensors file.
@@ -192,7 +188,7 @@ class Trainer {
 
   template <class... Extras>
   detail::StateDict state_with(Extras&&... extras) {
-    const auto names = detail::ExtraNames::of(extras...);
+    const auto names = detail::names_of_extras(extras...);
     return parts_.engine.job_state(
         detail::with_extras(*this, names, std::forward<Extras>(extras)...), names);
   }
@@ -200,6 +196,7 @@ class Trainer {
   void emit_state(const detail::Scope& scope) { parts_.emit_state(scope); }
 
   Parts parts_;
+  decltype(parts_.engine)& core_ = parts_.engine;
 };
 
 template <class M, class... Policies>

@@ -11,10 +11,9 @@
 
 #include <doctest/doctest.h>
 
-#include "ddp/checkpoint/format/manifest.hpp"
+#include "ddp/checkpoint/format/directory.hpp"
+#include "ddp/checkpoint/format/row_major_copier.hpp"
 #include "ddp/checkpoint/format/safetensors.hpp"
-#include "ddp/checkpoint/format/tensor_file.hpp"
-#include "ddp/checkpoint/state/runs.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/json.hpp"
 
@@ -120,22 +119,22 @@ void check_pieces_of_columns(std::int64_t rows, std::int64_t columns, std::mt199
   const auto in_file = [&](std::int64_t offset) {
     return reinterpret_cast<std::byte*>(file.data()) + offset;
   };
-  detail::RunMover mover;
+  detail::RowMajorCopier copier;
   detail::Entry entry{.type = detail::data_type_of<T>(),
                       .shape = {rows, columns},
                       .order = ddp::Order::column_major};
   for (std::int64_t start = 0, size = 0; start < rows * columns; start += size) {
     size =
         std::min(rows * columns - start, static_cast<std::int64_t>(random() % matrix.size()) + 1);
-    entry.piece = {reinterpret_cast<std::byte*>(matrix.data() + start), start, size};
+    entry.slice = {reinterpret_cast<std::byte*>(matrix.data() + start), start, size};
     std::int64_t runs = 0;
-    mover.take_from(entry, [&](std::int64_t /*offset*/, std::span<std::byte> /*run*/) { ++runs; });
+    copier.copy_out(entry, [&](std::int64_t /*offset*/, std::span<std::byte> /*run*/) { ++runs; });
     CHECK(runs <= rows * (1 + columns / 100'000));  // One for each row, unless that is very long.
-    mover.take_from(entry, [&](std::int64_t offset, std::span<std::byte> run) {
+    copier.copy_out(entry, [&](std::int64_t offset, std::span<std::byte> run) {
       std::ranges::copy(run, in_file(offset));
     });
-    entry.piece.data = reinterpret_cast<std::byte*>(back.data() + start);
-    mover.put_into(entry, [&](std::int64_t offset, std::span<std::byte> run) {
+    entry.slice.data = reinterpret_cast<std::byte*>(back.data() + start);
+    copier.copy_in(entry, [&](std::int64_t offset, std::span<std::byte> run) {
       std::copy_n(in_file(offset), run.size(), run.begin());
     });
   }

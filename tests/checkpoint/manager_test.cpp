@@ -31,7 +31,7 @@ using test::check_mentions;
 using test::error_of;
 using test::SmallRun;
 
-/// Resumes, and trains up to `steps` or a notice. Returns the step at which it began.
+/// Resumes, and trains up to `steps` or a stop signal. Returns the step at which it began.
 std::int64_t train(ddp::World& world, const ddp::CheckpointOptions& options, std::int64_t steps,
                    const std::function<void(std::int64_t)>& before_step = {}) {
   SmallRun run{world};
@@ -298,7 +298,7 @@ TEST_CASE("bad options are refused at once") {
   refused({.directory = scratch.path(), .every_time = -1s}, "'every_time'");
 }
 
-TEST_CASE("a notice to one rank makes all save at the same step and end cleanly") {
+TEST_CASE("a stop signal to one rank makes all save at the same step and end cleanly") {
   const test::WatchedDisk disk;
   for (const int signal : {SIGTERM, SIGUSR1}) {
     const test::Scratch scratch;
@@ -316,7 +316,7 @@ TEST_CASE("a notice to one rank makes all save at the same step and end cleanly"
   }
 }
 
-TEST_CASE("the launcher passes a notice on, and does not restart a job that it has ended") {
+TEST_CASE("the launcher passes a stop signal on, and does not restart a job that it has ended") {
   const test::WatchedDisk disk;
   const test::Scratch scratch;
   const auto within_a_process = [](const std::function<void(ddp::World&)>& body) {
@@ -341,7 +341,7 @@ TEST_CASE("the launcher passes a notice on, and does not restart a job that it h
   CHECK(unmanaged.errors.find("restarting") == std::string::npos);
 }
 
-TEST_CASE("a notice that comes after the last step is put off, and not lost") {
+TEST_CASE("a stop signal that comes after the last step is put off, and not lost") {
   const test::WatchedDisk disk;
   const test::Scratch scratch;
   const test::JobResult job = test::on_processes({}, [&](ddp::World& world) {

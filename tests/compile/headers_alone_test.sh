@@ -16,7 +16,7 @@ cd include
 mapfile -t headers < <(find ddp -name '*.hpp' | grep -vE "$skipped" | sort)
 
 # Many headers include one of these, which then need not be parsed each time. The largest is first.
-bases=(ddp/checkpoint/state/state_dict.hpp ddp/world/world.hpp ddp/detail/posix/file_descriptor.hpp)
+bases=(ddp/checkpoint/state_dict.hpp ddp/world/world.hpp ddp/detail/posix/file_descriptor.hpp)
 
 # Prints chains of headers, of which each includes, perhaps indirectly, all those before it. So one
 # compilation checks a whole chain. Before each stands a base that its first header includes, or "-".

@@ -15,9 +15,8 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/checkpoint/format/manifest.hpp"
+#include "ddp/checkpoint/format/directory.hpp"
 #include "ddp/checkpoint/format/safetensors.hpp"
-#include "ddp/checkpoint/format/tensor_file.hpp"
 #include "ddp/data/token_file.hpp"
 #include "ddp/detail/posix/file_descriptor.hpp"
 #include "ddp/detail/posix/socket.hpp"

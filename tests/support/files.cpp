@@ -16,7 +16,7 @@
 #include <system_error>
 #include <vector>
 
-#include "ddp/checkpoint/format/tensor_file.hpp"
+#include "ddp/checkpoint/format/safetensors.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/file.hpp"
 

@@ -325,7 +325,7 @@ TEST_CASE("checkpoints take the live state, and fall back to the disk if that is
   check_mentions(take_census<ddp::Zero1>(three, {}).errors, {"sharded", "use ddp::Checkpoints"});
 }
 
-TEST_CASE("a notice outlives a regrouping") {
+TEST_CASE("a stop signal outlives a regrouping") {
   const test::Scratch scratch;
   const auto give_notice = [] { ::kill(::getpid(), SIGTERM); };
   const auto die_later = [] {

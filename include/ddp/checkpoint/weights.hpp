@@ -1,4 +1,4 @@
-/// Files of weights, for a model without a trainer. A trainer has the same calls as members.
+/// Safetensors files of weights, for a model without a trainer. A trainer has the same calls.
 #pragma once
 
 #include <cstdint>
@@ -6,23 +6,59 @@
 #include <string>
 #include <vector>
 
-#include "ddp/checkpoint/export_weights.hpp"
-#include "ddp/checkpoint/format/section.hpp"
-#include "ddp/checkpoint/format/weight_files.hpp"
-#include "ddp/checkpoint/import_weights.hpp"
-#include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/checkpoint/state/state_dict.hpp"
-#include "ddp/device/memory.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/model/visitor.hpp"
-#include "ddp/world/world.hpp"
 
 namespace ddp {
 
-/// What a safetensors file holds, or all the shards of a model.
+/// The options of `export_weights`.
+struct ExportOptions {
+  /// The prefix goes before every name, as in `"transformer."`.
+  std::string prefix{};
+  /// It goes into the file's header. `format` defaults to `pt`, which `transformers` requires.
+  std::map<std::string, std::string> metadata{};
+};
+
+/// The options of `import_weights`. In a pattern, `*` stands for any text, dots included. Patterns
+/// match the file's names without the prefix, and one that matches nothing is an error.
+struct ImportOptions {
+  struct Rename {
+    std::string from;
+    /// Each `*` gets the text of the corresponding one in `from`.
+    std::string to;
+  };
+
+  /// Only tensors whose names start with the prefix are read, and it is removed from their names.
+  std::string prefix{};
+  /// Whether the model may have tensors that the file lacks. They keep their values.
+  bool allow_missing = false;
+  /// Whether the file may have tensors that the model lacks.
+  bool allow_unused = false;
+  /// These rules turn the file's names into the model's. The first that matches applies.
+  std::vector<Rename> rename{};
+  /// Patterns for the file's matrices that the model holds transposed.
+  std::vector<std::string> transpose{};
+  /// Patterns for tensors that are not imported, and that the file or the model may lack. A pattern
+  /// that matches no name in the file is matched with the renamed names.
+  std::vector<std::string> skip{};
+};
+
+/// The tensors that `import_weights` did not import.
+struct ImportReport {
+  /// The model's tensors that `allow_missing` let pass, each with the prefix before its name.
+  std::vector<std::string> missing;
+  /// The file's tensors that `allow_unused` let pass.
+  std::vector<std::string> unused;
+  /// The file's tensors that `skip` left out.
+  std::vector<std::string> skipped{};
+};
+
+/// Describes the tensors in a safetensors file, or in all the shards of a model.
 struct WeightsInfo {
   struct Tensor {
-    /// As the format spells it: `F32`, `BF16`, `I64`.
+    /// The type, as the format spells it: `F32`, `BF16`, `I64`.
     std::string dtype;
     std::vector<std::int64_t> shape;
   };
@@ -31,33 +67,25 @@ struct WeightsInfo {
   std::map<std::string, std::string> metadata;
 };
 
-/// Reads only the headers, so that a model can be built to fit. It takes the paths of an import.
-[[nodiscard]] inline WeightsInfo inspect_weights(const std::string& path) {
-  const detail::WeightFiles files{path};
-  WeightsInfo info{{}, files.metadata()};
-  for (const auto& [name, tensor] : files.tensors())
-    info.tensors[tensor.stored->name] = {tensor.stored->dtype, tensor.stored->shape};
-  return info;
-}
+/// Reads only the headers, so that a model can be built to fit. `path` is as for `import_weights`.
+[[nodiscard]] DDP_DECL WeightsInfo inspect_weights(const std::string& path);
 
 namespace detail {
 
-inline StateDict state_of_lone_model(ModelRef model, World& world) {
-  return {.world = &world,
-          .gpu_of = [](const void* /*address*/,
-                       bool is_on_gpu) { return is_on_gpu ? 0 : MemorySpace::host; },
-          .emit = [model](const Scope& scope) { scope.in(Section::model).emit_model(model); }};
-}
+/// Collective. These do the work of `export_weights` and `import_weights`.
+DDP_DECL void export_state(StateDict state, const std::string& path, const ExportOptions& options);
+DDP_DECL ImportReport import_state(StateDict state, const std::string& path,
+                                   const ImportOptions& options);
 
 }  // namespace detail
 
 /// Writes a model's values and buffers as one safetensors file, which appears whole or not at all.
 template <Model M>
 void export_weights(const M& model, const std::string& file, const ExportOptions& options = {}) {
-  World alone = detail::make_world({}, {});
   auto& visited = const_cast<M&>(model);  // NOLINT(*-const-cast): an export only reads.
-  detail::export_state(detail::state_of_lone_model(detail::ModelRef{visited}, alone), file,
-                       options);
+  detail::with_state_of(detail::ModelRef{visited}, [&](const detail::StateDict& state) {
+    detail::export_state(state, file, options);
+  });
 }
 
 /// Reads a model's values and buffers by name, converting between floating-point types. `path` is a
@@ -65,9 +93,16 @@ void export_weights(const M& model, const std::string& file, const ExportOptions
 /// and changes nothing.
 template <Model M>
 ImportReport import_weights(M& model, const std::string& path, const ImportOptions& options = {}) {
-  World alone = detail::make_world({}, {});
-  return detail::import_state(detail::state_of_lone_model(detail::ModelRef{model}, alone), path,
-                              options);
+  ImportReport report;
+  detail::with_state_of(detail::ModelRef{model}, [&](const detail::StateDict& state) {
+    report = detail::import_state(state, path, options);
+  });
+  return report;
 }
 
 }  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/checkpoint/impl/export_weights.ipp"
+#include "ddp/checkpoint/impl/import_weights.ipp"
+#endif

@@ -1,34 +1,32 @@
 #pragma once
 
-#include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <functional>
-#include <optional>
 
 #include "ddp/count.hpp"
 #include "ddp/data/sampler.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/observer/noise_estimate.hpp"
 #include "ddp/policy/observer/noise_scale.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/step/step_report.hpp"
 
 namespace ddp {
 
-/// How the rate follows the batch.
+/// How the learning rate scales with the batch size.
 enum class RateRule : std::uint8_t { square_root, linear };
 
+/// The options of a `BatchController`.
 struct BatchControllerOptions {
   /// The largest global batch, in samples.
   Count max_batch = 0;
   RateRule rule = RateRule::square_root;
-  /// The updates between two changes.
+  /// The number of updates between two decisions.
   Count every_steps = 100;
 };
 
-/// Grows a sampler's global batch toward the critical one, and an optimizer's rate with it. It at
-/// most doubles the batch at a time, and never shrinks it. What it is given must outlive it.
+/// Grows a sampler's global batch toward the critical size, and an optimizer's rate with it. It at
+/// most doubles the batch at a time, and never shrinks it. Its arguments must outlive it.
 class BatchController {
  public:
   template <Optimizer O>
@@ -47,23 +45,11 @@ class BatchController {
   }
 
   /// Call it after each step, on every rank. Returns whether the batch has grown.
-  bool after_step(const StepReport& report) {
-    if (!report.updated) return false;
-    const std::int64_t now = sampler_->global_batch();
-    count_per_sample_ = std::max(count_per_sample_, report.count / static_cast<double>(now));
-    if (++steps_ < options_.every_steps) return false;
-    steps_ = 0;
+  DDP_DECL bool after_step(const StepReport& report);
 
-    const std::int64_t next = batch_after(now);
-    if (next <= now) return false;
-    sampler_->set_global_batch(next);
-    follow(now, next);
-    return true;
-  }
-
-  /// As an extra of a checkpoint it also keeps the estimate. The sampler keeps the batch, and the
-  /// trainer the rate, each unless it was built with another. If only one of them was, this makes
-  /// the rate suit the batch again.
+  /// Saves or loads the controller and the noise estimate. A load restores the sampler's batch size
+  /// and the trainer's rate, each unless the program now starts with another value. If only one of
+  /// them is restored, this rescales the rate to suit the batch size.
   void visit_state(auto&& visit) {
     visit("noise", *noise_);
     visit("steps", steps_);
@@ -78,25 +64,14 @@ class BatchController {
     const bool keeps_rate = initial_lr == initial_lr_;
     const bool keeps_batch = initial_batch == initial_batch_;
     if (!visit.is_loading() || keeps_rate == keeps_batch) return;
-    keeps_batch ? follow(initial_batch, batch) : follow(batch, initial_batch);
+    keeps_batch ? rescale_rate(initial_batch, batch) : rescale_rate(batch, initial_batch);
   }
 
  private:
-  /// Turns a rate that suits one batch into one for another.
-  void follow(std::int64_t from, std::int64_t to) {
-    const double growth = static_cast<double>(to) / static_cast<double>(from);
-    scale_rate_(options_.rule == RateRule::linear ? growth : std::sqrt(growth));
-  }
+  /// Rescales the learning rate from the batch size `from` to the batch size `to`.
+  DDP_DECL void rescale_rate(std::int64_t from, std::int64_t to);
 
-  [[nodiscard]] std::int64_t batch_after(std::int64_t now) const {
-    const std::optional<NoiseReport> noise = noise_->report();
-    if (!noise && !noise_->is_drowned()) return now;
-    const double twice = 2 * static_cast<double>(now);
-    const std::int64_t most = std::min<std::int64_t>(options_.max_batch, sampler_->samples());
-    const double wanted =
-        noise ? std::min(twice, noise->critical_batch / count_per_sample_) : twice;
-    return wanted < static_cast<double>(most) ? static_cast<std::int64_t>(wanted) : most;
-  }
+  [[nodiscard]] DDP_DECL std::int64_t batch_after(std::int64_t now) const;
 
   Sampler* sampler_;
   NoiseScale* noise_;
@@ -104,10 +79,14 @@ class BatchController {
   std::int64_t initial_batch_;
   double initial_lr_;
   std::function<void(double)> scale_rate_;
-  std::int64_t steps_ = 0;  // Since the last decision.
-  /// In the noise scale's unit, such as tokens. The largest, since an epoch's last batch may be
-  /// short.
+  std::int64_t steps_ = 0;  // It counts from the last decision.
+  /// The loss count of one sample, such as its tokens. It is the maximum seen so far, since an
+  /// epoch's last batch may be short.
   double count_per_sample_ = 0;
 };
 
 }  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/data/impl/batch_controller.ipp"
+#endif

@@ -14,8 +14,8 @@
 
 namespace ddp::detail {
 
-/// The files that a pattern names: itself if it exists, or else those that match its last part as
-/// in a shell. Numbers in their names order them, so `shard_9` comes before `shard_10`.
+/// Returns the pattern itself if that file exists, or else the files that match its last part as in
+/// a shell. Numbers in their names order them, so `shard_9` comes before `shard_10`.
 inline std::vector<std::string> files_matching(const std::string& pattern) {
   require_path(pattern);
   const std::size_t name_start = pattern.rfind('/') + 1;

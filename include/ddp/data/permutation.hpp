@@ -5,16 +5,9 @@
 #include <bit>
 #include <cstdint>
 
-namespace ddp::detail {
+#include "ddp/data/seed.hpp"
 
-/// A bijection of 64-bit words in which each input bit affects every output bit (the finaliser of
-/// Steele, Lea and Flood's SplitMix64).
-constexpr std::uint64_t mix_bits(std::uint64_t x) {
-  x += 0x9e37'79b9'7f4a'7c15;
-  x = (x ^ (x >> 30U)) * 0xbf58'476d'1ce4'e5b9;
-  x = (x ^ (x >> 27U)) * 0x94d0'49bb'1331'11eb;
-  return x ^ (x >> 31U);
-}
+namespace ddp::detail {
 
 /// A pseudo-random order of [0, size) that is computed, not stored, and is the same on every
 /// platform. A Feistel network permutes the next power of four, and a result that is out of range

@@ -1,35 +1,37 @@
 #pragma once
 
-#include <algorithm>
 #include <concepts>
-#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "ddp/count.hpp"
-#include "ddp/data/file_pattern.hpp"
-#include "ddp/data/token_file.hpp"
-#include "ddp/detail/quoted.hpp"
+#include "ddp/detail/annotations.hpp"
 #include "ddp/error.hpp"
 
 namespace ddp {
 
+namespace detail {
+class TokenFile;
+}  // namespace detail
+
+/// How a `TokenDataset` reads its files, and cuts them into samples.
 struct TokenDatasetOptions {
-  /// The tokens in a sample's input.
+  /// The number of tokens in a sample's input.
   Count length = 0;
-  /// From the start of one sample to the next. 0 stands for `length`: samples do not overlap.
+  /// The distance between the starts of two samples. 0 means `length`, so that they do not overlap.
   Count stride = 0;
   /// Reading a token that is not below this is an error.
   Count vocabulary = std::int64_t{1} << 31U;
-  /// The width of the tokens in files without a header: 1, 2, 4 or 8. With 0 it is nanoGPT's 2, but
-  /// a file that may well have wider tokens is an error.
+  /// The width of the tokens in files without a header: 1, 2, 4 or 8. 0 means 2, as in nanoGPT, but
+  /// makes it an error if a file seems to have wider tokens.
   Count token_bytes = 0;
 };
 
-/// Samples of one length, one after the other.
+/// Samples of equal length, stored one after the other.
 struct TokenBatch {
   std::int64_t length = 1;
   std::vector<std::int32_t> inputs{};
@@ -37,30 +39,12 @@ struct TokenBatch {
   std::vector<std::int32_t> targets{};
 };
 
-/// Token files of NumPy, nanoGPT or llm.c, mapped into memory, as one sequence that is cut into
-/// samples. Any thread may read it. The files must not shrink meanwhile.
+/// Maps token files of NumPy, nanoGPT or llm.c into memory, and cuts their concatenation into
+/// samples. Any thread may read it. The files must not shrink while it exists.
 class TokenDataset {
  public:
   /// Each of `files` is a path, or a pattern with `*`, `?` or `[]` in its last part.
-  TokenDataset(const std::vector<std::string>& files, const TokenDatasetOptions& options)
-      : options_{options} {
-    if (options.stride == 0) options_.stride = options.length;
-    detail::require_at_least(1, options_.length, "a token data set", "length");
-    detail::require_at_least(1, options_.stride, "a token data set", "stride");
-    detail::require_at_least(1, options_.vocabulary, "a token data set", "vocabulary");
-    options_.vocabulary = std::min(options.vocabulary, TokenDatasetOptions{}.vocabulary);
-    if (const std::int64_t width = options.token_bytes;
-        width < 0 || width > 8 || (width & (width - 1)) != 0)
-      detail::throw_error("for a token data set, 'token_bytes' must be 1, 2, 4 or 8, not ", width);
-    if (files.empty()) detail::throw_error("a token data set needs at least one file");
-    for (const std::string& pattern : files) add(detail::files_matching(pattern));
-    if (tokens() <= options.length) {
-      detail::throw_error("a sample of length ", options.length, " needs ",
-                          static_cast<std::uint64_t>(options.length) + 1, " tokens, but there are ",
-                          tokens(), " in ", detail::Quoted{files.front()},
-                          files.size() > 1 ? " and the other files" : "");
-    }
-  }
+  DDP_DECL TokenDataset(const std::vector<std::string>& files, const TokenDatasetOptions& options);
 
   template <std::convertible_to<std::string> Path>
   TokenDataset(const std::vector<Path>& files, const TokenDatasetOptions& options)
@@ -73,57 +57,27 @@ class TokenDataset {
 
   [[nodiscard]] std::int64_t tokens() const { return starts_.back(); }
 
-  /// Sample `i` starts at token `i * stride`, and may run on from one file into the next.
+  /// Returns the number of samples. Sample `i` starts at token `i * stride`, and may span files.
   [[nodiscard]] std::int64_t samples() const {
     return (tokens() - 1 - options_.length) / options_.stride + 1;
   }
 
-  [[nodiscard]] TokenBatch batch(std::span<const std::int64_t> ids) const {
-    const auto length = static_cast<std::size_t>(options_.length);
-    TokenBatch result{options_.length, std::vector<std::int32_t>(ids.size() * length),
-                      std::vector<std::int32_t>(ids.size() * length)};
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      if (ids[i] < 0 || ids[i] >= samples())
-        detail::throw_error("there is no sample ", ids[i], " among ", samples());
-      read(ids[i] * options_.stride, std::span{result.inputs}.subspan(i * length, length));
-      read(ids[i] * options_.stride + 1, std::span{result.targets}.subspan(i * length, length));
-    }
-    return result;
-  }
+  /// Reads the samples with these numbers.
+  [[nodiscard]] DDP_DECL TokenBatch batch(std::span<const std::int64_t> ids) const;
 
   /// Fills `out` with the tokens from number `first` on.
-  void read(Count first, std::span<std::int32_t> out) const {
-    if (first < 0 || first > tokens() - std::ssize(out)) {
-      detail::throw_error("cannot read ", out.size(), " tokens from token ", first,
-                          " on: there are ", tokens());
-    }
-    while (!out.empty()) {
-      const auto file = static_cast<std::size_t>(
-          std::upper_bound(starts_.begin(), starts_.end(), first) - starts_.begin() - 1);
-      const auto count = std::min(out.size(), static_cast<std::size_t>(starts_[file + 1] - first));
-      files_[file].read(first - starts_[file], out.first(count), options_.vocabulary);
-      first += count;
-      out = out.subspan(count);
-    }
-  }
+  DDP_DECL void read(Count first, std::span<std::int32_t> out) const;
 
  private:
-  /// Each file takes one of a process's mappings, of which Linux allows 65,530 by default.
-  static constexpr std::size_t max_files = 50'000;
-
-  void add(const std::vector<std::string>& paths) {
-    if (files_.size() + paths.size() > max_files)
-      detail::throw_error("a token data set has at most ", max_files, " files");
-    const bool is_large =
-        options_.vocabulary > 1 << 16 && options_.vocabulary < TokenDatasetOptions{}.vocabulary;
-    const detail::BareTokens bare{options_.token_bytes, is_large};
-    for (const std::string& path : paths)
-      starts_.push_back(tokens() + files_.emplace_back(path, bare).size());
-  }
+  DDP_DECL void add(const std::vector<std::string>& paths);
 
   TokenDatasetOptions options_;
-  std::vector<detail::TokenFile> files_;
-  std::vector<std::int64_t> starts_{0};  // The first token of each file, and then the end.
+  std::vector<std::shared_ptr<const detail::TokenFile>> files_;
+  std::vector<std::int64_t> starts_{0};  // Each file's first token, and then the total.
 };
 
 }  // namespace ddp
+
+#if !defined(DDP_SEPARATE_COMPILATION)
+#include "ddp/data/impl/token_dataset.ipp"
+#endif

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <charconv>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -10,10 +11,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
-#include "ddp/data/npy.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/quoted.hpp"
@@ -21,9 +23,65 @@
 
 namespace ddp::detail {
 
+/// The header of NumPy's `.npy` format: a magic string, a version, a length, and a Python dict.
+struct NpyHeader {
+  /// The element type as NumPy spells it, such as `<u2`.
+  std::string descr;
+  bool is_fortran_order = false;
+  std::vector<std::int64_t> shape{};
+  /// The header's own length, which is where the elements start.
+  std::int64_t bytes = 0;
+};
+
+inline constexpr std::string_view npy_magic = "\x93NUMPY";
+
+/// Returns what follows `key` in a dict that has no spaces, and only single quotes.
+inline std::string_view npy_value(std::string_view dict, std::string_view key) {
+  const std::string start = concat("'", key, "':");
+  const std::size_t place = dict.find(start);
+  if (place == std::string_view::npos) throw_error("its .npy header has no '", key, "'");
+  return dict.substr(place + start.size());
+}
+
+inline std::vector<std::int64_t> parse_npy_shape(std::string_view text) {
+  std::vector<std::int64_t> shape;
+  bool is_sound = text.starts_with('(');
+  for (text.remove_prefix(is_sound ? 1 : 0); is_sound && !text.starts_with(')');) {
+    const char* start = text.data();
+    const auto [stop, error] = std::from_chars(start, start + text.size(), shape.emplace_back());
+    is_sound = error == std::errc{} && shape.back() >= 0;
+    text.remove_prefix(static_cast<std::size_t>(stop - start));
+    if (text.starts_with(',')) text.remove_prefix(1);
+  }
+  if (!is_sound) throw_error("its .npy header has no valid shape");
+  return shape;
+}
+
+/// `file` must start with the magic string, and have at least 12 bytes.
+inline NpyHeader parse_npy_header(std::span<const std::byte> file) {
+  constexpr std::size_t longest = 1U << 16U;
+  const auto version = std::to_integer<int>(file[npy_magic.size()]);
+  if (version < 1 || version > 3) throw_error("it has version ", version, " of the .npy format");
+  const std::size_t start = version == 1 ? 10 : 12;
+  const std::size_t length =
+      version == 1 ? read_as<std::uint16_t>(file, 4) : read_as<std::uint32_t>(file, 2);
+  if (length > std::min(longest, file.size() - start))
+    throw_error("its .npy header is cut short, or is over the limit of ", longest, " bytes");
+
+  std::string dict{reinterpret_cast<const char*>(file.data() + start), length};
+  std::erase(dict, ' ');
+  std::replace(dict.begin(), dict.end(), '"', '\'');
+  const std::string_view descr = npy_value(dict, "descr");
+  if (!descr.starts_with('\'')) throw_error("it holds records, and not plain numbers");
+  return {.descr = std::string{descr.substr(1, descr.find('\'', 1) - 1)},
+          .is_fortran_order = npy_value(dict, "fortran_order").starts_with("True"),
+          .shape = parse_npy_shape(npy_value(dict, "shape")),
+          .bytes = static_cast<std::int64_t>(start + length)};
+}
+
 static_assert(std::endian::native == std::endian::little, "ddp: its files are little-endian");
 
-/// Where the tokens of a file are.
+/// Describes where a file's tokens are, and how they are stored.
 struct TokenLayout {
   std::int64_t offset = 0;
   std::int64_t token_bytes = 2;
@@ -75,8 +133,8 @@ inline TokenLayout parse_llm_c_header(std::span<const std::byte> file) {
   return layout;
 }
 
-/// Pairs of letters are valid tokens in a large vocabulary. Real tokens soon have a byte that is a
-/// control character, since that is the high byte of every number below 2304.
+/// Detects a text, whose pairs of letters would be valid tokens in a large vocabulary. Real tokens
+/// soon have a control character, since the high byte of every number below 2304 is one.
 inline bool starts_as_text(std::span<const std::byte> file) {
   const auto is_control = [](std::byte byte) {
     const auto code = std::to_integer<int>(byte);
@@ -86,7 +144,7 @@ inline bool starts_as_text(std::span<const std::byte> file) {
   return start.size() >= 256 && std::none_of(start.begin(), start.end(), is_control);
 }
 
-/// Read as 16-bit tokens, every second one of such a file would be below 4.
+/// Detects 32-bit tokens. If they were read as 16-bit tokens, every second one would be below 4.
 inline bool starts_as_32_bit_tokens(std::span<const std::byte> file) {
   const std::size_t words = std::min<std::size_t>(file.size() / 4, 4096);
   std::uint32_t all = 0;
@@ -96,12 +154,12 @@ inline bool starts_as_32_bit_tokens(std::span<const std::byte> file) {
 
 /// What is known of the tokens in a file without a header.
 struct BareTokens {
-  /// 0 if the program has not said.
+  /// It is 0 if the program has not given the width.
   std::int64_t token_bytes = 0;
   bool may_need_32_bits = false;
 };
 
-/// nanoGPT's files have 16-bit tokens, so that is the width unless something speaks against it.
+/// Assumes nanoGPT's 16-bit tokens, unless the width is given or they seem to be wider.
 inline TokenLayout parse_bare_tokens(std::span<const std::byte> file, BareTokens known) {
   if (starts_as_text(file)) throw_error("it is a text, and has to be turned into tokens first");
   if (known.token_bytes == 0 && (known.may_need_32_bits || starts_as_32_bit_tokens(file))) {

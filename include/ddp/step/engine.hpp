@@ -11,11 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/checkpoint/format/section.hpp"
-#include "ddp/checkpoint/state/commits.hpp"
-#include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/checkpoint/state/state_dict.hpp"
-#include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/checkpoint/state_visitor.hpp"
 #include "ddp/data/seed.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
@@ -125,11 +122,11 @@ class Engine {
   }
 
   void complete_gradients(bool has_run_last) {
-    commits_.require_kept_if_elastic(supervisor());
+    commits_.require_listener_if_elastic(supervisor());
     replica_->passes().complete(has_run_last, usage_);
     buffers_.broadcast();
     // Once the ranks have agreed, each knows that all have the right sums, and needs no peer.
-    if (commits_.keeper != nullptr) backend_->seal();
+    if (commits_.listener != nullptr) backend_->seal();
   }
 
   template <Optimizer O, SchedulePolicy Rates, Clipping C>
@@ -244,7 +241,7 @@ class Engine {
             .gpu_of = [this](auto... place) { return backend_->gpu_of(place...); },
             .emit = std::move(emit),
             .extras = std::move(extras),
-            .commits = &commits_,
+            .hooks = &commits_,
             .steps = [this] { return steps(); },
             .require_equal_replicas =
                 [this] {
@@ -257,18 +254,18 @@ class Engine {
   /// All that a checkpoint keeps of a trainer. `visit_policies` adds their own state.
   void emit_state(const Scope& scope, std::span<const std::string_view> state_names,
                   FunctionRef<void(const Scope&)> visit_policies) {
-    scope.require_shared_by(world());
-    if (scope.is_enrolling()) commits_.enrolled = scope.enrolling();
-    if (!scope.is_salvaging()) {
+    scope.require_same_world(world());
+    if (scope.is_attaching()) commits_.attached = scope.listener();
+    if (!scope.is_snapshotting()) {
       require_between_steps();
       layout().require_unmoved();
       wait_for_framework();
     }
     const auto emit_tensors = [&] { replica_->emit_tensors(scope, state_names); };
-    scope.is_filling() ? guard_(emit_tensors) : emit_tensors();
-    if (scope.is_filling()) ++rewrites_;
+    scope.is_loading() ? guard_(emit_tensors) : emit_tensors();
+    if (scope.is_loading()) ++rewrites_;
     if (scope.is_for_weights()) return;
-    const Scope books = scope.in(Section::optimizer).below("trainer");
+    const Scope books = scope.in_section(Section::optimizer).child("trainer");
     const StateVisitor visit = visitor_in(books);
     const std::int64_t steps_before = steps();
     visit("", tally_);
@@ -322,7 +319,7 @@ class Engine {
   Groundwork<Stage, S>* base_;
   Backend* backend_;
   Tally tally_;
-  Commits commits_;
+  StateHooks commits_;
   Usage usage_{layout().tensors()};
   Decision decision_;
   CallGuard guard_{supervisor(), *backend_};

@@ -3,8 +3,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/checkpoint/state/state_visitor.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/checkpoint/state_visitor.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/observer/finished_step.hpp"

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/rule.hpp"
@@ -183,7 +183,7 @@ class Replica {
     site_.layout->require_unmoved();
     stores_.values.refresh();
     SavedTensors{site_, updater_, value_at_, S::shards_state}.emit(scope, state_names);
-    if (scope.is_filling()) publish_values();
+    if (scope.is_loading()) publish_values();
   }
 
   /// Of the values that every rank has a copy of.

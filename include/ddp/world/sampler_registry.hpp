@@ -15,95 +15,96 @@
 
 namespace ddp::detail {
 
-/// What the samplers of one world have dealt. Samplers never communicate, so a trainer reads this
-/// in each step, to find ranks that deal differently and data that comes again after a resume.
-/// Any thread may use it.
+/// A sampler's position after a batch. A checkpoint stores it as five integers.
+struct SamplerPosition {
+  /// The checksum of the options that decide the order of the samples.
+  std::int64_t order = 0;
+  /// The number of samples so far, over all epochs.
+  std::int64_t passed = 0;
+  std::int64_t global_batch = 0;
+  /// It is 1 if a new sampler would produce the same batches, as after an unshuffled epoch.
+  std::int64_t is_as_new = 0;
+  /// The global batch that the sampler was built with.
+  std::int64_t initial_batch = 0;
+
+  friend bool operator==(const SamplerPosition&, const SamplerPosition&) = default;
+};
+
+/// A sampler's last batch.
+struct SamplerBatch {
+  SamplerPosition position;
+  std::int64_t micro_batch = 1;
+  /// The index of this rank's first micro-batch within the global batch.
+  std::int64_t first_micro_batch = 0;
+};
+
+/// What the registry knows of one sampler. The sampler owns it.
+struct SamplerRecord {
+  std::string options;
+  std::int64_t order = 0;
+  SamplerBatch last{};
+  /// The thread that took the last batch. If it is not the trainer's, it may run ahead of the step.
+  std::thread::id thread{};
+  /// The number of the last batch among the batches of all samplers, from 1.
+  std::int64_t serial = 0;
+};
+
+/// Records the progress of one world's samplers. A trainer reads it in each step, to detect
+/// samplers that differ between the ranks, and data that repeats after a resume. Any thread may use
+/// it.
 class SamplerRegistry {
  public:
-  /// Where a sampler stood after it had dealt a batch. It is stored as five integers.
-  struct Position {
-    /// The checksum of the options that decide the order of the samples.
-    std::int64_t order = 0;
-    /// How many samples it has passed, over all epochs.
-    std::int64_t passed = 0;
-    std::int64_t global_batch = 0;
-    /// 1 if a new sampler would go on as this one does, as after an epoch that is not shuffled.
-    std::int64_t is_as_new = 0;
-    /// The global batch that the sampler was built with.
-    std::int64_t initial_batch = 0;
-
-    friend bool operator==(const Position&, const Position&) = default;
-  };
-
-  /// A sampler's last batch.
-  struct Batch {
-    Position position;
-    std::int64_t micro_batch = 1;
-    /// The place of this rank's first micro-batch among those of the batch.
-    std::int64_t first_micro_batch = 0;
-  };
-
-  /// The record of one sampler, which owns it.
-  struct Record {
-    std::string options;
-    std::int64_t order = 0;
-    Batch last{};
-    /// The thread that dealt it. Another than the trainer's may run ahead of the step.
-    std::thread::id thread{};
-    /// Its number among the batches of all samplers, from 1.
-    std::int64_t serial = 0;
-  };
-
-  /// `options` names all that decides the order of the samples.
-  [[nodiscard]] std::shared_ptr<Record> add(const std::string& options) {
-    auto record = std::make_shared<Record>(Record{options, crc32c(options)});
+  /// Registers a sampler. `options` must describe everything that decides the order of its samples.
+  [[nodiscard]] std::shared_ptr<SamplerRecord> add(const std::string& options) {
+    auto record = std::make_shared<SamplerRecord>(SamplerRecord{options, crc32c(options)});
     const std::lock_guard lock{mutex_};
     std::erase_if(records_, [](const auto& old) { return old.expired(); });
     records_.push_back(record);
     return record;
   }
 
-  void note_batch(Record& record, const Batch& batch) {
+  void note_batch(SamplerRecord& record, const SamplerBatch& batch) {
     const std::lock_guard lock{mutex_};
     record.last = batch;
     record.serial = ++batches_;
     record.thread = std::this_thread::get_id();
   }
 
-  /// Calls `use(record, is_in_step)` for each sampler, in the order in which they were built. One
-  /// is in step if this thread has dealt its last batch.
+  /// Calls `use(record, is_in_step)` for each sampler, in the order in which they were built. A
+  /// sampler is in step if the calling thread took its last batch.
   void for_each(const auto& use) const {
     const std::lock_guard lock{mutex_};
-    for (const std::weak_ptr<Record>& weak : records_) {
+    for (const std::weak_ptr<SamplerRecord>& weak : records_) {
       if (const auto record = weak.lock())
         use(*record, record->thread == std::this_thread::get_id());
     }
   }
 
-  /// How many batches all samplers have dealt.
+  /// Returns the number of batches that all samplers have produced.
   [[nodiscard]] std::int64_t batches() const {
     const std::lock_guard lock{mutex_};
     return batches_;
   }
 
-  /// Replaces `positions` by those of the samplers that are in step, and have dealt a batch since
-  /// `batches()` returned `since`.
-  void list_positions(std::int64_t since, std::vector<Position>& positions) const {
+  /// Replaces `positions` by those of the samplers that are in step, and have produced a batch
+  /// since `batches()` returned `since`.
+  void list_positions(std::int64_t since, std::vector<SamplerPosition>& positions) const {
     positions.clear();
-    for_each([&](const Record& record, bool is_in_step) {
+    for_each([&](const SamplerRecord& record, bool is_in_step) {
       if (is_in_step && record.serial > since) positions.push_back(record.last.position);
     });
   }
 
-  /// After a regrouping, makes each of these samplers deal its next batch at the size that it had.
-  void repeat_batch_sizes(std::span<const Position> positions) {
+  /// Makes the next batch of each of these samplers as large as it was before a regrouping.
+  void repeat_batch_sizes(std::span<const SamplerPosition> positions) {
     const std::lock_guard lock{mutex_};
-    for (const Position& position : positions)
+    for (const SamplerPosition& position : positions)
       next_batch_sizes_[{position.order, position.initial_batch}] = position.global_batch;
   }
 
-  /// A sampler that is now built with another size keeps that, as it does after a load.
-  [[nodiscard]] std::optional<std::int64_t> take_batch_size(const Record& record,
+  /// Returns and forgets the size that a sampler must repeat. A sampler that is now built with
+  /// another size has none, so it keeps the new size, as it does after a load.
+  [[nodiscard]] std::optional<std::int64_t> take_batch_size(const SamplerRecord& record,
                                                             std::int64_t initial_batch) {
     const std::lock_guard lock{mutex_};
     const auto found = next_batch_sizes_.extract({record.order, initial_batch});
@@ -112,7 +113,7 @@ class SamplerRegistry {
 
  private:
   mutable std::mutex mutex_;
-  std::vector<std::weak_ptr<Record>> records_;
+  std::vector<std::weak_ptr<SamplerRecord>> records_;
   std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> next_batch_sizes_;
   std::int64_t batches_ = 0;
 };

@@ -48,7 +48,7 @@ inline GpuRequest own_gpu_request(const Supervisor& supervisor) {
   // This call is collective only within a group, so it cannot learn which GPUs the other groups
   // take. The nth rank of the job on this host takes GPU n, which no other group can choose.
   const Topology& topology = job.topology();
-  request.required = job.elastic() != nullptr ? job.elastic()->seat
+  request.required = job.elastic() != nullptr ? job.elastic()->local_slot
                                               : topology.count_on_host(job.rank(), job.rank());
   if (request.required >= std::ssize(request.visible)) {
     throw CommonError{

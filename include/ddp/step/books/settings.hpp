@@ -6,7 +6,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/text.hpp"
 
 namespace ddp::detail {
@@ -64,10 +64,10 @@ class Settings {
     Values restored{};
     for (std::size_t i = 0; i < names.size(); ++i) {
       if (scope.is_saving() && !now.at(i)) continue;
-      const auto initial =
-          scope.recall_real_if_saved(concat("initial_", names.at(i)), initial_.at(i).value_or(0));
-      const auto value = scope.recall_real_if_saved(names.at(i), now.at(i).value_or(0));
-      if (scope.is_filling() && initial == initial_.at(i)) restored.at(i) = value;
+      const auto initial = scope.save_or_load_optional_real(concat("initial_", names.at(i)),
+                                                            initial_.at(i).value_or(0));
+      const auto value = scope.save_or_load_optional_real(names.at(i), now.at(i).value_or(0));
+      if (scope.is_loading() && initial == initial_.at(i)) restored.at(i) = value;
     }
     return restored;
   }

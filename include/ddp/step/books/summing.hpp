@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/fixed_point.hpp"
@@ -61,7 +61,7 @@ class Summing<Fastest> {
 
   /// It passes over the exponent in a checkpoint that `Reproducible` wrote.
   static void emit(const Scope& scope) {
-    if (!scope.is_saving()) static_cast<void>(scope.recall_if_saved(exponent_entry, 0));
+    if (!scope.is_saving()) static_cast<void>(scope.save_or_load_optional(exponent_entry, 0));
   }
 
  private:
@@ -141,9 +141,9 @@ class Summing<Reproducible> {
   }
 
   void emit(const Scope& scope) {
-    const std::int64_t saved = scope.recall_if_saved(exponent_entry, exponent_);
+    const std::int64_t saved = scope.save_or_load_optional(exponent_entry, exponent_);
     validate(saved);
-    if (scope.is_filling() && !is_chosen_) exponent_ = saved;
+    if (scope.is_loading() && !is_chosen_) exponent_ = saved;
   }
 
  private:

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/data/seed.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
@@ -80,20 +80,20 @@ class SamplerCheck {
     scope.emit({.name = "samplers",
                 .type = data_type_of<std::int64_t>(),
                 .shape = {length},
-                .spread = Spread::from_first_rank,
-                .piece = {resize(length), 0, static_cast<std::int64_t>(length)},
+                .distribution = Distribution::from_rank_0,
+                .slice = {resize(length), 0, static_cast<std::int64_t>(length)},
                 .resize = resize,
                 .is_read_early = true,
                 .is_optional = true});
-    if (!scope.is_filling() || scope.is_refilling()) return;
+    if (!scope.is_loading() || scope.is_replaying()) return;
     fed_ = positions;
     is_loaded_ = true;
     batches_seen_ = registry_->batches();
   }
 
  private:
-  using Position = SamplerRegistry::Position;
-  using Record = SamplerRegistry::Record;
+  using Position = SamplerPosition;
+  using Record = SamplerRecord;
 
   /// One sampler that goes on is enough, since the others may serve to validate.
   void require_progress() const {

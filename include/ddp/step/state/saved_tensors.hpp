@@ -5,9 +5,8 @@
 #include <string_view>
 #include <utility>
 
-#include "ddp/checkpoint/format/section.hpp"
-#include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/entry.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
@@ -28,18 +27,18 @@ class SavedTensors {
       : site_{site},
         updater_{&updater},
         value_at_{value_at},
-        spread_{is_sharded ? Spread::sharded : Spread::replicated} {}
+        distribution_{is_sharded ? Distribution::sharded : Distribution::replicated} {}
 
   void emit(const Scope& scope, std::span<const std::string_view> state_names) const {
     if (!scope.wants_trained_tensors())
-      return emit_buffers(scope.in(Section::model), /*wants_constants=*/false);
-    emit_values(scope.in(Section::model));
-    emit_buffers(scope.in(Section::model), /*wants_constants=*/true);
+      return emit_buffers(scope.in_section(Section::model), /*wants_constants=*/false);
+    emit_values(scope.in_section(Section::model));
+    emit_buffers(scope.in_section(Section::model), /*wants_constants=*/true);
     if (!scope.is_for_weights()) {
       for (std::size_t i = 0; i < state_names.size(); ++i)
-        emit_state(scope.in(Section::optimizer), i, state_names[i]);
-      emit_masters(scope.in(Section::optimizer), "master");
-    } else if (scope.is_filling()) {
+        emit_state(scope.in_section(Section::optimizer), i, state_names[i]);
+      emit_masters(scope.in_section(Section::optimizer), "master");
+    } else if (scope.is_loading()) {
       // They are read as the values are, and keep the digits that those lose.
       emit_masters(scope, "");
     }
@@ -57,8 +56,9 @@ class SavedTensors {
       // A keeper treats constants as it does the trained tensors, and copies them only when it
       // must.
       if (known.is_constant && !wants_constants) return;
-      Entry entry = scope.whole(known.name, now, Spread::from_first_rank);
-      if (known.is_constant && scope.is_salvaging()) entry.spread = Spread::replicated;
+      Entry entry = scope.whole_entry(known.name, now, Distribution::from_rank_0);
+      if (known.is_constant && scope.is_snapshotting())
+        entry.distribution = Distribution::replicated;
       entry.aliases = known.aliases;
       scope.emit(std::move(entry));
     });
@@ -87,21 +87,21 @@ class SavedTensors {
   }
 
   [[nodiscard]] Entry entry_for(const Slot& slot, std::string_view suffix, DataType type,
-                                const Piece& piece) const {
+                                const TensorSlice& piece) const {
     const TensorInfo& tensor = site_.tensor(slot);
     return {.name = concat(tensor.name, suffix.empty() ? "" : ".", suffix),
             .type = type,
             .shape = tensor.shape,
             .order = tensor.order,
-            .spread = spread_,
-            .piece = piece,
+            .distribution = distribution_,
+            .slice = piece,
             .aliases = tensor.aliases};
   }
 
   Site site_;
   const Updater* updater_;
   Updater::ValueAt value_at_;
-  Spread spread_;
+  Distribution distribution_;
 };
 
 }  // namespace ddp::detail

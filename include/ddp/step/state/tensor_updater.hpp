@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/entry.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/rule.hpp"
@@ -64,7 +64,7 @@ class TensorUpdater {
   [[nodiscard]] Array own(const Bucket& bucket, const Slot& slot, std::size_t array,
                           Updater::ValueAt value_at) const {
     const bool is_value = array + 1 == kept_arrays() && !bucket.format.has_master();
-    const Piece piece =
+    const TensorSlice piece =
         is_value ? updater_->values_of(slot, value_at) : updater_->piece_of(slot.tensor, array);
     return {piece.data, piece.size, bucket.format.wide};
   }
@@ -125,7 +125,7 @@ class TensorUpdater {
                own(bucket, slot, array, value_at));
     }
     if (!bucket.format.has_master()) return;
-    const Piece values = updater_->values_of(slot, value_at);
+    const TensorSlice values = updater_->values_of(slot, value_at);
     transfer(*site_.backend, own(bucket, slot, kept_arrays() - 1, value_at),
              {values.data, values.size, bucket.format.value});
   }

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/entry.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/device/memory.hpp"
@@ -34,7 +34,7 @@ struct RuleSize {
 };
 
 /// The elements of a tensor's array that this rank owns.
-using PieceOf = FunctionRef<Piece(const Slot&)>;
+using PieceOf = FunctionRef<TensorSlice(const Slot&)>;
 /// The array's type in a bucket. It has no bytes where there is no such array.
 using TypeOf = FunctionRef<DataType(const Format&)>;
 
@@ -103,7 +103,7 @@ class Updater {
   }
 
   /// This rank's piece of one of a tensor's arrays: the rule's states, and then the master weights.
-  [[nodiscard]] Piece piece_of(std::size_t tensor, std::size_t array) const {
+  [[nodiscard]] TensorSlice piece_of(std::size_t tensor, std::size_t array) const {
     const Holding& held = holdings_[tensor];
     if (held.size == 0) return {};
     const Kind& kind = kinds_[held.kind];
@@ -112,12 +112,12 @@ class Updater {
             held.size, backend_->space()};
   }
 
-  [[nodiscard]] Piece masters_of(std::size_t tensor) const {
+  [[nodiscard]] TensorSlice masters_of(std::size_t tensor) const {
     return piece_of(tensor, rule_.states);
   }
 
   /// This rank's piece of a tensor's values.
-  [[nodiscard]] Piece values_of(const Slot& slot, ValueAt value_at) const {
+  [[nodiscard]] TensorSlice values_of(const Slot& slot, ValueAt value_at) const {
     const Holding& held = holdings_[slot.tensor];
     if (held.size == 0) return {};
     return {static_cast<std::byte*>(value_at(slot, held.start)), held.start, held.size,

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/checkpoint/state/commits.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
@@ -78,7 +78,7 @@ class BucketTuner {
   /// ended.
   template <Sharding S>
   bool learn(const StepRecord& record, World& world, Backend& backend, Blueprint& blueprint,
-             std::unique_ptr<Replica<S>>& replica, const Commits& commits) {
+             std::unique_ptr<Replica<S>>& replica, const StateHooks& commits) {
     if (!is_learning(world)) return false;
     ParameterTable& layout = blueprint.layout;
     ready_.add(record, layout.tensors().size());

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "ddp/checkpoint/state/entry.hpp"
+#include "ddp/checkpoint/entry.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/step/backend/backend.hpp"
 #include "ddp/step/setup/placement.hpp"
@@ -57,7 +57,7 @@ class Luggage {
  private:
   static void gather(const Site& site, const Bucket& bucket, PieceOf piece_of, const Array& whole) {
     for (const Slot& slot : bucket.slots) {
-      const Piece own = piece_of(slot);
+      const TensorSlice own = piece_of(slot);
       own.space.copy(Array{own.data, own.size, whole.type}.bytes(),
                      whole.part(slot.offset + own.start, own.size).data, own.space);
     }

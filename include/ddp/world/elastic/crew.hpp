@@ -50,7 +50,7 @@ class Crew {
         door_{&door},
         rules_{rules},
         warrant_{&elastic.lease},
-        steps_{&elastic.steps_reached.front()},
+        steps_{&elastic.snapshots.front().steps_reached},
         is_unsaved_{&elastic.is_unsaved},
         roll_{self_.id, enlistment.known},
         mesh_{self_.id, std::move(enlistment.mesh_listener), door.credentials.key},

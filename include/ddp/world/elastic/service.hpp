@@ -49,7 +49,7 @@ class Service {
   /// For a founder.
   Result serve(Enlistment enlistment) {
     ElasticContext elastic;
-    elastic.steps_reached.front() = enlistment.steps;
+    elastic.snapshots.front().steps_reached = enlistment.steps;
     if (enlistment.self.id.intake == 0) elastic.job_id = enlistment.self.id.nonce;
     Crew crew{enlistment, *door_, rules_, elastic};
     elastic.fail_job = [&](std::string_view reason) { crew.end(Ending::failed, reason); };
@@ -104,10 +104,10 @@ class Service {
   /// Collective. A newcomer takes the lowest seat that is free on its machine.
   static void begin(World& world, const Generation& generation) {
     ElasticContext& elastic = *supervisor_of(world).elastic();
-    elastic.keepers_made = 0;
+    elastic.snapshotters_made = 0;
     elastic.job_id = world.max(elastic.job_id);
     const Topology& topology = supervisor_of(world).topology();
-    const std::vector<int> held = world.all_gather(elastic.seat);
+    const std::vector<int> held = world.all_gather(elastic.local_slot);
     std::vector<int> taken;
     for (int rank = 0; const int seat : held) {
       if (topology.machine_of(rank++) == topology.machine_of(world.rank())) taken.push_back(seat);
@@ -117,7 +117,7 @@ class Service {
       while (std::find(taken.begin(), taken.end(), free) != taken.end()) ++free;
       if (seat < 0) seat = free;
     }
-    elastic.seat = taken[static_cast<std::size_t>(world.local_rank())];
+    elastic.local_slot = taken[static_cast<std::size_t>(world.local_rank())];
     if (world.rank() == 0 && !generation.news.empty()) {
       tell(concat(generation.news, "; going on with ", world.size(),
                   world.size() == 1 ? " rank" : " ranks"));

@@ -1,30 +1,23 @@
 #pragma once
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <new>
 #include <optional>
 #include <set>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "ddp/checkpoint/errand.hpp"
-#include "ddp/checkpoint/format/folder.hpp"
-#include "ddp/checkpoint/format/manifest.hpp"
+#include "ddp/checkpoint/entry.hpp"
+#include "ddp/checkpoint/format/directory.hpp"
+#include "ddp/checkpoint/format/row_major_copier.hpp"
 #include "ddp/checkpoint/format/safetensors.hpp"
-#include "ddp/checkpoint/format/section.hpp"
-#include "ddp/checkpoint/format/tensor_file.hpp"
-#include "ddp/checkpoint/format/verification.hpp"
-#include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/extras.hpp"
-#include "ddp/checkpoint/state/runs.hpp"
-#include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/checkpoint/state/state_dict.hpp"
+#include "ddp/checkpoint/io/file_operation.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/function_ref.hpp"
@@ -41,8 +34,8 @@
 
 namespace ddp::detail {
 
-/// A checkpoint that is absent, incomplete or corrupt. One that is newer, does not fit, or may not
-/// be read is not damaged: falling back to an older one would throw work away.
+/// Thrown for a checkpoint that is absent, incomplete or corrupt. One that is newer, does not fit,
+/// or may not be read is not damaged, since falling back to an older one would lose work.
 class DamagedCheckpoint : public CommonError {
  public:
   using CommonError::CommonError;
@@ -52,11 +45,11 @@ class DamagedCheckpoint : public CommonError {
 /// tensor has been found to fit, so a load that is refused leaves the state as it was.
 class Load {
  public:
-  /// Collective. Opens the files, and checks all their bytes, of which each rank reads a part.
+  /// Collective. Opens the files and verifies their checksums. Each rank reads a part.
   Load(const StateDict& state, const std::string& directory)
-      : state_{&state}, errand_{state, "load", "load", directory}, folder_{directory} {
+      : state_{&state}, operation_{state, "load", "load", directory}, folder_{directory} {
     read_manifest();
-    examine([&] {
+    run_reading_stage([&] {
       for (const Section section : sections) open(section);
     });
     for (const Section section : sections) verify(section);
@@ -65,9 +58,9 @@ class Load {
   /// Collective.
   void restore() {
     StateDict state = *state_;
-    errand_.together([&] {
+    operation_.run_on_all_ranks([&] {
       state.absent_extras = find_absent_extras();
-      state.walk(Walk::Purpose::check, [&](const Entry& entry) { check(entry); });
+      state.for_each_entry(Traversal::validate, [&](const Entry& entry) { check(entry); });
       for (const Section section : sections) require_all_used(section);
     });
     for (const std::string& name : state.absent_extras) {
@@ -76,7 +69,7 @@ class Load {
                     ", which stays as it is"));
     }
     state.rewrite([&](const Entry& entry) { fill(entry); });
-    errand_.settle({});
+    operation_.agree_on_error({});
   }
 
  private:
@@ -84,10 +77,11 @@ class Load {
     return files_[static_cast<std::size_t>(section)];
   }
 
-  /// Collective. Runs a stage that reads the files, and tells damage from other failures.
-  void examine(FunctionRef<void()> stage) const {
+  /// Collective. Runs a stage that reads the files. Throws `DamagedCheckpoint` if it fails, unless
+  /// the cause is another than damage, such as permissions or lack of memory.
+  void run_reading_stage(FunctionRef<void()> stage) const {
     bool is_other_failure = false;
-    const std::string complaint = errand_.attempt([&] {
+    const std::string failure = operation_.attempt([&] {
       try {
         stage();
       } catch (const FileError& error) {
@@ -99,7 +93,7 @@ class Load {
       }
     });
     try {
-      errand_.settle(complaint);
+      operation_.agree_on_error(failure);
     } catch (const CommonError& error) {
       if (state_->world->max(is_other_failure)) throw;
       throw DamagedCheckpoint{error.what()};
@@ -114,12 +108,12 @@ class Load {
     }
   }
 
-  /// All ranks parse the same text, and so throw alike.
+  /// All ranks parse rank 0's text, so they throw the same error without further communication.
   void read_manifest() {
     World& world = *state_->world;
     std::string path;
     std::string json;
-    examine([&] {
+    run_reading_stage([&] {
       require_path(folder_.path());
       path = folder_.locate(Manifest::file_name);
       if (world.rank() != 0) return;
@@ -145,20 +139,20 @@ class Load {
   void verify(Section section) {
     World& world = *state_->world;
     std::vector<Crc> own;
-    examine([&] { own = file(section).crc_shares(world.rank(), world.size()); });
+    run_reading_stage([&] { own = file(section).crc_shares(world.rank(), world.size()); });
     const auto join = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
       for (std::size_t i = 0; i < total.size(); ++i) total[i] ^= part[i];
     };
     const std::span<const std::byte> bytes = std::as_bytes(std::span{own});
     copy_bytes(control_plane_of(world).combine(call_on<Crc>("load", bytes.size()), bytes, join),
                own.data());
-    examine([&] { verify_tensors(file(section), manifest_.files[section], own); });
+    run_reading_stage([&] { verify_tensors(file(section), manifest_.files[section], own); });
   }
 
-  /// The stored tensor that fits `entry`.
+  /// Returns the stored tensor for `entry`, and marks it as used. Throws if none fits.
   const StoredTensor& match(const Entry& entry) {
     const TensorFile& source = file(entry.section);
-    if (entry.spread == Spread::per_rank && manifest_.ranks != state_->world->size()) {
+    if (entry.distribution == Distribution::per_rank && manifest_.ranks != state_->world->size()) {
       throw_error(Quoted{entry.name}, " is kept for each rank, but ", manifest_.ranks, " saved ",
                   Quoted{source.path()}, " and there are ", state_->world->size(), " now");
     }
@@ -172,11 +166,11 @@ class Load {
     is_used_[entry.section][*index] = true;
 
     const StoredTensor& stored = source.table().tensors()[*index];
-    StoredTensor wanted = entry.as_stored();
+    StoredTensor wanted = as_stored(entry);
     if (entry.resize && !stored.shape.empty()) wanted.shape.front() = stored.shape.front();
     if (stored.dtype != wanted.dtype || stored.shape != wanted.shape) {
       throw_error(Quoted{entry.name}, " is ", stored.describe_form(), " in ", Quoted{source.path()},
-                  ", but ", entry.as_stored().describe_form(), " here");
+                  ", but ", as_stored(entry).describe_form(), " here");
     }
     return stored;
   }
@@ -189,9 +183,9 @@ class Load {
     if (entry.is_optional && !file(entry.section).table().find(entry.name)) return;
     const StoredTensor& stored = match(entry);
     if (entry.resize)
-      entry.piece = {(*entry.resize)(static_cast<std::size_t>(stored.shape.front())), 0,
+      entry.slice = {(*entry.resize)(static_cast<std::size_t>(stored.shape.front())), 0,
                      stored.shape.front()};
-    mover_.put_into(entry, [&](std::int64_t offset, std::span<std::byte> run) {
+    copier_.copy_in(entry, [&](std::int64_t offset, std::span<std::byte> run) {
       file(entry.section).read(stored, offset, run);
     });
   }
@@ -206,12 +200,12 @@ class Load {
     }
   }
 
-  /// Whether the name is marked as the `per_rank` state of another rank, which then checks it.
+  /// Returns whether the tensor is the `per_rank` state of another rank, which checks it itself.
   [[nodiscard]] bool is_another_ranks(const std::string& name) const {
-    const std::size_t mark = name.rfind(rank_mark);
+    const std::size_t mark = name.rfind(rank_suffix);
     if (mark == std::string::npos) return false;
     int owner = -1;
-    std::from_chars(name.data() + mark + rank_mark.size(), name.data() + name.size(), owner);
+    std::from_chars(name.data() + mark + rank_suffix.size(), name.data() + name.size(), owner);
     return owner >= 0 && owner < state_->world->size() && owner != state_->world->rank();
   }
 
@@ -219,7 +213,7 @@ class Load {
     return tensor.substr(0, tensor.find_first_of(".@"));
   }
 
-  /// A load may leave out extras that have names, and the last ones of the others.
+  /// Returns whether the tensor belongs to an extra that this load did not ask for.
   [[nodiscard]] bool is_left_out(const std::string& tensor) const {
     const std::vector<std::string>& wanted = state_->extras;
     return std::find(wanted.begin(), wanted.end(), extra_of(tensor)) == wanted.end();
@@ -232,12 +226,13 @@ class Load {
     return names;
   }
 
-  /// If the checkpoint also has an extra that nothing takes, a name has probably changed.
+  /// Returns the named extras that the checkpoint lacks. Throws if it also has an extra that the
+  /// load did not ask for, since a name has then probably changed.
   [[nodiscard]] std::vector<std::string> find_absent_extras() const {
     std::set<std::string> stored = stored_extras();
     std::vector<std::string> absent;
     for (const std::string& name : state_->extras) {
-      if (stored.erase(name) == 0 && !is_position(name)) absent.push_back(name);
+      if (stored.erase(name) == 0 && !is_unnamed_extra(name)) absent.push_back(name);
     }
     if (absent.empty() || stored.empty()) return absent;
     throw_error("it has no extra ", Quoted{absent.front()}, ", but has ", Quoted{*stored.begin()},
@@ -246,12 +241,12 @@ class Load {
   }
 
   const StateDict* state_;
-  Errand errand_;
+  FileOperation operation_;
   Folder folder_;
   Manifest manifest_;
   std::vector<TensorFile> files_;
   PerSection<std::vector<bool>> is_used_;
-  RunMover mover_;
+  RowMajorCopier copier_;
 };
 
 }  // namespace ddp::detail

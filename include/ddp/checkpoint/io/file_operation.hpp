@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "ddp/checkpoint/state/state_dict.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
@@ -15,18 +15,19 @@
 
 namespace ddp::detail {
 
-/// One collective call on a file or a directory, in stages that each rank works through by itself.
-class Errand {
+/// Starts the errors of a collective operation on files with "cannot <action> '<path>': ". The
+/// ranks agree on them through `world/collective_error.hpp`, so the world stays usable.
+class FileOperation {
  public:
-  /// `action` and `path` start the messages: "cannot <action> '<path>': ".
-  Errand(const StateDict& state, CallName name, std::string_view action, std::string_view path)
+  FileOperation(const StateDict& state, CallName name, std::string_view action,
+                std::string_view path)
       : world_{state.world},
         call_{.name = name, .object = state.object},
         context_{concat("cannot ", action, " ", Quoted{path}, ": ")} {}
 
   [[nodiscard]] World& world() const { return *world_; }
 
-  /// Runs a stage, and returns what went wrong in it, if anything. Any thread may call it.
+  /// Runs a stage on any thread. Returns its error message, which is empty if it succeeded.
   [[nodiscard]] std::string attempt(FunctionRef<void()> stage) const {
     const std::string where = world_->rank() > 0 ? concat(" (on rank ", world_->rank(), ")") : "";
     try {
@@ -39,16 +40,16 @@ class Errand {
     }
   }
 
-  /// Collective. Every rank throws a `CommonError` if one has a complaint. The world stays usable.
-  void settle(std::string_view complaint) const { agree_on_error(*world_, call_, complaint); }
+  /// Collective. Runs a stage. If it fails on any rank, every rank throws a `CommonError`.
+  void run_on_all_ranks(FunctionRef<void()> stage) const { agree_on_error(attempt(stage)); }
+  void agree_on_error(std::string_view failure) const {
+    detail::agree_on_error(*world_, call_, failure);
+  }
 
-  /// Collective.
-  void together(FunctionRef<void()> stage) const { settle(attempt(stage)); }
-
-  /// Collective. The ranks must have described their states alike.
-  void require_same(const std::string& description) const {
+  /// Collective. Throws on every rank unless all give the same description.
+  void require_same_text(const std::string& description) const {
     try {
-      require_same_text(*world_, call_, description);
+      detail::require_same_text(*world_, call_, description);
     } catch (const CommonError& error) {
       throw CommonError{context_ + error.what()};
     }

@@ -1,48 +1,30 @@
 #pragma once
 
 #include <chrono>
-#include <cstddef>
-#include <cstdint>
 #include <functional>
-#include <map>
 #include <numeric>
 #include <span>
-#include <string>
 #include <string_view>
-#include <vector>
 
-#include "ddp/checkpoint/catalog.hpp"
-#include "ddp/checkpoint/errand.hpp"
-#include "ddp/checkpoint/format/folder.hpp"
-#include "ddp/checkpoint/format/manifest.hpp"
+#include "ddp/checkpoint/format/directory.hpp"
+#include "ddp/checkpoint/format/row_major_copier.hpp"
 #include "ddp/checkpoint/format/safetensors.hpp"
-#include "ddp/checkpoint/format/section.hpp"
-#include "ddp/checkpoint/format/tensor_file.hpp"
-#include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/runs.hpp"
-#include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/checkpoint/state/state_dict.hpp"
+#include "ddp/checkpoint/io/file_operation.hpp"
+#include "ddp/checkpoint/io/save.hpp"
+#include "ddp/checkpoint/weights.hpp"
 #include "ddp/detail/crc32c.hpp"
 #include "ddp/detail/posix/directory.hpp"
 #include "ddp/detail/posix/file.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/supervisor.hpp"
 
-namespace ddp {
-
-struct ExportOptions {
-  /// Goes before every name, as in `"transformer."`.
-  std::string prefix{};
-  /// For the file's header. `format` is `pt` unless it is given here, which `transformers` asks
-  /// for.
-  std::map<std::string, std::string> metadata{};
-};
-
-namespace detail {
+namespace ddp::detail {
 
 inline constexpr std::string_view draft_prefix = ".ddp-exporting-";
 
-/// Also removes the drafts of exports that were killed. A recent one may be another process's.
+/// Checks that `path` may be replaced, creates its directory, and removes the temporary files of
+/// exports that were killed. It leaves recent ones, which may be another process's.
 inline void prepare_export(const std::string& path) {
   if (const PathKind kind = kind_of(path); kind == PathKind::directory || kind == PathKind::other)
     throw_error("it is not a regular file");
@@ -58,60 +40,54 @@ inline void prepare_export(const std::string& path) {
   }
 }
 
-/// One number for the shares of all tensors. Like a share, it adds up by exclusive or.
+/// Combines the CRC shares of all tensors into one number, which also adds up by exclusive or.
 inline Crc combine_shares(std::span<const Crc> shares) {
   return crc_remainder(std::as_bytes(shares));
 }
 
-/// Collective. The ranks write a temporary file together, which then replaces the file that `path`
-/// leads to.
-inline void export_state(StateDict state, const std::string& path, const ExportOptions& options) {
+/// The ranks write a temporary file together, which then replaces the file that `path` leads to.
+DDP_DECL void export_state(StateDict state, const std::string& path, const ExportOptions& options) {
   state.is_for_weights = true;
-  state.emit = [&, emit = state.emit](const Scope& scope) {
-    emit(scope.with_prefix(options.prefix));
-  };
-  const Errand errand{state, "export_weights", "export to", path};
+  state.prefix = options.prefix;
+  const FileOperation operation{state, "export_weights", "export to", path};
   PerSection<Metadata> metadata{{options.metadata}};
   metadata[Section::model].try_emplace("format", "pt");
-  const Catalog catalog{state, errand, metadata};
+  const SavePlan plan{state, operation, metadata};
   state.require_equal_replicas();
-  const TensorTable& table = catalog.table(Section::model);
-  errand.require_same(concat("a header with the checksum ", crc32c(table.header())));
+  const TensorTable& table = plan.table(Section::model);
+  operation.require_same_text(concat("a header with the checksum ", crc32c(table.header())));
 
   const bool is_first = state.world->rank() == 0;
   std::string target;
-  errand.together([&] {
+  operation.run_on_all_ranks([&] {
     require_path(path);
     target = follow_links(path);
   });
   const std::string draft =
       path_in(parent_of(target), concat(draft_prefix, make_token(*state.world)));
   try {
-    errand.together([&] {
+    operation.run_on_all_ranks([&] {
       if (!is_first) return;
       prepare_export(target);
       File::in_place_of(target, draft);
     });
-    Crc difference = 0;  // What the ranks write and what they then read back cancel out.
-    errand.together([&] {
+    Crc difference = 0;  // What the ranks write must cancel what they read back.
+    operation.run_on_all_ranks([&] {
       if (!path_exists(draft))
         throw_error("the ranks must all name one file, on a file system that they share");
       TensorFileWriter file{File::for_writing(draft), table, is_first};
-      RunMover mover;
-      catalog.for_each_share(state, [&](const Entry& entry, std::size_t index) {
-        mover.take_from(entry, [&](std::int64_t offset, std::span<std::byte> run) {
-          file.write(index, offset, run);
-        });
-      });
+      RowMajorCopier copier;
+      plan.for_each_item(
+          state, [&](const Entry& entry, std::size_t index) { copier.write(entry, file, index); });
       file.sync();
       difference = combine_shares(file.crc_shares());
     });
-    errand.together([&] {
+    operation.run_on_all_ranks([&] {
       difference ^=
           combine_shares(TensorFile{draft}.crc_shares(state.world->rank(), state.world->size()));
     });
     const std::vector<Crc> differences = state.world->all_gather(difference);
-    errand.together([&] {
+    operation.run_on_all_ranks([&] {
       if (!is_first) return;
       if (std::accumulate(differences.begin(), differences.end(), Crc{}, std::bit_xor{}) != 0)
         throw_error("the file system does not hold what the ranks have written");
@@ -120,11 +96,9 @@ inline void export_state(StateDict state, const std::string& path, const ExportO
       sync_directory(parent_of(target));
     });
   } catch (const Error&) {
-    static_cast<void>(errand.attempt([&] { remove_file(draft); }));
+    static_cast<void>(operation.attempt([&] { remove_file(draft); }));
     throw;
   }
 }
 
-}  // namespace detail
-
-}  // namespace ddp
+}  // namespace ddp::detail

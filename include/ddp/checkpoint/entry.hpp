@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "ddp/detail/data_type.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/model/shape.hpp"
+
+namespace ddp::detail {
+
+/// The three parts of the state. A checkpoint has one file for each.
+enum class Section : std::uint8_t { model, optimizer, extras };
+
+/// How a tensor is distributed over the ranks.
+enum class Distribution : std::uint8_t {
+  replicated,     ///< The trainer keeps it equal on all ranks.
+  assumed_equal,  ///< The program must keep it equal on all ranks, and a save checks that.
+  from_rank_0,    ///< All ranks have it, and rank 0's copy is saved.
+  sharded,        ///< Each rank has a slice, and the slices make up the tensor.
+  per_rank,       ///< Each rank has its own tensor, which is saved under a name of its own.
+};
+
+/// Consecutive elements of a tensor, in its storage order.
+struct TensorSlice {
+  std::byte* data = nullptr;
+  std::int64_t start = 0;
+  std::int64_t size = 0;
+  MemorySpace space{};
+};
+
+/// One tensor of a `StateDict`, as one rank has it. Its memory may be valid only during the visit.
+struct Entry {
+  Section section = Section::extras;
+  std::string name{};
+  DataType type{};
+  Shape shape{};
+  Order order = Order::row_major;
+  Distribution distribution = Distribution::assumed_equal;
+  TensorSlice slice{};
+  /// The other names of a tied tensor.
+  std::span<const std::string> aliases{};
+  /// A load calls it to give a vector the length that was saved. It returns the new address.
+  std::optional<FunctionRef<std::byte*(std::size_t length)>> resize{};
+  /// Whether a load reads it even while validating. It is a temporary that steers the visit.
+  bool is_read_early = false;
+  /// Whether a load leaves it alone if it was not saved.
+  bool is_optional = false;
+  /// Whether it is a sampler's position. A regrouping takes that back without a warning, since the
+  /// sampler then produces the same batch again.
+  bool is_cursor = false;
+};
+
+}  // namespace ddp::detail
