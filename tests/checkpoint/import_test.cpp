@@ -9,6 +9,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/ddp.hpp"
+#include "ddp/detail/name_pattern.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/column_major.hpp"
