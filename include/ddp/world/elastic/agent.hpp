@@ -49,7 +49,7 @@ class ElasticAgent {
   /// Takes part in the job until it ends or this member is evicted.
   Result run(JoinState state) {
     ElasticContext elastic;
-    elastic.steps_reached.front() = state.steps;
+    elastic.snapshots.front().steps_reached = state.steps;
     if (state.self.id.joined_at == 0) elastic.job_id = state.self.id.nonce;
     MembershipService membership{state, *endpoint_, membership_options_, elastic};
     elastic.fail_job = [&](std::string_view reason) { membership.end(MemberExit::failed, reason); };
@@ -107,10 +107,10 @@ class ElasticAgent {
   /// Collective. Agrees on the job's id, and gives each joiner its machine's lowest free slot.
   static void begin(World& world, const Generation& generation) {
     ElasticContext& elastic = *supervisor_of(world).elastic();
-    elastic.keepers_made = 0;
+    elastic.snapshotters_made = 0;
     elastic.job_id = world.max(elastic.job_id);
     const Topology& topology = supervisor_of(world).topology();
-    const std::vector<int> held = world.all_gather(elastic.seat);
+    const std::vector<int> held = world.all_gather(elastic.local_slot);
     std::vector<int> taken;
     for (int rank = 0; const int slot : held) {
       if (topology.machine_of(rank++) == topology.machine_of(world.rank())) taken.push_back(slot);
@@ -120,7 +120,7 @@ class ElasticAgent {
       while (std::find(taken.begin(), taken.end(), free) != taken.end()) ++free;
       if (slot < 0) slot = free;
     }
-    elastic.seat = taken[static_cast<std::size_t>(world.local_rank())];
+    elastic.local_slot = taken[static_cast<std::size_t>(world.local_rank())];
     if (world.rank() == 0 && !generation.changes.empty()) {
       tell(concat(generation.changes, "; going on with ", world.size(),
                   world.size() == 1 ? " rank" : " ranks"));

@@ -51,7 +51,7 @@ class MembershipService {
         endpoint_{&endpoint},
         options_{options},
         lease_{&elastic.lease},
-        steps_{&elastic.steps_reached.front()},
+        steps_{&elastic.snapshots.front().steps_reached},
         is_unsaved_{&elastic.is_unsaved},
         protocol_{self_.id, state.known},
         peers_{self_.id, std::move(state.peer_listener), endpoint.credentials.key},
