@@ -1,16 +1,20 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//bazel:compiled.bzl", "cuda_sources", "host_sources")
+load("//bazel:cuda.bzl", "cuda_object")
 
 package(default_visibility = ["//visibility:public"])
 
 CUDA_HEADERS = [
     "include/ddp/device/cuda/**",
     "include/ddp/nccl.hpp",
-    "include/ddp/policy/communicator/nccl/**",
+    "include/ddp/policy/communicator/nccl.hpp",
+    "include/ddp/transport/nccl/**",
 ]
 
 MPI_HEADERS = [
     "include/ddp/mpi.hpp",
-    "include/ddp/policy/communicator/mpi/**",
+    "include/ddp/policy/communicator/mpi.hpp",
+    "include/ddp/transport/mpi/**",
 ]
 
 TORCH_HEADERS = [
@@ -18,16 +22,37 @@ TORCH_HEADERS = [
     "include/ddp/torch/**",
 ]
 
-# The core and every host policy. It needs only the standard library and Linux.
+HOST_IMPLEMENTATIONS = glob(
+    ["include/ddp/**/impl/*.ipp"],
+    exclude = CUDA_HEADERS + MPI_HEADERS + TORCH_HEADERS,
+)
+
+# The core and every host policy, as headers. It needs only the standard library and Linux.
 cc_library(
     name = "ddp",
     hdrs = glob(
         ["include/ddp/**/*.hpp"],
         exclude = ["include/ddp/eigen.hpp"] + CUDA_HEADERS + MPI_HEADERS + TORCH_HEADERS,
-    ),
+    ) + HOST_IMPLEMENTATIONS,
     linkopts = ["-pthread"],
     # Not `includes`, which would make these system headers and hide their warnings.
     strip_include_prefix = "include",
+)
+
+# The same, with all that is no template compiled once. The targets below work with either, but all
+# files of one program must make the same choice.
+cc_library(
+    name = "compiled",
+    srcs = host_sources(files = HOST_IMPLEMENTATIONS),
+    copts = [
+        "-std=c++20",
+        "-fPIC",
+        # Without this, -fPIC would keep the core's functions from being inlined into each other.
+        "-fno-semantic-interposition",
+    ],
+    defines = ["DDP_SEPARATE_COMPILATION"],
+    linkstatic = True,
+    deps = [":ddp"],
 )
 
 cc_library(
@@ -75,7 +100,38 @@ cc_library(
     ],
 )
 
-# Without the libraries, for which the tests have a stand-in.
+# With this, a program that uses the shipped optimizers on GPUs needs no nvcc for its own files.
+cc_library(
+    name = "compiled_nccl",
+    deps = [
+        ":compiled_cuda",
+        ":nccl",
+    ],
+)
+
+# This target and the next leave out CUDA's libraries, for which the tests have a stand-in.
+cc_library(
+    name = "compiled_cuda",
+    srcs = [
+        cuda_object(
+            name = source.removesuffix(".cu"),
+            src = source,
+            visibility = ["//visibility:private"],
+            deps = [
+                ":compiled",
+                ":nccl_headers",
+            ],
+        )
+        for source in cuda_sources(files = glob(["include/ddp/device/cuda/**/impl/*.ipp"]))
+    ],
+    linkstatic = True,
+    visibility = ["//:__subpackages__"],
+    deps = [
+        ":compiled",
+        ":nccl_headers",
+    ],
+)
+
 cc_library(
     name = "nccl_headers",
     hdrs = glob(CUDA_HEADERS),

@@ -55,6 +55,17 @@ nvcc = rule(
     doc = "Runs nvcc on one file.",
 )
 
+def cuda_object(name, src, flags = [], gencode = DEFAULT_GENCODE, **kwargs):
+    """Compiles one .cu file to a position-independent object, and returns that file's name."""
+    nvcc(
+        name = name + "_object",
+        src = src,
+        out = name + ".o",
+        flags = ["-c", "-no-compress", "-Xcompiler=-fPIC", "-gencode=" + gencode] + flags,
+        **kwargs
+    )
+    return name + ".o"
+
 def cuda_library(name, src, deps = [], flags = [], gencode = DEFAULT_GENCODE, testonly = False, tags = [], **kwargs):
     """A `cc_library` made of one .cu file.
 
@@ -68,18 +79,9 @@ def cuda_library(name, src, deps = [], flags = [], gencode = DEFAULT_GENCODE, te
       tags: As for any rule.
       **kwargs: Passed to `cc_library`.
     """
-    nvcc(
-        name = name + "_object",
-        src = src,
-        out = name + ".o",
-        flags = ["-c", "-no-compress", "-Xcompiler=-fPIC", "-gencode=" + gencode] + flags,
-        tags = tags,
-        testonly = testonly,
-        deps = deps,
-    )
     cc_library(
         name = name,
-        srcs = [name + ".o"],
+        srcs = [cuda_object(name, src, flags, gencode, deps = deps, tags = tags, testonly = testonly)],
         linkstatic = True,
         tags = tags,
         testonly = testonly,

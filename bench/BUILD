@@ -6,15 +6,18 @@ cc_library(
     hdrs = glob(["*.hpp"]),
 )
 
-# These take long to compile, so they are built only by name, with the plain -O2 of Bazel's optimised
-# mode. NATIVE is for those that time a model's own matrix products. bench/compare builds the peers.
+# No test runs these, so they are built only by name, with the plain -O2 of Bazel's optimised mode.
+# NATIVE is for those that time a model's own matrix products. bench/compare builds the peers.
 [
     cc_binary(
         name = name,
         srcs = [name + ".cpp"],
         copts = copts,
         tags = ["manual"],
-        deps = [":harness"] + deps,
+        deps = [
+            ":harness",
+            "//:compiled",
+        ] + deps,
     )
     for name, copts, deps in [
         (
@@ -25,7 +28,7 @@ cc_library(
         (
             "all_reduce",
             [],
-            ["//:ddp"],
+            [],
         ),
         (
             "batch_sweep",
@@ -44,7 +47,7 @@ cc_library(
         (
             "growth",
             [],
-            ["//:ddp"],
+            [],
         ),
         (
             "libtorch_mlp",
@@ -54,7 +57,7 @@ cc_library(
         (
             "memory",
             ["-Og"],
-            ["//:ddp"],
+            [],
         ),
         (
             "mlp_step",
@@ -64,12 +67,12 @@ cc_library(
         (
             "save",
             [],
-            ["//:ddp"],
+            [],
         ),
         (
             "step",
             [],
-            ["//:ddp"],
+            [],
         ),
         (
             "step_times",

@@ -1,14 +1,15 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
 load(":defs.bzl", "SMALL_EXAMPLES")
 
-# Each example checks its own result, and tests/examples runs these as one program.
+# Each example checks its own result, and tests/examples runs these as tests.
 [
     cc_binary(
         name = name,
         srcs = [name + ".cpp"],
         copts = ["-Og"],
-        tags = ["manual"],
+        visibility = ["//tests:__subpackages__"],
         deps = [
+            "//:compiled",
             "//:eigen",
             "//examples/policies",
         ],
@@ -16,15 +17,16 @@ load(":defs.bzl", "SMALL_EXAMPLES")
     for name in SMALL_EXAMPLES
 ]
 
-exports_files([name + ".cpp" for name in SMALL_EXAMPLES])
-
 # tests/mpi starts it.
 cc_binary(
     name = "mpi",
     srcs = ["mpi.cpp"],
     copts = ["-Og"],
     visibility = ["//tests:__subpackages__"],
-    deps = ["//:mpi"],
+    deps = [
+        "//:compiled",
+        "//:mpi",
+    ],
 )
 
 cc_test(
@@ -33,7 +35,10 @@ cc_test(
     srcs = ["libtorch.cpp"],
     copts = ["-O0"],  # The work is libtorch's, and this compiles fastest.
     tags = ["unsanitized"],
-    deps = ["//:torch"],
+    deps = [
+        "//:compiled",
+        "//:torch",
+    ],
 )
 
 # tools/llama_check compares it with transformers.
@@ -42,6 +47,7 @@ cc_binary(
     srcs = ["import_gpt2.cpp"],
     copts = ["-O0"],
     deps = [
+        "//:compiled",
         "//:torch",
         "@ddp_cli11//:cli11",
         "@ddp_json//:json",

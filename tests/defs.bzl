@@ -2,7 +2,7 @@
 
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
-def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs):
+def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", header_only = False, **kwargs):
     """A doctest program, made of `<name>.cpp` unless `srcs` says otherwise.
 
     Args:
@@ -11,6 +11,8 @@ def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs)
       copts: Further flags. Tests build with -Og, which compiles faster than any other level.
       deps: What it needs beside the library and the test support.
       size: As for `cc_test`.
+      header_only: Whether it does without the compiled core, and so without the support that
+        starts ranks or checks results out of line.
       **kwargs: Passed to `cc_test`.
     """
     cc_test(
@@ -18,35 +20,40 @@ def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", **kwargs)
         srcs = srcs or [name + ".cpp"],
         copts = ["-Og"] + copts,
         size = size,
-        deps = deps + ["//:ddp", "//tests/support"],
+        deps = deps + ["//tests/support:main" if header_only else "//tests/support"],
         **kwargs
     )
 
-def unified_tests(name, srcs, deps = [], visibility = None):
-    """A library of doctest cases, compiled as one unit: each file would compile the trainer anew.
+# buildifier: disable=unnamed-macro
+def ddp_tests(srcs, tags = {}, **kwargs):
+    """One doctest program for each file.
+
+    Args:
+      srcs: The files. Each gives its name to its test.
+      tags: The tags of those tests that have any, by name.
+      **kwargs: Passed to `ddp_test`.
+    """
+    names = [src.removesuffix(".cpp") for src in srcs]
+    for name in tags:
+        if name not in names:
+            fail("there are tags for %s, but there is no such test" % name)
+    for name in names:
+        ddp_test(name = name, tags = tags.get(name, []), **kwargs)
+
+def test_cases(name, srcs, deps = []):
+    """A library of doctest cases, which several programs link without compiling them again.
 
     Args:
       name: The target.
       srcs: The files.
       deps: What they need beside the library and the test support.
-      visibility: As for `cc_library`.
     """
-    native.genrule(
-        name = name + "_source",
-        testonly = True,
-        srcs = srcs,
-        outs = [name + "_unit.cpp"],
-        cmd = "$(location //tools:unify) $(SRCS) > $@",
-        tools = ["//tools:unify"],
-    )
     cc_library(
         name = name,
         testonly = True,
-        srcs = [name + "_unit.cpp"],
+        srcs = srcs,
         copts = ["-Og"],
         linkstatic = True,
-        textual_hdrs = srcs,
-        visibility = visibility,
-        deps = deps + ["//:ddp", "//tests/support"],
+        deps = deps + ["//tests/support"],
         alwayslink = True,
     )

@@ -3,7 +3,6 @@ load("@rules_cc//cc:defs.bzl", "cc_binary")
 exports_files([
     "elastic_soak",
     "soak",
-    "unify",
 ])
 
 cc_binary(
@@ -12,7 +11,7 @@ cc_binary(
     copts = ["-Og"],  # The model is a few formulas.
     visibility = ["//tests:__subpackages__"],
     deps = [
-        "//:ddp",
+        "//:compiled",
         "//examples/common:command_line",
     ],
 )

@@ -24,7 +24,7 @@ cc_library(
     linkstatic = True,
     deps = [
         ":program",
-        "//:ddp",
+        "//:compiled",
     ],
 )
 
@@ -61,7 +61,7 @@ cc_library(
     linkstatic = True,
     deps = [
         ":command_line",
-        "//:ddp",
+        "//:compiled",
     ],
 )
 

@@ -5,7 +5,7 @@ cc_binary(
     srcs = ["main.cpp"],
     copts = ["-std=c++20"],
     deps = [
-        "@ddp",
+        "@ddp//:compiled",
         "@ddp//:eigen",
     ],
 )

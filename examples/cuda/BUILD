@@ -37,13 +37,15 @@ cc_library(
 )
 
 # The whole program but for CUDA's libraries, which the tests replace.
-cuda_library(
+cc_library(
     name = "program",
-    src = "train.cu",
-    flags = ["-Xcompiler=-Og"],  # The host only launches kernels.
+    srcs = ["train.cpp"],
+    copts = ["-Og"],  # The host only launches kernels.
+    linkstatic = True,
     deps = [
         ":flags",
         ":model",
+        "//:compiled_cuda",
     ],
 )
 
@@ -52,7 +54,7 @@ cc_binary(
     data = ["//examples/common:project_text"],
     deps = [
         ":program",
-        "//:nccl",
+        "//:compiled_nccl",
     ],
 )
 

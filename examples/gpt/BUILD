@@ -20,7 +20,7 @@ cc_library(
     copts = ["-Og"],  # It takes no time to speak of.
     linkstatic = True,
     deps = [
-        "//:ddp",
+        "//:compiled",
         "//examples/common:training_flags",
     ],
 )
@@ -45,7 +45,7 @@ cc_library(
     copts = NATIVE,
     linkstatic = True,
     deps = [
-        "//:ddp",
+        "//:compiled",
         "//examples/common",
         "@ddp_eigen//:eigen",
     ],
@@ -63,7 +63,7 @@ cc_binary(
     deps = [
         ":flags",
         ":model",
-        "//:ddp",
+        "//:compiled",
         "//examples/common:training",
     ],
 )

@@ -1,7 +1,6 @@
 load("@ddp_cuda//:config.bzl", "HAS_CUDA")
 load("@ddp_torch//:config.bzl", "TORCH_HAS_CUDA")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
-load("//bazel:cuda.bzl", "cuda_library")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
@@ -45,14 +44,15 @@ cc_library(
     ],
 )
 
-cuda_library(
+cc_library(
     name = "train_on_cuda",
-    src = "train_on_cuda.cu",
+    srcs = ["train_on_cuda.cpp"],
     defines = ["LLAMA_CUDA"],
+    linkstatic = True,
     tags = ["manual"],
     deps = [
         ":model",
-        "//:nccl",
+        "//:compiled_nccl",
     ],
 )
 
@@ -67,7 +67,6 @@ filegroup(
     name = "sources",
     srcs = glob([
         "*.cpp",
-        "*.cu",
         "*.hpp",
     ]),
     visibility = ["//examples:__pkg__"],

@@ -134,7 +134,7 @@ bool train_on(torch::Device device, const Job& job, ddp::World& world) {
   return trainers.at(flags.sharding)(llama, device, job, world);
 }
 
-/// `train_on<ddp::Nccl>`, which nvcc must compile.
+/// Calls `train_on<ddp::Nccl>`. Only a build with CUDA defines it.
 bool train_on_cuda(const Job& job, ddp::World& world);
 
 }  // namespace llama

@@ -1,26 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tests:defs.bzl", "ddp_tests")
 
 package(default_testonly = True)
-
-TESTS = [
-    "compatibility_test",
-    "crash_test",
-    "extras_test",
-    "format_test",
-    "import_test",
-    "manager_test",
-    "overwrite_test",
-    "refusal_test",
-    "settings_test",
-    "weights_test",
-]
-
-# They are compiled in one unit with the trainer's tests.
-filegroup(
-    name = "sources",
-    srcs = [name + ".cpp" for name in TESTS],
-    visibility = ["//tests/trainer:__pkg__"],
-)
 
 cc_library(
     name = "support",
@@ -43,15 +24,15 @@ cc_library(
     linkstatic = True,
     visibility = ["//tests/trainer:__pkg__"],
     deps = ["//tests/support"],
+    # The core calls the wrappers, and comes later on the linker's command line.
+    alwayslink = True,
 )
 
-[
-    cc_test(
-        name = name,
-        size = "small",
-        args = ["--source-file=*/checkpoint/%s.cpp" % name],
-        data = glob(["version_*/*"]) + ["//tests/reference:weights.safetensors"],
-        deps = ["//tests/trainer:cases"],
-    )
-    for name in TESTS
-]
+ddp_tests(
+    srcs = glob(["*_test.cpp"]),
+    data = glob(["version_*/*"]) + ["//tests/reference:weights.safetensors"],
+    deps = [
+        ":support",
+        "//tests/fuzz:parsers",
+    ],
+)

@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load("//tests:defs.bzl", "ddp_test")
 load(":defs.bzl", "compiler_test")
 
 compiler_test(
@@ -8,39 +8,45 @@ compiler_test(
 
 compiler_test(name = "old_libtorch_test")
 
-compiler_test(
-    name = "headers_alone_test",
-    data = [
-        "@ddp_cuda//:header_files",
-        "@ddp_mpi//:headers",
-    ],
-)
+[
+    compiler_test(
+        name = name,
+        data = [
+            "vendors.sh",
+            "@ddp_cuda//:header_files",
+            "@ddp_mpi//:headers",
+        ],
+    )
+    for name in [
+        "headers_alone_test",
+        "no_posix_test",
+    ]
+]
 
-sh_test(
-    name = "layers_test",
-    size = "small",
-    srcs = ["layers_test.sh"],
-    data = ["//:headers"],
-    tags = ["unsanitized"],
-)
+[
+    sh_test(
+        name = name,
+        size = "small",
+        srcs = [name + ".sh"],
+        data = ["//:headers"],
+        tags = ["unsanitized"],
+    )
+    for name in [
+        "implementations_test",
+        "layers_test",
+    ]
+]
 
-exports_files(["link_test.cpp"])
-
-cc_library(
-    name = "link_other",
-    testonly = True,
-    srcs = ["link_other.cpp"],
-    hdrs = ["link_other.hpp"],
-    copts = ["-O0"],  # Nothing is inlined away.
-    linkstatic = True,
-    visibility = ["//tests/trainer:__pkg__"],
-    deps = ["//:eigen"],
-)
-
-cc_test(
+# This is the one test that compiles the whole library in header-only mode.
+ddp_test(
     name = "link_test",
-    size = "small",
-    args = ["--source-file=*/link_test.cpp"],
+    srcs = [
+        "link_other.cpp",
+        "link_other.hpp",
+        "link_test.cpp",
+    ],
+    copts = ["-O0"],  # Nothing is inlined away.
+    header_only = True,
     tags = ["unsanitized"],
-    deps = ["//tests/trainer:cases"],
+    deps = ["//:eigen"],
 )

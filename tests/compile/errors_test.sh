@@ -21,7 +21,8 @@ unit() {
   done
 }
 
-unit | { LC_ALL=C "$compiler" -std=c++20 -Wall -Wextra -Werror -Iinclude -fsyntax-only -x c++ - 2>&1 || true; } |
+flags=(-std=c++20 -Wall -Wextra -Werror -Iinclude -DDDP_SEPARATE_COMPILATION)
+unit | { LC_ALL=C "$compiler" "${flags[@]}" -fsyntax-only -x c++ - 2>&1 || true; } |
   awk '
     NR == FNR { mistake = $1; sub(/^[^ ]+ /, ""); wanted[mistake] = $0; next }
     # An account starts with the instantiations that lead to the program, and so to its name.

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Includes point one way: a folder includes only itself and those before it. See the architecture.
+# That holds for the .ipp files too. Those in ddp/impl belong to the top-level headers, which are free.
 set -euo pipefail
 
 cd include
-find -L ddp -mindepth 2 -type f | sort | xargs awk '
+find -L ddp -mindepth 2 -type f -not -path 'ddp/impl/*' | sort | xargs awk '
   BEGIN { for (i = split("detail world device model transport policy checkpoint scaling data step torch testing", names); i > 0; i--) level[names[i]] = i }
   FNR == 1 {
     split(FILENAME, own, "/")

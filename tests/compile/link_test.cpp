@@ -2,7 +2,11 @@
 
 #include "tests/compile/link_other.hpp"
 
-TEST_CASE("two files that include everything link, and share a trainer") {
+#if defined(DDP_SEPARATE_COMPILATION) && !defined(__clang_analyzer__)
+#error "this test is of header-only use, so it must not depend on the compiled core"
+#endif
+
+TEST_CASE("two header-only files that include everything link, and share a trainer") {
   ddp::launch_threads(2, [](ddp::World& world) {
     test::Point point;
     ddp::Trainer trainer{point, world, ddp::Sgd{.lr = 1}};

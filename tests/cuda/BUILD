@@ -1,11 +1,12 @@
 load("@ddp_cuda//:config.bzl", "NVCC")
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
 load("//bazel:cuda.bzl", "cuda_library", "nvcc")
-load("//tests:defs.bzl", "unified_tests")
+load("//tests:defs.bzl", "test_cases")
 
 package(default_testonly = True)
 
 KERNEL_DEPS = [
+    "//:compiled",
     "//:nccl_headers",
     "//examples/policies",
     "//tests/support:rules",
@@ -15,6 +16,7 @@ cuda_library(
     name = "kernels",
     testonly = True,
     src = "kernels.cu",
+    flags = ["-Xcompiler=-Og"],
     gencode = "arch=compute_80,code=compute_80",
     deps = KERNEL_DEPS,
     alwayslink = True,
@@ -24,9 +26,13 @@ cuda_library(
     name = "reckless_kernels",
     testonly = True,
     src = "kernels.cu",
-    flags = ["--use_fast_math"],
+    flags = [
+        "--use_fast_math",
+        "-Xcompiler=-Og",
+    ],
     gencode = "arch=compute_100,code=compute_100",
     deps = KERNEL_DEPS,
+    alwayslink = True,
 )
 
 cc_library(
@@ -50,12 +56,13 @@ cuda_library(
     name = "seeded_kernels",
     testonly = True,
     src = "seeded_kernels.cu",
+    flags = ["-Xcompiler=-Og"],
     gencode = "arch=compute_80,code=compute_80",
     deps = [":platform"],
 )
 
 # The tests that run both on the model and on GPUs. tools/gpu/CMakeLists.txt has the same.
-unified_tests(
+test_cases(
     name = "portable_cases",
     srcs = [
         "kernel_test.cpp",
@@ -74,7 +81,7 @@ unified_tests(
     ],
 )
 
-unified_tests(
+test_cases(
     name = "model_cases",
     srcs = ["mishap_test.cpp"] + select({
         "//tests/trainer:sanitized": [],
@@ -205,11 +212,10 @@ sh_test(
     tags = ["unsanitized"],
 )
 
-# With :kernels, two files that hold the same kernels must link.
+# These are the very objects of //examples/cuda:train, with the model in place of CUDA's libraries.
 cc_binary(
     name = "example_on_model",
     deps = [
-        ":kernels",
         "//examples/cuda:program",
         "//tests/cuda/model",
     ],

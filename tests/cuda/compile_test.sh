@@ -2,7 +2,7 @@
 # Each header of kernels compiles alone, and the mistakes that are CUDA's own are compile errors.
 set -euo pipefail
 nvcc=$1
-flags=(-std=c++20 -Iinclude -Werror=cross-execution-space-call,all-warnings)
+flags=(-std=c++20 -Iinclude -DDDP_SEPARATE_COMPILATION -Werror=cross-execution-space-call,all-warnings)
 
 # compile KIND FLAGS...: compiles standard input, as host code (cpp) or as device code (cu).
 compile() {
@@ -22,7 +22,8 @@ headers=$(cd include && find ddp -name '*.cuh')
 [[ $headers == *update.cuh* ]]
 for header in $headers; do echo "#include <$header>" | compile cu; done
 
-echo '#include <ddp/nccl.hpp>' | refuses "compile this file with nvcc" cpp
+# Only header-only use needs nvcc for the shipped optimizers.
+printf '#undef DDP_SEPARATE_COMPILATION\n#include <ddp/nccl.hpp>\n' | refuses "compile this file with nvcc" cpp
 
 rule='
 #include <ddp/device/cuda/kernels/launch.cuh>

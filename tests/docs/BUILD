@@ -6,5 +6,6 @@ ddp_test(
         "//:manual",
         "//examples:sources",
     ],
+    header_only = True,
     tags = ["unsanitized"],
 )

@@ -1,40 +1,16 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 load("//bazel:flags.bzl", "NATIVE")
 load("//examples:defs.bzl", "SMALL_EXAMPLES")
 load("//tests:defs.bzl", "ddp_test")
 
-SOURCES = ["//examples:%s.cpp" % name for name in SMALL_EXAMPLES]
-
-# The small examples as one program, which runs the one whose number it is given.
-genrule(
-    name = "examples_source",
-    srcs = SOURCES,
-    outs = ["examples_unit.cpp"],
-    cmd = "$(location //tools:unify) --programs $(SRCS) > $@",
-    tools = ["//tools:unify"],
-)
-
-cc_library(
-    name = "examples",
-    srcs = ["examples_unit.cpp"],
-    copts = ["-Og"],
-    linkstatic = True,
-    textual_hdrs = SOURCES,
-    deps = [
-        "//:eigen",
-        "//examples/policies",
-    ],
-)
-
+# Each of these examples checks its own result.
 [
-    cc_test(
+    sh_test(
         name = name + "_example",
         size = "small",
-        args = [str(number + 1)],
+        srcs = ["//examples:" + name],
         tags = ["unsanitized"],
-        deps = [":examples"],
     )
-    for number, name in enumerate(SMALL_EXAMPLES)
+    for name in SMALL_EXAMPLES
 ]
 
 ddp_test(

@@ -9,5 +9,5 @@ cc_library(
     copts = ["-Og"],
     linkstatic = True,
     visibility = ["//tests:__subpackages__"],
-    deps = ["//:ddp"],
+    deps = ["//:compiled"],
 )

@@ -7,7 +7,7 @@ cc_binary(
     testonly = True,
     srcs = ["job.cpp"],
     copts = ["-Og"],
-    deps = ["//:ddp"],
+    deps = ["//:compiled"],
 )
 
 [

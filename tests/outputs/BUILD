@@ -8,7 +8,7 @@ cc_binary(
     copts = ["-Og"],
     tags = ["manual"],
     deps = [
-        "//:ddp",
+        "//:compiled",
         "//tests/support:finished_step",
     ],
 )

@@ -1,4 +1,6 @@
-#include <ddp/policy/communicator/mpi/api.hpp>
+#include <mpi.h>
+
+#include <ddp/version.hpp>
 
 #if !(__has_include(<ddp/mpi.hpp>))
 #error "a header is missing"

@@ -16,17 +16,13 @@ cc_library(
     deps = ["//:ddp"],
 )
 
+# This part compiles nothing of ddp, so header-only programs can link it too.
 cc_library(
-    name = "support",
+    name = "main",
     testonly = True,
     srcs = [
-        "checks.cpp",
-        "cluster.cpp",
         "doctest.cpp",
-        "files.cpp",
         "main.cpp",
-        "ranks.cpp",
-        "reference.cpp",
     ],
     hdrs = glob(["*.hpp"]),
     copts = ["-Og"],
@@ -38,11 +34,31 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "support",
+    testonly = True,
+    srcs = [
+        "checks.cpp",
+        "cluster.cpp",
+        "files.cpp",
+        "ranks.cpp",
+        "reference.cpp",
+    ],
+    copts = ["-Og"],
+    linkstatic = True,
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":main",
+        "//:compiled",
+    ],
+)
+
 cc_binary(
     name = "outcomes",
     testonly = True,
     srcs = ["outcomes.cpp"],
-    deps = [":support"],
+    copts = ["-Og"],
+    deps = [":main"],
 )
 
 sh_test(

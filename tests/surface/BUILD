@@ -1,5 +1,5 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
-load("//tests:defs.bzl", "unified_tests")
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tests:defs.bzl", "ddp_test")
 
 cc_library(
     name = "fields",
@@ -9,15 +9,9 @@ cc_library(
     deps = ["@ddp_doctest//:doctest"],
 )
 
-unified_tests(
-    name = "cases",
-    srcs = glob(["*_test.cpp"]),
-    deps = [":fields"],
-)
-
-cc_test(
+ddp_test(
     name = "surface_test",
-    size = "small",
+    srcs = glob(["*_test.cpp"]),
     tags = ["unsanitized"],
-    deps = [":cases"],
+    deps = [":fields"],
 )

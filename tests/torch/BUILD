@@ -1,29 +1,13 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
-load("//tests:defs.bzl", "unified_tests")
+load("//tests:defs.bzl", "ddp_test")
 
-unified_tests(
-    name = "cases",
-    srcs = glob(["*.cpp"]),
-    deps = [
-        ":support",
-        "//tests/surface:fields",
-    ],
-)
-
-cc_library(
-    name = "support",
-    testonly = True,
-    hdrs = ["support.hpp"],
-    deps = [
-        "//:torch",
-        "//tests/support",
-    ],
-)
-
-cc_test(
+# tools/gpu_check builds cuda_test.cu.
+ddp_test(
     name = "torch_test",
-    size = "small",
+    srcs = glob(["*.cpp"]) + ["support.hpp"],
     data = ["//tests/reference:conv_net.txt"],
     tags = ["unsanitized"],
-    deps = [":cases"],
+    deps = [
+        "//:torch",
+        "//tests/surface:fields",
+    ],
 )

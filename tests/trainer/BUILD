@@ -1,5 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_test")
-load("//tests:defs.bzl", "ddp_test", "unified_tests")
+load("//tests:defs.bzl", "ddp_test", "ddp_tests")
 
 # These know their device only through tests/support/platform.hpp.
 ON_ANY_DEVICE = [
@@ -18,22 +17,6 @@ ON_ANY_DEVICE = [
     "tuning_test",
     "unused_test",
     "value_check_test",
-]
-
-ON_THE_HOST = ON_ANY_DEVICE + [
-    "allocation_test",
-    "conformance_test",
-    "elastic_test",
-    "lifetime_test",
-    "noise_test",
-    "output_test",
-    "own_policy_test",
-    "random_program_test",
-    "regrouping_test",
-    "replica_test",
-    "sampler_check_test",
-    "straggler_test",
-    "traffic_test",
 ]
 
 config_setting(
@@ -69,22 +52,6 @@ TAGS = {
 }
 
 filegroup(
-    name = "on_the_host",
-    srcs = select({
-        ":sanitized": [
-            name + ".cpp"
-            for name in ON_THE_HOST
-            if TAGS.get(name) != ["unsanitized"]
-        ] + ["//tests/model:eigen_test.cpp"],
-        ":threads_only": [name + ".cpp" for name in ON_THE_HOST if name not in TAGS],
-        "//conditions:default": [name + ".cpp" for name in ON_THE_HOST] + [
-            "//tests/compile:link_test.cpp",
-            "//tests/model:eigen_test.cpp",
-        ],
-    }),
-)
-
-filegroup(
     name = "on_any_device",
     srcs = select({
         # Interpreting kernels under a sanitizer is slow. These have the failures and the threads.
@@ -99,35 +66,18 @@ filegroup(
     visibility = ["//tests/cuda:__pkg__"],
 )
 
-unified_tests(
-    name = "cases",
-    srcs = [
-        ":on_the_host",
-        "//tests/checkpoint:sources",
-    ],
-    visibility = ["//tests:__subpackages__"],
+ddp_tests(
+    srcs = glob(
+        ["*_test.cpp"],
+        exclude = ["huge_test.cpp"],
+    ),
+    data = ["//tests/reference:optimizers.txt"],
+    tags = TAGS,
     deps = [
-        "//:eigen",
         "//examples/policies",
         "//tests/checkpoint:support",
-        "//tests/fuzz:parsers",
-    ] + select({
-        ":sanitized": [],
-        "//conditions:default": ["//tests/compile:link_other"],
-    }),
+    ],
 )
-
-[
-    cc_test(
-        name = name,
-        size = "small",
-        args = ["--source-file=*/%s.cpp" % name],
-        data = ["//tests/reference:optimizers.txt"],
-        tags = TAGS.get(name, []),
-        deps = [":cases"],
-    )
-    for name in ON_THE_HOST
-]
 
 # It needs 18 GB of memory.
 ddp_test(

@@ -1,34 +1,13 @@
 load("@rules_cc//cc:defs.bzl", "cc_test")
-load("//tests:defs.bzl", "unified_tests")
+load("//tests:defs.bzl", "ddp_tests")
 
-TESTS = [
-    "cluster_test",
-    "deadlock_test",
-    "launch_test",
-    "mesh_test",
-    "process_test",
-    "roll_test",
-    "split_test",
-    "wire_test",
-    "world_test",
-]
-
-unified_tests(
-    name = "cases",
-    srcs = [name + ".cpp" for name in TESTS] + ["//tests/policy:communicator_test.cpp"],
-    visibility = ["//tests/policy:__pkg__"],
+ddp_tests(
+    srcs = glob(
+        ["*_test.cpp"],
+        exclude = ["openmp_test.cpp"],
+    ),
     deps = ["//tests/fuzz:parsers"],
 )
-
-[
-    cc_test(
-        name = name,
-        size = "small",
-        args = ["--source-file=*/%s.cpp" % name],
-        deps = [":cases"],
-    )
-    for name in TESTS
-]
 
 cc_test(
     name = "openmp_test",
@@ -40,5 +19,5 @@ cc_test(
     ],
     linkopts = ["-fopenmp"],
     tags = ["unsanitized"],
-    deps = ["//:ddp"],
+    deps = ["//:compiled"],
 )

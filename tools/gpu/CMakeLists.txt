@@ -4,7 +4,7 @@ project(gpu_check CXX CUDA)
 cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 
 # libtorch's own package wants most of the CUDA toolkit's libraries, which not every machine has.
-set(DDP_COMPONENTS nccl)
+set(DDP_COMPONENTS nccl compiled_nccl)
 if(LIBTORCH)
   add_library(torch INTERFACE IMPORTED)
   add_library(torch_cuda INTERFACE IMPORTED)
@@ -24,7 +24,10 @@ link_libraries(ddp::nccl)
 if(LIBTORCH)
   add_subdirectory(${root}/examples/llama llama)
 endif()
+
+# This is the one program that checks header-only use under nvcc. All the others link the core.
 add_executable(measure ${root}/bench/gpu/measure.cu)
+link_libraries(ddp::compiled)
 
 # The speed of the host's code does not matter in the rest, and this level compiles fastest.
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Og> $<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Og>)
@@ -34,6 +37,7 @@ foreach(name command_line corpus printable program)
   list(APPEND sources ${root}/examples/common/${name}.cpp)
 endforeach()
 add_executable(cuda_example ${sources})
+target_link_libraries(cuda_example PRIVATE ddp::compiled_nccl)
 
 add_compile_definitions(DDP_TEST_ON_CUDA)
 file(GLOB sources ${root}/tests/support/*.cpp)
@@ -44,7 +48,7 @@ link_libraries(support)
 
 if(LIBTORCH)
   add_executable(torch_test ${root}/tests/torch/cuda_test.cu)
-  target_link_libraries(torch_test PRIVATE ddp::torch)
+  target_link_libraries(torch_test PRIVATE ddp::compiled_nccl ddp::torch)
 endif()
 
 link_libraries(kernels)
@@ -52,15 +56,13 @@ add_executable(kernel_test ${root}/tests/cuda/kernel_test.cpp)
 add_executable(process_test ${root}/tests/cuda/process_test.cpp)
 add_executable(nccl_test ${root}/tests/cuda/nccl_test.cpp)
 
-# The trainer's tests are one unit, as under Bazel, whose list says which run on any device.
+# Bazel's list says which of the trainer's tests run on any device.
 file(READ ${root}/tests/trainer/BUILD build_file)
 string(REGEX MATCH "ON_ANY_DEVICE = .[^]]*" listed "${build_file}")
 string(REGEX MATCHALL "[a-z_]+_test" cases "${listed}")
-list(TRANSFORM cases REPLACE ".+" "tests/trainer/\\0.cpp")
-execute_process(COMMAND tools/unify tests/cuda/surface_test.cpp tests/cuda/trainer_test.cpp ${cases}
-                WORKING_DIRECTORY ${root} OUTPUT_VARIABLE unit COMMAND_ERROR_IS_FATAL ANY)
-file(GENERATE OUTPUT trainer_test.cpp CONTENT "${unit}")
-add_executable(trainer_test ${PROJECT_BINARY_DIR}/trainer_test.cpp)
+list(TRANSFORM cases REPLACE ".+" "${root}/tests/trainer/\\0.cpp")
+add_executable(trainer_test ${root}/tests/cuda/surface_test.cpp ${root}/tests/cuda/trainer_test.cpp
+                            ${cases})
 
 function(add_stage name)
   add_custom_target(for_${name})

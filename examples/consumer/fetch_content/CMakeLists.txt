@@ -6,4 +6,8 @@ set(DDP_COMPONENTS eigen)
 FetchContent_Declare(ddp GIT_REPOSITORY ${DDP_URL} GIT_TAG ${DDP_COMMIT})
 FetchContent_MakeAvailable(ddp)
 add_executable(main ../main.cpp)
-target_link_libraries(main PRIVATE ddp::ddp ddp::eigen)
+target_link_libraries(main PRIVATE ddp::compiled ddp::eigen)
+
+# The same program from the headers alone, which takes much longer to compile after each change.
+add_executable(header_only ../main.cpp)
+target_link_libraries(header_only PRIVATE ddp::ddp ddp::eigen)

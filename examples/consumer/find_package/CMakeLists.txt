@@ -3,4 +3,4 @@ project(consumer CXX)
 
 find_package(ddp 0.1 REQUIRED COMPONENTS eigen)
 add_executable(main ../main.cpp)
-target_link_libraries(main PRIVATE ddp::ddp ddp::eigen)
+target_link_libraries(main PRIVATE ddp::compiled ddp::eigen)

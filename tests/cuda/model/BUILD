@@ -19,7 +19,7 @@ cc_library(
     linkstatic = True,
     visibility = ["//tests:__subpackages__"],
     deps = [
-        "//:ddp",
+        "//:compiled",
         "@ddp_cuda//:headers",
     ],
     alwayslink = True,
