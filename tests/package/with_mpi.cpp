@@ -1,4 +1,6 @@
-#include <ddp/transport/mpi/mpi_transport.hpp>
+#include <mpi.h>
+
+#include <ddp/version.hpp>
 
 #if !(__has_include(<ddp/mpi.hpp>))
 #error "a header is missing"
