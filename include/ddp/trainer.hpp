@@ -27,8 +27,8 @@
 #include "ddp/policy/selection.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/named.hpp"
-#include "ddp/step/parts.hpp"
+#include "ddp/step/tensor_ref.hpp"
+#include "ddp/step/policy_set.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/world/world.hpp"
 

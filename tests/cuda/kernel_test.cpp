@@ -14,7 +14,7 @@
 #include "ddp/device/cpu/cpu.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
-#include "ddp/step/backend/segment_table.hpp"
+#include "ddp/step/store/segment_table.hpp"
 
 #include "tests/cuda/platform.hpp"
 #include "tests/support/checks.hpp"

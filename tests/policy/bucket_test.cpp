@@ -12,7 +12,7 @@
 #include "ddp/policy/bucket/fixed_buckets.hpp"
 #include "ddp/policy/bucket/tuned_buckets.hpp"
 #include "ddp/policy/precision/precisions.hpp"
-#include "ddp/step/setup/placement.hpp"
+#include "ddp/step/bucket_layout.hpp"
 
 #include "tests/support/checks.hpp"
 

@@ -11,48 +11,49 @@ namespace ddp::detail {
 
 enum class Activity : std::uint8_t { outside, compute, waiting, update };
 
-/// What a thread's time has gone to. No clock is read until someone has asked for the totals.
+/// Adds up how long a thread has spent on each activity. It reads no clock until `totals` is first
+/// called.
 class ActivityTimes {
  public:
-  /// By activity.
+  /// The time for each `Activity`.
   using Totals = std::array<Seconds, 4>;
   using ReadClock = Clock::time_point (*)();
 
   static ActivityTimes& of_this_thread() {
-    thread_local ActivityTimes sheet;
-    return sheet;
+    thread_local ActivityTimes times;
+    return times;
   }
 
-  /// Since the first call.
+  /// Returns the times since the first call.
   Totals totals() {
-    if (!std::exchange(is_kept_, true)) since_ = now_();
-    book();
+    if (!std::exchange(is_running_, true)) since_ = now_();
+    add_elapsed();
     return totals_;
   }
 
-  /// Returns the activity so far.
+  /// Returns the activity that ends.
   Activity switch_to(Activity next) {
-    if (is_kept_) book();
+    if (is_running_) add_elapsed();
     return std::exchange(current_, next);
   }
 
-  /// For tests, before the first `totals`.
+  /// Lets a test replace the clock, before the first call of `totals`.
   void use_clock(ReadClock now) { now_ = now; }
 
  private:
-  void book() {
+  void add_elapsed() {
     const Clock::time_point start = std::exchange(since_, now_());
     totals_[static_cast<std::size_t>(current_)] += since_ - start;
   }
 
   ReadClock now_ = Clock::now;
-  bool is_kept_ = false;
+  bool is_running_ = false;
   Activity current_ = Activity::outside;
   Clock::time_point since_{};
   Totals totals_{};
 };
 
-/// Books this thread's time to an activity while it lives, but for the spells inside it.
+/// Counts this thread's time as one activity while it lives, except for the timers inside it.
 class ScopedTimer {
  public:
   explicit ScopedTimer(Activity activity)

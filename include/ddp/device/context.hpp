@@ -1,16 +1,14 @@
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
 
-/// What a `cudaStream_t` points to. Naming it needs none of CUDA's headers.
+/// The type that a `cudaStream_t` points to. Naming it needs none of CUDA's headers.
 struct CUstream_st;
 
 namespace ddp::detail {
 
 class Supervisor;
 
-/// What a trainer tells the device that it makes.
+/// The arguments from which a `Backend` is built.
 struct DeviceContext {
   Supervisor* supervisor = nullptr;
   CUstream_st* compute_stream = nullptr;
@@ -18,13 +16,10 @@ struct DeviceContext {
   bool may_overlap = true;
 };
 
-/// The most that a step will ask of the device, which then allocates nothing in one.
-struct Workload {
-  /// The offsets that one call of `measure` covers.
-  std::int64_t offsets = 0;
-  /// The sizes of a `CoefficientTable`.
-  std::size_t coefficients = 0;
-  std::size_t tensors = 1;
-};
+/// Leads from a tag such as `Cpu` to that device's code. A specialisation has the constant
+/// `has_streams`, and the function pointers `make_backend<Value, Wire>` and
+/// `update<Rule, Value, Grad>`.
+template <class Tag>
+struct DeviceTraits {};
 
 }  // namespace ddp::detail

@@ -1,5 +1,11 @@
 #pragma once
 
+#include <type_traits>
+#include <concepts>
+#include "ddp/device/context.hpp"
+#include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
+#include "ddp/half.hpp"
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -42,19 +48,19 @@ struct Rule {
   using ElementOf = Element<Number, States, Coefficients>;
 };
 
-/// What the host works out for an update. Tensors that are treated alike form a group.
+/// The coefficients of one update. Tensors that share a set of them form a group.
 struct CoefficientTable {
-  /// In place of a group, for a tensor that the update leaves as it is.
+  /// Stands in place of a group for a tensor that the update leaves as it is.
   static constexpr std::int32_t untouched = -1;
   static constexpr std::array<std::int32_t, 1> one_tensor{0};
 
-  /// Those of each group in turn.
+  /// The coefficients of each group in turn.
   std::span<const double> numbers;
-  /// By tensor.
+  /// The group of each tensor.
   std::span<const std::int32_t> groups = one_tensor;
 };
 
-/// The arguments of the fused update.
+/// The arrays of one fused update.
 struct UpdateJob {
   /// The targets are the values, and the sources their reduced gradients, in an arena.
   Segments segments;
@@ -63,6 +69,32 @@ struct UpdateJob {
   void* state = nullptr;
   std::int64_t state_pitch = 0;
 };
+
+/// The arguments of an optimizer's kernel. All addresses are the device's.
+struct UpdateArguments {
+  UpdateJob job;
+  /// The numbers of a `CoefficientTable`: `double`s on the CPU, and on a GPU of the update's type.
+  const void* coefficients = nullptr;
+  const std::int32_t* groups = nullptr;
+  const Decision* decision = nullptr;
+};
+
+/// An optimizer's kernel for one type of value and one type of gradient.
+using UpdateFunction = void (*)(const UpdateArguments& arguments, CUstream_st* stream);
+
+/// The type in which the gradients of `float` tensors among 16-bit ones are reduced.
+template <class Value, class Wire>
+using FloatWire = std::conditional_t<Narrow<Value> && !std::same_as<Wire, Fixed>, float, Wire>;
+
+/// Calls `X(Value, Wire)` for each pair of types that a precision and a summation can choose. The
+/// compiled core has the kernels for all of them.
+// clang-format off
+#define DDP_FOR_EACH_FORMAT(X)                                              \
+  X(float, float) X(float, bfloat16) X(float, float16) X(float, Fixed)      \
+  X(bfloat16, bfloat16) X(bfloat16, float) X(bfloat16, Fixed)               \
+  X(float16, float16) X(float16, float) X(float16, Fixed)                   \
+  X(double, double) X(double, Fixed)
+// clang-format on
 
 }  // namespace detail
 }  // namespace ddp

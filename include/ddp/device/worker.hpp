@@ -37,7 +37,8 @@ class Worker {
     if (thread_.joinable()) thread_.join();
   }
 
-  /// What `task` refers to must live until `drain` returns. Tasks are numbered from 0 since then.
+  /// Queues a task, which must live until `drain` returns. Tasks are numbered from 0 since the last
+  /// `drain`.
   void submit(Task task) {
     {
       const std::lock_guard lock{mutex_};
@@ -66,7 +67,7 @@ class Worker {
   using Lock = std::unique_lock<std::mutex>;
 
   void await_count(Lock& lock, std::size_t count) {
-    const ScopedTimer spell{Activity::waiting};
+    const ScopedTimer timer{Activity::waiting};
     awaited_by_ = std::this_thread::get_id();
     while (done_ < count) thread_.joinable() ? progressed_.wait(lock) : run_next(lock);
     awaited_by_ = std::thread::id{};

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "ddp/count.hpp"
-#include "ddp/device/concept.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
@@ -29,18 +29,17 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
   C communicator{world};
   Supervisor& supervisor = supervisor_of(world);
   return supervisor.guard([&] {
-    detail::DriverOf<C> device{
-        DeviceContext{&supervisor, nullptr, Channel<C>::may_overlap(communicator)}};
-    Channel<C> channel{communicator, device};
+    const auto backend = DeviceTraits<typename C::Device>::template make_backend<float, float>({&supervisor, nullptr, Channel<C>::may_overlap(communicator)});
+    Channel<C> channel{communicator, *backend};
     const Memory room = channel.allocate(max_bytes);
     const auto all_reduce = [&](std::span<float> data) {
       const auto task = [&] {
         const UnloggedCalls part_of_this_call;
         supervisor.guard([&] { channel.all_reduce(data); });
       };
-      device.communicate(task);
-      device.await_communication();
-      device.finish();
+      backend->communicate(task);
+      backend->await_communication();
+      backend->synchronize();
     };
     return LinkProbe{world, room.as<float>(), all_reduce}.measure();
   });

@@ -1,49 +1,51 @@
 #pragma once
 
+#include "ddp/step/collective_queue.hpp"
 #include <atomic>
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
-#include "ddp/step/backend/backend.hpp"
 #include "ddp/world/supervisor.hpp"
 
 namespace ddp::detail {
 
-/// Runs a trainer's public calls, and knows which may come inside which.
+/// Runs a trainer's public calls, and refuses those that come inside another or from a second
+/// thread.
 class CallGuard {
  public:
-  CallGuard(Supervisor& supervisor, Backend& backend)
-      : supervisor_{&supervisor}, backend_{&backend} {}
+  CallGuard(Supervisor& supervisor, CollectiveQueue& queue)
+      : supervisor_{&supervisor}, queue_{&queue} {}
 
-  /// If `body` throws, every rank does, and no bucket is left in flight.
-  void operator()(FunctionRef<void()> body) {
+  /// Runs `body`. If that throws, every rank does, and no bucket is left in flight.
+  void run(FunctionRef<void()> body) {
     require_idle();
     supervisor_->throw_if_failed();
-    go_on(body);
+    resume(body);
   }
 
-  /// The same for the rest of a call that has had its effect, which starts even after a failure.
-  void go_on(FunctionRef<void()> body) {
+  /// Does the same for the rest of a call that has had its effect, and so starts even after a
+  /// failure.
+  void resume(FunctionRef<void()> body) {
     if (is_busy_.exchange(true)) throw_busy();
     try {
       supervisor_->guard(body);
     } catch (...) {
-      backend_->abandon();
+      queue_->abandon();
       is_busy_ = false;
       throw;
     }
     is_busy_ = false;
   }
 
-  /// Within a call, runs the user's function for `with_values`. That may call `values_changed`, and
-  /// `with_values` again.
-  void lend_values_to(FunctionRef<void()> function) {
+  /// Runs the user's function of `with_values`, inside a call. That function may call
+  /// `values_changed`, and `with_values` again.
+  void run_with_values(FunctionRef<void()> function) {
     is_busy_ = false;
-    ++lent_values_;
+    ++with_values_depth_;
     function();
-    --lent_values_;
+    --with_values_depth_;
   }
 
   [[nodiscard]] bool is_busy() const { return is_busy_; }
@@ -52,8 +54,8 @@ class CallGuard {
     if (is_busy_) throw_busy();
   }
 
-  void require_no_values_lent(const char* action) const {
-    if (lent_values_ > 0)
+  void require_outside_with_values(const char* action) const {
+    if (with_values_depth_ > 0)
       throw_error("under ddp::Zero3, ", action, " cannot run inside with_values()");
   }
 
@@ -63,8 +65,8 @@ class CallGuard {
   }
 
   Supervisor* supervisor_;
-  Backend* backend_;
-  int lent_values_ = 0;
+  CollectiveQueue* queue_;
+  int with_values_depth_ = 0;
   std::atomic<bool> is_busy_ = false;
 };
 

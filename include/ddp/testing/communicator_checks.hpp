@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -8,7 +9,7 @@
 #include <vector>
 
 #include "ddp/detail/data_type.hpp"
-#include "ddp/device/concept.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/channel.hpp"
@@ -25,9 +26,8 @@ class CommunicatorChecks {
  public:
   CommunicatorChecks(const Examiner& examiner, C& communicator)
       : examiner_{&examiner},
-        device_{DeviceContext{&supervisor_of(examiner.world()), nullptr,
-                              Channel<C>::may_overlap(communicator)}},
-        channel_{communicator, device_} {}
+        backend_{DeviceTraits<typename C::Device>::template make_backend<float, float>({&supervisor_of(examiner.world()), nullptr, Channel<C>::may_overlap(communicator)})},
+        channel_{communicator, *backend_} {}
 
   /// Collective. A trainer's buckets divide evenly among the ranks, and its other arrays need not.
   void run() {
@@ -61,16 +61,16 @@ class CommunicatorChecks {
     const Memory memory = channel_.allocate(size * sizeof(T));
     const std::span<T> data = memory.as<T>();
     const bool is_aligned = reinterpret_cast<std::uintptr_t>(data.data()) % Memory::alignment == 0;
-    examiner_->require(is_aligned && download(data, device_.space()) == std::vector<T>(size),
+    examiner_->require(is_aligned && download(data, backend_->space()) == std::vector<T>(size),
                        "allocate must give as many bytes as asked for, zeroed and aligned to ",
                        Memory::alignment);
-    upload(numbers<T>(size, rank(), rank() + 1), data, device_.space());
+    upload(numbers<T>(size, rank(), rank() + 1), data, backend_->space());
     const auto task = [&] { call(data); };
-    device_.communicate(task);
-    device_.await_communication();
-    device_.finish();
+    backend_->communicate(task);
+    backend_->await_communication();
+    backend_->synchronize();
     channel_.throw_if_failed();
-    return download(data, device_.space());
+    return download(data, backend_->space());
   }
 
   template <class T>
@@ -109,7 +109,7 @@ class CommunicatorChecks {
   }
 
   const Examiner* examiner_;
-  DriverOf<C> device_;
+  std::unique_ptr<Backend> backend_;
   Channel<C> channel_;
 };
 

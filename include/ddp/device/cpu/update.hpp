@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ddp/device/cpu/simd/dispatch.hpp"
 #include <cstddef>
 #include <cstdint>
 
@@ -17,17 +18,15 @@ template <class Rule, class Value, class Grad>
 struct UpdateKernel {
   using T = Wide<Value>;
 
-  UpdateJob job;
-  CoefficientTable table;
-  double grad_factor = 0;
+  UpdateArguments arguments;
 
   template <class Isa>
   DDP_INLINE void run() const {
-    for (const Segment& segment : job.segments) update<Pack<T, Isa>>(segment);
+    for (const Segment& segment : arguments.job.segments) update<Pack<T, Isa>>(segment);
   }
 
  private:
-  /// One segment's arrays and constants. It lives in registers.
+  /// Holds one segment's arrays and constants, which the compiler keeps in registers.
   template <class Number>
   struct Loop {
     Value* value;
@@ -47,7 +46,7 @@ struct UpdateKernel {
         prefetch_ahead(array(k) + at);
     }
 
-    /// A 16-bit value that the program has written counts, and not its master weight.
+    /// Loads the master weights. A 16-bit value that the program has written overrides its own.
     [[nodiscard]] DDP_INLINE Number load_value(std::size_t at, std::size_t values) const {
       if constexpr (Narrow<Value>) {
         return Number::load(array(Rule::states) + at).reconciled_with(value + at, values);
@@ -56,7 +55,7 @@ struct UpdateKernel {
       }
     }
 
-    /// Only the values can end within a vector: the arena's arrays are padded.
+    /// Only the values can end within a vector, since the trainer's own arrays are padded.
     DDP_INLINE void update(std::size_t at, std::size_t values) const {
       typename Rule::template ElementOf<Number> element{
           load_value(at, values), Number::load(grad + at) * grad_factor, {}, coefficients};
@@ -75,18 +74,17 @@ struct UpdateKernel {
 
   template <class Number>
   DDP_INLINE void update(const Segment& segment) const {
-    const std::int32_t group = table.groups[static_cast<std::size_t>(segment.tensor)];
+    const UpdateJob& job = arguments.job;
+const std::int32_t group = arguments.groups[segment.tensor];
     if (group == CoefficientTable::untouched) return;
     Loop<Number> loop{static_cast<Value*>(segment.target),
                       static_cast<const Grad*>(segment.source),
                       job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
-                      static_cast<std::size_t>(job.state_pitch),
-                      grad_factor,
-                      {}};
+                      static_cast<std::size_t>(job.state_pitch), arguments.decision->grad_factor, {}};
     const std::size_t first = static_cast<std::size_t>(group) * Rule::coefficients;
     DDP_UNROLL
     for (std::size_t k = 0; k != Rule::coefficients; ++k)
-      loop.coefficients[k] = table.numbers[first + k];
+      loop.coefficients[k] = static_cast<const double*>(arguments.coefficients)[first + k];
 
     const auto size = static_cast<std::size_t>(segment.size);
     std::size_t at = 0;
@@ -97,5 +95,11 @@ struct UpdateKernel {
     if (at < size) loop.update(at, size - at);
   }
 };
+
+template <class Rule, class Value, class Grad>
+void update_on_cpu(const UpdateArguments& arguments, CUstream_st* /*stream*/) {
+  UpdateKernel<Rule, Value, Grad> kernel{arguments};
+  if (arguments.decision->update) run_simd(kernel);
+}
 
 }  // namespace ddp::detail

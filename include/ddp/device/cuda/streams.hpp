@@ -19,18 +19,18 @@
 
 namespace ddp::detail {
 
-/// The order between a GPU's two lanes: the user's compute stream, and a communication stream.
+/// Orders the work on a GPU's two streams: the user's compute stream, and a communication stream.
 ///
-/// A thread of its own enqueues the communication. A call of NCCL can take long to reach a stream,
-/// and would meanwhile keep the closure from launching its next kernels.
-class Lanes {
+/// A worker thread enqueues the communication. A call of NCCL can take long to reach a stream, and
+/// would meanwhile keep the closure from launching its next kernels.
+class StreamPair {
  public:
-  Lanes(Supervisor& supervisor, int gpu, cudaStream_t compute)
+  StreamPair(Supervisor& supervisor, int gpu, cudaStream_t compute)
       : supervisor_{&supervisor}, gpu_{gpu}, compute_{compute} {
     require_shared_by_threads(compute);
   }
 
-  /// Any thread may ask: `ready` may come from one that has not used this GPU yet.
+  /// Also makes the GPU current, since `ready` may come from a thread that has not used it yet.
   [[nodiscard]] cudaStream_t compute() const {
     use_gpu(gpu_);
     return compute_;
@@ -39,17 +39,17 @@ class Lanes {
 
   void communicate(Worker::Task task) {
     cudaStream_t stream = compute();
-    if (pending_ == errands_.size()) errands_.push_back({this, task});
-    Errand& errand = errands_[pending_++];
-    errand.task = task;
-    errand.inputs_ready.record(stream);
-    worker_.submit(errand);
+    if (pending_ == launches_.size()) launches_.push_back({this, task});
+    Launch& launch = launches_[pending_++];
+    launch.task = task;
+    launch.inputs_ready.record(stream);
+    worker_.submit(launch);
   }
 
   /// The host waits only until the task is enqueued.
   void await_task(std::size_t number) {
     worker_.await(number);
-    join(errands_[number].done);
+    join(launches_[number].done);
   }
 
   void await_communication() {
@@ -60,7 +60,7 @@ class Lanes {
     join(communicated_);
   }
 
-  /// Later compute comes after whatever is left of the communication, so that memory is safe to
+  /// Orders later compute after whatever is left of the communication, so that memory is safe to
   /// free or to reuse.
   void abandon_communication() {
     pending_ = 0;
@@ -78,50 +78,52 @@ class Lanes {
     order(other, compute());
   }
 
-  /// The host's wait. It has two parts, so that a rank whose own GPU is stuck falls behind in the
-  /// world's order of calls, and is the one that the error names.
-  void finish() {
+  /// Waits for both streams. The wait has two parts, so that a rank whose own GPU is stuck falls
+  /// behind in the world's order of calls, and is the one that the error names.
+  void synchronize() {
     const NvtxRange range{"ddp::wait"};
     is_joined_ = false;
     all_done_.record(compute());
-    const ScopedTimer catching_up{Activity::compute};
+    const ScopedTimer own_work{Activity::compute};
     poll_until([&] { return own_work_done_.is_reached(); },
                [&](Seconds waited) {
                  supervisor_->throw_if_failed();
-                 require_patience(waited);
+                 check_busy_timeout(waited);
                });
     supervisor_->enter({.name = "the wait for its GPU"});
-    const ScopedTimer for_the_peers{Activity::waiting};
+    const ScopedTimer peers_work{Activity::waiting};
     poll_until([&] { return all_done_.is_reached(); },
                [&](Seconds waited) { supervisor_->check_wait(waited); });
   }
 
-  /// The same if nothing was communicated since, so that no peer can hold the GPU up.
-  void finish_own_work() {
+  /// Waits for the compute stream. Nothing may have been communicated since `synchronize`, so that
+  /// no peer can hold the GPU up.
+  void synchronize_compute() {
     const NvtxRange range{"ddp::wait"};
     all_done_.record(compute());
     poll_until([&] { return all_done_.is_reached(); },
-               [&](Seconds waited) { require_patience(waited); });
+               [&](Seconds waited) { check_busy_timeout(waited); });
   }
 
  private:
-  /// Each has an event of its own: the next `record` may come before the worker has waited.
-  struct Errand {
-    const Lanes* lanes;
+  /// One task for the worker. It has events of its own, since the next task may be submitted before
+  /// the worker has waited for this one's inputs.
+  struct Launch {
+    const StreamPair* streams;
     Worker::Task task;
     GpuEvent inputs_ready{};
     GpuEvent done{};
 
     void operator()() const {
       const NvtxRange range{"ddp::communicate"};
-      use_gpu(lanes->gpu_);
-      inputs_ready.precede(lanes->communication());
+      use_gpu(streams->gpu_);
+      inputs_ready.precede(streams->communication());
       task();
-      done.record(lanes->communication());
+      done.record(streams->communication());
     }
   };
 
-  void require_patience(Seconds waited) const {
+  void check_busy_timeout(Seconds waited) const {
     if (waited < supervisor_->busy_timeout()) return;
     supervisor_->fail(concat("the GPU of ", supervisor_->name(),
                              " has not finished its own work in ",
@@ -131,8 +133,8 @@ class Lanes {
   void order(cudaStream_t first, cudaStream_t then) {
     if (first == then) return;
     const std::lock_guard lock{ordering_};
-    handed_over_.record(first);
-    handed_over_.precede(then);
+    ordering_event_.record(first);
+    ordering_event_.precede(then);
   }
 
   void join(const GpuEvent& communicated) {
@@ -148,9 +150,9 @@ class Lanes {
   GpuEvent communicated_;
   GpuEvent all_done_;
   std::mutex ordering_;
-  GpuEvent handed_over_;
-  bool is_joined_ = false;  // Whether compute has waited for communication since the last `finish`.
-  std::deque<Errand> errands_;
+  GpuEvent ordering_event_;
+  bool is_joined_ = false;  // Whether compute has waited for communication since `synchronize`.
+  std::deque<Launch> launches_;
   std::size_t pending_ = 0;
   Worker worker_;
 };

@@ -1,10 +1,10 @@
 #pragma once
 
+#include "ddp/device/backend.hpp"
 #include <cstddef>
 #include <span>
 
 #include "ddp/detail/meta.hpp"
-#include "ddp/device/concept.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/shard.hpp"
@@ -25,15 +25,12 @@ concept HasAllGather =
      requires(P& policy, std::span<std::byte> data) { policy.all_gather(data, Stream{}); }) ||
     (!IsStreamed<P> && requires(P& policy, std::span<std::byte> data) { policy.all_gather(data); });
 
-/// A communicator as the trainer calls it: on its device's communication lane, and with a
+/// Calls a communicator as the trainer must: on its device's communication stream, and with a
 /// fall-back for each optional member that it lacks.
 template <Communicator C>
 class Channel {
  public:
-  Channel(C& communicator, const DriverOf<C>& device)
-      : communicator_{&communicator}, space_{device.space()} {
-    if constexpr (IsStreamed<C>) stream_ = Stream{device.communication_stream()};
-  }
+  Channel(C& communicator, const Backend& backend) : communicator_{&communicator}, space_{backend.space()}, stream_{backend.stream(StreamKind::communication)} {}
 
   static bool may_overlap(const C& communicator) {
     if constexpr (requires { communicator.may_overlap(); }) {
@@ -54,7 +51,7 @@ class Channel {
   template <class T>
   void all_reduce(std::span<T> data) {
     if constexpr (HasAllReduce<C, T>) {
-      on_lane([&](auto... stream) { communicator_->all_reduce(data, stream...); });
+      on_stream([&](auto... stream) { communicator_->all_reduce(data, stream...); });
     } else {
       static_assert(
           never<C>,
@@ -66,10 +63,10 @@ class Channel {
   template <class T>
     requires HasReduceScatter<C, T>
   void reduce_scatter(std::span<T> data) {
-    on_lane([&](auto... stream) { communicator_->reduce_scatter(data, stream...); });
+    on_stream([&](auto... stream) { communicator_->reduce_scatter(data, stream...); });
   }
 
-  /// With `OwnShardOnly`, the rest of the bucket may become anything.
+  /// Sums a bucket. With `OwnShardOnly`, only this rank's shard of it holds the sum afterwards.
   template <bool OwnShardOnly, class T>
   void reduce(GradientBucket<T> bucket) {
     bucket.stream = stream_;
@@ -88,14 +85,14 @@ class Channel {
 
   void all_gather(std::span<std::byte> data, int ranks) {
     if constexpr (HasAllGather<C>) {
-      on_lane([&](auto... stream) { communicator_->all_gather(data, stream...); });
+      on_stream([&](auto... stream) { communicator_->all_gather(data, stream...); });
     } else {
       for (int rank = 0; rank < ranks; ++rank) broadcast(shard_of(data, rank, ranks), rank);
     }
   }
 
   void broadcast(std::span<std::byte> data, int root) {
-    on_lane([&](auto... stream) { communicator_->broadcast(data, root, stream...); });
+    on_stream([&](auto... stream) { communicator_->broadcast(data, root, stream...); });
   }
 
   void after_step(const StepReport& report) {
@@ -117,7 +114,7 @@ class Channel {
   }
 
  private:
-  void on_lane(const auto& call) const {
+  void on_stream(const auto& call) const {
     if constexpr (IsStreamed<C>) {
       call(stream_);
     } else {

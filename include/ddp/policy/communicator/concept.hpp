@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "ddp/detail/meta.hpp"
-#include "ddp/device/concept.hpp"
+#include "ddp/device/context.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/policy/stream.hpp"
 
@@ -30,10 +30,10 @@ struct GradientBucket {
 namespace detail {
 
 template <class P>
-concept HasDevice = Device<DriverOf<P>>;
+concept HasDevice = requires { DeviceTraits<typename P::Device>::has_streams; };
 
 template <class P>
-concept IsStreamed = HasStreams<DriverOf<P>>;
+concept IsStreamed = DeviceTraits<typename P::Device>::has_streams;
 
 template <class P, class T = float>
 concept HasAllReduce =

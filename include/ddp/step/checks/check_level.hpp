@@ -4,14 +4,14 @@
 #include <cstdint>
 
 #include "ddp/device/fingerprint.hpp"
-#include "ddp/step/setup/placement.hpp"
+#include "ddp/step/bucket_layout.hpp"
 
 namespace ddp::detail {
 
-/// How closely one step is checked. All ranks have the same level. Most steps read only a sample of
-/// the values and gradients, which moves on with each step.
+/// Says how closely one step is checked, alike on all ranks. Most steps read only a sample of the
+/// values and gradients, which moves on with each step.
 struct CheckLevel {
-  /// The steps that this trainer has begun before.
+  /// The number of steps that this trainer has begun before.
   std::int64_t step = 0;
   bool reads_all = false;
 
@@ -22,12 +22,12 @@ struct CheckLevel {
   /// buckets travel as they usually do.
   [[nodiscard]] bool holds_buckets_back() const { return is_thorough() && step > 0; }
 
-  [[nodiscard]] Sampling sampling_of(const Placement& placement) const {
+  [[nodiscard]] Sampling sampling_of(const BucketLayout& layout) const {
     constexpr std::int64_t least_read = 1 << 15;
     constexpr std::int64_t longest_period = 128;
     if (reads_all || is_thorough()) return {};
     std::int64_t elements = 0;
-    for (const Bucket& bucket : placement.buckets()) elements += bucket.size;
+    for (const Bucket& bucket : layout.buckets()) elements += bucket.size;
     const std::int64_t period = std::clamp<std::int64_t>(elements / least_read, 1, longest_period);
     return {period, step % period};
   }

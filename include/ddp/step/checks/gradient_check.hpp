@@ -1,5 +1,7 @@
 #pragma once
 
+#include "ddp/detail/half_formats.hpp"
+#include "ddp/detail/numeric.hpp"
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -12,40 +14,40 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/step/backend/backend.hpp"
-#include "ddp/step/books/usage.hpp"
+#include "ddp/device/backend.hpp"
+#include "ddp/step/unused_tensors.hpp"
 #include "ddp/step/checks/check_level.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/setup/placement.hpp"
-#include "ddp/step/state/regions.hpp"
+#include "ddp/step/bucket_layout.hpp"
+#include "ddp/step/store/bucket_arrays.hpp"
 
 namespace ddp::detail {
 
-/// Finds the closures whose gradients are not what they have told the trainer, by fingerprints that
-/// the device takes on the way. The host reads those only in a thorough step, after a closure
+/// Finds closures whose gradients do not match what they told the trainer, by fingerprints that the
+/// device takes along the way. The host reads those only in a thorough step, after a closure
 /// without a count, and after a step that was not finite.
 class GradientCheck {
  public:
-  GradientCheck(Backend& backend, const ParameterTable& layout, const Placement& placement)
+  GradientCheck(Backend& backend, const ParameterTable& table, const BucketLayout& layout)
       : backend_{&backend},
+        table_{&table},
         layout_{&layout},
-        placement_{&placement},
-        on_device_{backend.space().allocate((first_of_tensors + moments * layout.tensors().size()) *
+        on_device_{backend.space().allocate((first_of_tensors + moments * table.tensors().size()) *
                                             sizeof(Word))},
         words_(on_device_.as<Word>().size()),
-        notes_(layout.tensors().size()) {
-    for (std::int64_t place = 0; const Bucket& bucket : placement.buckets())
+        notes_(table.tensors().size()) {
+    for (std::int64_t place = 0; const Bucket& bucket : layout.buckets())
       first_places_.push_back(std::exchange(place, place + bucket.size));
   }
 
   [[nodiscard]] bool is_thorough() const { return is_thorough_; }
 
-  /// Whether buckets must wait, so that a late write finds its gradient still there. A framework
-  /// refuses such a write by itself.
+  /// Returns whether complete buckets must wait, so that a write after `ready` still shows. A
+  /// framework's gradients need no such wait, since the framework refuses that write by itself.
   [[nodiscard]] bool holds_buckets_back() const { return holds_back_; }
 
   void begin_step(const CheckLevel& level) {
-    sampling_ = level.sampling_of(*placement_);
+    sampling_ = level.sampling_of(*layout_);
     is_thorough_ = level.is_thorough();
     holds_back_ = false;
     if (is_thorough_) {
@@ -57,7 +59,7 @@ class GradientCheck {
     clear_words(non_finite, 1);
   }
 
-  // These come for each closure, in this order.
+  // The reducer calls these for each closure, in this order.
 
   void before_zeroing() {
     clear_words(change, is_thorough_ ? words_.size() - change : 1);
@@ -65,7 +67,7 @@ class GradientCheck {
       for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
   }
 
-  /// For each bucket whose gradients go on adding up where they are.
+  /// Called for each bucket whose gradients accumulate in place.
   void note_kept(const Bucket& bucket, const Segments& gradients) {
     sample(bucket, gradients, -1);
     for (const Slot& slot : bucket.slots) {
@@ -79,7 +81,7 @@ class GradientCheck {
     take(tensor, announced);
   }
 
-  /// For each bucket, before it travels or else when the closure has returned.
+  /// Called for each bucket before it is reduced, or else when the closure has returned.
   void note_final(const Bucket& bucket, const Segments& gradients) {
     sample(bucket, gradients, 1);
     for (const Slot& slot : bucket.slots) {
@@ -87,23 +89,23 @@ class GradientCheck {
     }
   }
 
-  /// Under `Reproducible`, for each bucket as this rank's integers.
+  /// Called under `Reproducible` for each bucket, with this rank's integers.
   void note_integers(const Bucket& bucket, const Array& whole) {
     for (const Slot& slot : bucket.slots) {
       if (is_thorough_) fingerprint(whole.part(slot), word_of(slot.tensor, encoded));
     }
   }
 
-  void note_returned(const Loss& loss, const Usage& usage) {
+  void note_returned(const Loss& loss, const UnusedTensors& usage) {
     is_first_closure_ = false;
     is_empty_ = loss.count == 0 && loss.sum == 0;
     if (is_thorough_)
       for_each_own_gradient(
-          [&](std::size_t tensor) { notes_[tensor].is_unused = usage.is_left_out(tensor); });
+          [&](std::size_t tensor) { notes_[tensor].is_unused = usage.is_marked(tensor); });
   }
 
-  /// Throws, naming the tensor. On a GPU it may wait for all that is enqueued. `is_programs` is
-  /// false for the empty closure that the trainer runs by itself.
+  /// Throws, naming the tensor, if the closure broke a rule. On a GPU it may wait for all that is
+  /// enqueued. `is_programs` is false for an empty closure that the trainer runs by itself.
   void verify(bool is_programs) {
     if (!is_thorough_ && !(is_empty_ && is_programs)) return;
     read_words();
@@ -115,10 +117,10 @@ class GradientCheck {
       verify_tensor(tensor);
   }
 
-  // These come after a step's closures.
+  // These are called after a step's closures.
 
-  /// After a thorough step, for each tensor: 1 if a gradient was not zero, plus 2 if its integers
-  /// were not.
+  /// After a thorough step, returns a number for each tensor: 1 if a gradient was not zero, plus 2
+  /// if its integers were not.
   [[nodiscard]] std::vector<std::uint8_t> nonzero_gradients() const {
     std::vector<std::uint8_t> all;
     all.reserve(notes_.size());
@@ -126,35 +128,36 @@ class GradientCheck {
     return all;
   }
 
-  /// The first tensor, in the order of travel, in which a number was seen that is not finite.
+  /// Returns the first tensor, in the order of the buckets, in which a number was seen that is not
+  /// finite.
   [[nodiscard]] std::optional<std::size_t> find_non_finite() {
     read_words();
     if (words_[non_finite] == 0) return std::nullopt;
     const auto place = static_cast<std::int64_t>(~words_[non_finite]);
     const auto index = std::upper_bound(first_places_.begin(), first_places_.end(), place) -
                        first_places_.begin() - 1;
-    const std::vector<Slot>& slots = placement_->buckets()[static_cast<std::size_t>(index)].slots;
+    const std::vector<Slot>& slots = layout_->buckets()[static_cast<std::size_t>(index)].slots;
     const std::int64_t offset = place - first_places_[static_cast<std::size_t>(index)];
     return std::partition_point(slots.begin(), slots.end(),
                                 [&](const Slot& slot) { return slot.offset <= offset; })[-1]
         .tensor;
   }
 
-  /// Scans this rank's part of a reduced bucket, for `find_non_finite`.
+  /// Scans this rank's shard of a reduced bucket, for `find_non_finite`.
   void note_reduced(const Bucket& bucket, const Array& part) {
     if (bucket.format.is_fixed_point()) return;
     backend_->fingerprint({.segments = Segments::of(nullptr, part.data, part.size),
                            .first_place = first_places_[bucket.index] + bucket.own_start,
                            .sum = word(change),
-                           .non_finite = word(non_finite)},
-                          part.type);
+                           .non_finite = word(non_finite), .exponent = exponent_bits(part.type)}, part.type.bytes);
   }
 
  private:
   using Word = std::uint64_t;
   /// `change` is the sum of the samples at a closure's end, less those at its start.
   enum Place : std::uint8_t { non_finite, change, first_of_tensors };
-  /// When a tensor's gradient is read. It is `found` as the program left it between two closures.
+  /// The moments at which a tensor's gradient is read. It is `found` as the program left it between
+  /// two closures.
   enum Moment : std::uint8_t { found, started, announced, ended, encoded, moments };
 
   struct Notes {
@@ -163,6 +166,12 @@ class GradientCheck {
     bool is_unused = false;
     std::uint8_t nonzero = 0;
   };
+
+  /// Returns the bits that are all set in a number that is not finite.
+  static Word exponent_bits(DataType type) {
+    if (type.bytes == 2) return type == data_type_of<bfloat16>() ? float_infinity >> 16U : 0x7c00;
+    return type.bytes == 4 ? float_infinity : double_exponent_bits;
+  }
 
   [[nodiscard]] Word* word(std::size_t index) const { return on_device_.as<Word>().data() + index; }
 
@@ -174,7 +183,7 @@ class GradientCheck {
   }
 
   void clear_words(std::size_t first, std::size_t count) const {
-    const DataType type = placement_->formats().front().wide;
+    const DataType type = layout_->formats().front().wide;
     clear(*backend_, {reinterpret_cast<std::byte*>(word(first)),
                       static_cast<std::int64_t>(count * sizeof(Word) / type.bytes), type});
   }
@@ -185,22 +194,21 @@ class GradientCheck {
                        backend_->space());
   }
 
-  /// Those that the program's own code writes, and not a framework.
+  /// Calls `use` for the gradients that the program's own code writes, and not a framework.
   void for_each_own_gradient(const auto& use) const {
-    for (std::size_t index = 0; const TensorInfo& tensor : layout_->tensors()) {
+    for (std::size_t index = 0; const TensorInfo& tensor : table_->tensors()) {
       if (tensor.is_trained && tensor.hook == nullptr) use(index);
       ++index;
     }
   }
 
   void fingerprint(const Array& array, Word* sum) const {
-    backend_->fingerprint({.segments = Segments::of(nullptr, array.data, array.size), .sum = sum},
-                          array.type);
+    backend_->fingerprint({.segments = Segments::of(nullptr, array.data, array.size), .sum = sum}, array.type.bytes);
   }
 
   /// A sharded gradient that has no memory counts as zero.
   void take(std::size_t index, Moment moment) const {
-    const TensorInfo& tensor = layout_->tensors()[index];
+    const TensorInfo& tensor = table_->tensors()[index];
     if (tensor.shard != nullptr && !tensor.shard->has_grad()) return;
     const std::span<std::byte> gradient =
         tensor.shard != nullptr ? tensor.memory->open_grad() : tensor.grad;
@@ -209,12 +217,11 @@ class GradientCheck {
 
   void sample(const Bucket& bucket, const Segments& gradients, std::int64_t factor) const {
     backend_->fingerprint(
-        {gradients, first_places_[bucket.index], sampling_, word(change), factor, word(non_finite)},
-        bucket.format.value);
+        {gradients, first_places_[bucket.index], sampling_, word(change), factor, word(non_finite), exponent_bits(bucket.format.value)}, bucket.format.value.bytes);
   }
 
   void verify_tensor(std::size_t index) {
-    const TensorInfo& tensor = layout_->tensors()[index];
+    const TensorInfo& tensor = table_->tensors()[index];
     const auto at = [&](Moment moment) { return words_[index_of(index, moment)]; };
     const auto refuse = [&](const char* fault) {
       throw_error("the gradient of '", tensor.name, "' ", fault);
@@ -238,8 +245,8 @@ class GradientCheck {
   }
 
   Backend* backend_;
-  const ParameterTable* layout_;
-  const Placement* placement_;
+  const ParameterTable* table_;
+  const BucketLayout* layout_;
   Memory on_device_;
   std::vector<Word> words_;
   std::vector<Notes> notes_;                // By tensor.

@@ -16,13 +16,12 @@
 
 namespace ddp::detail {
 
-/// Follows the samplers that feed a trainer, which may differ between the ranks, or may have been
-/// left out of a checkpoint.
+/// Finds samplers that differ between the ranks, or that were left out of a checkpoint.
 class SamplerCheck {
  public:
   explicit SamplerCheck(const SamplerRegistry& registry) : registry_{&registry} {}
 
-  /// A hash of what `describe` prints.
+  /// Returns a hash of what `describe` returns.
   [[nodiscard]] std::uint64_t fingerprint() const {
     std::uint64_t all = 0;
     registry_->for_each([&](const Record& record, bool is_in_step) {
@@ -33,7 +32,7 @@ class SamplerCheck {
     return all;
   }
 
-  /// One line for each sampler.
+  /// Returns one line for each sampler.
   [[nodiscard]] std::string describe() const {
     std::string text;
     registry_->for_each([&](const Record& record, bool is_in_step) {
@@ -48,7 +47,7 @@ class SamplerCheck {
     return text;
   }
 
-  /// The place of this rank's first micro-batch in the batch of the running step, if it has one.
+  /// Returns the index of this rank's first micro-batch in the running step's batch, if it has one.
   [[nodiscard]] std::optional<std::int64_t> first_micro_batch() const {
     std::optional<std::int64_t> first;
     registry_->for_each([&](const Record& record, bool is_in_step) {
@@ -95,7 +94,7 @@ class SamplerCheck {
   using Position = SamplerRegistry::Position;
   using Record = SamplerRegistry::Record;
 
-  /// One sampler that goes on is enough, since the others may serve to validate.
+  /// One sampler that continues is enough, since the others may serve for validation.
   void require_progress() const {
     std::optional<std::int64_t> passed;
     for (const Position& saved : fed_) {
@@ -113,7 +112,7 @@ class SamplerCheck {
 
   const SamplerRegistry* registry_;
   std::int64_t batches_seen_ = 0;
-  std::vector<Position> fed_;  // Of the samplers that fed the last step.
+  std::vector<Position> fed_;  // The positions of the samplers that fed the last step.
   std::vector<Position> now_;
   bool is_loaded_ = false;
 };

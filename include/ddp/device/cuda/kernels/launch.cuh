@@ -1,4 +1,4 @@
-/// Defines what `launchers.hpp` declares.
+/// Launches the kernels. All addresses are the device's, unless they are said to be pinned.
 #pragma once
 
 #include <array>
@@ -56,6 +56,7 @@ void launch_move(const Segments& segments, cudaStream_t stream) {
                 segments);
 }
 
+/// `tiles` has room for a sum of each `norm_tile` offsets.
 template <class T>
 void launch_measure(const Segments& segments, double* tiles, double* sum, Store how,
                     cudaStream_t stream) {
@@ -80,6 +81,7 @@ void launch_fingerprint(const FingerprintJob& job, cudaStream_t stream) {
                 stream, job);
 }
 
+/// This and the next two are templates, since a plain kernel cannot be defined in a header.
 template <class Unused>
 void launch_measure_exactly(const Segments& segments, ExactSum* exact_sum, cudaStream_t stream) {
   launch_kernel(squares_kernel<Unused>, grid_for<square_lanes>(segments), stream, segments,
@@ -91,7 +93,7 @@ void launch_close(ExactSum* exact_sum, double* sum, cudaStream_t stream) {
   launch_kernel(close_kernel<Unused>, {.threads = 1}, stream, exact_sum, sum);
 }
 
-template <class Unused>
+template <class Unused = void>
 void launch_decide(const DecideArguments& arguments, cudaStream_t stream) {
   launch_kernel(decide_kernel<Unused>, {.threads = 1}, stream, arguments);
 }

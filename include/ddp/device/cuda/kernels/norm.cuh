@@ -107,12 +107,12 @@ __global__ void total_kernel(const double* tiles, std::int64_t count, double* to
 /// One thread decides.
 template <class = void>
 __global__ void decide_kernel(DecideArguments arguments) {
-  const volatile int& has_failed = arguments.mail->has_failed;
-  const Decision decision = has_failed != 0 && !arguments.is_sealed
+  const volatile int& has_failed = arguments.status->has_failed;
+  const Decision decision = has_failed != 0 && !arguments.ignores_failures
                                 ? Decision{}
                                 : decide(*arguments.sum_of_squares, arguments.inputs);
   *arguments.decision = decision;
-  arguments.mail->decision = decision;
+  arguments.status->decision = decision;
 }
 
 }  // namespace ddp::detail

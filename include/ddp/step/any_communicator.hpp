@@ -1,0 +1,84 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <type_traits>
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/data_type.hpp"
+#include "ddp/device/backend.hpp"
+#include "ddp/policy/communicator/channel.hpp"
+#include "ddp/policy/communicator/concept.hpp"
+#include "ddp/step/step_report.hpp"
+
+namespace ddp::detail {
+
+/// A trainer's communicator without its type. The calls mean what those of a `Channel` do.
+class AnyCommunicator {
+ public:
+  AnyCommunicator() = default;
+  AnyCommunicator(const AnyCommunicator&) = delete;
+  AnyCommunicator& operator=(const AnyCommunicator&) = delete;
+  virtual ~AnyCommunicator() = default;
+
+  [[nodiscard]] virtual bool may_overlap() const = 0;
+  /// Must be called before any of the functions below.
+  virtual void attach(const Backend& backend) = 0;
+  virtual Memory allocate(std::size_t bytes) = 0;
+  virtual void reduce(const GradientBucket<std::byte>& bucket, DataType type) = 0;
+  /// Sums the numbers in which the norm is kept: `double`s, or `Fixed` under `Reproducible`.
+  virtual void sum_norm(std::span<std::byte> data) = 0;
+  virtual void all_reduce(std::span<float> data) = 0;
+  virtual void all_gather(std::span<std::byte> data, int ranks) = 0;
+  virtual void broadcast(std::span<std::byte> data) = 0;
+  virtual void after_step(const StepReport& report) = 0;
+  virtual void throw_if_failed() = 0;
+  virtual void abort() = 0;
+};
+
+/// Owns a communicator, and instantiates only those of its calls that the precision and the
+/// sharding need.
+template <Communicator C, class Value, class Wire, bool IsSharded>
+class TypedCommunicator final : public AnyCommunicator {
+ public:
+  /// `make` returns the communicator, which need not be movable.
+  explicit TypedCommunicator(const std::invocable auto& make) : communicator_(make()) {}
+
+  [[nodiscard]] C& get() { return communicator_; }
+
+  [[nodiscard]] bool may_overlap() const override { return Channel<C>::may_overlap(communicator_); }
+  void attach(const Backend& backend) override { channel_.emplace(communicator_, backend); }
+  Memory allocate(std::size_t bytes) override { return channel().allocate(bytes); }
+
+  void reduce(const GradientBucket<std::byte>& bucket, DataType type) override {
+    type == data_type_of<Wire>() ? reduce_as<Wire>(bucket) : reduce_as<FloatWire<Value, Wire>>(bucket);
+  }
+
+  void sum_norm(std::span<std::byte> data) override {
+    constexpr bool is_fixed = std::same_as<Wire, Fixed>;
+    if constexpr (IsSharded || is_fixed) channel().all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(data));
+  }
+
+  void all_reduce(std::span<float> data) override { channel().all_reduce(data); }
+  void all_gather(std::span<std::byte> data, int ranks) override {
+    if constexpr (IsSharded) channel().all_gather(data, ranks);
+  }
+  void broadcast(std::span<std::byte> data) override { channel().broadcast(data, 0); }
+  void after_step(const StepReport& report) override { channel().after_step(report); }
+  void throw_if_failed() override { channel().throw_if_failed(); }
+  void abort() override { channel().abort(); }
+
+ private:
+  Channel<C>& channel() { return *channel_; }  // NOLINT(bugprone-unchecked-optional-access)
+
+  template <class T>
+  void reduce_as(const GradientBucket<std::byte>& bucket) {
+    channel().template reduce<IsSharded>(GradientBucket<T>{bucket.index, view_as<T>(bucket.gradients), {}, bucket.layout, bucket.loss_scale, bucket.names});
+  }
+
+  C communicator_;
+  std::optional<Channel<C>> channel_;
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,151 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+#include "ddp/detail/numeric.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/device/segment.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/step/formats.hpp"
+
+namespace ddp::detail {
+
+/// The trained tensors as a bucket policy sees them, in the order in which a `BucketPlan` numbers
+/// them.
+struct GradientList {
+  GradientList(std::span<const TensorInfo> all, std::span<const Format> formats) {
+    for (const bool tied : {false, true}) {
+      for (std::size_t i = all.size(); i-- > 0;) {
+        if (!all[i].is_trained || all[i].is_tied() != tied) continue;
+        const Format& format = all[i].type == formats.front().value ? formats.front() : formats.back();
+        tensors.push_back(i);
+        described.push_back({.name = all[i].name,
+                             .bytes = static_cast<std::int64_t>(all[i].bytes()),
+                             .wire_bytes = static_cast<std::int64_t>(format.wire.size_of(all[i].shape.size()))});
+      }
+    }
+    if (tensors.empty()) throw_error("the model's visitor names no parameter to train");
+  }
+
+  void require_each_once(const BucketPlan& plan) const {
+    std::vector<int> uses(described.size());
+    for (const auto& bucket : plan) {
+      for (const std::size_t i : bucket) {
+        if (i >= uses.size()) throw_error("the bucket policy names gradient ", i, ", but there are only ", uses.size());
+        ++uses[i];
+      }
+    }
+    for (std::size_t i = 0; i < uses.size(); ++i) {
+      if (uses[i] != 1) throw_error("the bucket policy places '", described[i].name, "' ", uses[i], " times, and must place it once");
+    }
+  }
+
+  std::vector<BucketContext::Gradient> described;
+  /// The index of each in the `ParameterTable`.
+  std::vector<std::size_t> tensors;
+};
+
+/// The place of one tensor in its bucket. Offsets and sizes count elements.
+struct Slot {
+  std::size_t tensor;  // The index in the `ParameterTable`.
+  std::size_t bucket;
+  std::int64_t offset;
+  std::int64_t size;
+};
+
+/// Tensors of one kind that lie end to end, and are reduced as one array.
+struct Bucket {
+  std::size_t index;
+  std::size_t kind;
+  Format format;
+  std::vector<Slot> slots{};
+  std::vector<std::string_view> names{};
+  /// The size is padded, so that each rank's shard is a whole number of granules.
+  std::int64_t size = 0;
+  /// These two give this rank's shard, which is the whole bucket under `Replicated`.
+  std::int64_t own_start = 0;
+  std::int64_t own_size = 0;
+};
+
+/// Says which of the equal shards of every bucket a rank owns.
+struct ShardIndex {
+  int index = 0;
+  int shards = 1;
+};
+
+/// The bucket and the offset of each trained tensor. The buckets are in the order in which they
+/// are reduced.
+class BucketLayout {
+ public:
+  /// Consecutive elements of a tensor.
+  struct Range {
+    std::int64_t start = 0;
+    std::int64_t size = 0;
+  };
+
+  /// A planned bucket that mixes kinds of tensor becomes one bucket for each kind.
+  BucketLayout(std::span<const TensorInfo> tensors, const BucketPlan& plan, std::span<const Format> formats, ShardIndex shard)
+      : formats_{formats}, shard_{shard}, slots_(tensors.size()) {
+    const GradientList gradients{tensors, formats};
+    gradients.require_each_once(plan);
+    for (const auto& members : plan) {
+      for (std::size_t kind = 0; kind < formats.size(); ++kind) {
+        Bucket bucket{buckets_.size(), kind, formats[kind]};
+        for (const std::size_t i : members) {
+          const std::size_t index = gradients.tensors[i];
+          if (tensors[index].type == bucket.format.value) add_slot(index, tensors[index], bucket);
+        }
+        bucket.own_size = round_up<std::int64_t>(divide_up<std::int64_t>(bucket.size, shard.shards), granule);
+        bucket.own_start = bucket.own_size * shard.index;
+        bucket.size = bucket.own_size * shard.shards;
+        if (!bucket.slots.empty()) buckets_.push_back(std::move(bucket));
+      }
+    }
+  }
+
+  [[nodiscard]] std::span<const Format> formats() const { return formats_; }
+  [[nodiscard]] ShardIndex shard() const { return shard_; }
+  [[nodiscard]] std::span<const Bucket> buckets() const { return buckets_; }
+  /// Requires a trained tensor.
+  [[nodiscard]] const Slot& slot_of(std::size_t tensor) const { return slots_[tensor]; }
+
+  /// Returns the elements of a tensor that lie in this rank's shard, which may be none.
+  [[nodiscard]] Range owned_of(const Slot& slot) const {
+    const Bucket& bucket = buckets_[slot.bucket];
+    const std::int64_t start = std::max(slot.offset, bucket.own_start);
+    const std::int64_t stop = std::min(slot.offset + slot.size, bucket.own_start + bucket.own_size);
+    return start < stop ? Range{start - slot.offset, stop - start} : Range{};
+  }
+
+  /// Returns one line for each slot, with all that must be alike on every rank.
+  [[nodiscard]] std::string describe() const {
+    std::string text;
+    for (const Bucket& bucket : buckets_) {
+      for (const std::string_view name : bucket.names) text += concat(Quoted{name}, " in bucket ", bucket.index, "\n");
+    }
+    return text;
+  }
+
+ private:
+  void add_slot(std::size_t index, const TensorInfo& tensor, Bucket& bucket) {
+    slots_[index] = {index, bucket.index, bucket.size, tensor.shape.size()};
+    bucket.slots.push_back(slots_[index]);
+    bucket.names.emplace_back(tensor.name);
+    bucket.size += round_up(tensor.shape.size(), granule);
+  }
+
+  std::span<const Format> formats_;
+  ShardIndex shard_;
+  std::vector<Slot> slots_;
+  std::vector<Bucket> buckets_;
+};
+
+}  // namespace ddp::detail

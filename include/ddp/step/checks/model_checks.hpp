@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include "ddp/device/backend.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/step/policy_set.hpp"
+
+namespace ddp::detail {
+
+/// Throws, naming the tensor, if the model does not suit the precision or the stage of ZeRO.
+inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerSetup& setup) {
+  const DataType type = setup.formats.front().value;
+  for (const TensorInfo& tensor : tensors) {
+    if (!tensor.is_trained) continue;
+    if (tensor.type != type && tensor.type != setup.formats.back().value) {
+      throw_error("'", tensor.name, "' holds ", tensor.type, ", but the trainer's precision is for ", type,
+                  "; use ddp::Fp32 for float, ddp::Fp64 for double, ddp::Bf16 for bfloat16 or "
+                  "ddp::Fp16 for float16");
+    }
+    if (setup.stage.shards_gradients && tensor.memory == nullptr) {
+      throw_error("'", tensor.name, "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a ddp::Parameter");
+    }
+    // A framework reads its tensors without asking, so their values must always exist.
+    if (setup.stage.shards_values && tensor.hook != nullptr) {
+      throw_error("'", tensor.name,
+                  "' belongs to libtorch, which cannot work with the values that ddp::Zero3 has "
+                  "sharded; use ddp::Zero2");
+    }
+  }
+}
+
+/// Throws, naming the tensor, if the model owns storage that the device's kernels cannot reach. A
+/// buffer may always be on the host.
+inline void require_reachable(std::span<const TensorInfo> tensors, const Backend& backend) {
+  const int own = backend.space().gpu();
+  for (const TensorInfo& tensor : tensors) {
+    for (const std::span<const std::byte> part : {tensor.value, tensor.grad}) {
+      if (part.empty() || (tensor.memory != nullptr && tensor.hook == nullptr)) continue;
+      const int holder = backend.gpu_of(part.data(), tensor.is_on_gpu);
+      if (holder == own || (holder == MemorySpace::host && !tensor.is_trained)) continue;
+      if (own == MemorySpace::host) {
+        throw_error("'", tensor.name, "' is on a GPU, but the communicator works on the host; use ddp::Nccl");
+      }
+      if (holder == MemorySpace::host) {
+        throw_error("'", tensor.name,
+                    "' or its gradient is on the host, but the communicator works on a GPU; use "
+                    "device memory or a ddp::Parameter");
+      }
+      throw_error("'", tensor.name, "' is on GPU ", holder, ", but this rank's is GPU ", own, "; call ddp::select_gpu(world) before allocating");
+    }
+  }
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,171 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <utility>
+#include "ddp/detail/data_type.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/device/backend.hpp"
+#include "ddp/policy/observer/step_event.hpp"
+#include "ddp/step/any_communicator.hpp"
+#include "ddp/step/timeline.hpp"
+#include "ddp/world/call_log.hpp"
+#include "ddp/world/supervisor.hpp"
+
+namespace ddp::detail {
+
+/// One call of the communicator, which works in place.
+struct Collective {
+  enum class Kind : std::uint8_t {
+    /// Sums a bucket of gradients: all of it, or under sharding at least this rank's shard.
+    reduce,
+    /// See `AnyCommunicator::sum_norm`.
+    sum_norm,
+    all_gather,
+    /// The root is rank 0.
+    broadcast,
+  };
+
+  Kind kind = Kind::broadcast;
+  std::span<std::byte> data;
+  DataType type{};
+  std::size_t bucket = 0;
+  std::span<const std::string_view> names{};
+};
+
+/// Runs a trainer's collectives in order on the communication stream, beside the closure. Every
+/// rank must start the same ones in the same order. It owns the communicator and the backend.
+class CollectiveQueue {
+ public:
+  /// Identifies a collective until the next `await_all`.
+  using Work = std::size_t;
+
+  CollectiveQueue(Supervisor& supervisor, std::unique_ptr<AnyCommunicator> communicator,
+                  FunctionRef<std::unique_ptr<Backend>(bool may_overlap)> make_backend)
+      : supervisor_{&supervisor}, communicator_{std::move(communicator)}, may_overlap_{communicator_->may_overlap()}, backend_{make_backend(may_overlap_)} {
+    communicator_->attach(*backend_);
+  }
+
+  [[nodiscard]] AnyCommunicator& communicator() const { return *communicator_; }
+  [[nodiscard]] Backend& backend() const { return *backend_; }
+  [[nodiscard]] Timeline& timeline() { return timeline_; }
+
+  /// Returns at once. The collective runs after all compute so far.
+  Work start(const Collective& collective) {
+    if (started_ == tasks_.size()) tasks_.push_back({this});
+    Task& task = tasks_[started_];
+    task.collective = collective;
+    backend_->communicate(task);
+    // Without overlap a task runs only when it is awaited, and not every rank awaits every gather.
+    if (!may_overlap_ && collective.kind == Collective::Kind::all_gather) await(started_);
+    return started_++;
+  }
+
+  /// Orders later compute after one collective.
+  void await(Work work) { backend_->await_task(work); }
+
+  /// Orders later compute after all collectives, and throws if one has failed.
+  void await_all() {
+    started_ = 0;
+    backend_->await_communication();
+  }
+
+  /// Starts one collective, and awaits all.
+  void run(const Collective& collective) {
+    start(collective);
+    await_all();
+  }
+
+  /// Stops the collectives of a step that has failed, so that their memory can be freed.
+  void abandon() {
+    started_ = 0;
+    communicator_->abort();
+    backend_->abandon_communication();
+  }
+
+  /// Blocks until the device is idle, and returns its last decision.
+  Decision synchronize() {
+    const Decision decision = backend_->synchronize();
+    if (!std::exchange(is_committed_, false)) communicator_->throw_if_failed();
+    return decision;
+  }
+
+  /// Marks the commit point of an elastic job's step. It synchronizes, and the work from here to
+  /// the next `synchronize` is then done even if a peer is lost.
+  void commit() {
+    synchronize();
+    backend_->ignore_failures();
+    is_committed_ = true;
+  }
+
+  /// Blocks as `synchronize` does, but a commit point stays in force.
+  Decision await_decision() {
+    const bool was_committed = is_committed_;
+    const Decision decision = synchronize();
+    if (was_committed) backend_->ignore_failures();
+    is_committed_ = was_committed;
+    return decision;
+  }
+
+  /// These two set the fields of later `GradientBucket`s.
+  void set_loss_scale(float loss_scale) { loss_scale_ = loss_scale; }
+  void next_layout() { ++layout_; }
+
+  /// Collective, between steps. Sums `data` and blocks until that is done, to time the link.
+  void all_reduce_now(std::span<float> data) {
+    const auto task = [&] { guarded([&] { communicator_->all_reduce(data); }); };
+    backend_->communicate(task);
+    await_all();
+    synchronize();
+  }
+
+ private:
+  struct Task {
+    CollectiveQueue* queue = nullptr;
+    Collective collective{};
+
+    void operator()() const { queue->guarded([&] { queue->execute(collective); }); }
+  };
+
+  /// A failure on the communication stream must reach the peers without waiting for the closure.
+  void guarded(FunctionRef<void()> work) {
+    const UnloggedCalls part_of_the_trainers_call;
+    supervisor_->guard(work);
+  }
+
+  void execute(const Collective& collective) {
+    const std::span<std::byte> data = collective.data;
+    const auto timed = [&](StepEvent::Kind kind, FunctionRef<void()> work) {
+      timeline_.record({.kind = kind, .bucket = collective.bucket, .bytes = std::ssize(data)}, StreamKind::communication, work);
+    };
+    switch (collective.kind) {
+      case Collective::Kind::reduce:
+        return timed(StepEvent::Kind::reduce, [&] {
+          communicator_->reduce({collective.bucket, data, {}, layout_, loss_scale_, collective.names}, collective.type);
+        });
+      case Collective::Kind::all_gather:
+        return timed(StepEvent::Kind::gather, [&] { communicator_->all_gather(data, supervisor_->size()); });
+      case Collective::Kind::sum_norm:
+        return communicator_->sum_norm(data);
+      case Collective::Kind::broadcast:
+        return communicator_->broadcast(data);
+    }
+  }
+
+  Supervisor* supervisor_;
+  std::unique_ptr<AnyCommunicator> communicator_;
+  bool may_overlap_;
+  std::deque<Task> tasks_;  // Later steps reuse them, and so allocate nothing.
+  std::size_t started_ = 0;
+  bool is_committed_ = false;
+  int layout_ = 0;
+  float loss_scale_ = 1;
+  std::unique_ptr<Backend> backend_;
+  Timeline timeline_{*backend_};
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,246 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/framework_hook.hpp"
+#include "ddp/step/backward.hpp"
+#include "ddp/step/checks/first_norm.hpp"
+#include "ddp/step/checks/gradient_check.hpp"
+#include "ddp/step/context.hpp"
+#include "ddp/step/step_state.hpp"
+#include "ddp/step/store/fixed_point_sum.hpp"
+#include "ddp/step/store/parameter_store.hpp"
+#include "ddp/world/control_plane.hpp"
+#include "ddp/world/supervisor.hpp"
+
+namespace ddp::detail {
+
+/// Runs a step's closures, hears their `ready` calls, and starts the reduction of each bucket that
+/// is complete. Ranks may finish gradients in any order, but all start the buckets in one order.
+///
+/// Whole gradients are reduced in a step's last closure. Sharded ones are reduced in every closure,
+/// so a rank with fewer closures than its peers runs empty ones beside theirs.
+class Reducer final : private ReadyListener {
+ public:
+  using Closure = FunctionRef<Loss(Backward&)>;
+
+  /// `fixed_point` is null unless the summation is `Reproducible`.
+  Reducer(const StepContext& context, ParameterStore& store, StepState& state, FixedPointSum* fixed_point)
+      : context_{context}, store_{&store}, gradients_{&store.gradients()}, state_{&state}, fixed_point_{fixed_point},
+        is_announced_(context.table->tensors().size()), members_(context.buckets().size()) {}
+
+  [[nodiscard]] GradientCheck& check() { return check_; }
+  [[nodiscard]] FirstNorm& first_norm() { return first_norm_; }
+
+  /// Learns the gradients' addresses. Call it once the `Parameter`s have moved into the store.
+  void index_gradients() {
+    for (const Bucket& bucket : context_.buckets()) {
+      for (const Slot& slot : bucket.slots) {
+        const std::span<const std::byte> gradient = context_.tensor(slot).grad;
+        if (!gradient.empty()) by_address_.emplace(gradient.data(), slot.tensor);
+        if (slot.size > 0) ++members_[slot.bucket];
+      }
+    }
+  }
+
+  /// Runs one of the program's closures. It is collective if gradients are sharded.
+  Loss run(Closure closure, bool is_last, FrameworkHook::Seed seed) {
+    const float loss_scale = state_->loss_scale().value();
+    if (fixed_point_ != nullptr) fixed_point_->set_factor(state_->gradient_scale() / loss_scale);
+    if (is_sharded()) does_any_rank_run(true);
+    return run_pass({closure, is_last, /*is_programs=*/true, loss_scale, seed});
+  }
+
+  /// Collective, after this rank's closures. Later compute sees the gradients summed over all ranks.
+  void finish(bool has_run_last) {
+    const auto nothing = [](Backward& /*pass*/) { return Loss{}; };
+    if (is_sharded()) {
+      while (does_any_rank_run(false)) run_pass({nothing});
+    } else if (!has_run_last) {
+      run_pass({nothing});
+    }
+    supervisor_of(*context_.world).enter(context_.call("step"));
+    timeline().time(Activity::waiting, [&] {
+      gradients_->complete();
+      if (fixed_point_ != nullptr) fixed_point_->sum_faults();
+    });
+    if (!is_sharded()) verify_after_reduction(has_run_last);
+  }
+
+ private:
+  /// One call of a closure. The defaults describe an empty one that the reducer runs by itself.
+  struct Pass {  // NOLINT(cppcoreguidelines-pro-type-member-init): a closure has no default.
+    Closure closure;
+    bool is_last = true;
+    bool is_programs = false;
+    float loss_scale = 1;
+    FrameworkHook::Seed seed{};
+  };
+
+  /// `Backward::ready` and `Backward::unused` arrive here, one thread at a time.
+  void mark_ready(const TensorRef& gradient, bool is_used) override {
+    if (!gradient.memory.empty() || gradient.shard != nullptr) {
+      const std::size_t index = identify(gradient);
+      const TensorInfo& tensor = context_.table->tensors()[index];
+      // A tied tensor may be written again for another of its names, until the closure returns.
+      if (!tensor.is_tied()) {
+        if (is_announced_[index]) throw_error("ready() or unused() was called twice for '", tensor.name, "' in one closure");
+        is_announced_[index] = true;
+        --missing_[context_.layout->slot_of(index).bucket];
+        timeline().note_ready(index);
+        check_.note_ready(index);
+      }
+      if (!is_used) state_->unused().mark_unused(index);
+    }
+    while (reduces_ && is_next_bucket_due()) finish_bucket();
+  }
+
+  /// Returns whether the next bucket is complete, and so are any that a thorough step waits for.
+  [[nodiscard]] bool is_next_bucket_due() const {
+    std::size_t count = 1;
+    // Sharded gradients have no room to hold all buckets back at once.
+    if (check_.holds_buckets_back()) count += is_sharded() ? 1 : missing_.size();
+    if (count > missing_.size() - next_bucket_) return false;
+    const auto waiting = std::span{missing_}.subspan(next_bucket_, count);
+    return std::all_of(waiting.begin(), waiting.end(), [](std::size_t left) { return left == 0; });
+  }
+
+  void finish_bucket() {
+    const Bucket& bucket = context_.buckets()[next_bucket_++];
+    check_.note_final(bucket, gradients_->local(bucket));
+    if (reduces_ && !store_->defer_reduction()) start_reduction(bucket);
+  }
+
+  /// Every bucket's reduction starts here. It runs on the communication stream, beside the closure.
+  void start_reduction(const Bucket& bucket) {
+    const Array wire = gradients_->pack(bucket);
+    note_packed(bucket, wire);
+    gradients_->on_started(bucket, context_.queue->start({Collective::Kind::reduce, wire.bytes(), wire.type, bucket.index, bucket.names}));
+  }
+
+  void note_packed(const Bucket& bucket, const Array& wire) {
+    if (bucket.format.is_fixed_point()) check_.note_integers(bucket, wire);
+    first_norm_.add(wire);
+  }
+
+  /// The model is walked before and after the closure, so that storage which has moved is never touched.
+  Loss run_pass(const Pass& pass) {
+    const auto start = [&](const Bucket& bucket) { start_reduction(bucket); };
+    context_.table->require_unmoved();
+    begin_pass(pass);
+    Backward backward{*this, store_->begin_pass(start), pass.loss_scale};
+    Loss loss;
+    timeline().time(Activity::compute, [&] { loss = call(pass, backward, context_.table->hooks()); });
+    if (pass.loss_scale != 1 && loss.count > 0 && !backward.is_scale_read_ && !state_->unused().are_all_marked()) {
+      throw_error("the loss scale is ", pass.loss_scale,
+                  ", but a closure has not read it; multiply its loss or its gradient by "
+                  "pass.loss_scale()");
+    }
+    check_.note_returned(loss, state_->unused());
+    state_->unused().end_closure(loss);
+    context_.table->require_unmoved();
+    end_pass(pass);
+    first_norm_.end_pass(loss);
+    return loss;
+  }
+
+  void begin_pass(const Pass& pass) {
+    reduces_ = pass.is_last || is_sharded();
+    std::fill(is_announced_.begin(), is_announced_.end(), false);
+    missing_ = members_;
+    next_bucket_ = 0;
+    check_.before_zeroing();
+    gradients_->begin_pass(check_.holds_buckets_back());
+    for (const Bucket& bucket : context_.buckets()) {
+      if (gradients_->accumulates_in_place(bucket)) check_.note_kept(bucket, gradients_->local(bucket));
+    }
+  }
+
+  /// Calls the closure inside each of the model's framework hooks.
+  // NOLINTNEXTLINE(misc-no-recursion)
+  Loss call(const Pass& pass, Backward& backward, std::span<FrameworkHook* const> hooks) const {
+    if (hooks.empty()) return pass.closure(backward);
+    Loss loss;
+    hooks.front()->run_closure(backward, pass.seed, [&](auto stream, auto task) { context_.backend->compute_on(stream, task); },
+        [&] { loss = call(pass, backward, hooks.subspan(1)); });
+    return loss;
+  }
+
+  /// All gradients are final once the closure has returned, announced or not.
+  void end_pass(const Pass& pass) {
+    // A reduction may wait for a peer that is in a call of the world, which must then be noticed.
+    if (is_sharded() && !context_.stage.shards_values) supervisor_of(*context_.world).enter(context_.call("the end of a closure"));
+    while (next_bucket_ < missing_.size()) finish_bucket();
+    if (is_sharded()) {
+      timeline().time(Activity::waiting, [&] {
+        store_->end_pass();
+        gradients_->end_pass();
+        context_.queue->await_all();
+      });
+      verify_after_reduction(pass.is_programs);
+    } else if (!pass.is_last) {  // The last pass's buckets are in flight, so `finish` verifies it.
+      for (const Bucket& bucket : context_.buckets()) note_packed(bucket, gradients_->accumulate(bucket, first_norm_.is_measuring()));
+      gradients_->end_pass();
+      check_.verify(pass.is_programs);
+    }
+  }
+
+  /// Collective. The check reads from the device, so it waits through the queue, which has a deadline.
+  void verify_after_reduction(bool is_programs) {
+    if (check_.is_thorough()) context_.queue->await_decision();
+    check_.verify(is_programs);
+  }
+
+  /// Returns the index of the tensor whose gradient was named, or throws with what was named instead.
+  [[nodiscard]] std::size_t identify(const TensorRef& gradient) const {
+    const std::span<const TensorInfo> tensors = context_.table->tensors();
+    const std::byte* address = gradient.memory.data();
+    std::optional<std::size_t> found;
+    if (gradient.shard != nullptr) {
+      const std::size_t index = gradient.shard->tensor();
+      if (index < tensors.size() && tensors[index].shard == gradient.shard) return index;
+    } else {
+      const auto known = by_address_.find(address);
+      found = known != by_address_.end() ? known->second : gradients_->tensor_at(address);
+    }
+    if (found && gradient.memory.size() == tensors[*found].bytes()) return *found;
+
+    context_.table->require_unmoved();
+    if (found) throw_error("ready() takes whole gradients, but was given a part of '", tensors[*found].name, "'");
+    for (const TensorInfo& tensor : tensors) {
+      if (!tensor.value.empty() && tensor.value.data() == address)
+        throw_error("ready() takes gradients, but was given the value of '", tensor.name, "'");
+    }
+    throw_error("ready() was given an unknown gradient: the model's visitor does not name it");
+  }
+
+  /// Collective.
+  bool does_any_rank_run(bool does_this_one) const {  // NOLINT(modernize-use-nodiscard)
+    return control_plane_of(*context_.world).any(context_.call("accumulate or step"), does_this_one ? 1 : 0) != 0;
+  }
+
+  [[nodiscard]] bool is_sharded() const { return context_.stage.shards_gradients; }
+  [[nodiscard]] Timeline& timeline() const { return context_.queue->timeline(); }
+
+  StepContext context_;
+  ParameterStore* store_;
+  GradientStore* gradients_;
+  StepState* state_;
+  FixedPointSum* fixed_point_;
+  GradientCheck check_{*context_.backend, *context_.table, *context_.layout};
+  FirstNorm first_norm_{*context_.backend};
+  std::unordered_map<const std::byte*, std::size_t> by_address_;
+  std::vector<bool> is_announced_;
+  std::vector<std::size_t> members_;  // For each bucket, the number of its gradients that are not empty.
+  std::vector<std::size_t> missing_;  // How many of those this pass has yet to announce.
+  std::size_t next_bucket_ = 0;
+  bool reduces_ = false;  // Whether this pass reduces its gradients.
+};
+
+}  // namespace ddp::detail

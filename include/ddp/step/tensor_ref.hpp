@@ -1,0 +1,62 @@
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <span>
+#include <type_traits>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/meta.hpp"
+#include "ddp/model/name.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/model/shard_handle.hpp"
+#include "ddp/model/storage.hpp"
+#include "ddp/model/tensor.hpp"
+#include "ddp/model/visitor.hpp"
+
+namespace ddp::detail {
+
+/// Identifies a tensor that was given to `ready` or `use`: by its shard handle if it has one, and
+/// otherwise by its memory.
+struct TensorRef {
+  std::span<const std::byte> memory;
+  const ShardHandle* shard = nullptr;
+};
+
+template <class T>
+concept RangeOfParts =
+    std::ranges::range<T> && (is_parameter<std::ranges::range_value_t<T>> ||
+                              HasVisitor<std::ranges::range_value_t<T>, ErasingSink>);
+
+template <class T>
+void for_each_tensor_ref(T& argument, FunctionRef<void(const TensorRef&)> action) {
+  if constexpr (is_parameter<std::remove_const_t<T>>) {
+    for_each_tensor_ref(ParameterAccess::memory(argument), action);
+  } else if constexpr (std::same_as<std::remove_const_t<T>, ParameterMemory>) {
+    action({argument.grad.template as<std::byte>(), argument.shard.get()});
+  } else if constexpr (HasVisitor<std::remove_const_t<T>, ErasingSink>) {
+    auto& model =
+        const_cast<std::remove_const_t<T>&>(argument);  // NOLINT(*-const-cast): only read.
+    ModelRef{model}.walk(
+        [&](const Name& /*name*/, const Tensor& tensor) { action({tensor.grad, tensor.shard}); });
+  } else if constexpr (Describable<T>) {
+    action({std::as_bytes(storage_of(argument).elements())});
+  } else if constexpr (RangeOfParts<T>) {
+    for (auto& part : argument) for_each_tensor_ref(part, action);
+  } else {
+    static_assert(
+        never<T>,
+        "ddp: ready(...) takes gradients as they were given to visit, ddp::Parameters, "
+        "and sub-models; and so does use(...). For Eigen objects, include <ddp/eigen.hpp>.");
+  }
+}
+
+/// Calls `action` with the handle of each sharded value among the arguments.
+void for_each_shard_handle(FunctionRef<void(const ShardHandle&)> action, auto&... arguments) {
+  [[maybe_unused]] const auto filter = [&](const TensorRef& named) {
+    if (named.shard != nullptr && named.shard->covers_value()) action(*named.shard);
+  };
+  (for_each_tensor_ref(arguments, filter), ...);
+}
+
+}  // namespace ddp::detail

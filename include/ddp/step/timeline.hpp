@@ -1,0 +1,101 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <mutex>
+#include <utility>
+#include <vector>
+#include "ddp/detail/clock.hpp"
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/scoped_timer.hpp"
+#include "ddp/device/backend.hpp"
+#include "ddp/policy/observer/step_event.hpp"
+
+namespace ddp::detail {
+
+/// What happened in one step, and when.
+struct StepRecord {
+  struct Ready {
+    std::size_t tensor = 0;
+    Clock::time_point time{};
+  };
+
+  /// The events of each stream are in the order of their ends.
+  std::vector<StepEvent> events;
+  /// The gradients that the last closure announced.
+  std::vector<Ready> ready;
+};
+
+/// Times the phases of a step. Each phase counts towards its thread's `ActivityTimes`. Between
+/// `start` and `stop` it also becomes an event on the device's clock. Any thread may use it.
+class Timeline {
+ public:
+  explicit Timeline(Backend& backend) : backend_{&backend} {}
+
+  void start() { is_recording_ = true; }
+
+  /// Runs `work` as a phase of the compute stream.
+  void time(Activity activity, FunctionRef<void()> work) {
+    const ScopedTimer timer{activity};
+    StepEvent event;
+    if (activity == Activity::waiting) event.kind = StepEvent::Kind::waiting;
+    if (activity == Activity::update) event.kind = StepEvent::Kind::update;
+    record(event, StreamKind::compute, work);
+  }
+
+  /// Runs `work`, which is the event. `stop` fills in its times.
+  void record(const StepEvent& event, StreamKind stream, FunctionRef<void()> work) {
+    if (!is_recording_) return work();
+    std::unique_lock lock{mutex_};
+    if (event.kind == StepEvent::Kind::compute) ready_.clear();
+    const std::size_t start = record_time(stream);
+    lock.unlock();
+    work();
+    lock.lock();
+    spans_.push_back({event, start, record_time(stream)});
+  }
+
+  void note_ready(std::size_t tensor) {
+    if (!is_recording_) return;
+    const std::lock_guard lock{mutex_};
+    ready_.emplace_back(tensor, record_time(StreamKind::compute));
+  }
+
+  /// Returns what was recorded since `start`. The device must have finished the step.
+  StepRecord stop() {
+    StepRecord step;
+    if (!is_recording_.exchange(false)) return step;
+    const std::lock_guard lock{mutex_};
+    const std::vector<Clock::time_point> times = backend_->take_times();
+    recorded_ = 0;
+    for (const Span& span : std::exchange(spans_, {})) {
+      StepEvent& event = step.events.emplace_back(span.event);
+      event.start = times[span.start];
+      event.end = times[span.end];
+    }
+    for (const auto& [tensor, index] : std::exchange(ready_, {})) step.ready.push_back({tensor, times[index]});
+    return step;
+  }
+
+ private:
+  /// An event, with the indices of its start and its end among the backend's times.
+  struct Span {
+    StepEvent event;
+    std::size_t start = 0;
+    std::size_t end = 0;
+  };
+
+  std::size_t record_time(StreamKind stream) {
+    backend_->record_time(stream);
+    return recorded_++;
+  }
+
+  Backend* backend_;
+  std::atomic<bool> is_recording_ = false;
+  std::mutex mutex_;
+  std::size_t recorded_ = 0;
+  std::vector<Span> spans_;
+  std::vector<std::pair<std::size_t, std::size_t>> ready_;  // Tensors, and the indices of their times.
+};
+
+}  // namespace ddp::detail

@@ -1,0 +1,130 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/model/parameter.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/step/loss.hpp"
+
+namespace ddp::detail {
+
+/// Tracks the tensors that a step leaves untouched, since no closure of any rank used them.
+///
+/// A tensor counts its own updates, as in PyTorch. So the tensors that share a set of coefficients,
+/// called a group, are those that have the same options and have missed as many updates.
+class UnusedTensors {
+ public:
+  struct Group {
+    ParameterOptions options;
+    std::int64_t missed = 0;
+  };
+
+  /// `tensors` must outlive it.
+  explicit UnusedTensors(std::span<const TensorInfo> tensors)
+      : tensors_{tensors},
+        marks_(tensors.size()),
+        missed_(tensors.size()),
+        group_of_(tensors.size(), CoefficientTable::untouched) {
+    for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
+      if (tensors[tensor].is_trained) trained_.push_back(tensor);
+    }
+    unused_ = trained_;
+    sort_into_groups();
+  }
+
+  /// Records that the running closure has named the tensor in `unused`. A tied tensor must be named
+  /// once for each of its visits.
+  void mark_unused(std::size_t tensor) { ++marks_[tensor]; }
+
+  /// Returns whether the running closure has said that it does not use the tensor.
+  [[nodiscard]] bool is_marked(std::size_t tensor) const {
+    return marks_[tensor] > tensors_[tensor].aliases.size();
+  }
+
+  [[nodiscard]] bool are_all_marked() const {
+    return std::all_of(trained_.begin(), trained_.end(),
+                       [&](std::size_t tensor) { return is_marked(tensor); });
+  }
+
+  [[nodiscard]] std::size_t trained_tensors() const { return trained_.size(); }
+
+  /// A closure with neither a count nor a loss uses nothing, so that the result does not depend on
+  /// the number of ranks.
+  void end_closure(const Loss& loss) {
+    std::erase_if(unused_, [&](std::size_t tensor) {
+      return (loss.count != 0 || loss.sum != 0) && !is_marked(tensor);
+    });
+    std::fill(marks_.begin(), marks_.end(), 0);
+  }
+
+  /// Returns the tensors that none of this rank's closures in the step has used, in rising order.
+  [[nodiscard]] std::span<const std::size_t> unused() const { return unused_; }
+
+  [[nodiscard]] std::span<const Group> groups() const { return groups_; }
+
+  /// Excludes the tensors that no rank has used from the update. Returns each tensor's group, which
+  /// holds until `end_step`.
+  std::span<const std::int32_t> exclude(std::span<const std::size_t> unused_by_all) {
+    unused_.assign(unused_by_all.begin(), unused_by_all.end());
+    for (const std::size_t tensor : unused_) group_of_[tensor] = CoefficientTable::untouched;
+    return group_of_;
+  }
+
+  void end_step(bool has_updated) {
+    for (const std::size_t tensor : unused_) missed_[tensor] += has_updated ? 1 : 0;
+    if (!unused_.empty()) sort_into_groups();
+    unused_ = trained_;
+  }
+
+  /// A checkpoint has these counts only if some are not zero.
+  void emit(const Scope& scope) {
+    const bool has_missed = std::any_of(groups_.begin(), groups_.end(),
+                                        [](const Group& group) { return group.missed > 0; });
+    if (scope.is_saving() && !has_missed) return;
+    const bool is_saved =
+        scope.recall_if_saved("has_missed_updates", scope.is_saving() ? 1 : 0) != 0;
+    const Scope counts = scope.below("missed_updates");
+    for (const std::size_t tensor : trained_) {
+      const auto missed = is_saved ? counts.recall(tensors_[tensor].name, missed_[tensor]) : 0;
+      if (scope.is_filling()) missed_[tensor] = missed;
+    }
+    if (scope.is_filling()) sort_into_groups();
+  }
+
+ private:
+  void sort_into_groups() {
+    const auto key = [&](std::size_t tensor) {
+      const ParameterOptions& options = tensors_[tensor].options;
+      return std::tuple{missed_[tensor], bool{options.weight_decay}, options.lr_scale};
+    };
+    sorted_ = trained_;
+    std::sort(sorted_.begin(), sorted_.end(),
+              [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
+    groups_.clear();
+    for (std::size_t i = 0; i < sorted_.size(); ++i) {
+      const std::size_t tensor = sorted_[i];
+      if (i == 0 || key(tensor) != key(sorted_[i - 1]))
+        groups_.push_back({tensors_[tensor].options, missed_[tensor]});
+      group_of_[tensor] = static_cast<std::int32_t>(groups_.size() - 1);
+    }
+  }
+
+  std::span<const TensorInfo> tensors_;
+  std::vector<std::size_t> trained_;
+  std::vector<std::size_t> unused_;
+  std::vector<std::size_t> sorted_;  // Kept, so that a step allocates nothing.
+  std::vector<Group> groups_;
+  // These have an element for each tensor.
+  std::vector<std::size_t> marks_;
+  std::vector<std::int64_t> missed_;
+  std::vector<std::int32_t> group_of_;
+};
+
+}  // namespace ddp::detail
