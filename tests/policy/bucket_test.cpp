@@ -11,7 +11,7 @@
 
 #include "ddp/policy/buckets.hpp"
 #include "ddp/policy/precision.hpp"
-#include "ddp/step/setup/placement.hpp"
+#include "ddp/step/bucket_layout.hpp"
 
 #include "tests/support/checks.hpp"
 
