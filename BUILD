@@ -6,6 +6,7 @@ package(default_visibility = ["//visibility:public"])
 
 CUDA_HEADERS = [
     "include/ddp/device/cuda/**",
+    "include/ddp/impl/nccl.ipp",
     "include/ddp/nccl.hpp",
     "include/ddp/policy/communicator/nccl.hpp",
     "include/ddp/transport/nccl/**",
@@ -122,7 +123,7 @@ cc_library(
                 ":nccl_headers",
             ],
         )
-        for source in cuda_sources(files = glob(["include/ddp/device/cuda/**/impl/*.ipp"]))
+        for source in cuda_sources(files = glob(["include/ddp/device/cuda/**/impl/*.ipp"]) + ["include/ddp/impl/nccl.ipp"])
     ],
     linkstatic = True,
     visibility = ["//:__subpackages__"],

@@ -24,8 +24,7 @@ def host_sources(files):
     """
     folders = {}
     for file in files:
-        folder = file.split("/")[2]
-        folders.setdefault("detail" if folder == "impl" else folder, []).append(file)
+        folders.setdefault(file.split("/")[2], []).append(file)
     return [_source("core/%s.cpp" % folder, members) for folder, members in folders.items()]
 
 # buildifier: disable=unnamed-macro

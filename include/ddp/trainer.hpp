@@ -3,15 +3,17 @@
 #include <concepts>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "ddp/checkpoint/checkpoints.hpp"
 #include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/checkpoint/state_visitor.hpp"
 #include "ddp/checkpoint/weights.hpp"
-#include "ddp/defaults.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/scoped_timer.hpp"
@@ -21,9 +23,10 @@
 #include "ddp/policy/selection.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/tensor_ref.hpp"
 #include "ddp/step/policy_set.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/tensor_ref.hpp"
+#include "ddp/step/trainer_core.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -36,7 +39,8 @@ namespace ddp {
 template <class M, class... Policies>
 class Trainer {
   using Chosen = detail::WithDefaults<Policies...>;
-  using Parts = detail::Parts<Chosen>;
+  using PolicySet = detail::PolicySet<Chosen>;
+  using ErasedCommunicator = typename PolicySet::ErasedCommunicator;
 
  public:
   using Communicator = typename Chosen::Communicator;
@@ -46,9 +50,15 @@ class Trainer {
   /// ranks are alike, then gives them all rank 0's values and buffers.
   template <class... Given>
   Trainer(M& model, World& world, Given&&... given)
-      : parts_{detail::ModelRef{model}, world, std::forward<Given>(given)...} {
+      : policies_{world, std::forward<Given>(given)...},  // Each takes only its own policies.
+        core_{world, policies_,
+              PolicySet::setup(detail::ModelRef{model}, world, std::forward<Given>(given)...),
+              [&]() -> std::unique_ptr<detail::AnyCommunicator> {
+                return std::make_unique<ErasedCommunicator>(
+                    [&] { return detail::take_policy<Communicator, Given...>(world, given...); });
+              }} {
     detail::assert_policies(detail::TypeList<Policies...>{});
-    detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::All{},
+    detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::Common{},
                                                         detail::TypeList<Policies...>{});
     detail::check_same_device<Optimizer, typename Communicator::Device>();
   }
@@ -57,26 +67,26 @@ class Trainer {
   /// numbers of them. It communicates only under `Zero2` and `Zero3`.
   template <Closure F>
   void accumulate(F&& closure) {  // NOLINT(cppcoreguidelines-missing-std-forward)
-    run(std::ref(closure), /*is_last=*/false);
+    run_closure(std::ref(closure), /*is_last=*/false);
   }
 
   /// Collective. Runs the last micro-batch, reducing its gradients as they become ready, and
   /// updates the values with the mean gradient over all ranks and micro-batches.
   template <Closure F>
   StepReport step(F&& closure) {  // NOLINT(cppcoreguidelines-missing-std-forward)
-    run(std::ref(closure), /*is_last=*/true);
-    return conclude(/*has_run_last=*/true);
+    run_closure(std::ref(closure), /*is_last=*/true);
+    return finish_step(/*has_run_last=*/true);
   }
 
   /// Collective. A step with nothing further to add.
-  StepReport step() { return conclude(/*has_run_last=*/false); }
+  StepReport step() { return finish_step(/*has_run_last=*/false); }
 
   /// Collective, between steps. Call it after writing to the values or the buffers: all ranks
   /// take rank 0's.
-  void values_changed() { parts_.engine.values_changed(); }
+  void values_changed() { core_.values_changed(); }
 
   /// Collective, between steps. All ranks take rank 0's buffers, as they do after each step.
-  void broadcast_buffers() { parts_.engine.broadcast_buffers(); }
+  void broadcast_buffers() { core_.broadcast_buffers(); }
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under
   /// `Zero3`: those of `parts`, which are `Parameter`s and sub-models, or else all. It may write
@@ -89,11 +99,10 @@ class Trainer {
       return function();
     } else {
       const auto list = [&](auto action) {
-        sizeof...(parts) == 0 ? parts_.engine.for_each_own_lease(action)
+        sizeof...(parts) == 0 ? core_.for_each_shard_handle(action)
                               : detail::for_each_shard_handle(action, parts...);
       };
-      return detail::result_within(function,
-                                   [&](auto body) { parts_.engine.with_values(list, body); });
+      return detail::result_within(function, [&](auto body) { core_.with_values(list, body); });
     }
   }
 
@@ -128,73 +137,88 @@ class Trainer {
     return detail::import_state(state_with(), path, options);
   }
 
-  [[nodiscard]] MemoryReport memory() const { return parts_.engine.memory(); }
+  [[nodiscard]] MemoryReport memory() const { return core_.memory(); }
 
   /// The number of updates so far. A step that was skipped does not count.
-  [[nodiscard]] std::int64_t steps() const { return parts_.engine.steps(); }
+  [[nodiscard]] std::int64_t steps() const { return core_.steps(); }
 
   /// The live optimizer. Change it alike on all ranks.
-  [[nodiscard]] Optimizer& optimizer() { return parts_.optimizer; }
-  [[nodiscard]] const Optimizer& optimizer() const { return parts_.optimizer; }
+  [[nodiscard]] Optimizer& optimizer() { return policies_.optimizer(); }
+  [[nodiscard]] const Optimizer& optimizer() const { return policies_.optimizer(); }
 
   /// For use between steps.
-  [[nodiscard]] Communicator& communicator() { return parts_.communicator; }
+  [[nodiscard]] Communicator& communicator() {
+    return static_cast<ErasedCommunicator&>(core_.communicator()).get();
+  }
 
   /// The trainer's own copy of one of its observers.
   template <Observer O>
   [[nodiscard]] O& observer() {
-    return parts_.observers.template get<O>();
+    return policies_.template observer<O>();
   }
 
  private:
   friend detail::StateAccess;
 
-  void run(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
-    auto& engine = parts_.engine;
-    engine.within_step(detail::Activity::compute, [&] {
+  static constexpr bool is_measured = PolicySet::has_observers || PolicySet::tunes_buckets;
+
+  /// Runs one micro-batch. In the last, each bucket's reduction starts when its gradients are
+  /// ready.
+  void run_closure(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
+    core_.within_step(detail::Activity::compute, [&] {
       begin_step();
-      // Zeroes the gradients if it is the first, and sends each bucket off as it becomes ready.
-      engine.run(closure, is_last);
+      core_.run_closure(closure, is_last);
     });
   }
 
-  StepReport conclude(bool has_run_last) {
-    auto& engine = parts_.engine;
-    engine.within_step(detail::Activity::update, [&] {
+  /// Runs all of a step that follows its closures.
+  StepReport finish_step(bool has_run_last) {
+    core_.within_step(detail::Activity::update, [&] {
       begin_step();
       // Waits until the gradients are summed over the ranks.
-      engine.complete_gradients(has_run_last);
-      // One small message: the global count, the rate, the optimizer's coefficients, and
-      // fingerprints of what must be alike on all ranks.
-      engine.agree_on_plan(parts_.optimizer, parts_.schedule, parts_.clipping);
-      // One pass for the norm, and one that divides by the count, clips and applies the rule.
-      engine.template update<typename Parts::Number>(parts_.optimizer);
+      core_.finish_reduction(has_run_last);
+      // One small message carries the count, the rate, the coefficients and the fingerprints.
+      core_.agree_on_plan();
+      // One pass over memory finds the norm. A second divides by the count, clips and updates.
+      if constexpr (TensorOptimizer<Optimizer>) {
+        core_.update_tensors(
+            [&](const detail::AnyWholeTensor& any) { policies_.update_tensor(any); });
+      } else {
+        core_.update();
+      }
       // If each rank has updated only its shard, the ranks gather the values.
-      engine.finish_update();
+      core_.finish_update();
     });
-    const StepReport report = engine.close_step();
-    if constexpr (Parts::is_watched) {
-      const auto tell = [&](const FinishedStep& step) { parts_.observers.tell(step); };
-      engine.review(report, tell, parts_.buckets);
-    }
+    const StepReport report = core_.end_step();
+    if constexpr (is_measured)
+      core_.observe(report, [&](const FinishedStep& step) { policies_.notify_observers(step); });
+    if constexpr (PolicySet::tunes_buckets) core_.tune_buckets();
     return report;
   }
 
   void begin_step() {
-    if (parts_.engine.begin_step() && Parts::is_watched) parts_.engine.watch(parts_.needs());
+    [[maybe_unused]] const bool is_new = core_.begin_step();
+    if constexpr (is_measured) {
+      if (is_new) core_.measure(policies_.needs(steps()));
+    }
   }
 
   template <class... Extras>
   detail::StateDict state_with(Extras&&... extras) {
     const auto names = detail::names_of_extras(extras...);
-    return parts_.engine.job_state(
-        detail::with_extras(*this, names, std::forward<Extras>(extras)...), names);
+    return core_.state_dict(detail::with_extras(*this, names, std::forward<Extras>(extras)...),
+                            names);
   }
 
-  void emit_state(const detail::Scope& scope) { parts_.emit_state(scope); }
+  void emit_state(const detail::Scope& scope) {
+    const std::vector<std::string_view> names(Optimizer::state_names.begin(),
+                                              Optimizer::state_names.end());
+    core_.emit_state(scope, names,
+                     [&](const detail::Scope& own) { policies_.emit(own, communicator()); });
+  }
 
-  Parts parts_;
-  decltype(parts_.engine)& core_ = parts_.engine;
+  PolicySet policies_;
+  detail::TrainerCore core_;
 };
 
 template <class M, class... Policies>

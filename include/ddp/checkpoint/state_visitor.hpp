@@ -19,8 +19,6 @@
 #include "ddp/count.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/text.hpp"
-#include "ddp/model/buffer.hpp"
-#include "ddp/model/name.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/tensor.hpp"

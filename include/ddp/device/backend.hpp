@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <vector>
+
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
@@ -67,7 +68,8 @@ class Backend {
   /// Waits for both streams, and returns the last decision.
   virtual Decision synchronize() = 0;
 
-  /// Records when a stream finishes the work that it has been given. One thread may call it at a time.
+  /// Records when a stream finishes the work that it has been given. One thread may call it at a
+  /// time.
   virtual void record_time(StreamKind kind) = 0;
   /// Returns the times recorded since the last call, in order. Both streams must be idle.
   virtual std::vector<std::chrono::steady_clock::time_point> take_times() = 0;
@@ -82,14 +84,16 @@ class Backend {
   /// Stores the sum of the squares of the sources, added in the order of `norm_order.hpp`.
   virtual void sum_squares(const Segments& segments, DataType type, double* sum, Store how) = 0;
   /// Writes the sources to the targets, which must be padded, as the integers of `fixed_point.hpp`.
-  virtual void encode(const Segments& segments, DataType from, Store how, const Encoding& encoding) = 0;
+  virtual void encode(const Segments& segments, DataType from, Store how,
+                      const Encoding& encoding) = 0;
   /// Adds the squares of the sources, which are `Fixed`, to `exact_sum`.
   virtual void sum_squares_exactly(const Segments& segments, ExactSum* exact_sum) = 0;
   /// Stores the result of `ExactSum::close`.
   virtual void close(ExactSum* exact_sum, double* sum) = 0;
   /// Decides from the squared norm whether to update, and by what factor to scale the gradient.
   /// `coefficients` must last until `synchronize`.
-  virtual void decide(const double* sum_of_squares, double count, double max_norm, const CoefficientTable& coefficients) = 0;
+  virtual void decide(const double* sum_of_squares, double count, double max_norm,
+                      const CoefficientTable& coefficients) = 0;
   /// Runs an optimizer's kernel with the last decision and coefficients.
   virtual void update(UpdateFunction kernel, const UpdateJob& job) = 0;
 };

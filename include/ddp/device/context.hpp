@@ -1,6 +1,5 @@
 #pragma once
 
-
 /// The type that a `cudaStream_t` points to. Naming it needs none of CUDA's headers.
 struct CUstream_st;
 

@@ -1,17 +1,17 @@
 #pragma once
 
-#include <type_traits>
-#include <concepts>
-#include "ddp/device/context.hpp"
-#include "ddp/device/decision.hpp"
-#include "ddp/device/fixed_point.hpp"
-#include "ddp/half.hpp"
 #include <array>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 
+#include "ddp/device/context.hpp"
+#include "ddp/device/decision.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
 
 namespace ddp {
 

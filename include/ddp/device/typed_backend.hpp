@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <limits>
 #include <type_traits>
+
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/backend.hpp"
 #include "ddp/half.hpp"
@@ -20,7 +21,8 @@ class TypedBackend : public Device {
   using Device::Device;
 
   void zero(const Segments& segments, DataType type) override {
-    is<Long>(type) ? Device::template run_zero<Long>(segments) : Device::template run_zero<Short>(segments);
+    is<Long>(type) ? Device::template run_zero<Long>(segments)
+                   : Device::template run_zero<Short>(segments);
   }
 
   void move(const Segments& segments, DataType to, DataType from, Store how) override {
@@ -29,7 +31,8 @@ class TypedBackend : public Device {
       if (is<Fixed>(to)) return move_as<std::uint64_t, std::uint64_t>(segments, how);
     }
     if constexpr (Narrow<Value>) {
-      if (how == Store::reconcile) return Device::template run_move<Long, Value, Store::reconcile>(segments);
+      if (how == Store::reconcile)
+        return Device::template run_move<Long, Value, Store::reconcile>(segments);
     }
     is<Long>(from) ? move_from<Long>(segments, to, how) : move_from<Short>(segments, to, how);
   }
@@ -51,9 +54,11 @@ class TypedBackend : public Device {
     }
   }
 
-  void encode(const Segments& segments, DataType from, Store how, const Encoding& encoding) override {
+  void encode(const Segments& segments, DataType from, Store how,
+              const Encoding& encoding) override {
     if constexpr (is_fixed) {
-      is<Long>(from) ? encode_from<Long>(segments, how, encoding) : encode_from<Short>(segments, how, encoding);
+      is<Long>(from) ? encode_from<Long>(segments, how, encoding)
+                     : encode_from<Short>(segments, how, encoding);
     }
   }
 
@@ -65,8 +70,10 @@ class TypedBackend : public Device {
     if constexpr (is_fixed) Device::run_close(exact_sum, sum);
   }
 
-  void decide(const double* sum_of_squares, double count, double max_norm, const CoefficientTable& coefficients) override {
-    Device::template run_decide<Long>(sum_of_squares, {count, max_norm, std::numeric_limits<Long>::max()}, coefficients);
+  void decide(const double* sum_of_squares, double count, double max_norm,
+              const CoefficientTable& coefficients) override {
+    Device::template run_decide<Long>(
+        sum_of_squares, {count, max_norm, std::numeric_limits<Long>::max()}, coefficients);
   }
 
  private:
@@ -75,7 +82,9 @@ class TypedBackend : public Device {
   using Short = std::conditional_t<Narrow<Value> || is_fixed, Value, Wire>;
 
   template <class T>
-  static bool is(DataType type) { return type == data_type_of<T>(); }
+  static bool is(DataType type) {
+    return type == data_type_of<T>();
+  }
 
   template <class To, class From>
   void move_as(const Segments& segments, Store how) {

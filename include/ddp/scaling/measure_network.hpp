@@ -30,7 +30,8 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
   C communicator{world};
   Supervisor& supervisor = supervisor_of(world);
   return supervisor.guard([&] {
-    const auto backend = DeviceTraits<typename C::Device>::template make_backend<float, float>({&supervisor, nullptr, Channel<C>::may_overlap(communicator)});
+    const auto backend = DeviceTraits<typename C::Device>::template make_backend<float, float>(
+        {&supervisor, nullptr, Channel<C>::may_overlap(communicator)});
     Channel<C> channel{communicator, *backend};
     const Memory room = channel.allocate(max_bytes);
     const auto all_reduce = [&](std::span<float> data) {

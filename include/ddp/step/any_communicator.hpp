@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <type_traits>
+
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/backend.hpp"
@@ -52,12 +53,14 @@ class TypedCommunicator final : public AnyCommunicator {
   Memory allocate(std::size_t bytes) override { return channel().allocate(bytes); }
 
   void reduce(const GradientBucket<std::byte>& bucket, DataType type) override {
-    type == data_type_of<Wire>() ? reduce_as<Wire>(bucket) : reduce_as<FloatWire<Value, Wire>>(bucket);
+    type == data_type_of<Wire>() ? reduce_as<Wire>(bucket)
+                                 : reduce_as<FloatWire<Value, Wire>>(bucket);
   }
 
   void sum_norm(std::span<std::byte> data) override {
     constexpr bool is_fixed = std::same_as<Wire, Fixed>;
-    if constexpr (IsSharded || is_fixed) channel().all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(data));
+    if constexpr (IsSharded || is_fixed)
+      channel().all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(data));
   }
 
   void all_reduce(std::span<float> data) override { channel().all_reduce(data); }
@@ -74,7 +77,12 @@ class TypedCommunicator final : public AnyCommunicator {
 
   template <class T>
   void reduce_as(const GradientBucket<std::byte>& bucket) {
-    channel().template reduce<IsSharded>(GradientBucket<T>{bucket.index, view_as<T>(bucket.gradients), {}, bucket.layout, bucket.loss_scale, bucket.names});
+    channel().template reduce<IsSharded>(GradientBucket<T>{bucket.index,
+                                                           view_as<T>(bucket.gradients),
+                                                           {},
+                                                           bucket.layout,
+                                                           bucket.loss_scale,
+                                                           bucket.names});
   }
 
   C communicator_;

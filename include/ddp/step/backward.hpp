@@ -5,6 +5,7 @@
 #include <mutex>
 #include <type_traits>
 #include <utility>
+
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/model/shard_handle.hpp"
 #include "ddp/step/loss.hpp"
@@ -55,7 +56,8 @@ class [[nodiscard]] ValueGuard {
   ValueGuard() = default;
   ValueGuard(const ValueGuard&) = delete;
   ValueGuard& operator=(const ValueGuard&) = delete;
-  ValueGuard(ValueGuard&& other) noexcept : gatherer_{std::exchange(other.gatherer_, nullptr)}, use_{other.use_} {}
+  ValueGuard(ValueGuard&& other) noexcept
+      : gatherer_{std::exchange(other.gatherer_, nullptr)}, use_{other.use_} {}
   ValueGuard& operator=(ValueGuard&& other) noexcept {
     const ValueGuard old = std::move(*this);
     gatherer_ = std::exchange(other.gatherer_, nullptr);
@@ -70,7 +72,8 @@ class [[nodiscard]] ValueGuard {
   friend class Backward;
   friend detail::ShardedStore;
 
-  ValueGuard(detail::ValueGatherer& gatherer, detail::ValueGatherer::List list) : gatherer_{&gatherer}, use_{gatherer.gather(list)} {}
+  ValueGuard(detail::ValueGatherer& gatherer, detail::ValueGatherer::List list)
+      : gatherer_{&gatherer}, use_{gatherer.gather(list)} {}
 
   detail::ValueGatherer* gatherer_ = nullptr;
   std::uint64_t use_ = 0;
@@ -86,18 +89,23 @@ class Backward {
   // NOLINTBEGIN(cppcoreguidelines-missing-std-forward): arguments are named, never consumed.
 
   /// Says that this closure will not touch these gradients again, so they may be reduced now. Each
-  /// argument is a gradient, a `Parameter`, a sub-model or a range of those. Any thread may call it.
+  /// argument is a gradient, a `Parameter`, a sub-model or a range of those. Any thread may call
+  /// it.
   ///
   /// Throws for a gradient that is not the model's, or that was announced before. It is ignored
   /// for a tied tensor.
   template <class... Gradients>
-  void ready(Gradients&&... gradients) { announce(/*are_used=*/true, gradients...); }
+  void ready(Gradients&&... gradients) {
+    announce(/*are_used=*/true, gradients...);
+  }
 
   /// Works as `ready` does, for gradients that this closure does not touch at all. If every closure
   /// of a step says this of a parameter, on every rank, then the parameter and its optimizer state
   /// stay as they are. A tied tensor must be named once for each of its visits.
   template <class... Gradients>
-  void unused(Gradients&&... gradients) { announce(/*are_used=*/false, gradients...); }
+  void unused(Gradients&&... gradients) {
+    announce(/*are_used=*/false, gradients...);
+  }
 
   /// Under `Zero3`, gathers the values of these `Parameter`s and sub-models, which then exist while
   /// the guard lives. Ranks may use different ones. It costs nothing at the other stages.

@@ -8,12 +8,13 @@
 #include <string_view>
 #include <utility>
 #include <vector>
+
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/policy/bucket/concept.hpp"
+#include "ddp/policy/buckets.hpp"
 #include "ddp/step/formats.hpp"
 
 namespace ddp::detail {
@@ -25,11 +26,13 @@ struct GradientList {
     for (const bool tied : {false, true}) {
       for (std::size_t i = all.size(); i-- > 0;) {
         if (!all[i].is_trained || all[i].is_tied() != tied) continue;
-        const Format& format = all[i].type == formats.front().value ? formats.front() : formats.back();
+        const Format& format =
+            all[i].type == formats.front().value ? formats.front() : formats.back();
         tensors.push_back(i);
-        described.push_back({.name = all[i].name,
-                             .bytes = static_cast<std::int64_t>(all[i].bytes()),
-                             .wire_bytes = static_cast<std::int64_t>(format.wire.size_of(all[i].shape.size()))});
+        described.push_back(
+            {.name = all[i].name,
+             .bytes = static_cast<std::int64_t>(all[i].bytes()),
+             .wire_bytes = static_cast<std::int64_t>(format.wire.size_of(all[i].shape.size()))});
       }
     }
     if (tensors.empty()) throw_error("the model's visitor names no parameter to train");
@@ -39,12 +42,15 @@ struct GradientList {
     std::vector<int> uses(described.size());
     for (const auto& bucket : plan) {
       for (const std::size_t i : bucket) {
-        if (i >= uses.size()) throw_error("the bucket policy names gradient ", i, ", but there are only ", uses.size());
+        if (i >= uses.size())
+          throw_error("the bucket policy names gradient ", i, ", but there are only ", uses.size());
         ++uses[i];
       }
     }
     for (std::size_t i = 0; i < uses.size(); ++i) {
-      if (uses[i] != 1) throw_error("the bucket policy places '", described[i].name, "' ", uses[i], " times, and must place it once");
+      if (uses[i] != 1)
+        throw_error("the bucket policy places '", described[i].name, "' ", uses[i],
+                    " times, and must place it once");
     }
   }
 
@@ -92,7 +98,8 @@ class BucketLayout {
   };
 
   /// A planned bucket that mixes kinds of tensor becomes one bucket for each kind.
-  BucketLayout(std::span<const TensorInfo> tensors, const BucketPlan& plan, std::span<const Format> formats, ShardIndex shard)
+  BucketLayout(std::span<const TensorInfo> tensors, const BucketPlan& plan,
+               std::span<const Format> formats, ShardIndex shard)
       : formats_{formats}, shard_{shard}, slots_(tensors.size()) {
     const GradientList gradients{tensors, formats};
     gradients.require_each_once(plan);
@@ -103,7 +110,8 @@ class BucketLayout {
           const std::size_t index = gradients.tensors[i];
           if (tensors[index].type == bucket.format.value) add_slot(index, tensors[index], bucket);
         }
-        bucket.own_size = round_up<std::int64_t>(divide_up<std::int64_t>(bucket.size, shard.shards), granule);
+        bucket.own_size =
+            round_up<std::int64_t>(divide_up<std::int64_t>(bucket.size, shard.shards), granule);
         bucket.own_start = bucket.own_size * shard.index;
         bucket.size = bucket.own_size * shard.shards;
         if (!bucket.slots.empty()) buckets_.push_back(std::move(bucket));
@@ -129,7 +137,8 @@ class BucketLayout {
   [[nodiscard]] std::string describe() const {
     std::string text;
     for (const Bucket& bucket : buckets_) {
-      for (const std::string_view name : bucket.names) text += concat(Quoted{name}, " in bucket ", bucket.index, "\n");
+      for (const std::string_view name : bucket.names)
+        text += concat(Quoted{name}, " in bucket ", bucket.index, "\n");
     }
     return text;
   }

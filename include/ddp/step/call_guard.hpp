@@ -1,12 +1,12 @@
 #pragma once
 
-#include "ddp/step/collective_queue.hpp"
 #include <atomic>
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
+#include "ddp/step/collective_queue.hpp"
 #include "ddp/world/supervisor.hpp"
 
 namespace ddp::detail {

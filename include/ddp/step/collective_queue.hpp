@@ -7,6 +7,7 @@
 #include <span>
 #include <string_view>
 #include <utility>
+
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/backend.hpp"
@@ -45,8 +46,11 @@ class CollectiveQueue {
   using Work = std::size_t;
 
   CollectiveQueue(Supervisor& supervisor, std::unique_ptr<AnyCommunicator> communicator,
-                  FunctionRef<std::unique_ptr<Backend>(bool may_overlap)> make_backend)
-      : supervisor_{&supervisor}, communicator_{std::move(communicator)}, may_overlap_{communicator_->may_overlap()}, backend_{make_backend(may_overlap_)} {
+                  std::unique_ptr<Backend> backend)
+      : supervisor_{&supervisor},
+        communicator_{std::move(communicator)},
+        may_overlap_{communicator_->may_overlap()},
+        backend_{std::move(backend)} {
     communicator_->attach(*backend_);
   }
 
@@ -128,7 +132,9 @@ class CollectiveQueue {
     CollectiveQueue* queue = nullptr;
     Collective collective{};
 
-    void operator()() const { queue->guarded([&] { queue->execute(collective); }); }
+    void operator()() const {
+      queue->guarded([&] { queue->execute(collective); });
+    }
   };
 
   /// A failure on the communication stream must reach the peers without waiting for the closure.
@@ -140,15 +146,19 @@ class CollectiveQueue {
   void execute(const Collective& collective) {
     const std::span<std::byte> data = collective.data;
     const auto timed = [&](StepEvent::Kind kind, FunctionRef<void()> work) {
-      timeline_.record({.kind = kind, .bucket = collective.bucket, .bytes = std::ssize(data)}, StreamKind::communication, work);
+      timeline_.record({.kind = kind, .bucket = collective.bucket, .bytes = std::ssize(data)},
+                       StreamKind::communication, work);
     };
     switch (collective.kind) {
       case Collective::Kind::reduce:
         return timed(StepEvent::Kind::reduce, [&] {
-          communicator_->reduce({collective.bucket, data, {}, layout_, loss_scale_, collective.names}, collective.type);
+          communicator_->reduce(
+              {collective.bucket, data, {}, layout_, loss_scale_, collective.names},
+              collective.type);
         });
       case Collective::Kind::all_gather:
-        return timed(StepEvent::Kind::gather, [&] { communicator_->all_gather(data, supervisor_->size()); });
+        return timed(StepEvent::Kind::gather,
+                     [&] { communicator_->all_gather(data, supervisor_->size()); });
       case Collective::Kind::sum_norm:
         return communicator_->sum_norm(data);
       case Collective::Kind::broadcast:

@@ -3,13 +3,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/backend.hpp"
 #include "ddp/model/parameter_table.hpp"
 #include "ddp/step/bucket_layout.hpp"
 #include "ddp/step/collective_queue.hpp"
-#include "ddp/step/policy_set.hpp"
 #include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/trainer_setup.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/world.hpp"
 
@@ -27,7 +28,9 @@ struct StepContext {
   const BucketLayout* layout;
 
   [[nodiscard]] std::span<const Bucket> buckets() const { return layout->buckets(); }
-  [[nodiscard]] const TensorInfo& tensor(const Slot& slot) const { return table->tensors()[slot.tensor]; }
+  [[nodiscard]] const TensorInfo& tensor(const Slot& slot) const {
+    return table->tensors()[slot.tensor];
+  }
   /// Returns false for storage that the model owns.
   [[nodiscard]] bool is_parameter(const Slot& slot) const { return tensor(slot).memory != nullptr; }
   [[nodiscard]] Call call(CallName name) const { return {.name = name, .object = object}; }
@@ -39,21 +42,24 @@ struct StepContext {
 
   /// Collective. Does the same in the memory on which the communicator is fastest.
   [[nodiscard]] BucketArrays allocate_shared(FunctionRef<Array(const Bucket&)> shape) const {
-    return {*layout, shape, [&](std::size_t bytes) { return queue->communicator().allocate(bytes); }};
+    return {*layout, shape,
+            [&](std::size_t bytes) { return queue->communicator().allocate(bytes); }};
   }
 
   /// Copies a `Parameter`'s values from where they have been so far. This is collective if they are
   /// in the shards of a `Zero3` trainer that has ended.
   void copy_in(const Slot& slot, const Array& to) const {
     const TensorInfo& from = tensor(slot);
-    from.is_orphan() ? from.shard->transfer_value(to.data, backend->space(), from.memory->space, *world)
-                     : backend->space().copy(from.value, to.data, from.memory->space);
+    from.is_orphan()
+        ? from.shard->transfer_value(to.data, backend->space(), from.memory->space, *world)
+        : backend->space().copy(from.value, to.data, from.memory->space);
   }
 
   /// Returns the size of the trained tensors for which `counts` is true.
   [[nodiscard]] std::int64_t trained_bytes(FunctionRef<bool(const TensorInfo&)> counts) const {
     std::size_t bytes = 0;
-    for (const TensorInfo& own : table->tensors()) bytes += own.is_trained && counts(own) ? own.bytes() : 0;
+    for (const TensorInfo& own : table->tensors())
+      bytes += own.is_trained && counts(own) ? own.bytes() : 0;
     return static_cast<std::int64_t>(bytes);
   }
 };

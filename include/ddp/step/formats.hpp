@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/rule.hpp"

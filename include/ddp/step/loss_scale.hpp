@@ -1,9 +1,9 @@
 #pragma once
 
-#include <optional>
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "ddp/detail/numeric.hpp"
@@ -18,7 +18,9 @@ namespace ddp::detail {
 class LossScale {
  public:
   explicit LossScale(const std::optional<LossScaling>& rule)
-      : rule_{rule.value_or(LossScaling{})}, is_dynamic_{rule.has_value()}, scale_{rule_.initial_scale} {}
+      : rule_{rule.value_or(LossScaling{})},
+        is_dynamic_{rule.has_value()},
+        scale_{rule_.initial_scale} {}
 
   void validate() const {
     int exponent = 0;
@@ -70,7 +72,7 @@ class LossScale {
 
   LossScaling rule_;
   bool is_dynamic_;
-double scale_;
+  double scale_;
   std::int64_t clean_steps_ = 0;
 };
 

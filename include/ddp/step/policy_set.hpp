@@ -1,122 +1,216 @@
 #pragma once
 
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
 #include <string_view>
-#include <vector>
+#include <tuple>
+#include <type_traits>
 
 #include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/checkpoint/state_visitor.hpp"
-#include "ddp/half.hpp"
-#include "ddp/model/tensor.hpp"
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/meta.hpp"
+#include "ddp/policy/buckets.hpp"
+#include "ddp/policy/clipping/clip_norm.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/observer/concept.hpp"
-#include "ddp/policy/optimizer/concept.hpp"
+#include "ddp/policy/optimizer/adam.hpp"
+#include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/policy/selection.hpp"
-#include "ddp/policy/stream.hpp"
-#include "ddp/step/backend/typed_backend.hpp"
-#include "ddp/step/loss_scale.hpp"
-#include "ddp/step/books/settings.hpp"
-#include "ddp/step/step_plan.hpp"
-#include "ddp/step/reproducible_sum.hpp"
-#include "ddp/step/unused_tensors.hpp"
+#include "ddp/policy/sharding.hpp"
+#include "ddp/step/any_communicator.hpp"
+#include "ddp/step/hyperparameters.hpp"
 #include "ddp/step/trainer_core.hpp"
-#include "ddp/step/formats.hpp"
-#include "ddp/step/setup/gradients.hpp"
-#include "ddp/step/setup/groundwork.hpp"
-#include "ddp/step/tuning/bucket_tuner.hpp"
-#include "ddp/step/watch/observers.hpp"
+#include "ddp/step/trainer_setup.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
-/// What a trainer consists of, given a policy for each role: those policies' values, and the
-/// machinery that is instantiated for them.
-template <class Chosen>
-class Parts {
-  using Communicator = typename Chosen::Communicator;
+/// For each role, the one of `Policies` that has it, or else the default.
+template <class... Policies>
+struct WithDefaults {
+  template <class Role, class Default>
+  using For = typename Select<Role, Policies..., Default>::type;
+
+  using Communicator = For<role::Communicator, Host>;
+  using BucketPolicy = For<role::BucketPolicy, SizedBuckets>;
+  using Optimizer = For<role::Optimizer, AdamW>;
+  using Precision = For<role::Precision, Fp32>;
+  using Sharding = For<role::Sharding, Replicated>;
+  using Clipping = For<role::Clipping, NoClipping>;
+  using Schedule = For<role::Schedule, ConstantRate>;
+  using Summation = For<role::Summation, Fastest>;
+  using Observers = typename SelectAll<role::Observer, TypeList<>, Policies...>::type;
+
+  /// The policies that must be the same on every rank. Ranks may have different observers.
+  using Common = TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping,
+                          Schedule, Summation, Stream>;
+};
+
+template <class Chosen, class Observers = typename Chosen::Observers>
+class PolicySet;
+
+/// Holds the values of a trainer's policies, and erases their types for the `TrainerCore`.
+template <class Chosen, class... Observers>
+class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   using Optimizer = typename Chosen::Optimizer;
   using Precision = typename Chosen::Precision;
   using Stage = typename Chosen::Sharding;
-  using Summation = typename Chosen::Summation;
-  using Watchers = Observers<typename Chosen::Observers>;
-  using Buckets = BucketTuner<typename Chosen::BucketPolicy>;
-  using Rule = RuleOf<Optimizer>;
+  using Device = DeviceTraits<typename Chosen::Communicator::Device>;
   using Value = typename Precision::Value;
-  using Wire = typename Summing<Summation>::template WireFor<typename Precision::Wire>;
-  using Backend =
-      TypedBackend<Communicator, KernelRuleOf<Optimizer>, Value, Wire, Stage::shards_state>;
+
+  static constexpr bool is_reproducible = std::same_as<typename Chosen::Summation, Reproducible>;
+  using Wire = std::conditional_t<is_reproducible, Fixed, typename Precision::Wire>;
 
  public:
-  /// What the update computes in.
-  using Number = Wide<Value>;
-  static constexpr bool is_watched = Watchers::are_any || Buckets::can_learn;
+  using ErasedCommunicator =
+      TypedCommunicator<typename Chosen::Communicator, Value, Wire, Stage::shards_state>;
 
-  /// Collective. See `take_policy`.
+  static constexpr bool has_observers = sizeof...(Observers) > 0;
+  static constexpr bool tunes_buckets = LearningBucketPolicy<typename Chosen::BucketPolicy>;
+
+  // NOLINTBEGIN(*-missing-std-forward): `take_policy` moves or copies, as `Given` says.
   template <class... Given>
-  Parts(ModelRef model, World& world, Given&&... given)  // NOLINT(*-missing-std-forward)
-      : optimizer{take_policy<Optimizer, Given...>(world, given...)},
-        settings{optimizer},
-        clipping{take_policy<typename Chosen::Clipping, Given...>(world, given...)},
-        schedule{take_policy<typename Chosen::Schedule, Given...>(world, given...)},
-        observers{Watchers::template take<Given...>(world, given...)},
-        buckets{take_policy<typename Chosen::BucketPolicy, Given...>(world, given...)},
-        groundwork{survey(model, world, take_policy<Precision, Given...>(world, given...),
-                          take_policy<Summation, Given...>(world, given...))},
-        communicator{take_policy<Communicator, Given...>(world, given...)},
-        backend{Backend::make(supervisor_of(world), communicator,
-                              take_policy<Stream, Given...>(world, given...))},
-        engine{
-            groundwork, backend, {Rule::states, Rule::coefficients, TensorOptimizer<Optimizer>}} {
-    observers.start();
+  explicit PolicySet(World& world, Given&&... given)
+      : optimizer_{take_policy<Optimizer, Given...>(world, given...)},
+        clipping_{take_policy<typename Chosen::Clipping, Given...>(world, given...)},
+        schedule_{take_policy<typename Chosen::Schedule, Given...>(world, given...)},
+        observers_{take_policy<Observers, Given...>(world, given...)...},
+        buckets_{take_policy<typename Chosen::BucketPolicy, Given...>(world, given...)} {}
+
+  /// Turns the policies that never change into plain values and function pointers.
+  template <class... Given>
+  static TrainerSetup setup(ModelRef model, World& world, Given&&... given) {
+    return {.model = model,
+            .policy_names = names_of(typename Chosen::Common{}),
+            .formats = formats_of<Value, Wire>(),
+            .stage = {Stage::shards_state, Stage::shards_gradients, Stage::shards_values},
+            .loss_scaling = loss_scaling_of(take_policy<Precision, Given...>(world, given...)),
+            .reproducible = is_reproducible ? std::optional{take_policy<Reproducible, Given...>(
+                                                  world, given...)}
+                                            : std::nullopt,
+            .kernels = kernels(),
+            .stream = take_policy<Stream, Given...>(world, given...),
+            .make_backend = Device::template make_backend<Value, Wire>,
+            .make_store = &make_store<Stage>,
+            .has_observers = has_observers};
+  }
+  // NOLINTEND(*-missing-std-forward)
+
+  [[nodiscard]] Optimizer& optimizer() { return optimizer_; }
+  [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
+
+  template <OneOf<Observers...> O>
+  [[nodiscard]] O& observer() {
+    return std::get<O>(observers_);
   }
 
-  /// What the observers and the bucket policy want to know of the next step.
-  [[nodiscard]] StepNeeds needs() const {
-    StepNeeds all = observers.needs(engine.steps());
-    return all |= {.events = buckets.is_learning(engine.world())};
+  [[nodiscard]] double lr() const override { return optimizer_.lr; }
+  [[nodiscard]] double schedule_factor(std::int64_t steps) const override {
+    return schedule_.factor(steps);
+  }
+  [[nodiscard]] double max_norm() const override { return clipping_.max_norm(); }
+
+  void coefficients(const UpdateContext& context, std::span<double> to) const override {
+    for (std::size_t i = 0; const double number : optimizer_.coefficients(context))
+      to[i++] = number;
   }
 
-  void emit_state(const Scope& scope) {
-    const std::vector<std::string_view> states(Optimizer::state_names.begin(),
-                                               Optimizer::state_names.end());
-    engine.emit_state(scope, states, [&](const Scope& books) {
-      settings.emit(books, optimizer);
-      const StateVisitor visit = visitor_in(books);
-      visit_if_stateful(visit, "optimizer", optimizer);
-      visit_if_stateful(visit, "clipping", clipping);
-      visit_if_stateful(visit, "schedule", schedule);
-      visit_if_stateful(visit, "communicator", communicator);
-    });
+  [[nodiscard]] BucketPlan plan_buckets(const BucketContext& context) const override {
+    return buckets_.plan(context);
   }
 
-  // In the order in which they must be built.
-  Optimizer optimizer;
-  Settings settings;
-  typename Chosen::Clipping clipping;
-  typename Chosen::Schedule schedule;
-  Watchers observers;
-  Buckets buckets;
-  Groundwork<Stage, Summation> groundwork;
-  Communicator communicator;
-  Backend backend;
-  Engine<Stage, Summation> engine;
+  [[nodiscard]] std::int64_t learning_steps() const override {
+    if constexpr (tunes_buckets) return buckets_.learning_steps();
+    return 0;
+  }
+
+  /// Gives one tensor to a `TensorOptimizer`.
+  void update_tensor(const AnyWholeTensor& any) {
+    using T = Wide<Value>;
+    WholeTensorOf<Optimizer, T> tensor{.name = any.name,
+                                       .shape = any.shape,
+                                       .order = any.order,
+                                       .value = view_as<T>(any.array(RuleOf<Optimizer>::states)),
+                                       .grad = view_as<T>(any.grad),
+                                       .stream = any.stream};
+    for (std::size_t i = 0; std::span<T> & state : tensor.state) state = view_as<T>(any.array(i++));
+    for (std::size_t i = 0; double& number : tensor.coefficients) number = any.coefficients[i++];
+    optimizer_.update_tensor(tensor);
+  }
+
+  /// Returns what the observers want measured in the step that follows `steps` updates.
+  [[nodiscard]] StepNeeds needs([[maybe_unused]] std::int64_t steps) const {
+    StepNeeds all;
+    ((all |= needs_of(std::get<Observers>(observers_), steps)), ...);
+    return all;
+  }
+
+  void notify_observers([[maybe_unused]] const FinishedStep& step) {
+    (run_observer(step.world, [&] { std::get<Observers>(observers_).after_step(step); }), ...);
+  }
+
+  /// Saves or loads the hyperparameters, and the state of each policy that has `visit_state`.
+  void emit(const Scope& scope, typename Chosen::Communicator& communicator) {
+    hyperparameters_.emit(scope, optimizer_);
+    const auto visit_if_stateful = [&]<class P>([[maybe_unused]] std::string_view name,
+                                                [[maybe_unused]] P& policy) {
+      if constexpr (HasMemberState<P> || HasFreeState<P>) visitor_in(scope)(name, policy);
+    };
+    visit_if_stateful("optimizer", optimizer_);
+    visit_if_stateful("clipping", clipping_);
+    visit_if_stateful("schedule", schedule_);
+    visit_if_stateful("communicator", communicator);
+  }
 
  private:
-  Groundwork<Stage, Summation> survey(ModelRef model, World& world, const Precision& precision,
-                                      Summation summation) {
-    const auto plan_buckets = [&](const Gradients& all) { return buckets.first_plan(all); };
-    const auto propose = [&](StepPlan& plan, const UnusedTensors& usage) {
-      plan.propose(0, optimizer, schedule, clipping, usage);
-    };
-    return {world,
-            LossScale{precision},
-            summation,
-            {model, formats_of<Value, Wire>(), names_of(typename Chosen::All{}), plan_buckets,
-             propose}};
+  template <class... Policies>
+  static std::span<const std::string_view> names_of(TypeList<Policies...> /*policies*/) {
+    static constexpr std::array<std::string_view, sizeof...(Policies)> names{
+        type_name<Policies>()...};
+    return names;
   }
 
-  template <class Policy>
-  static void visit_if_stateful(const StateVisitor& visit, std::string_view name, Policy& policy) {
-    if constexpr (HasMemberState<Policy> || HasFreeState<Policy>) visit(name, policy);
+  static std::optional<LossScaling> loss_scaling_of([[maybe_unused]] const Precision& precision) {
+    if constexpr (requires { precision.loss_scaling(); }) return precision.loss_scaling();
+    return std::nullopt;
   }
+
+  /// The kernels that are named here are the only device code that a program's own file compiles.
+  static OptimizerKernels kernels() {
+    using Rule = KernelRuleOf<Optimizer>;
+    using Target = std::conditional_t<TensorOptimizer<Optimizer>, Wide<Value>, Value>;
+    OptimizerKernels kernels{RuleOf<Optimizer>::states, RuleOf<Optimizer>::coefficients,
+                             TensorOptimizer<Optimizer>};
+    kernels.update[0] = Device::template update<Rule, Target, Wire>;
+    if constexpr (Narrow<Value>)
+      kernels.update[1] = Device::template update<Rule, float, FloatWire<Value, Wire>>;
+    return kernels;
+  }
+
+  template <class O>
+  static StepNeeds needs_of([[maybe_unused]] const O& observer,
+                            [[maybe_unused]] std::int64_t steps) {
+    if constexpr (requires { observer.needs(steps); }) {
+      return observer.needs(steps);
+    } else {
+      static_assert(
+          !requires { &O::needs; },
+          "ddp: an observer's needs must be `ddp::StepNeeds needs(std::int64_t steps) const`.");
+      return {};
+    }
+  }
+
+  Optimizer optimizer_;
+  SavedHyperparameters hyperparameters_{optimizer_};
+  typename Chosen::Clipping clipping_;
+  typename Chosen::Schedule schedule_;
+  std::tuple<Observers...> observers_;
+  typename Chosen::BucketPolicy buckets_;
 };
 
 }  // namespace ddp::detail

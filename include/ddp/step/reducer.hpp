@@ -6,6 +6,7 @@
 #include <span>
 #include <unordered_map>
 #include <vector>
+
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/framework_hook.hpp"
@@ -31,9 +32,15 @@ class Reducer final : private ReadyListener {
   using Closure = FunctionRef<Loss(Backward&)>;
 
   /// `fixed_point` is null unless the summation is `Reproducible`.
-  Reducer(const StepContext& context, ParameterStore& store, StepState& state, FixedPointSum* fixed_point)
-      : context_{context}, store_{&store}, gradients_{&store.gradients()}, state_{&state}, fixed_point_{fixed_point},
-        is_announced_(context.table->tensors().size()), members_(context.buckets().size()) {}
+  Reducer(const StepContext& context, ParameterStore& store, StepState& state,
+          FixedPointSum* fixed_point)
+      : context_{context},
+        store_{&store},
+        gradients_{&store.gradients()},
+        state_{&state},
+        fixed_point_{fixed_point},
+        is_announced_(context.table->tensors().size()),
+        members_(context.buckets().size()) {}
 
   [[nodiscard]] GradientCheck& check() { return check_; }
   [[nodiscard]] FirstNorm& first_norm() { return first_norm_; }
@@ -57,7 +64,8 @@ class Reducer final : private ReadyListener {
     return run_pass({closure, is_last, /*is_programs=*/true, loss_scale, seed});
   }
 
-  /// Collective, after this rank's closures. Later compute sees the gradients summed over all ranks.
+  /// Collective, after this rank's closures. Later compute sees the gradients summed over all
+  /// ranks.
   void finish(bool has_run_last) {
     const auto nothing = [](Backward& /*pass*/) { return Loss{}; };
     if (is_sharded()) {
@@ -90,7 +98,9 @@ class Reducer final : private ReadyListener {
       const TensorInfo& tensor = context_.table->tensors()[index];
       // A tied tensor may be written again for another of its names, until the closure returns.
       if (!tensor.is_tied()) {
-        if (is_announced_[index]) throw_error("ready() or unused() was called twice for '", tensor.name, "' in one closure");
+        if (is_announced_[index])
+          throw_error("ready() or unused() was called twice for '", tensor.name,
+                      "' in one closure");
         is_announced_[index] = true;
         --missing_[context_.layout->slot_of(index).bucket];
         timeline().note_ready(index);
@@ -121,7 +131,8 @@ class Reducer final : private ReadyListener {
   void start_reduction(const Bucket& bucket) {
     const Array wire = gradients_->pack(bucket);
     note_packed(bucket, wire);
-    gradients_->on_started(bucket, context_.queue->start({Collective::Kind::reduce, wire.bytes(), wire.type, bucket.index, bucket.names}));
+    gradients_->on_started(bucket, context_.queue->start({Collective::Kind::reduce, wire.bytes(),
+                                                          wire.type, bucket.index, bucket.names}));
   }
 
   void note_packed(const Bucket& bucket, const Array& wire) {
@@ -129,15 +140,18 @@ class Reducer final : private ReadyListener {
     first_norm_.add(wire);
   }
 
-  /// The model is walked before and after the closure, so that storage which has moved is never touched.
+  /// The model is walked before and after the closure, so that storage which has moved is never
+  /// touched.
   Loss run_pass(const Pass& pass) {
     const auto start = [&](const Bucket& bucket) { start_reduction(bucket); };
     context_.table->require_unmoved();
     begin_pass(pass);
     Backward backward{*this, store_->begin_pass(start), pass.loss_scale};
     Loss loss;
-    timeline().time(Activity::compute, [&] { loss = call(pass, backward, context_.table->hooks()); });
-    if (pass.loss_scale != 1 && loss.count > 0 && !backward.is_scale_read_ && !state_->unused().are_all_marked()) {
+    timeline().time(Activity::compute,
+                    [&] { loss = call(pass, backward, context_.table->hooks()); });
+    if (pass.loss_scale != 1 && loss.count > 0 && !backward.is_scale_read_ &&
+        !state_->unused().are_all_marked()) {
       throw_error("the loss scale is ", pass.loss_scale,
                   ", but a closure has not read it; multiply its loss or its gradient by "
                   "pass.loss_scale()");
@@ -158,7 +172,8 @@ class Reducer final : private ReadyListener {
     check_.before_zeroing();
     gradients_->begin_pass(check_.holds_buckets_back());
     for (const Bucket& bucket : context_.buckets()) {
-      if (gradients_->accumulates_in_place(bucket)) check_.note_kept(bucket, gradients_->local(bucket));
+      if (gradients_->accumulates_in_place(bucket))
+        check_.note_kept(bucket, gradients_->local(bucket));
     }
   }
 
@@ -167,7 +182,9 @@ class Reducer final : private ReadyListener {
   Loss call(const Pass& pass, Backward& backward, std::span<FrameworkHook* const> hooks) const {
     if (hooks.empty()) return pass.closure(backward);
     Loss loss;
-    hooks.front()->run_closure(backward, pass.seed, [&](auto stream, auto task) { context_.backend->compute_on(stream, task); },
+    hooks.front()->run_closure(
+        backward, pass.seed,
+        [&](auto stream, auto task) { context_.backend->compute_on(stream, task); },
         [&] { loss = call(pass, backward, hooks.subspan(1)); });
     return loss;
   }
@@ -175,7 +192,8 @@ class Reducer final : private ReadyListener {
   /// All gradients are final once the closure has returned, announced or not.
   void end_pass(const Pass& pass) {
     // A reduction may wait for a peer that is in a call of the world, which must then be noticed.
-    if (is_sharded() && !context_.stage.shards_values) supervisor_of(*context_.world).enter(context_.call("the end of a closure"));
+    if (is_sharded() && !context_.stage.shards_values)
+      supervisor_of(*context_.world).enter(context_.call("the end of a closure"));
     while (next_bucket_ < missing_.size()) finish_bucket();
     if (is_sharded()) {
       timeline().time(Activity::waiting, [&] {
@@ -185,19 +203,22 @@ class Reducer final : private ReadyListener {
       });
       verify_after_reduction(pass.is_programs);
     } else if (!pass.is_last) {  // The last pass's buckets are in flight, so `finish` verifies it.
-      for (const Bucket& bucket : context_.buckets()) note_packed(bucket, gradients_->accumulate(bucket, first_norm_.is_measuring()));
+      for (const Bucket& bucket : context_.buckets())
+        note_packed(bucket, gradients_->accumulate(bucket, first_norm_.is_measuring()));
       gradients_->end_pass();
       check_.verify(pass.is_programs);
     }
   }
 
-  /// Collective. The check reads from the device, so it waits through the queue, which has a deadline.
+  /// Collective. The check reads from the device, so it waits through the queue, which has a
+  /// deadline.
   void verify_after_reduction(bool is_programs) {
     if (check_.is_thorough()) context_.queue->await_decision();
     check_.verify(is_programs);
   }
 
-  /// Returns the index of the tensor whose gradient was named, or throws with what was named instead.
+  /// Returns the index of the tensor whose gradient was named, or throws with what was named
+  /// instead.
   [[nodiscard]] std::size_t identify(const TensorRef& gradient) const {
     const std::span<const TensorInfo> tensors = context_.table->tensors();
     const std::byte* address = gradient.memory.data();
@@ -212,7 +233,9 @@ class Reducer final : private ReadyListener {
     if (found && gradient.memory.size() == tensors[*found].bytes()) return *found;
 
     context_.table->require_unmoved();
-    if (found) throw_error("ready() takes whole gradients, but was given a part of '", tensors[*found].name, "'");
+    if (found)
+      throw_error("ready() takes whole gradients, but was given a part of '", tensors[*found].name,
+                  "'");
     for (const TensorInfo& tensor : tensors) {
       if (!tensor.value.empty() && tensor.value.data() == address)
         throw_error("ready() takes gradients, but was given the value of '", tensor.name, "'");
@@ -222,7 +245,8 @@ class Reducer final : private ReadyListener {
 
   /// Collective.
   bool does_any_rank_run(bool does_this_one) const {  // NOLINT(modernize-use-nodiscard)
-    return control_plane_of(*context_.world).any(context_.call("accumulate or step"), does_this_one ? 1 : 0) != 0;
+    return control_plane_of(*context_.world)
+               .any(context_.call("accumulate or step"), does_this_one ? 1 : 0) != 0;
   }
 
   [[nodiscard]] bool is_sharded() const { return context_.stage.shards_gradients; }
@@ -237,7 +261,8 @@ class Reducer final : private ReadyListener {
   FirstNorm first_norm_{*context_.backend};
   std::unordered_map<const std::byte*, std::size_t> by_address_;
   std::vector<bool> is_announced_;
-  std::vector<std::size_t> members_;  // For each bucket, the number of its gradients that are not empty.
+  std::vector<std::size_t>
+      members_;  // For each bucket, the number of its gradients that are not empty.
   std::vector<std::size_t> missing_;  // How many of those this pass has yet to announce.
   std::size_t next_bucket_ = 0;
   bool reduces_ = false;  // Whether this pass reduces its gradients.

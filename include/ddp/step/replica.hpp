@@ -5,6 +5,7 @@
 #include <optional>
 #include <utility>
 #include <vector>
+
 #include "ddp/model/parameter_table.hpp"
 #include "ddp/step/checks/checksums.hpp"
 #include "ddp/step/checks/value_check.hpp"
@@ -23,11 +24,18 @@ namespace ddp::detail {
 class Replica {
  public:
   /// Collective. It only allocates, so nothing is in flight if it throws.
-  Replica(const StepContext& context, StepState& state, StoreFactory make_store, const OptimizerKernels& kernels)
-      : context_{context}, state_{&state}, make_store_{make_store}, kernels_{kernels},
-        fixed_point_{state.reproducible() != nullptr ? std::make_unique<FixedPointSum>(context) : nullptr},
+  Replica(const StepContext& context, StepState& state, StoreFactory make_store,
+          const OptimizerKernels& kernels)
+      : context_{context},
+        state_{&state},
+        make_store_{make_store},
+        kernels_{kernels},
+        fixed_point_{state.reproducible() != nullptr ? std::make_unique<FixedPointSum>(context)
+                                                     : nullptr},
         store_{make_store(context, fixed_point_.get())} {
-    if (kernels.sees_whole_tensors) tensor_updater_ = std::make_unique<TensorUpdater>(context, optimizers_, store_->gradients());
+    if (kernels.sees_whole_tensors)
+      tensor_updater_ = std::make_unique<TensorUpdater>(context, optimizers_, store_->gradients(),
+                                                        kernels.coefficients);
   }
 
   /// Collective. Returns an empty replica of the same trainer, with another layout.
@@ -52,7 +60,10 @@ class Replica {
     for (const Bucket& bucket : context_.buckets()) {
       for (const Slot& slot : bucket.slots) {
         if (!context_.is_parameter(slot)) continue;
-        ParameterMemory memory{.value = store_->value_memory(slot), .grad = {}, .space = context_.backend->space(), .trainer = lifetime_};
+        ParameterMemory memory{.value = store_->value_memory(slot),
+                               .grad = {},
+                               .space = context_.backend->space(),
+                               .trainer = lifetime_};
         store_->gradients().bind(slot, memory);
         table.set_memory(slot.tensor, std::move(memory));
       }

@@ -7,7 +7,8 @@ class ReproducibleSum {
   static constexpr int default_exponent = -28;
   static constexpr const char* exponent_entry = "fixed_point_exponent";
 
-  explicit ReproducibleSum(const Reproducible& policy) : exponent_{policy.exponent.value_or(default_exponent)},
+  explicit ReproducibleSum(const Reproducible& policy)
+      : exponent_{policy.exponent.value_or(default_exponent)},
         is_chosen_{policy.exponent.has_value()} {}
 
   void validate() const { validate(exponent_); }
@@ -74,9 +75,9 @@ class ReproducibleSum {
   }
 
   void emit(const Scope& scope) {
-    const std::int64_t saved = scope.recall_if_saved(exponent_entry, exponent_);
+    const std::int64_t saved = scope.save_or_load_optional(exponent_entry, exponent_);
     validate(saved);
-    if (scope.is_filling() && !is_chosen_) exponent_ = saved;
+    if (scope.is_loading() && !is_chosen_) exponent_ = saved;
   }
 
  private:

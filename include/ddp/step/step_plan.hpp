@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ddp/step/policy_set.hpp"
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -14,10 +13,11 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
-#include "ddp/policy/optimizer/hyperparameter.hpp"
-#include "ddp/step/unused_tensors.hpp"
+#include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/trainer_setup.hpp"
+#include "ddp/step/unused_tensors.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
@@ -37,7 +37,8 @@ class StepPlan {
 
   /// Fills in this rank's settings for the update that follows `steps` others. Throws if one is
   /// bad.
-  void propose(std::int64_t steps, const AnyPolicies& policies, std::size_t coefficient_count, const UnusedTensors& usage) {
+  void propose(std::int64_t steps, const AnyPolicies& policies, std::size_t coefficient_count,
+               const UnusedTensors& usage) {
     const double factor = policies.schedule_factor(steps);
     const double limit = policies.max_norm();
     require_non_negative("the optimizer's lr", policies.lr());
@@ -54,7 +55,8 @@ class StepPlan {
       const std::span<double> own = std::span{numbers_}.last(coefficient_count);
       policies.coefficients(context, own);
       for (const double coefficient : own) {
-        if (!is_finite(coefficient)) throw_error("the optimizer gave the coefficient ", coefficient);
+        if (!is_finite(coefficient))
+          throw_error("the optimizer gave the coefficient ", coefficient);
       }
     }
     first_unused_ = numbers_.size();

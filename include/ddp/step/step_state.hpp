@@ -6,17 +6,18 @@
 #include <span>
 #include <string>
 #include <utility>
-#include "ddp/checkpoint/state/scope.hpp"
-#include "ddp/checkpoint/state/state_visitor.hpp"
+
+#include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/checkpoint/state_visitor.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/decision.hpp"
 #include "ddp/error.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/loss_scale.hpp"
-#include "ddp/step/policy_set.hpp"
 #include "ddp/step/reproducible_sum.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/trainer_setup.hpp"
 #include "ddp/step/unused_tensors.hpp"
 
 namespace ddp::detail {
@@ -30,13 +31,17 @@ class StepState {
 
   /// Throws if a setting is out of range. `tensors` must outlive it.
   StepState(const TrainerSetup& setup, std::span<const TensorInfo> tensors)
-      : coefficient_count_{setup.kernels.coefficients}, loss_scale_{setup.loss_scaling}, unused_{tensors} {
+      : coefficient_count_{setup.kernels.coefficients},
+        loss_scale_{setup.loss_scaling},
+        unused_{tensors} {
     loss_scale_.validate();
     if (setup.reproducible) reproducible_.emplace(*setup.reproducible).validate();
   }
 
   /// Returns the settings that must be alike on every rank, as lines of text.
-  [[nodiscard]] std::string describe() const { return loss_scale_.describe() + (reproducible_ ? reproducible_->describe() : ""); }
+  [[nodiscard]] std::string describe() const {
+    return loss_scale_.describe() + (reproducible_ ? reproducible_->describe() : "");
+  }
 
   /// Returns the number of updates so far.
   [[nodiscard]] std::int64_t steps() const { return steps_; }
@@ -48,16 +53,23 @@ class StepState {
   [[nodiscard]] int non_finite_steps() const { return non_finite_steps_; }
   [[nodiscard]] const LossScale& loss_scale() const { return loss_scale_; }
   /// Returns the factor by which the reduced gradient exceeds the true sum.
-  [[nodiscard]] double gradient_scale() const { return reproducible_ ? reproducible_->gradient_scale() : loss_scale_.value(); }
+  [[nodiscard]] double gradient_scale() const {
+    return reproducible_ ? reproducible_->gradient_scale() : loss_scale_.value();
+  }
   /// Returns null unless the summation is `Reproducible`.
-  [[nodiscard]] const ReproducibleSum* reproducible() const { return reproducible_ ? &*reproducible_ : nullptr; }
+  [[nodiscard]] const ReproducibleSum* reproducible() const {
+    return reproducible_ ? &*reproducible_ : nullptr;
+  }
   [[nodiscard]] UnusedTensors& unused() { return unused_; }
   [[nodiscard]] const StepPlan& plan() const { return plan_; }
-  [[nodiscard]] StepReport report(const Decision& decision) const { return plan_.report(decision, loss_scale_.value()); }
+  [[nodiscard]] StepReport report(const Decision& decision) const {
+    return plan_.report(decision, loss_scale_.value());
+  }
 
   /// Counts a closure that has returned.
   void add(const Loss& loss) {
-    if (!is_non_negative(loss.count)) throw_error("a loss's count must be finite and at least 0, not ", double{loss.count});
+    if (!is_non_negative(loss.count))
+      throw_error("a loss's count must be finite and at least 0, not ", double{loss.count});
     ++closures_;
     if (reproducible_) return reproducible_->add(loss);
     loss_.sum += loss.sum;
@@ -65,11 +77,14 @@ class StepState {
   }
 
   /// Asks the policies for this rank's settings of the next update. Throws if one is bad.
-  void propose(const AnyPolicies& policies) { plan_.propose(steps_, policies, coefficient_count_, unused_); }
+  void propose(const AnyPolicies& policies) {
+    plan_.propose(steps_, policies, coefficient_count_, unused_);
+  }
 
   /// Collective. Sums the losses over the ranks, and makes `plan` the same on all.
   void agree(World& world, const Call& call, const StepPlan::Fingerprints& fingerprints) {
-    const Loss own = reproducible_ ? reproducible_->take_loss(world, call) : std::exchange(loss_, {});
+    const Loss own =
+        reproducible_ ? reproducible_->take_loss(world, call) : std::exchange(loss_, {});
     plan_.agree(world, call, own, fingerprints);
   }
 
@@ -103,7 +118,7 @@ class StepState {
       reproducible_->emit(scope);
     } else if (!scope.is_saving()) {
       // Reads the exponent that `Reproducible` may have saved, which would otherwise be left over.
-      static_cast<void>(scope.recall_if_saved(ReproducibleSum::exponent_entry, 0));
+      static_cast<void>(scope.save_or_load_optional(ReproducibleSum::exponent_entry, 0));
     }
     unused_.emit(scope);
   }

@@ -3,12 +3,15 @@
 #include <atomic>
 #include <cstddef>
 #include <mutex>
+#include <thread>
 #include <utility>
 #include <vector>
+
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/scoped_timer.hpp"
 #include "ddp/device/backend.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/observer/step_event.hpp"
 
 namespace ddp::detail {
@@ -33,6 +36,20 @@ class Timeline {
   explicit Timeline(Backend& backend) : backend_{&backend} {}
 
   void start() { is_recording_ = true; }
+
+  /// Returns where this thread's time has gone since the last call. That is nothing if the last
+  /// call was on another thread.
+  StepTimes lap() {
+    const ActivityTimes::Totals before =
+        std::exchange(totals_, ActivityTimes::of_this_thread().totals());
+    if (std::exchange(thread_, std::this_thread::get_id()) != std::this_thread::get_id()) return {};
+    const auto spent = [&](Activity activity) {
+      const auto index = static_cast<std::size_t>(activity);
+      return totals_[index] - before[index];
+    };
+    return {spent(Activity::outside), spent(Activity::compute), spent(Activity::waiting),
+            spent(Activity::update)};
+  }
 
   /// Runs `work` as a phase of the compute stream.
   void time(Activity activity, FunctionRef<void()> work) {
@@ -73,7 +90,8 @@ class Timeline {
       event.start = times[span.start];
       event.end = times[span.end];
     }
-    for (const auto& [tensor, index] : std::exchange(ready_, {})) step.ready.push_back({tensor, times[index]});
+    for (const auto& [tensor, index] : std::exchange(ready_, {}))
+      step.ready.push_back({tensor, times[index]});
     return step;
   }
 
@@ -91,11 +109,14 @@ class Timeline {
   }
 
   Backend* backend_;
+  std::thread::id thread_;
+  ActivityTimes::Totals totals_{};
   std::atomic<bool> is_recording_ = false;
   std::mutex mutex_;
   std::size_t recorded_ = 0;
   std::vector<Span> spans_;
-  std::vector<std::pair<std::size_t, std::size_t>> ready_;  // Tensors, and the indices of their times.
+  std::vector<std::pair<std::size_t, std::size_t>>
+      ready_;  // Tensors, and the indices of their times.
 };
 
 }  // namespace ddp::detail

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <vector>
 
-#include "ddp/checkpoint/state/scope.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/parameter_table.hpp"
@@ -89,13 +89,14 @@ class UnusedTensors {
                                         [](const Group& group) { return group.missed > 0; });
     if (scope.is_saving() && !has_missed) return;
     const bool is_saved =
-        scope.recall_if_saved("has_missed_updates", scope.is_saving() ? 1 : 0) != 0;
-    const Scope counts = scope.below("missed_updates");
+        scope.save_or_load_optional("has_missed_updates", scope.is_saving() ? 1 : 0) != 0;
+    const Scope counts = scope.child("missed_updates");
     for (const std::size_t tensor : trained_) {
-      const auto missed = is_saved ? counts.recall(tensors_[tensor].name, missed_[tensor]) : 0;
-      if (scope.is_filling()) missed_[tensor] = missed;
+      const auto missed =
+          is_saved ? counts.save_or_load(tensors_[tensor].name, missed_[tensor]) : 0;
+      if (scope.is_loading()) missed_[tensor] = missed;
     }
-    if (scope.is_filling()) sort_into_groups();
+    if (scope.is_loading()) sort_into_groups();
   }
 
  private:

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <memory>
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -25,7 +25,8 @@ class CommunicatorChecks {
  public:
   CommunicatorChecks(const PolicyChecker& checker, C& communicator)
       : checker_{&checker},
-        backend_{DeviceTraits<typename C::Device>::template make_backend<float, float>({&supervisor_of(checker.world()), nullptr, Channel<C>::may_overlap(communicator)})},
+        backend_{DeviceTraits<typename C::Device>::template make_backend<float, float>(
+            {&supervisor_of(checker.world()), nullptr, Channel<C>::may_overlap(communicator)})},
         channel_{communicator, *backend_} {}
 
   /// Collective. A trainer's buckets divide evenly among the ranks, and its other arrays need not.
@@ -62,8 +63,8 @@ class CommunicatorChecks {
     const std::span<T> data = memory.as<T>();
     const bool is_aligned = reinterpret_cast<std::uintptr_t>(data.data()) % Memory::alignment == 0;
     checker_->require(is_aligned && download(data, backend_->space()) == std::vector<T>(size),
-                       "allocate must give as many bytes as asked for, zeroed and aligned to ",
-                       Memory::alignment);
+                      "allocate must give as many bytes as asked for, zeroed and aligned to ",
+                      Memory::alignment);
     upload(numbers<T>(size, rank(), rank() + 1), data, backend_->space());
     const auto task = [&] { call(data); };
     backend_->communicate(task);

@@ -14,6 +14,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
+#include "ddp/world/membership.hpp"
 #include "ddp/world/supervisor.hpp"
 
 namespace ddp::detail {

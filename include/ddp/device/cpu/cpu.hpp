@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+
 #include "ddp/device/backend.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/cpu/update.hpp"

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "ddp/device/cpu/simd/dispatch.hpp"
 #include <cstddef>
 #include <cstdint>
 
 #include "ddp/detail/annotations.hpp"
+#include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/device/segment.hpp"
@@ -74,12 +74,14 @@ struct UpdateKernel {
   template <class Number>
   DDP_INLINE void update(const Segment& segment) const {
     const UpdateJob& job = arguments.job;
-const std::int32_t group = arguments.groups[segment.tensor];
+    const std::int32_t group = arguments.groups[segment.tensor];
     if (group == CoefficientTable::untouched) return;
     Loop<Number> loop{static_cast<Value*>(segment.target),
                       static_cast<const Grad*>(segment.source),
                       job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
-                      static_cast<std::size_t>(job.state_pitch), arguments.decision->grad_factor, {}};
+                      static_cast<std::size_t>(job.state_pitch),
+                      arguments.decision->grad_factor,
+                      {}};
     const std::size_t first = static_cast<std::size_t>(group) * Rule::coefficients;
     DDP_UNROLL
     for (std::size_t k = 0; k != Rule::coefficients; ++k)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+
 #include "ddp/device/decision.hpp"
 #include "ddp/device/rule.hpp"
 

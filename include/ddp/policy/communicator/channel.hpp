@@ -1,10 +1,10 @@
 #pragma once
 
-#include "ddp/device/backend.hpp"
 #include <cstddef>
 #include <span>
 
 #include "ddp/detail/meta.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/stream.hpp"
@@ -29,7 +29,10 @@ concept HasAllGather =
 template <Communicator C>
 class Channel {
  public:
-  Channel(C& communicator, const Backend& backend) : communicator_{&communicator}, space_{backend.space()}, stream_{backend.stream(StreamKind::communication)} {}
+  Channel(C& communicator, const Backend& backend)
+      : communicator_{&communicator},
+        space_{backend.space()},
+        stream_{backend.stream(StreamKind::communication)} {}
 
   static bool may_overlap(const C& communicator) {
     if constexpr (requires { communicator.may_overlap(); }) {

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "ddp/detail/crc32c.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
-#include "ddp/device/backend.hpp"
+#include "ddp/policy/observer/concept.hpp"
 
 namespace ddp::detail {
 

@@ -4,11 +4,11 @@
 #include <optional>
 #include <utility>
 
+#include "ddp/device/backend.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/policy/observer/finished_step.hpp"
-#include "ddp/device/backend.hpp"
+#include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/store/bucket_arrays.hpp"
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include "ddp/detail/half_formats.hpp"
-#include "ddp/detail/numeric.hpp"
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -10,16 +8,18 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/detail/numeric.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/fingerprint.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
+#include "ddp/half.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/device/backend.hpp"
-#include "ddp/step/unused_tensors.hpp"
+#include "ddp/step/bucket_layout.hpp"
 #include "ddp/step/checks/check_level.hpp"
 #include "ddp/step/loss.hpp"
-#include "ddp/step/bucket_layout.hpp"
 #include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/unused_tensors.hpp"
 
 namespace ddp::detail {
 
@@ -149,7 +149,9 @@ class GradientCheck {
     backend_->fingerprint({.segments = Segments::of(nullptr, part.data, part.size),
                            .first_place = first_places_[bucket.index] + bucket.own_start,
                            .sum = word(change),
-                           .non_finite = word(non_finite), .exponent = exponent_bits(part.type)}, part.type.bytes);
+                           .non_finite = word(non_finite),
+                           .exponent = exponent_bits(part.type)},
+                          part.type.bytes);
   }
 
  private:
@@ -203,7 +205,8 @@ class GradientCheck {
   }
 
   void fingerprint(const Array& array, Word* sum) const {
-    backend_->fingerprint({.segments = Segments::of(nullptr, array.data, array.size), .sum = sum}, array.type.bytes);
+    backend_->fingerprint({.segments = Segments::of(nullptr, array.data, array.size), .sum = sum},
+                          array.type.bytes);
   }
 
   /// A sharded gradient that has no memory counts as zero.
@@ -216,8 +219,9 @@ class GradientCheck {
   }
 
   void sample(const Bucket& bucket, const Segments& gradients, std::int64_t factor) const {
-    backend_->fingerprint(
-        {gradients, first_places_[bucket.index], sampling_, word(change), factor, word(non_finite), exponent_bits(bucket.format.value)}, bucket.format.value.bytes);
+    backend_->fingerprint({gradients, first_places_[bucket.index], sampling_, word(change), factor,
+                           word(non_finite), exponent_bits(bucket.format.value)},
+                          bucket.format.value.bytes);
   }
 
   void verify_tensor(std::size_t index) {

@@ -2,10 +2,11 @@
 
 #include <cstddef>
 #include <span>
+
 #include "ddp/device/backend.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/step/policy_set.hpp"
+#include "ddp/step/trainer_setup.hpp"
 
 namespace ddp::detail {
 
@@ -15,12 +16,15 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerS
   for (const TensorInfo& tensor : tensors) {
     if (!tensor.is_trained) continue;
     if (tensor.type != type && tensor.type != setup.formats.back().value) {
-      throw_error("'", tensor.name, "' holds ", tensor.type, ", but the trainer's precision is for ", type,
+      throw_error("'", tensor.name, "' holds ", tensor.type,
+                  ", but the trainer's precision is for ", type,
                   "; use ddp::Fp32 for float, ddp::Fp64 for double, ddp::Bf16 for bfloat16 or "
                   "ddp::Fp16 for float16");
     }
     if (setup.stage.shards_gradients && tensor.memory == nullptr) {
-      throw_error("'", tensor.name, "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a ddp::Parameter");
+      throw_error("'", tensor.name,
+                  "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a "
+                  "ddp::Parameter");
     }
     // A framework reads its tensors without asking, so their values must always exist.
     if (setup.stage.shards_values && tensor.hook != nullptr) {
@@ -41,14 +45,16 @@ inline void require_reachable(std::span<const TensorInfo> tensors, const Backend
       const int holder = backend.gpu_of(part.data(), tensor.is_on_gpu);
       if (holder == own || (holder == MemorySpace::host && !tensor.is_trained)) continue;
       if (own == MemorySpace::host) {
-        throw_error("'", tensor.name, "' is on a GPU, but the communicator works on the host; use ddp::Nccl");
+        throw_error("'", tensor.name,
+                    "' is on a GPU, but the communicator works on the host; use ddp::Nccl");
       }
       if (holder == MemorySpace::host) {
         throw_error("'", tensor.name,
                     "' or its gradient is on the host, but the communicator works on a GPU; use "
                     "device memory or a ddp::Parameter");
       }
-      throw_error("'", tensor.name, "' is on GPU ", holder, ", but this rank's is GPU ", own, "; call ddp::select_gpu(world) before allocating");
+      throw_error("'", tensor.name, "' is on GPU ", holder, ", but this rank's is GPU ", own,
+                  "; call ddp::select_gpu(world) before allocating");
     }
   }
 }

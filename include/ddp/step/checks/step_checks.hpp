@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
@@ -26,7 +27,8 @@ namespace ddp::detail {
 /// together that something differs, and only then spend more messages on naming it.
 class StepChecks {
  public:
-  StepChecks(World& world, StepState& state) : world_{&world}, state_{&state}, samplers_{supervisor_of(world).samplers()} {}
+  StepChecks(World& world, StepState& state)
+      : world_{&world}, state_{&state}, samplers_{supervisor_of(world).samplers()} {}
 
   [[nodiscard]] const CheckLevel& level() const { return level_; }
   [[nodiscard]] SamplerCheck& samplers() { return samplers_; }
@@ -41,27 +43,32 @@ class StepChecks {
   StepPlan::Fingerprints take_fingerprints(Replica& replica) {
     samplers_.note_step();
     if (world_->size() == 1) return {};
-    return {samplers_.fingerprint(), replica.context().stage.shards_values ? 0 : replica.value_check().sample(level_)};
+    return {samplers_.fingerprint(),
+            replica.context().stage.shards_values ? 0 : replica.value_check().sample(level_)};
   }
 
   /// Collective. Throws on every rank if the agreed plan shows a mistake.
   void verify(const Replica& replica) const {
     const StepPlan& plan = state_->plan();
     const StepContext& context = replica.context();
-    if (plan.do_samplers_differ()) require_same_text(*world_, context.call("step"), samplers_.describe());
+    if (plan.do_samplers_differ())
+      require_same_text(*world_, context.call("step"), samplers_.describe());
     if (plan.do_values_differ()) throw_divergence(replica);
-    if (level_.step == 0 && world_->size() > 1) {  // Constants may be large, so they are compared once.
+    if (level_.step == 0 &&
+        world_->size() > 1) {  // Constants may be large, so they are compared once.
       const auto constants = checksums_of_constants(*context.table, *context.backend);
       if (!constants.empty()) require_equal_checksums(*world_, constants, state_->steps());
     }
     const auto [sum, count] = plan.total();
     if (count == 0 && sum != 0 && is_finite(sum))
-      throw CommonError{"a step has a loss but no count; return ddp::Loss{.sum = ..., .count = the number of "
+      throw CommonError{
+          "a step has a loss but no count; return ddp::Loss{.sum = ..., .count = the number of "
           "samples}"};
     if (count == 0 || !are_all_unused()) return;
     for (FrameworkHook* hook : context.table->hooks()) {
       if (hook->is_frozen()) continue;
-      throw_error("no parameter has got a gradient in this step; call backward() inside the closure, and "
+      throw_error(
+          "no parameter has got a gradient in this step; call backward() inside the closure, and "
           "once for each trainer");
     }
   }
@@ -70,9 +77,11 @@ class StepChecks {
   void require_equal_replicas(Replica& replica) const {
     if (replica.context().stage.shards_values || world_->size() == 1) return;
     // A CPU takes checksums several times as fast as fingerprints.
-    if (replica.context().backend->space().gpu() == MemorySpace::host) return require_equal_checksums(*world_, replica.checksums(), state_->steps());
+    if (replica.context().backend->space().gpu() == MemorySpace::host)
+      return require_equal_checksums(*world_, replica.checksums(), state_->steps());
     const std::vector<std::uint64_t> all = world_->all_gather(replica.value_check().take_whole());
-    if (std::count(all.begin(), all.end(), all.front()) != std::ssize(all)) throw_divergence(replica);
+    if (std::count(all.begin(), all.end(), all.front()) != std::ssize(all))
+      throw_divergence(replica);
   }
 
   /// Collective, after a step that was not finite. Rank 0 warns, and names the tensor.
@@ -83,11 +92,13 @@ class StepChecks {
     if (cause.empty()) {
       // The sample has missed it, and the sum has since replaced each rank's own gradient.
       reads_all_until_ = begun_ + 100;
-      for (const Bucket& bucket : context.buckets()) check.note_reduced(bucket, replica.store().gradients().reduced(bucket));
+      for (const Bucket& bucket : context.buckets())
+        check.note_reduced(bucket, replica.store().gradients().reduced(bucket));
       cause = describe_first(context, check.find_non_finite(), /*names_rank=*/false);
     }
     if (world_->rank() == 0)
-      warn(concat("skipping step ", state_->steps() + 1, ", since ", cause.empty() ? "the gradient or its norm is not finite" : cause));
+      warn(concat("skipping step ", state_->steps() + 1, ", since ",
+                  cause.empty() ? "the gradient or its norm is not finite" : cause));
   }
 
   /// Throws if the first steps all have a loss but no gradient, which means that the backward pass
@@ -97,26 +108,33 @@ class StepChecks {
     if (!report.updated || are_all_unused() || has_had_gradient_) return;
     has_had_gradient_ = report.grad_norm != 0;
     if (has_had_gradient_ || report.loss == 0 || ++steps_without_gradient_ < patience) return;
-    throw CommonError{concat("the first ", patience,
+    throw CommonError{
+        concat("the first ", patience,
                " steps have had a loss, but a gradient of exactly 0; run the backward pass inside "
                "the closure, on the model that the trainer was given")};
   }
 
  private:
-  [[nodiscard]] bool are_all_unused() const { return state_->plan().unused().size() == state_->unused().trained_tensors(); }
+  [[nodiscard]] bool are_all_unused() const {
+    return state_->plan().unused().size() == state_->unused().trained_tensors();
+  }
 
   /// Collective.
   [[noreturn]] void throw_divergence(const Replica& replica) const {
     require_equal_checksums(*world_, replica.checksums(), state_->steps());
-    throw CommonError{concat("the ranks' values differed before step ", state_->steps(), divergence_advice)};
+    throw CommonError{
+        concat("the ranks' values differed before step ", state_->steps(), divergence_advice)};
   }
 
   /// Collective. Describes the tensor of the lowest rank that has found one which is not finite.
-  [[nodiscard]] std::string describe_first(const StepContext& context, std::optional<std::size_t> own, bool names_rank) const {
+  [[nodiscard]] std::string describe_first(const StepContext& context,
+                                           std::optional<std::size_t> own, bool names_rank) const {
     for (int rank = 0; const std::size_t number : world_->all_gather(own ? *own + 1 : 0)) {
       if (number > 0) {
-        return concat("the gradient of ", Quoted{context.table->tensors()[number - 1].name}, " is not finite ",
-                      names_rank ? "on " + supervisor_of(*world_).topology().describe(rank) : "when summed over the ranks");
+        return concat("the gradient of ", Quoted{context.table->tensors()[number - 1].name},
+                      " is not finite ",
+                      names_rank ? "on " + supervisor_of(*world_).topology().describe(rank)
+                                 : "when summed over the ranks");
       }
       ++rank;
     }

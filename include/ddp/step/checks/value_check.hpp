@@ -6,11 +6,11 @@
 
 #include "ddp/device/fingerprint.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/step/store/segment_table.hpp"
 #include "ddp/step/checks/check_level.hpp"
+#include "ddp/step/context.hpp"
 #include "ddp/step/formats.hpp"
 #include "ddp/step/store/bucket_arrays.hpp"
-#include "ddp/step/context.hpp"
+#include "ddp/step/store/segment_table.hpp"
 
 namespace ddp::detail {
 
@@ -37,8 +37,9 @@ class ValueCheck {
     const std::uint64_t before = result_.as<std::uint64_t>().front();
     take(level.sampling_of(*context_.layout));
     transfer(*context_.backend, as_array(sum_), as_array(result_));
-    return context_.backend->space().gpu() == MemorySpace::host ? result_.as<std::uint64_t>().front()
-                                                             : before;
+    return context_.backend->space().gpu() == MemorySpace::host
+               ? result_.as<std::uint64_t>().front()
+               : before;
   }
 
   /// Returns the fingerprint of all values. Call it between steps.
@@ -60,8 +61,9 @@ class ValueCheck {
     clear(*context_.backend, as_array(sum_));
     for (std::size_t kind = 0; const Format& format : context_.layout->formats()) {
       context_.backend->fingerprint({.segments = values_[kind++].all(),
-                                  .sampling = sampling,
-                                  .sum = sum_.as<std::uint64_t>().data()}, format.value.bytes);
+                                     .sampling = sampling,
+                                     .sum = sum_.as<std::uint64_t>().data()},
+                                    format.value.bytes);
     }
   }
 

@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <utility>
 #include <vector>
-#include "ddp/checkpoint/state/entry.hpp"
+
+#include "ddp/checkpoint/entry.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/step_report.hpp"
@@ -19,13 +20,18 @@ namespace ddp::detail {
 /// The tensors form groups, each with its own state and kernel, under one norm and one decision.
 ///
 /// Each tensor has numbered arrays: the optimizer's states, then `masters()`, then `values()`.
-/// Checkpoints, snapshots, new buckets and whole-tensor optimizers all reach them by `piece_of`.
+/// Checkpoints, snapshots, new buckets and whole-tensor optimizers all reach them by `slice_of`.
 class OptimizerSet {
  public:
   /// `fixed_point` is null unless the summation is `Reproducible`.
-  OptimizerSet(const StepContext& context, const OptimizerKernels& kernels, const ParameterStore& store, const FixedPointSum* fixed_point)
-      : context_{context}, store_{&store}, fixed_point_{fixed_point}, states_{kernels.states},
-        shards_(context.table->tensors().size()), sum_of_squares_{space().allocate(sizeof(double))} {
+  OptimizerSet(const StepContext& context, const OptimizerKernels& kernels,
+               const ParameterStore& store, const FixedPointSum* fixed_point)
+      : context_{context},
+        store_{&store},
+        fixed_point_{fixed_point},
+        states_{kernels.states},
+        shards_(context.table->tensors().size()),
+        sum_of_squares_{space().allocate(sizeof(double))} {
     std::int64_t largest = 0;
     for (const Bucket& bucket : context.buckets()) largest = std::max(largest, bucket.size);
     for (const Format& format : context.layout->formats()) {
@@ -46,9 +52,11 @@ class OptimizerSet {
     Store how = Store::assign;
     for (const Group& group : groups_) {
       if (how == Store::add && group.updating.size() == 0) continue;
-      context_.backend->sum_squares(group.updating.all(), group.format.wire, sum_of_squares(), std::exchange(how, Store::add));
+      context_.backend->sum_squares(group.updating.all(), group.format.wire, sum_of_squares(),
+                                    std::exchange(how, Store::add));
     }
-    if (context_.stage.shards_state) context_.queue->run({Collective::Kind::sum_norm, sum_of_squares_.as<std::byte>()});
+    if (context_.stage.shards_state)
+      context_.queue->run({Collective::Kind::sum_norm, sum_of_squares_.as<std::byte>()});
   }
 
   /// Has the device decide whether to update. The mean gradient is the reduced one over `divisor`.
@@ -59,17 +67,22 @@ class OptimizerSet {
   /// Makes the second pass, which scales the gradient, clips it and applies the optimizer's rule.
   void update() {
     for (const Group& group : groups_)
-      context_.backend->update(group.kernel, {group.updating.all(), group.state.as<std::byte>().data(), group.pitch()});
+      context_.backend->update(
+          group.kernel, {group.updating.all(), group.state.as<std::byte>().data(), group.pitch()});
   }
 
   /// Runs the kernel of one kind of tensor on other arrays than its own, which have no state.
-  void run_kernel(std::size_t kind, const Segments& segments) const { context_.backend->update(groups_[kind].kernel, {segments}); }
+  void run_kernel(std::size_t kind, const Segments& segments) const {
+    context_.backend->update(groups_[kind].kernel, {segments});
+  }
 
   /// Sets each master weight whose value the program has written to that value. `update` does this
   /// by itself.
   void reconcile_masters() {
     for (const Group& group : groups_) {
-      if (group.format.has_master()) context_.backend->move(group.widening.all(), group.format.wide, group.format.value, Store::reconcile);
+      if (group.format.has_master())
+        context_.backend->move(group.widening.all(), group.format.wide, group.format.value,
+                               Store::reconcile);
     }
   }
 
@@ -83,13 +96,15 @@ class OptimizerSet {
   }
 
   /// Returns the elements of one of a tensor's arrays that this rank owns.
-  [[nodiscard]] Piece piece_of(std::size_t array, const Slot& slot) const {
+  [[nodiscard]] TensorSlice slice_of(std::size_t array, const Slot& slot) const {
     const auto [kind, start, size, offset] = shards_[slot.tensor];
     if (size == 0) return {};
-    if (array == values()) return {static_cast<std::byte*>(store_->value_at(slot, start)), start, size, space()};
+    if (array == values())
+      return {static_cast<std::byte*>(store_->value_at(slot, start)), start, size, space()};
     const Group& group = groups_[kind];
     const std::int64_t first = group.pitch() * static_cast<std::int64_t>(array) + offset;
-    return {group.state.as<std::byte>().data() + group.format.wide.size_of(first), start, size, space()};
+    return {group.state.as<std::byte>().data() + group.format.wide.size_of(first), start, size,
+            space()};
   }
 
   /// Frees the state early, to lower peak memory while the buckets are rebuilt.
@@ -99,7 +114,8 @@ class OptimizerSet {
 
   void add_to(MemoryReport& report) const {
     for (const Group& group : groups_) {
-      const auto array = static_cast<std::int64_t>(group.format.wide.size_of(group.updating.size()));
+      const auto array =
+          static_cast<std::int64_t>(group.format.wide.size_of(group.updating.size()));
       report.optimizer_state += array * static_cast<std::int64_t>(states_);
       report.master_weights += group.format.has_master() ? array : 0;
     }
@@ -141,16 +157,21 @@ class OptimizerSet {
         const auto [start, size] = context_.layout->owned_of(slot);
         if (size == 0) continue;
         shards_[slot.tensor] = {bucket.kind, start, size, group.updating.size()};
-        const Array gradient = store_->gradients().reduced(bucket).part(slot.offset + start - bucket.own_start, size);
-        segments.push_back({store_->value_at(slot, start), gradient.data, size, static_cast<std::int64_t>(slot.tensor)});
+        const Array gradient =
+            store_->gradients().reduced(bucket).part(slot.offset + start - bucket.own_start, size);
+        segments.push_back({store_->value_at(slot, start), gradient.data, size,
+                            static_cast<std::int64_t>(slot.tensor)});
         group.updating.add(segments.back());
       }
     }
     group.updating.upload(space());
-    group.state = space().allocate(format.wide.size_of(group.pitch()) * (states_ + (format.has_master() ? 1 : 0)));
+    group.state = space().allocate(format.wide.size_of(group.pitch()) *
+                                   (states_ + (format.has_master() ? 1 : 0)));
     if (!format.has_master()) return;
-    float* first = group.state.as<float>().data() + group.pitch() * static_cast<std::int64_t>(states_);
-    for (const Segment& segment : segments) group.widening.add({first + group.widening.size(), segment.target, segment.size});
+    float* first =
+        group.state.as<float>().data() + group.pitch() * static_cast<std::int64_t>(states_);
+    for (const Segment& segment : segments)
+      group.widening.add({first + group.widening.size(), segment.target, segment.size});
     group.widening.upload(space());
   }
 

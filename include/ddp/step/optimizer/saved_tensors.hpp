@@ -4,9 +4,9 @@
 #include <span>
 #include <string_view>
 #include <utility>
-#include "ddp/checkpoint/format/section.hpp"
-#include "ddp/checkpoint/state/entry.hpp"
-#include "ddp/checkpoint/state/scope.hpp"
+
+#include "ddp/checkpoint/entry.hpp"
+#include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
@@ -14,7 +14,8 @@
 namespace ddp::detail {
 
 /// Emits one of the `OptimizerSet`'s arrays for every trained tensor, with `suffix` after its name.
-inline void emit_array(const Scope& scope, const StepContext& context, const OptimizerSet& optimizers, std::size_t array, std::string_view suffix) {
+inline void emit_array(const Scope& scope, const StepContext& context,
+                       const OptimizerSet& optimizers, std::size_t array, std::string_view suffix) {
   for (std::size_t i = 0; i < context.table->tensors().size(); ++i) {
     const TensorInfo& tensor = context.table->tensors()[i];
     if (!tensor.is_trained) continue;
@@ -22,9 +23,13 @@ inline void emit_array(const Scope& scope, const StepContext& context, const Opt
     const DataType type = optimizers.type_of(array, context.buckets()[slot.bucket].format);
     if (type.bytes == 0) continue;
     scope.emit({.name = concat(tensor.name, suffix.empty() ? "" : ".", suffix),
-                .type = type, .shape = tensor.shape, .order = tensor.order,
-                .spread = context.stage.shards_state ? Spread::sharded : Spread::replicated,
-                .piece = optimizers.piece_of(array, slot), .aliases = tensor.aliases});
+                .type = type,
+                .shape = tensor.shape,
+                .order = tensor.order,
+                .distribution =
+                    context.stage.shards_state ? Distribution::sharded : Distribution::replicated,
+                .slice = optimizers.slice_of(array, slot),
+                .aliases = tensor.aliases});
   }
 }
 
@@ -32,8 +37,8 @@ inline void emit_array(const Scope& scope, const StepContext& context, const Opt
 inline void emit_buffers(const Scope& scope, const ParameterTable& table, bool wants_constants) {
   table.for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
     if (known.is_constant && !wants_constants) return;
-    Entry entry = scope.whole(known.name, now, Spread::from_first_rank);
-    if (known.is_constant && scope.is_salvaging()) entry.spread = Spread::replicated;
+    Entry entry = scope.whole_entry(known.name, now, Distribution::from_rank_0);
+    if (known.is_constant && scope.is_snapshotting()) entry.distribution = Distribution::replicated;
     entry.aliases = known.aliases;
     scope.emit(std::move(entry));
   });
@@ -41,17 +46,22 @@ inline void emit_buffers(const Scope& scope, const ParameterTable& table, bool w
 
 /// Emits a trainer's tensors as the entries of a `StateDict`. Each rank gives the elements that it
 /// updates, so the entries do not show how they were bucketed or sharded.
-inline void emit_tensors(const Scope& scope, const StepContext& context, const OptimizerSet& optimizers, std::span<const std::string_view> state_names) {
-  const Scope model = scope.in(Section::model);
-  if (!scope.wants_trained_tensors()) return emit_buffers(model, *context.table, /*wants_constants=*/false);
+inline void emit_tensors(const Scope& scope, const StepContext& context,
+                         const OptimizerSet& optimizers,
+                         std::span<const std::string_view> state_names) {
+  const Scope model = scope.in_section(Section::model);
+  if (!scope.wants_trained_tensors())
+    return emit_buffers(model, *context.table, /*wants_constants=*/false);
   emit_array(model, context, optimizers, optimizers.values(), "");
   emit_buffers(model, *context.table, /*wants_constants=*/true);
   if (!scope.is_for_weights()) {
-    const Scope optimizer = scope.in(Section::optimizer);
-    for (std::size_t i = 0; i < state_names.size(); ++i) emit_array(optimizer, context, optimizers, i, state_names[i]);
+    const Scope optimizer = scope.in_section(Section::optimizer);
+    for (std::size_t i = 0; i < state_names.size(); ++i)
+      emit_array(optimizer, context, optimizers, i, state_names[i]);
     emit_array(optimizer, context, optimizers, optimizers.masters(), "master");
-  } else if (scope.is_filling()) {
-    // An import reads the values into the master weights too, which keep the digits that 16 bits lose.
+  } else if (scope.is_loading()) {
+    // An import reads the values into the master weights too, which keep the digits that 16 bits
+    // lose.
     emit_array(scope, context, optimizers, optimizers.masters(), "");
   }
 }

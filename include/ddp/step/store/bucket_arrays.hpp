@@ -9,9 +9,9 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/device/backend.hpp"
 #include "ddp/step/bucket_layout.hpp"
 
 namespace ddp::detail {
@@ -50,7 +50,7 @@ class BucketArrays {
 
   /// `shape` gives a bucket's array its size and type.
   BucketArrays(const BucketLayout& layout, FunctionRef<Array(const Bucket&)> shape,
-          FunctionRef<Memory(std::size_t)> allocate) {
+               FunctionRef<Memory(std::size_t)> allocate) {
     const auto room = [](const Array& array) {
       return round_up(array.type.size_of(array.size), Memory::alignment);
     };

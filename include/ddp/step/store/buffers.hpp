@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ddp/step/collective_queue.hpp"
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -10,11 +9,12 @@
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/numeric.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/cpu/move.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/device/backend.hpp"
+#include "ddp/step/collective_queue.hpp"
 #include "ddp/step/store/segment_table.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/world.hpp"
@@ -25,7 +25,10 @@ namespace ddp::detail {
 /// array, so that any number of them costs one broadcast. A step spends nothing on constants.
 class Buffers {
  public:
-  Buffers(World& world, CollectiveQueue& queue, const ParameterTable& table) : world_{&world}, queue_{&queue}, backend_{&queue.backend()},
+  Buffers(World& world, CollectiveQueue& queue, const ParameterTable& table)
+      : world_{&world},
+        queue_{&queue},
+        backend_{&queue.backend()},
         table_{&table},
         are_any_{std::any_of(table.tensors().begin(), table.tensors().end(), takes_part)} {}
 
@@ -113,7 +116,7 @@ class Buffers {
     table_->for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
       if (!takes_part(known)) return;
       require_same_size(known, now);
-now_.push_back({now.value.data(), std::ssize(now.value), now.is_on_gpu});
+      now_.push_back({now.value.data(), std::ssize(now.value), now.is_on_gpu});
     });
     if (now_ == places_) return;
     places_ = now_;
@@ -151,7 +154,7 @@ now_.push_back({now.value.data(), std::ssize(now.value), now.is_on_gpu});
 
   World* world_;
   CollectiveQueue* queue_;
-Backend* backend_;
+  Backend* backend_;
   const ParameterTable* table_;
   bool are_any_;
   std::array<Side, 2> sides_{Side{true}, Side{false}};

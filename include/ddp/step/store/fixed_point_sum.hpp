@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ddp/step/context.hpp"
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
@@ -11,12 +10,13 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/model/parameter_table.hpp"
-#include "ddp/device/backend.hpp"
 #include "ddp/step/bucket_layout.hpp"
+#include "ddp/step/context.hpp"
 
 namespace ddp::detail {
 
@@ -24,7 +24,10 @@ namespace ddp::detail {
 /// exactly, and counts the elements that no integer can stand for.
 class FixedPointSum {
  public:
-  explicit FixedPointSum(const StepContext& context) : backend_{context.backend}, queue_{context.queue}, exact_sum_{backend_->space().allocate(sizeof(ExactSum))} {
+  explicit FixedPointSum(const StepContext& context)
+      : backend_{context.backend},
+        queue_{context.queue},
+        exact_sum_{backend_->space().allocate(sizeof(ExactSum))} {
     for (const Bucket& bucket : context.buckets()) stride_ = std::max(stride_, bucket.size);
   }
 
@@ -41,7 +44,9 @@ class FixedPointSum {
   /// the sum of two integers that stand for NaNs could be anything.
   void sum_faults() const { sum(writable_bytes_of(exact_sum()->faults)); }
 
-  void add_squares(const Segments& reduced) const { backend_->sum_squares_exactly(reduced, exact_sum()); }
+  void add_squares(const Segments& reduced) const {
+    backend_->sum_squares_exactly(reduced, exact_sum());
+  }
 
   /// Collective. Call it if each rank has added the squares of its shard alone.
   void sum_squares_over_ranks() const { sum(writable_bytes_of(exact_sum()->squares)); }
@@ -53,8 +58,8 @@ class FixedPointSum {
   [[nodiscard]] const Slot* find_out_of_range(const BucketLayout& layout) const {
     ExactSum copy;
     MemorySpace{}.copy(exact_sum_.as<std::byte>(), &copy, backend_->space());
-    if (copy.last_culprit == 0 || copy.last_faults.non_finite > 0) return nullptr;
-    const auto place = static_cast<std::int64_t>(copy.last_culprit - 1);
+    if (copy.last_overflow_place == 0 || copy.last_faults.non_finite > 0) return nullptr;
+    const auto place = static_cast<std::int64_t>(copy.last_overflow_place - 1);
     const std::span<const Slot> slots =
         layout.buckets()[static_cast<std::size_t>(place / stride_)].slots;
     return &std::partition_point(slots.begin(), slots.end(), [&](const Slot& slot) {
@@ -65,12 +70,15 @@ class FixedPointSum {
  private:
   [[nodiscard]] ExactSum* exact_sum() const { return exact_sum_.as<ExactSum>().data(); }
 
-  void sum(std::span<std::byte> integers) const { queue_->run({Collective::Kind::sum_norm, integers}); }
+  void sum(std::span<std::byte> integers) const {
+    queue_->run({Collective::Kind::sum_norm, integers});
+  }
 
   Backend* backend_;
-CollectiveQueue* queue_;
+  CollectiveQueue* queue_;
   Memory exact_sum_;
-  std::int64_t stride_ = 1;  // An element's place is its bucket's index times this, plus its offset.
+  std::int64_t stride_ =
+      1;  // An element's place is its bucket's index times this, plus its offset.
   double factor_ = 1;
 };
 

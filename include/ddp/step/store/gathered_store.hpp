@@ -1,20 +1,20 @@
 #pragma once
 
-#include <memory>
-#include <utility>
-#include "ddp/step/store/parameter_store.hpp"
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <utility>
 
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
-#include "ddp/step/store/segment_table.hpp"
-#include "ddp/step/formats.hpp"
 #include "ddp/step/bucket_layout.hpp"
-#include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/context.hpp"
+#include "ddp/step/formats.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/store/parameter_store.hpp"
+#include "ddp/step/store/segment_table.hpp"
 
 namespace ddp::detail {
 
@@ -23,7 +23,10 @@ namespace ddp::detail {
 class GatheredStore final : public ParameterStore {
  public:
   /// Collective.
-  GatheredStore(const StepContext& context, std::unique_ptr<GradientStore> gradients) : ParameterStore{std::move(gradients)}, context_{context}, values_{context.allocate_shared([](const Bucket& bucket) {
+  GatheredStore(const StepContext& context, std::unique_ptr<GradientStore> gradients)
+      : ParameterStore{std::move(gradients)},
+        context_{context},
+        values_{context.allocate_shared([](const Bucket& bucket) {
           return Array{nullptr, bucket.size, bucket.format.value};
         })} {
     for (const Bucket& bucket : context.buckets()) {
@@ -46,7 +49,9 @@ class GatheredStore final : public ParameterStore {
     for (SegmentTable& table : to_model_) table.upload(context.backend->space());
   }
 
-  [[nodiscard]] Memory value_memory(const Slot& slot) const override { return values_.share(array_of(slot)); }
+  [[nodiscard]] Memory value_memory(const Slot& slot) const override {
+    return values_.share(array_of(slot));
+  }
 
   [[nodiscard]] void* value_at(const Slot& slot, std::int64_t index) const override {
     return array_of(slot).part(index, 1).data;
@@ -62,20 +67,22 @@ class GatheredStore final : public ParameterStore {
 
   /// It also runs after a skipped update, since a GPU's host does not yet know of the skip.
   void publish_shard() override {
-context_.queue->timeline().time(Activity::waiting, [&] {
-    for (const Bucket& bucket : context_.buckets()) {
-      context_.queue->start(
-          {Collective::Kind::all_gather, values_[bucket].bytes(), bucket.format.value, bucket.index});
-    }
-    context_.queue->await_all();
-copy(to_model_);
-});
+    context_.queue->timeline().time(Activity::waiting, [&] {
+      for (const Bucket& bucket : context_.buckets()) {
+        context_.queue->start({Collective::Kind::all_gather, values_[bucket].bytes(),
+                               bucket.format.value, bucket.index});
+      }
+      context_.queue->await_all();
+      copy(to_model_);
+    });
   }
 
   void free() override { values_ = {}; }
 
   void add_to(MemoryReport& report) const override {
-    report.values += std::ssize(values_.bytes()) + context_.trained_bytes([](const TensorInfo& own) { return !own.is_value_movable(); });
+    report.values +=
+        std::ssize(values_.bytes()) +
+        context_.trained_bytes([](const TensorInfo& own) { return !own.is_value_movable(); });
   }
 
  private:
@@ -87,7 +94,7 @@ copy(to_model_);
     const std::span<const Format> formats = context_.layout->formats();
     for (std::size_t kind = 0; kind < formats.size(); ++kind) {
       context_.backend->move(tables[kind].all(), formats[kind].value, formats[kind].value,
-                          Store::assign);
+                             Store::assign);
     }
   }
 

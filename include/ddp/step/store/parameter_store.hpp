@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <utility>
+
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/step/backward.hpp"
@@ -28,7 +29,9 @@ class GradientStore {
   /// Returns whether the bucket still holds the gradients of this step's earlier passes.
   [[nodiscard]] virtual bool accumulates_in_place(const Bucket& /*bucket*/) const { return false; }
   /// Returns the tensor whose gradient starts at `address`, for gradients that have no fixed place.
-  [[nodiscard]] virtual std::optional<std::size_t> tensor_at(const std::byte* /*address*/) const { return std::nullopt; }
+  [[nodiscard]] virtual std::optional<std::size_t> tensor_at(const std::byte* /*address*/) const {
+    return std::nullopt;
+  }
   /// Returns a bucket's gradients where the closure writes them.
   [[nodiscard]] virtual Segments local(const Bucket& bucket) const = 0;
   /// Keeps a bucket's gradients for a later pass to reduce. The array that it returns is as `pack`
@@ -63,7 +66,8 @@ class ParameterStore {
  public:
   using StartReduction = FunctionRef<void(const Bucket&)>;
 
-  explicit ParameterStore(std::unique_ptr<GradientStore> gradients) : gradients_{std::move(gradients)} {}
+  explicit ParameterStore(std::unique_ptr<GradientStore> gradients)
+      : gradients_{std::move(gradients)} {}
   ParameterStore(const ParameterStore&) = delete;
   ParameterStore& operator=(const ParameterStore&) = delete;
   virtual ~ParameterStore() = default;

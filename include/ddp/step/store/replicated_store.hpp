@@ -1,9 +1,7 @@
 #pragma once
 
-#include <memory>
-#include <utility>
-#include "ddp/step/store/parameter_store.hpp"
 #include <cstdint>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -12,9 +10,10 @@
 #include "ddp/device/segment.hpp"
 #include "ddp/model/parameter_table.hpp"
 #include "ddp/step/bucket_layout.hpp"
-#include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/store/parameter_store.hpp"
 
 namespace ddp::detail {
 
@@ -22,7 +21,10 @@ namespace ddp::detail {
 /// in one block, and those that the model owns stay where they are.
 class ReplicatedStore final : public ParameterStore {
  public:
-  ReplicatedStore(const StepContext& context, std::unique_ptr<GradientStore> gradients) : ParameterStore{std::move(gradients)}, context_{context}, offsets_(context.table->tensors().size()) {
+  ReplicatedStore(const StepContext& context, std::unique_ptr<GradientStore> gradients)
+      : ParameterStore{std::move(gradients)},
+        context_{context},
+        offsets_(context.table->tensors().size()) {
     parameters_ = context.allocate([&](const Bucket& bucket) {
       Array array{.type = bucket.format.value};
       for (const Slot& slot : bucket.slots) {
@@ -56,12 +58,12 @@ class ReplicatedStore final : public ParameterStore {
     context_.queue->await_all();
   }
 
-  
-
   void free() override { parameters_ = {}; }
 
   void add_to(MemoryReport& report) const override {
-    report.values += std::ssize(parameters_.bytes()) + context_.trained_bytes([](const TensorInfo& own) { return !own.is_value_movable(); });
+    report.values +=
+        std::ssize(parameters_.bytes()) +
+        context_.trained_bytes([](const TensorInfo& own) { return !own.is_value_movable(); });
   }
 
  private:

@@ -1,14 +1,11 @@
 #pragma once
 
-#include <memory>
-#include "ddp/model/shard_handle.hpp"
-#include "ddp/step/store/fixed_point_sum.hpp"
-#include "ddp/step/store/parameter_store.hpp"
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <utility>
@@ -17,15 +14,18 @@
 #include "ddp/detail/posix/guard_pages.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/device/backend.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/error.hpp"
-#include "ddp/device/backend.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/step/bucket_layout.hpp"
-#include "ddp/step/store/buffer_pool.hpp"
-#include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/store/buffer_pool.hpp"
+#include "ddp/step/store/fixed_point_sum.hpp"
+#include "ddp/step/store/parameter_store.hpp"
 
 namespace ddp::detail {
 
@@ -37,14 +37,20 @@ class ShardedGradients final : public GradientStore {
  public:
   /// `fixed_point` is null unless the summation is `Reproducible`.
   ShardedGradients(const StepContext& context, const FixedPointSum* fixed_point)
-      : context_{context}, fixed_point_{fixed_point}, handles_(context.table->tensors().size()),
-        owned_{context.allocate([](const Bucket& bucket) { return Array{nullptr, bucket.own_size, bucket.format.wire}; })},
-        pool_{context.backend->space()}, buffers_(context.buckets().size()) {
+      : context_{context},
+        fixed_point_{fixed_point},
+        handles_(context.table->tensors().size()),
+        owned_{context.allocate([](const Bucket& bucket) {
+          return Array{nullptr, bucket.own_size, bucket.format.wire};
+        })},
+        pool_{context.backend->space()},
+        buffers_(context.buckets().size()) {
     for (const Bucket& bucket : context.buckets()) {
       for (const Slot& slot : bucket.slots) {
         if (slot.size == 0) continue;
         const TensorInfo& tensor = context.tensor(slot);
-        handles_[slot.tensor] = std::make_shared<ShardHandle>(tensor.name, slot.tensor, tensor.bytes(), context.stage.shards_values);
+        handles_[slot.tensor] = std::make_shared<ShardHandle>(
+            tensor.name, slot.tensor, tensor.bytes(), context.stage.shards_values);
         handles_[slot.tensor]->attach(allocator_);
       }
     }
@@ -60,7 +66,9 @@ class ShardedGradients final : public GradientStore {
   /// Returns the handle of each tensor, which is null for a buffer and for an empty tensor.
   [[nodiscard]] std::span<const std::shared_ptr<ShardHandle>> handles() const { return handles_; }
 
-  void bind(const Slot& slot, ParameterMemory& memory) const override { memory.shard = handles_[slot.tensor]; }
+  void bind(const Slot& slot, ParameterMemory& memory) const override {
+    memory.shard = handles_[slot.tensor];
+  }
   [[nodiscard]] Array reduced(const Bucket& bucket) const override { return owned_[bucket]; }
 
   [[nodiscard]] std::optional<std::size_t> tensor_at(const std::byte* address) const override {
@@ -91,7 +99,7 @@ class ShardedGradients final : public GradientStore {
     free_stray_gradients();
     is_between_passes_ = false;
     finds_late_writes_ = finds_late_writes;
-guard_pages_.reset();
+    guard_pages_.reset();
     if (finds_late_writes && context_.backend->space().gpu() == MemorySpace::host)
       guard_pages_.emplace();
   }
@@ -202,8 +210,7 @@ guard_pages_.reset();
   void set_gradients(const Bucket& bucket, const Array& whole) const {
     for (const Slot& slot : bucket.slots) {
       if (slot.size > 0)
-        handles_[slot.tensor]->set_grad(whole.data != nullptr ? whole.part(slot).data
-                                                                  : nullptr);
+        handles_[slot.tensor]->set_grad(whole.data != nullptr ? whole.part(slot).data : nullptr);
     }
   }
 
@@ -213,7 +220,8 @@ guard_pages_.reset();
     if (!guard_pages_ || bucket.slots.empty()) return pool_.give_back(std::move(block));
     guard_pages_->guard_when_freed(
         owner_of(block),
-        concat("ddp: a gradient in the bucket of ", Quoted{context_.tensor(bucket.slots.front()).name},
+        concat("ddp: a gradient in the bucket of ",
+               Quoted{context_.tensor(bucket.slots.front()).name},
                " was used after ready() or unused() had announced it; make that call after the "
                "last write\n"));
     pool_.discard(std::move(block));
@@ -245,18 +253,18 @@ guard_pages_.reset();
 
   StepContext context_;
   const FixedPointSum* fixed_point_;
-std::vector<std::shared_ptr<ShardHandle>> handles_;
+  std::vector<std::shared_ptr<ShardHandle>> handles_;
   Allocator allocator_{this};
   BucketArrays owned_;
   BucketArrays sums_;
   mutable std::mutex mutex_;
   BufferPool pool_;
   bool finds_late_writes_ = false;
-std::optional<GuardPages> guard_pages_;  // Set while late writes are looked for on the host.
+  std::optional<GuardPages> guard_pages_;  // Set while late writes are looked for on the host.
   std::vector<Buffer> buffers_;
-  std::size_t sent_ = 0;  // The buckets that were packed in this pass.
-  std::size_t kept_ = 0;  // Those of them whose sums have been added.
-std::int64_t passes_ = 0;  // Those that have ended in this step.
+  std::size_t sent_ = 0;     // The buckets that were packed in this pass.
+  std::size_t kept_ = 0;     // Those of them whose sums have been added.
+  std::int64_t passes_ = 0;  // Those that have ended in this step.
   std::atomic<bool> is_between_passes_ = false;
 };
 

@@ -9,6 +9,7 @@
 #include <span>
 #include <utility>
 #include <vector>
+
 #include "ddp/detail/bytes.hpp"
 #include "ddp/error.hpp"
 #include "ddp/step/backward.hpp"
@@ -31,11 +32,17 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
  public:
   /// Collective.
   ShardedStore(const StepContext& context, std::unique_ptr<ShardedGradients> sharded)
-      : ParameterStore{std::move(sharded)}, context_{context}, handles_{static_cast<ShardedGradients&>(gradients()).handles()},  // NOLINT(*-static-cast-downcast)
- values_{context, handles_}, holders_(handles_.size()) {}
+      : ParameterStore{std::move(sharded)},
+        context_{context},
+        handles_{static_cast<ShardedGradients&>(gradients())
+                     .handles()},  // NOLINT(*-static-cast-downcast)
+        values_{context, handles_},
+        holders_(handles_.size()) {}
 
   [[nodiscard]] Memory value_memory(const Slot& /*slot*/) const override { return {}; }
-  [[nodiscard]] void* value_at(const Slot& slot, std::int64_t index) const override { return values_.at(slot, index); }
+  [[nodiscard]] void* value_at(const Slot& slot, std::int64_t index) const override {
+    return values_.at(slot, index);
+  }
   void broadcast() override { values_.broadcast(); }
   void publish_shard() override { values_.note_change(); }
   void add_to(MemoryReport& report) const override { values_.add_to(report); }
@@ -120,7 +127,8 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
 
   static void fold(Bytes& total, std::span<const std::byte> part) {
     const auto merge = [&](Word word, auto choose) {
-      const std::size_t merged = choose(read_as<std::size_t>(total, word), read_as<std::size_t>(part, word));
+      const std::size_t merged =
+          choose(read_as<std::size_t>(total, word), read_as<std::size_t>(part, word));
       copy_bytes(bytes_of(merged), &total[word * sizeof merged]);
     };
     merge(is_asking, [](std::size_t a, std::size_t b) { return a | b; });
@@ -140,17 +148,23 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
     message_.assign({asks ? 1U : 0U, complete_});
     for (const Held& held : held_) message_.push_back(context_.layout->slot_of(held.tensor).bucket);
     sort_needed();
-    const std::span<const std::byte> agreed = control_plane_of(*context_.world).combine(
-        context_.call(start_reduction_ ? CallName{"use"} : CallName{"with_values"}), std::as_bytes(std::span{message_}),
-        [](Bytes& total, int /*rank*/, std::span<const std::byte> part) { fold(total, part); });
+    const std::span<const std::byte> agreed =
+        control_plane_of(*context_.world)
+            .combine(context_.call(start_reduction_ ? CallName{"use"} : CallName{"with_values"}),
+                     std::as_bytes(std::span{message_}),
+                     [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+                       fold(total, part);
+                     });
     message_.resize(agreed.size() / sizeof(std::size_t));
     copy_bytes(agreed, message_.data());
     sort_needed();
 
     const auto needed = std::span<const std::size_t>{message_}.subspan(first_needed);
     const bool any_asks = message_[is_asking] != 0;
-    values_.keep_whole(needed, start_reduction_ && any_asks ? history_.advance(needed) : UseHistory::Buckets{});
-    while (start_reduction_ && started_ < message_[complete]) (*start_reduction_)(context_.buckets()[started_++]);
+    values_.keep_whole(
+        needed, start_reduction_ && any_asks ? history_.advance(needed) : UseHistory::Buckets{});
+    while (start_reduction_ && started_ < message_[complete])
+      (*start_reduction_)(context_.buckets()[started_++]);
     return any_asks;
   }
 

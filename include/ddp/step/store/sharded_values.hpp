@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ddp/model/shard_handle.hpp"
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -10,14 +9,15 @@
 #include <utility>
 #include <vector>
 
-#include "ddp/device/memory.hpp"
 #include "ddp/device/backend.hpp"
+#include "ddp/device/memory.hpp"
+#include "ddp/model/shard_handle.hpp"
 #include "ddp/step/bucket_layout.hpp"
-#include "ddp/step/store/buffer_pool.hpp"
-#include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/context.hpp"
-#include "ddp/step/store/value_shards.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/store/buffer_pool.hpp"
+#include "ddp/step/store/value_shards.hpp"
 
 namespace ddp::detail {
 
@@ -41,8 +41,6 @@ class ShardedValues {
   void take_from_model() {
     for (const Bucket& bucket : context_.buckets()) scatter_from_model(bucket);
   }
-
-  
 
   /// Returns where the update writes an element that this rank owns.
   [[nodiscard]] void* at(const Slot& slot, std::int64_t index) const {
@@ -84,7 +82,7 @@ class ShardedValues {
   }
 
   void note_change() { shards_->note_change(); }
-void trim() { pool_.trim(); }
+  void trim() { pool_.trim(); }
 
   void add_to(MemoryReport& report) const {
     report.values += std::ssize(owned_.bytes());
@@ -127,8 +125,8 @@ void trim() { pool_.trim(); }
     const Array whole = take_buffer(bucket);
     whole_.push_back(bucket.index);
     transfer(*context_.backend, owned_[bucket], whole.own_part(bucket));
-    buffers_[bucket.index].gathering =
-        context_.queue->start({Collective::Kind::all_gather, whole.bytes(), whole.type, bucket.index});
+    buffers_[bucket.index].gathering = context_.queue->start(
+        {Collective::Kind::all_gather, whole.bytes(), whole.type, bucket.index});
   }
 
   void await_gather(std::size_t index) {

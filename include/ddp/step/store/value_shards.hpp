@@ -1,6 +1,5 @@
 #pragma once
 
-#include "ddp/world/supervisor.hpp"
 #include <algorithm>
 #include <atomic>
 #include <chrono>
@@ -17,9 +16,10 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/shard_handle.hpp"
-#include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/context.hpp"
+#include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/transport/shared_block.hpp"
+#include "ddp/world/supervisor.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/world.hpp"
 

@@ -1,23 +1,23 @@
 #pragma once
 
-#include "ddp/step/store/fixed_point_sum.hpp"
-#include "ddp/step/store/parameter_store.hpp"
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "ddp/device/backend.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
 #include "ddp/model/parameter.hpp"
-#include "ddp/device/backend.hpp"
-#include "ddp/step/store/segment_table.hpp"
-#include "ddp/step/formats.hpp"
 #include "ddp/step/bucket_layout.hpp"
-#include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/context.hpp"
+#include "ddp/step/formats.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/store/fixed_point_sum.hpp"
+#include "ddp/step/store/parameter_store.hpp"
+#include "ddp/step/store/segment_table.hpp"
 
 namespace ddp::detail {
 
@@ -26,7 +26,9 @@ namespace ddp::detail {
 class WholeGradients final : public GradientStore {
  public:
   /// Collective. `fixed_point` is null unless the summation is `Reproducible`.
-  WholeGradients(const StepContext& context, const FixedPointSum* fixed_point) : context_{context}, fixed_point_{fixed_point},
+  WholeGradients(const StepContext& context, const FixedPointSum* fixed_point)
+      : context_{context},
+        fixed_point_{fixed_point},
         wire_{context.allocate_shared(
             [](const Bucket& bucket) { return Array{nullptr, bucket.size, bucket.format.wire}; })},
         unconverted_{context.allocate([&](const Bucket& bucket) {
@@ -64,8 +66,12 @@ class WholeGradients final : public GradientStore {
     }
   }
 
-  [[nodiscard]] bool accumulates_in_place(const Bucket& bucket) const override { return is_in_place(bucket.format); }
-  [[nodiscard]] Segments local(const Bucket& bucket) const override { return gradients_.part(bucket.index); }
+  [[nodiscard]] bool accumulates_in_place(const Bucket& bucket) const override {
+    return is_in_place(bucket.format);
+  }
+  [[nodiscard]] Segments local(const Bucket& bucket) const override {
+    return gradients_.part(bucket.index);
+  }
 
   /// 16-bit gradients are accumulated as `float`s.
   Array accumulate(const Bucket& bucket, bool needs_packed) override {
@@ -94,9 +100,13 @@ class WholeGradients final : public GradientStore {
     context_.queue->await_all();
   }
 
-  [[nodiscard]] Array reduced(const Bucket& bucket) const override { return wire_[bucket].own_part(bucket); }
+  [[nodiscard]] Array reduced(const Bucket& bucket) const override {
+    return wire_[bucket].own_part(bucket);
+  }
 
-  void bind(const Slot& slot, ParameterMemory& memory) const override { memory.grad = memory_of(context_.buckets()[slot.bucket], slot); }
+  void bind(const Slot& slot, ParameterMemory& memory) const override {
+    memory.grad = memory_of(context_.buckets()[slot.bucket], slot);
+  }
 
   void free() override {
     for (BucketArrays* arrays : {&wire_, &unconverted_, &sums_}) *arrays = {};
@@ -104,7 +114,8 @@ class WholeGradients final : public GradientStore {
 
   void add_to(MemoryReport& report) const override {
     report.gradients +=
-        std::ssize(wire_.bytes()) + std::ssize(unconverted_.bytes()) + context_.trained_bytes([](const TensorInfo& own) { return own.memory == nullptr; });
+        std::ssize(wire_.bytes()) + std::ssize(unconverted_.bytes()) +
+        context_.trained_bytes([](const TensorInfo& own) { return own.memory == nullptr; });
     report.accumulator += std::ssize(sums_.bytes());
   }
 
@@ -120,11 +131,11 @@ class WholeGradients final : public GradientStore {
 
   [[nodiscard]] std::byte* gradient_of(const Bucket& bucket, const Slot& slot) const {
     return context_.is_parameter(slot) ? memory_of(bucket, slot).as<std::byte>().data()
-                                    : context_.tensor(slot).grad.data();
+                                       : context_.tensor(slot).grad.data();
   }
 
   /// Wide gradients in floating point go on adding up where they are.
-[[nodiscard]] bool is_in_place(const Format& format) const {
+  [[nodiscard]] bool is_in_place(const Format& format) const {
     return passes_ > 0 && !format.has_master() && !format.is_fixed_point();
   }
 
@@ -132,13 +143,13 @@ class WholeGradients final : public GradientStore {
 
   void copy_to_wire(const Bucket& bucket) const {
     context_.backend->move(packing_.part(bucket.index), bucket.format.wire, bucket.format.value,
-                        Store::assign);
+                           Store::assign);
   }
 
   void add_to_sums(const Bucket& bucket) {
     if (!sums_.exists()) make_sums();
     context_.backend->move(summing_.part(bucket.index), bucket.format.wide, bucket.format.value,
-                        summing());
+                           summing());
   }
 
   void make_sums() {
@@ -156,12 +167,13 @@ class WholeGradients final : public GradientStore {
   }
 
   StepContext context_;
-const FixedPointSum* fixed_point_;
+  const FixedPointSum* fixed_point_;
   BucketArrays wire_;
   BucketArrays unconverted_;  // The `Parameter`s' gradients, if the wire has another type.
-  BucketArrays sums_;  // Made at the first `accumulate`.
+  BucketArrays sums_;         // Made at the first `accumulate`.
   PerKind<SegmentTable> zeroing_;
-  PerKind<std::vector<ParameterMemory*>> hooked_;  // A framework overwrites these, so they need no zeroing.
+  PerKind<std::vector<ParameterMemory*>>
+      hooked_;  // A framework overwrites these, so they need no zeroing.
   SegmentTable packing_;
   SegmentTable gradients_;
   SegmentTable summing_;

@@ -5,14 +5,17 @@
 #include <span>
 #include <utility>
 #include <vector>
+
 #include "ddp/device/memory.hpp"
 #include "ddp/step/replica.hpp"
 
 namespace ddp::detail {
 
 /// Collective under sharding, where each bucket is gathered in turn. Copies one of the
-/// `OptimizerSet`'s arrays to the host: for each tensor, the elements that this rank owns in `next`.
-inline std::vector<Memory> copy_to_host(Replica& replica, std::size_t array, const BucketLayout& next) {
+/// `OptimizerSet`'s arrays to the host: for each tensor, the elements that this rank owns in
+/// `next`.
+inline std::vector<Memory> copy_to_host(Replica& replica, std::size_t array,
+                                        const BucketLayout& next) {
   const StepContext& context = replica.context();
   const OptimizerSet& optimizers = replica.optimizers();
   const MemorySpace space = context.backend->space();
@@ -25,14 +28,17 @@ inline std::vector<Memory> copy_to_host(Replica& replica, std::size_t array, con
     const Array whole{scratch.as<std::byte>().data(), bucket.size, type};
     if (is_sharded) {
       for (const Slot& slot : bucket.slots) {
-        const Piece own = optimizers.piece_of(array, slot);
-        space.copy({own.data, type.size_of(own.size)}, whole.part(slot.offset + own.start, own.size).data, space);
+        const TensorSlice own = optimizers.slice_of(array, slot);
+        space.copy({own.data, type.size_of(own.size)},
+                   whole.part(slot.offset + own.start, own.size).data, space);
       }
       context.queue->run({Collective::Kind::all_gather, whole.bytes()});
       context.queue->synchronize();
     }
     for (const Slot& slot : bucket.slots) {
-      const Array tensor = is_sharded ? whole.part(slot) : Array{optimizers.piece_of(array, slot).data, slot.size, type};
+      const Array tensor = is_sharded
+                               ? whole.part(slot)
+                               : Array{optimizers.slice_of(array, slot).data, slot.size, type};
       const auto [start, size] = next.owned_of(next.slot_of(slot.tensor));
       const std::span<const std::byte> kept = tensor.part(start, size).bytes();
       by_tensor[slot.tensor] = allocate_on_host(kept.size());
@@ -44,11 +50,13 @@ inline std::vector<Memory> copy_to_host(Replica& replica, std::size_t array, con
 
 /// Collective, between steps. Returns a replica with another layout, which continues where `old`
 /// was. The state waits on the host meanwhile, so that a GPU needs no room for both.
-inline std::unique_ptr<Replica> rebucket(Replica& old, ParameterTable& table, const BucketLayout& layout) {
+inline std::unique_ptr<Replica> rebucket(Replica& old, ParameterTable& table,
+                                         const BucketLayout& layout) {
   // Without sharding, the new store finds the values in the model.
   const std::size_t arrays = old.optimizers().values() + (old.context().stage.shards_state ? 1 : 0);
   std::vector<std::vector<Memory>> copies(arrays);
-  for (std::size_t array = 0; array < arrays; ++array) copies[array] = copy_to_host(old, array, layout);
+  for (std::size_t array = 0; array < arrays; ++array)
+    copies[array] = copy_to_host(old, array, layout);
   old.free(table);
 
   std::unique_ptr<Replica> next = old.with_layout(layout);
@@ -57,7 +65,7 @@ inline std::unique_ptr<Replica> rebucket(Replica& old, ParameterTable& table, co
     for (const Bucket& bucket : layout.buckets()) {
       for (const Slot& slot : bucket.slots) {
         const Memory kept = std::move(copies[array][slot.tensor]);
-        const Piece piece = next->optimizers().piece_of(array, slot);
+        const TensorSlice piece = next->optimizers().slice_of(array, slot);
         if (!kept.as<std::byte>().empty()) piece.space.copy(kept.as<std::byte>(), piece.data, {});
       }
     }

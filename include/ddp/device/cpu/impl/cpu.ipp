@@ -5,13 +5,14 @@
 #include <memory>
 #include <utility>
 #include <vector>
+
 #include "ddp/detail/clock.hpp"
 #include "ddp/device/cpu/cpu.hpp"
 #include "ddp/device/cpu/fingerprint.hpp"
 #include "ddp/device/cpu/fixed_point.hpp"
 #include "ddp/device/cpu/move.hpp"
 #include "ddp/device/cpu/norm.hpp"
-#include "ddp/device/cpu/zero.hpp"
+#include "ddp/device/cpu/streaming.hpp"
 #include "ddp/device/ieee_mode.hpp"
 #include "ddp/device/typed_backend.hpp"
 #include "ddp/device/worker.hpp"
@@ -54,13 +55,19 @@ class CpuBackend : public Backend {
 
  protected:
   template <class T>
-  static void run_zero(const Segments& segments) { zero_targets(segments, sizeof(T)); }
+  static void run_zero(const Segments& segments) {
+    zero_targets(segments, sizeof(T));
+  }
 
   template <class To, class From, Store How>
-  static void run_move(const Segments& segments) { move_sources<To, From, How>(segments); }
+  static void run_move(const Segments& segments) {
+    move_sources<To, From, How>(segments);
+  }
 
   template <class Word>
-  static void run_fingerprint(const FingerprintJob& job) { add_fingerprint<Word>(job); }
+  static void run_fingerprint(const FingerprintJob& job) {
+    add_fingerprint<Word>(job);
+  }
 
   template <class T>
   static void run_sum_squares(const Segments& segments, double* sum, Store how) {
@@ -101,7 +108,8 @@ std::unique_ptr<Backend> make_cpu_backend(const DeviceContext& context) {
 }
 
 #if defined(DDP_SEPARATE_COMPILATION)
-#define DDP_INSTANTIATE(Value, Wire) template std::unique_ptr<Backend> make_cpu_backend<Value, Wire>(const DeviceContext&);
+#define DDP_INSTANTIATE(Value, Wire) \
+  template std::unique_ptr<Backend> make_cpu_backend<Value, Wire>(const DeviceContext&);
 DDP_FOR_EACH_FORMAT(DDP_INSTANTIATE)
 #undef DDP_INSTANTIATE
 #endif

@@ -9,7 +9,9 @@
 #include <string_view>
 #include <utility>
 #include <vector>
+
 #include <cuda_runtime_api.h>
+
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
@@ -32,7 +34,9 @@ class CudaBackend : public Backend {
   explicit CudaBackend(const DeviceContext& context)
       : supervisor_{context.supervisor},
         streams_{*supervisor_, space_.gpu(), context.compute_stream},
-        failure_{supervisor_->abort_state(), [this](std::string_view /*reason*/) { std::atomic_ref{status().has_failed} = 1; }} {}
+        failure_{supervisor_->abort_state(), [this](std::string_view /*reason*/) {
+                   std::atomic_ref{status().has_failed} = 1;
+                 }} {}
 
   void prepare(const Workload& workload) final {
     const auto tiles = static_cast<std::size_t>(divide_up(workload.offsets, norm_tile));
@@ -89,7 +93,9 @@ class CudaBackend : public Backend {
 
   void update(UpdateFunction kernel, const UpdateJob& job) final {
     const NvtxRange range{"ddp::update"};
-    kernel({job, table_.as<std::byte>().data() + numbers_offset_, table_.as<std::int32_t>().data(), decision()}, streams_.compute());
+    kernel({job, table_.as<std::byte>().data() + numbers_offset_, table_.as<std::int32_t>().data(),
+            decision()},
+           streams_.compute());
   }
 
  protected:
@@ -106,7 +112,9 @@ class CudaBackend : public Backend {
   }
 
   template <class Word>
-  void run_fingerprint(const FingerprintJob& job) { launch_fingerprint<Word>(job, streams_.compute()); }
+  void run_fingerprint(const FingerprintJob& job) {
+    launch_fingerprint<Word>(job, streams_.compute());
+  }
 
   template <class T>
   void run_sum_squares(const Segments& segments, double* sum, Store how) {
@@ -128,7 +136,9 @@ class CudaBackend : public Backend {
   }
 
   template <class Unused = void>
-  void run_close(ExactSum* exact_sum, double* sum) { launch_close<Unused>(exact_sum, sum, streams_.compute()); }
+  void run_close(ExactSum* exact_sum, double* sum) {
+    launch_close<Unused>(exact_sum, sum, streams_.compute());
+  }
 
   /// `T` is the type in which the update computes.
   template <class T>
@@ -136,11 +146,13 @@ class CudaBackend : public Backend {
     launch_decide({sum, inputs, &status(), decision(), ignores_failures_}, streams_.compute());
     // The pinned memory is free again, since the host has synchronized after the last step's copy.
     const IeeeMode mode;
-    const std::span<std::byte> staged = staged_table_.as<std::byte>().first(numbers_offset_ + table.numbers.size() * sizeof(T));
+    const std::span<std::byte> staged =
+        staged_table_.as<std::byte>().first(numbers_offset_ + table.numbers.size() * sizeof(T));
     copy_bytes(std::as_bytes(table.groups), staged.data());
     const std::span<T> numbers = view_as<T>(staged.subspan(numbers_offset_));
     for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = static_cast<T>(table.numbers[i]);
-    check_cuda(cudaMemcpyAsync(table_.as<std::byte>().data(), staged.data(), staged.size(), cudaMemcpyHostToDevice, streams_.compute()),
+    check_cuda(cudaMemcpyAsync(table_.as<std::byte>().data(), staged.data(), staged.size(),
+                               cudaMemcpyHostToDevice, streams_.compute()),
                "copy the optimizer's coefficients");
   }
 
@@ -169,7 +181,8 @@ std::unique_ptr<Backend> make_cuda_backend(const DeviceContext& context) {
 }
 
 #if defined(DDP_SEPARATE_COMPILATION)
-#define DDP_INSTANTIATE(Value, Wire) template std::unique_ptr<Backend> make_cuda_backend<Value, Wire>(const DeviceContext&);
+#define DDP_INSTANTIATE(Value, Wire) \
+  template std::unique_ptr<Backend> make_cuda_backend<Value, Wire>(const DeviceContext&);
 DDP_FOR_EACH_FORMAT(DDP_INSTANTIATE)
 #undef DDP_INSTANTIATE
 #endif

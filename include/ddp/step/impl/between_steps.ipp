@@ -1,0 +1,136 @@
+/// What a `TrainerCore` does between steps: it shares values, and saves and loads its state.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ddp/step/call_guard.hpp"
+#include "ddp/step/checks/step_checks.hpp"
+#include "ddp/step/optimizer/saved_tensors.hpp"
+#include "ddp/step/replica.hpp"
+#include "ddp/step/store/buffers.hpp"
+#include "ddp/step/trainer_core.hpp"
+#include "ddp/world/control_plane.hpp"
+
+namespace ddp::detail {
+
+DDP_DECL std::int64_t TrainerCore::steps() const { return state_->steps(); }
+
+DDP_DECL MemoryReport TrainerCore::memory() const { return replica_->memory(); }
+
+DDP_DECL AnyCommunicator& TrainerCore::communicator() const { return queue_->communicator(); }
+
+DDP_DECL void TrainerCore::values_changed() {
+  guard_->run([&] {
+    meet_between_steps("values_changed");
+    if (world_->rank() != 0) hooks_.begin_rewrite();
+    share_values_of_rank_0();
+    ++rewrites_;
+  });
+  supervisor_->guard([&] { hooks_.end_rewrite(); });
+}
+
+/// Collective. All ranks take rank 0's values and buffers, and the master weights follow them.
+DDP_DECL void TrainerCore::share_values_of_rank_0() {
+  replica_->store().gradients().free_stray_gradients();
+  buffers_->broadcast_with_constants();
+  replica_->store().broadcast();
+  replica_->optimizers().reconcile_masters();
+  queue_->await_all();
+  queue_->synchronize();
+}
+
+DDP_DECL void TrainerCore::broadcast_buffers() {
+  guard_->run([&] {
+    meet_between_steps("broadcast_buffers");
+    buffers_->broadcast_with_constants();
+    queue_->synchronize();
+    ++rewrites_;
+  });
+}
+
+DDP_DECL void TrainerCore::with_values(ValueGatherer::List list, FunctionRef<void()> body) {
+  guard_->run([&] { replica_->store().with_values(list, [&] { guard_->run_with_values(body); }); });
+}
+
+DDP_DECL void TrainerCore::for_each_shard_handle(
+    FunctionRef<void(const ShardHandle&)> action) const {
+  for (const TensorInfo& tensor : table_->tensors()) {
+    if (tensor.shard != nullptr) action(*tensor.shard);
+  }
+}
+
+DDP_DECL StateDict TrainerCore::state_dict(std::function<void(const Scope&)> emit,
+                                           std::vector<std::string> extras) {
+  guard_->require_idle();
+  return {.world = world_,
+          .object = object_,
+          .device = queue_->backend().space(),
+          .gpu_of = [this](auto... place) { return queue_->backend().gpu_of(place...); },
+          .emit = std::move(emit),
+          .extras = std::move(extras),
+          .hooks = &hooks_,
+          .steps = [this] { return steps(); },
+          .require_equal_replicas =
+              [this] {
+                table_->require_unmoved();
+                wait_for_framework();
+                checks_->require_equal_replicas(*replica_);
+              }};
+}
+
+DDP_DECL void TrainerCore::emit_state(const Scope& scope,
+                                      std::span<const std::string_view> state_names,
+                                      FunctionRef<void(const Scope&)> emit_policies) {
+  scope.require_same_world(*world_);
+  if (scope.is_attaching()) hooks_.attached = scope.listener();
+  if (!scope.is_snapshotting()) {
+    guard_->require_idle();
+    if (state_->is_accumulating())
+      throw_error("this must come between steps, not after accumulate()");
+    guard_->require_outside_with_values("a save or a load");
+    table_->require_unmoved();
+    wait_for_framework();
+  }
+
+  // A load writes only the elements that this rank updates, and gets the others as after an update.
+  const auto emit_all_tensors = [&] {
+    table_->require_unmoved();
+    replica_->store().refresh_shard();
+    emit_tensors(scope, replica_->context(), replica_->optimizers(), state_names);
+    if (!scope.is_loading()) return;
+    replica_->publish_values();
+    ++rewrites_;
+  };
+  scope.is_loading() ? guard_->run(emit_all_tensors) : emit_all_tensors();
+  if (scope.is_for_weights()) return;
+
+  const Scope own = scope.in_section(Section::optimizer).child("trainer");
+  const std::int64_t steps_before = steps();
+  state_->emit(own);
+  if (steps() < steps_before) ++rewinds_;
+  checks_->samplers().emit(own);
+  emit_policies(own);
+}
+
+/// Must be called before the values or the buffers are read outside a closure.
+DDP_DECL void TrainerCore::wait_for_framework() const {
+  for (FrameworkHook* hook : table_->hooks())
+    hook->synchronize([&](auto stream, auto task) { queue_->backend().compute_on(stream, task); });
+}
+
+/// Collective. Checks that all ranks make the same call, and that no step is open.
+DDP_DECL void TrainerCore::meet_between_steps(CallName name) {
+  if (state_->is_accumulating())
+    throw_error(call(name), " must come between steps, not after accumulate()");
+  table_->require_unmoved();
+  wait_for_framework();
+  control_plane_of(*world_).barrier(call(name));
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,127 @@
+/// How a `TrainerCore` is built.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/crc32c.hpp"
+#include "ddp/policy/sharding.hpp"
+#include "ddp/step/call_guard.hpp"
+#include "ddp/step/checks/model_checks.hpp"
+#include "ddp/step/checks/step_checks.hpp"
+#include "ddp/step/replica.hpp"
+#include "ddp/step/store/buffers.hpp"
+#include "ddp/step/store/gathered_store.hpp"
+#include "ddp/step/store/replicated_store.hpp"
+#include "ddp/step/store/sharded_gradients.hpp"
+#include "ddp/step/store/sharded_store.hpp"
+#include "ddp/step/store/whole_gradients.hpp"
+#include "ddp/step/trainer_core.hpp"
+#include "ddp/step/tuning/bucket_tuner.hpp"
+#include "ddp/world/collective_error.hpp"
+
+namespace ddp::detail {
+
+template <class Stage>
+std::unique_ptr<ParameterStore> make_store(const StepContext& context,
+                                           const FixedPointSum* fixed_point) {
+  using Gradients = std::conditional_t<Stage::shards_gradients, ShardedGradients, WholeGradients>;
+  using Unsharded = std::conditional_t<Stage::shards_state, GatheredStore, ReplicatedStore>;
+  using Values = std::conditional_t<Stage::shards_values, ShardedStore, Unsharded>;
+  return std::make_unique<Values>(context, std::make_unique<Gradients>(context, fixed_point));
+}
+
+#if defined(DDP_SEPARATE_COMPILATION)
+template std::unique_ptr<ParameterStore> make_store<Replicated>(const StepContext&,
+                                                                const FixedPointSum*);
+template std::unique_ptr<ParameterStore> make_store<Zero1>(const StepContext&,
+                                                           const FixedPointSum*);
+template std::unique_ptr<ParameterStore> make_store<Zero2>(const StepContext&,
+                                                           const FixedPointSum*);
+template std::unique_ptr<ParameterStore> make_store<Zero3>(const StepContext&,
+                                                           const FixedPointSum*);
+#endif
+
+DDP_DECL TrainerCore::TrainerCore(World& world, const AnyPolicies& policies,
+                                  const TrainerSetup& setup,
+                                  FunctionRef<std::unique_ptr<AnyCommunicator>()> make_communicator)
+    : world_{&world},
+      supervisor_{&supervisor_of(world)},
+      policies_{&policies},
+      object_{supervisor_->next_object()},
+      stage_{setup.stage} {
+  // The ranks are compared first, since those that differ could hang while building a communicator.
+  run_on_all_ranks(world, call("Trainer"), [&] { plan_locally(setup); });
+  compare_ranks(setup);
+  std::unique_ptr<AnyCommunicator> communicator = make_communicator();
+
+  supervisor_->guard([&] {
+    std::unique_ptr<Backend> backend =
+        setup.make_backend({supervisor_, setup.stream.handle, communicator->may_overlap()});
+    queue_ = std::make_unique<CollectiveQueue>(*supervisor_, std::move(communicator),
+                                               std::move(backend));
+    guard_ = std::make_unique<CallGuard>(*supervisor_, *queue_);
+    require_reachable(table_->tensors(), queue_->backend());
+    const StepContext context{world_,       object_,      stage_,       &queue_->backend(),
+                              queue_.get(), table_.get(), layout_.get()};
+    replica_ = std::make_unique<Replica>(context, *state_, setup.make_store, setup.kernels);
+    buffers_ = std::make_unique<Buffers>(world, *queue_, *table_);
+    checks_ = std::make_unique<StepChecks>(world, *state_);
+  });
+
+  guard_->run([&] {
+    wait_for_framework();
+    replica_->store().take_from_model();
+    replica_->bind_parameters(*table_);
+    share_values_of_rank_0();
+  });
+  if (setup.has_observers) queue_->timeline().lap();  // The first step's time counts from here.
+}
+
+DDP_DECL TrainerCore::~TrainerCore() = default;
+
+/// Does all that needs neither another rank nor the device. Throws if a setting is wrong.
+DDP_DECL void TrainerCore::plan_locally(const TrainerSetup& setup) {
+  table_ = std::make_unique<ParameterTable>(setup.model);
+  require_suitable(table_->tensors(), setup);
+  model_checksum_ = crc32c(table_->describe());
+  state_ = std::make_unique<StepState>(setup, table_->tensors());
+
+  const GradientList gradients{table_->tensors(), setup.formats};
+  const std::int64_t learning_steps = policies_->learning_steps();
+  BucketTuner::validate(learning_steps);
+  if (learning_steps > 0 && world_->size() > 1)
+    tuner_ = std::make_unique<BucketTuner>(learning_steps);
+  const ShardIndex shard =
+      stage_.shards_state ? ShardIndex{world_->rank(), world_->size()} : ShardIndex{};
+  layout_ = std::make_unique<BucketLayout>(
+      table_->tensors(), policies_->plan_buckets({gradients.described}), setup.formats, shard);
+  state_->propose(*policies_);
+}
+
+/// Collective. Throws unless all ranks have the same policies, settings, model and buckets.
+DDP_DECL void TrainerCore::compare_ranks(const TrainerSetup& setup) {
+  std::string policies;
+  for (const std::string_view name : setup.policy_names)
+    policies += concat("the policy ", name, "\n");
+  require_same_text(*world_, call("Trainer"),
+                    concat(policies, state_->describe(), table_->describe(), layout_->describe()));
+  state_->agree(*world_, call("Trainer"), {});
+
+  // A framework may pin a value on one rank only. All then pin it, so that their arrays are alike.
+  if (table_->hooks().empty()) return;
+  std::vector<std::uint8_t> own;
+  for (const TensorInfo& tensor : table_->tensors())
+    own.push_back(tensor.is_value_movable() ? 0 : 1);
+  for (std::size_t index = 0; const std::uint8_t is_fixed : world_->max(own)) {
+    if (ParameterMemory* memory = table_->tensors()[index++].memory)
+      memory->is_value_fixed = is_fixed != 0;
+  }
+}
+
+}  // namespace ddp::detail

@@ -1,0 +1,204 @@
+/// The phases of a step, in their order.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "ddp/data/seed.hpp"
+#include "ddp/detail/numeric.hpp"
+#include "ddp/step/call_guard.hpp"
+#include "ddp/step/checks/step_checks.hpp"
+#include "ddp/step/replica.hpp"
+#include "ddp/step/store/buffers.hpp"
+#include "ddp/step/trainer_core.hpp"
+#include "ddp/step/tuning/bucket_tuner.hpp"
+#include "ddp/step/tuning/rebucket.hpp"
+
+namespace ddp::detail {
+
+DDP_DECL void TrainerCore::within_step(Activity activity, FunctionRef<void()> phases) {
+  // This runs before the guard, so that an elastic job has its copy even if a rank is already lost.
+  if (!guard_->is_busy() && !state_->is_accumulating()) hooks_.before_step(object_);
+  try {
+    guard_->run([&] {
+      const ScopedTimer timer{activity};
+      guard_->require_outside_with_values("a step");
+      const GpuStep only_one{queue_->backend().space()};
+      phases();
+    });
+  } catch (...) {
+    if (is_updating_shards_) table_->mark_torn();
+    throw;
+  }
+}
+
+DDP_DECL bool TrainerCore::begin_step() {
+  if (state_->is_accumulating()) return false;
+  queue_->set_loss_scale(state_->loss_scale().value());
+  checks_->begin_step(*replica_);
+  if (buffers_->are_any()) {
+    table_->require_unmoved();
+    wait_for_framework();
+    buffers_->save();
+  }
+  return true;
+}
+
+DDP_DECL void TrainerCore::measure(const StepNeeds& needs) {
+  if (needs.first_gradient) replica_->reducer().first_norm().start();
+  if (needs.events || tuner_) queue_->timeline().start();
+}
+
+DDP_DECL void TrainerCore::run_closure(FunctionRef<Loss(Backward&)> closure, bool is_last) {
+  state_->add(replica_->reducer().run(closure, is_last, next_seed()));
+}
+
+/// Returns a seed for a framework's random numbers. It differs for each closure of the run, and is
+/// the same after a resume. Under `Reproducible` it depends on the micro-batch and not on the rank.
+DDP_DECL FrameworkHook::Seed TrainerCore::next_seed() {
+  if (table_->hooks().empty()) return {};
+  const bool is_reproducible = state_->reproducible() != nullptr;
+  const std::optional<std::int64_t> first =
+      is_reproducible ? checks_->samplers().first_micro_batch() : std::nullopt;
+  return {derive_seed(model_checksum_, steps(), state_->non_finite_steps(),
+                      first ? 0 : world_->rank() + 1, first.value_or(0) + state_->closures()),
+          is_reproducible};
+}
+
+DDP_DECL void TrainerCore::finish_reduction(bool has_run_last) {
+  hooks_.require_listener_if_elastic(*supervisor_);
+  replica_->reducer().finish(has_run_last);
+  buffers_->broadcast();
+  // Once the ranks have agreed on the plan, each knows that all have the sums, and needs no peer.
+  if (hooks_.listener != nullptr) queue_->commit();
+}
+
+DDP_DECL void TrainerCore::agree_on_plan() {
+  state_->propose(*policies_);
+  // Only the first step is checked, since a tensor that has converged may well have a tiny
+  // gradient.
+  if (const ReproducibleSum* sum = state_->reproducible();
+      sum != nullptr && steps() == 0 && checks_->level().is_thorough()) {
+    sum->require_resolved(*world_, call("step"), replica_->reducer().check().nonzero_gradients(),
+                          table_->tensors());
+  }
+  state_->agree(*world_, call("step"), checks_->take_fingerprints(*replica_));
+  checks_->verify(*replica_);
+}
+
+DDP_DECL void TrainerCore::update() {
+  run_update([&](double divisor, const CoefficientTable& coefficients) {
+    replica_->optimizers().decide(divisor, state_->plan().max_norm(), coefficients);
+    replica_->optimizers().update();
+  });
+}
+
+DDP_DECL void TrainerCore::update_tensors(FunctionRef<void(const AnyWholeTensor&)> update_tensor) {
+  run_update([&](double divisor, const CoefficientTable& coefficients) {
+    replica_->optimizers().reconcile_masters();
+    replica_->optimizers().decide(divisor, state_->plan().max_norm(), {coefficients.numbers});
+    if (queue_->await_decision().update)
+      replica_->tensor_updater().update(coefficients, update_tensor);
+  });
+}
+
+/// Computes the norm, and calls `apply`. The mean gradient is the reduced one over `divisor`.
+DDP_DECL void TrainerCore::run_update(
+    FunctionRef<void(double divisor, const CoefficientTable&)> apply) {
+  is_updating_shards_ = stage_.shards_state;
+  const StepPlan& plan = state_->plan();
+  const CoefficientTable coefficients{plan.coefficients(), state_->unused().exclude(plan.unused())};
+  queue_->timeline().time(Activity::update, [&] {
+    replica_->store().refresh_shard();
+    replica_->optimizers().compute_norm();
+    apply(plan.total().count * state_->gradient_scale(), coefficients);
+  });
+}
+
+DDP_DECL void TrainerCore::finish_update() {
+  replica_->store().publish_shard();
+  decision_ = queue_->synchronize();
+  is_updating_shards_ = false;
+  checks_->require_gradient(state_->report(decision_));
+  if (!is_finite(decision_.grad_norm)) handle_non_finite_step();
+}
+
+/// Collective. The update was skipped, so the buffers go back to where they were before the step.
+DDP_DECL void TrainerCore::handle_non_finite_step() {
+  if (const ReproducibleSum* sum = state_->reproducible()) {
+    const Slot* slot = replica_->fixed_point().find_out_of_range(*layout_);
+    sum->require_in_range(*world_, call("step"),
+                          slot != nullptr ? &table_->tensors()[slot->tensor].name : nullptr);
+  }
+  buffers_->restore();
+  // A dynamic loss scale finds its value by overflowing, which deserves no warning.
+  if (!state_->loss_scale().is_dynamic()) checks_->report_skip(*replica_);
+}
+
+DDP_DECL StepReport TrainerCore::end_step() {
+  const StepReport report = state_->report(decision_);
+  state_->close(decision_);
+  supervisor_->guard([&] {
+    queue_->communicator().after_step(report);
+    hooks_.commit();
+  });
+  return report;
+}
+
+DDP_DECL void TrainerCore::observe(const StepReport& report,
+                                   FunctionRef<void(const FinishedStep&)> notify) {
+  guard_->resume([&] {
+    StepRecord record = queue_->timeline().stop();
+    for (StepEvent& event : record.events) {
+      if (event.kind == StepEvent::Kind::reduce || event.kind == StepEvent::Kind::gather)
+        event.names = layout_->buckets()[event.bucket].names;
+    }
+    const auto checksums = [&] { return replica_->checksums(); };
+    const auto with_all_values = [&](FunctionRef<void()> body) {
+      replica_->store().with_values([&](auto action) { for_each_shard_handle(action); }, body);
+    };
+    // The loss scale has already moved on, so the report gives the one that this step used.
+    const double scale =
+        state_->reproducible() != nullptr ? state_->gradient_scale() : report.loss_scale;
+
+    FinishedStep step = finished_step(*world_, {checksums, with_all_values});
+    step.steps = steps();
+    step.report = report;
+    step.first_gradient = replica_->reducer().first_norm().take(scale);
+    step.events = record.events;
+    step.times = queue_->timeline().lap();
+    notify(step);
+    if (tuner_) tuner_->add(record, table_->tensors().size());
+  });
+}
+
+DDP_DECL void run_observer(World& world, FunctionRef<void()> after_step) {
+  try {
+    after_step();
+  } catch (const Regrouped&) {
+    if (!supervisor_of(world).abort_state().is_regrouping()) throw;
+  }
+}
+
+DDP_DECL void TrainerCore::tune_buckets() {
+  if (!tuner_ || !tuner_->is_done() || supervisor_->abort_state().is_regrouping()) return;
+  const std::unique_ptr<BucketTuner> tuner = std::move(tuner_);
+  bool has_moved = false;
+  guard_->resume([&] {
+    table_->require_unmoved();
+    auto next = std::make_unique<BucketLayout>(table_->tensors(),
+                                               tuner->plan(replica_->context(), *policies_),
+                                               layout_->formats(), layout_->shard());
+    if (next->describe() == layout_->describe()) return;
+    hooks_.begin_rewrite();
+    replica_ = rebucket(*replica_, *table_, *next);
+    layout_ = std::move(next);
+    queue_->next_layout();
+    has_moved = true;
+  });
+  if (has_moved) supervisor_->guard([&] { hooks_.end_rewrite(); });
+}
+
+}  // namespace ddp::detail

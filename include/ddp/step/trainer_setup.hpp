@@ -1,0 +1,97 @@
+/// A trainer's policies without their types. `PolicySet` makes these, and `TrainerCore` reads them.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+
+#include "ddp/detail/function_ref.hpp"
+#include "ddp/device/backend.hpp"
+#include "ddp/device/context.hpp"
+#include "ddp/device/rule.hpp"
+#include "ddp/model/shape.hpp"
+#include "ddp/model/tensor.hpp"
+#include "ddp/policy/buckets.hpp"
+#include "ddp/policy/optimizer/concept.hpp"
+#include "ddp/policy/precision.hpp"
+#include "ddp/policy/stream.hpp"
+#include "ddp/policy/summation.hpp"
+#include "ddp/step/formats.hpp"
+
+namespace ddp::detail {
+
+class FixedPointSum;
+class ParameterStore;
+struct StepContext;
+
+/// The policies whose values may change during a run. The core asks them again in each step.
+class AnyPolicies {
+ public:
+  [[nodiscard]] virtual double lr() const = 0;
+  [[nodiscard]] virtual double schedule_factor(std::int64_t steps) const = 0;
+  [[nodiscard]] virtual double max_norm() const = 0;
+  /// Writes the optimizer's coefficients to `to`, which has room for exactly those.
+  virtual void coefficients(const UpdateContext& context, std::span<double> to) const = 0;
+  [[nodiscard]] virtual BucketPlan plan_buckets(const BucketContext& context) const = 0;
+  /// Returns 0 for a bucket policy that does not learn.
+  [[nodiscard]] virtual std::int64_t learning_steps() const = 0;
+
+ protected:
+  AnyPolicies() = default;
+  AnyPolicies(const AnyPolicies&) = default;
+  AnyPolicies& operator=(const AnyPolicies&) = default;
+  ~AnyPolicies() = default;
+};
+
+/// What the sharding policy divides among the ranks.
+struct ZeroStage {
+  bool shards_state = false;
+  bool shards_gradients = false;
+  bool shards_values = false;
+};
+
+/// What the core must know to run an optimizer.
+struct OptimizerKernels {
+  /// The number of state arrays.
+  std::size_t states = 0;
+  std::size_t coefficients = 0;
+  /// Whether it is a `TensorOptimizer`. Its kernels then only write out the mean gradient.
+  bool sees_whole_tensors = false;
+  PerKind<UpdateFunction> update{};
+};
+
+/// A `WholeTensor` whose arrays are bytes.
+struct AnyWholeTensor {  // NOLINT(*-pro-type-member-init): a FunctionRef has no default.
+  std::string_view name;
+  Shape shape;
+  Order order = Order::row_major;
+  std::span<std::byte> grad;
+  /// Returns one of the optimizer's state arrays by its number. The values come after the last.
+  FunctionRef<std::span<std::byte>(std::size_t)> array;
+  std::span<const double> coefficients;
+  Stream stream;
+};
+
+/// Collective. Builds the store for one stage of ZeRO. See `make_store`.
+using StoreFactory = std::unique_ptr<ParameterStore> (*)(const StepContext&, const FixedPointSum*);
+
+/// The model, and the choices that are fixed when a trainer is built.
+struct TrainerSetup {  // NOLINT(*-pro-type-member-init): a ModelRef has no default.
+  ModelRef model;
+  /// The names of the policies' types, which must be the same on every rank.
+  std::span<const std::string_view> policy_names;
+  std::span<const Format> formats;
+  ZeroStage stage;
+  std::optional<LossScaling> loss_scaling;
+  std::optional<Reproducible> reproducible;
+  OptimizerKernels kernels;
+  Stream stream;
+  std::unique_ptr<Backend> (*make_backend)(const DeviceContext&) = nullptr;
+  StoreFactory make_store = nullptr;
+  bool has_observers = false;
+};
+
+}  // namespace ddp::detail
