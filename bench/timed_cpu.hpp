@@ -1,7 +1,12 @@
 // A CPU that adds up the time of the kernels that take fingerprints.
 #pragma once
 
+#include <cstddef>
+#include <memory>
+
 #include <ddp/ddp.hpp>
+#include <ddp/device/cpu/cpu_backend.hpp>
+#include <ddp/device/typed_backend.hpp>
 
 #include "bench/timing.hpp"
 
@@ -16,15 +21,26 @@ struct TimedHost : ddp::Host {
   using Host::Host;
 };
 
+template <class Value, class Wire>
+class TimedBackend : public ddp::detail::TypedBackend<ddp::detail::CpuBackend, Value, Wire> {
+  using Base = ddp::detail::TypedBackend<ddp::detail::CpuBackend, Value, Wire>;
+
+ public:
+  using Base::Base;
+
+  static std::unique_ptr<ddp::detail::Backend> make(const ddp::detail::DeviceContext& context) {
+    return std::make_unique<TimedBackend>(context);
+  }
+
+  void fingerprint(const ddp::detail::FingerprintJob& job, std::size_t element_bytes) override {
+    TimedCpu::seconds += seconds_of([&] { Base::fingerprint(job, element_bytes); });
+  }
+};
+
 }  // namespace bench
 
 template <>
-class ddp::detail::Driver<bench::TimedCpu> : public Driver<Cpu> {
- public:
-  using Driver<Cpu>::Driver;
-
-  template <class Word>
-  static void fingerprint(const FingerprintJob& job) {
-    bench::TimedCpu::seconds += bench::seconds_of([&] { Driver<Cpu>::fingerprint<Word>(job); });
-  }
+struct ddp::detail::DeviceTraits<bench::TimedCpu> : DeviceTraits<Cpu> {
+  template <class Value, class Wire>
+  static constexpr auto make_backend = &bench::TimedBackend<Value, Wire>::make;
 };

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -27,6 +28,11 @@ namespace {
 
 using namespace ddp::detail;
 
+template <class Device, class Value = float, class Wire = Value>
+std::unique_ptr<Backend> backend_on(ddp::World& world) {
+  return DeviceTraits<Device>::template make_backend<Value, Wire>({&supervisor_of(world)});
+}
+
 template <class T>
 ddp::Memory upload(const MemorySpace& space, const std::vector<T>& values) {
   ddp::Memory memory = space.allocate(std::span{values}.size_bytes());
@@ -41,8 +47,8 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
   using Rule = RuleOf<Optimizer>;
   using T = Wide<Value>;
   constexpr std::int64_t capacity = 30'000;
-  D device{DeviceContext{&supervisor_of(world)}};
-  const MemorySpace space = device.space();
+  const auto device = backend_on<D, Value, Grad>(world);
+  const MemorySpace space = device->space();
   const ddp::Memory values = upload(space, test::noise<Value>(0, capacity));
   const ddp::Memory gradients = space.allocate(capacity * sizeof(Grad));
   const ddp::Memory state = space.allocate(capacity * sizeof(T) * (Rule::states + 1));
@@ -56,7 +62,7 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
   }
   table.upload(space);
   const std::vector<std::int32_t> groups{CoefficientTable::untouched, 1, 0};
-  device.prepare({table.size(), 2 * Rule::coefficients, groups.size()});
+  device->prepare({table.size(), 2 * Rule::coefficients, groups.size()});
 
   std::vector<double> results;
   for (std::int64_t step = 1; step <= 3; ++step) {
@@ -68,11 +74,11 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
     for (const bool decays : {false, true}) {
       for (const double x : optimizer.coefficients({step, 0.01, decays})) coefficients.push_back(x);
     }
-    device.template measure<Grad>(table.all(), sum.as<double>().data(), Store::assign);
-    device.decide(sum.as<double>().data(), {.count = 3, .max_norm = 2});
-    device.template set_coefficients<T>({coefficients, groups});
-    device.template update<Rule, Value, Grad>({table.all(), state.as<T>().data(), capacity});
-    const Decision decision = device.finish();
+    device->sum_squares(table.all(), data_type_of<Grad>(), sum.as<double>().data(), Store::assign);
+    device->decide(sum.as<double>().data(), 3, 2, {coefficients, groups});
+    device->update(DeviceTraits<D>::template update<Rule, Value, Grad>,
+                   {table.all(), state.as<T>().data(), capacity});
+    const Decision decision = device->synchronize();
     CHECK(decision.update);
     results.push_back(decision.grad_norm);
   }
@@ -85,8 +91,8 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
 template <class Value, class Grad = Value>
 void check_bits(const auto& optimizer) {
   test::on_threads(1, [&](ddp::World& world) {
-    CHECK(test::same_bits(three_updates<Driver<ddp::Cuda>, Value, Grad>(world, optimizer),
-                          three_updates<Driver<ddp::Cpu>, Value, Grad>(world, optimizer)));
+    CHECK(test::same_bits(three_updates<ddp::Cuda, Value, Grad>(world, optimizer),
+                          three_updates<ddp::Cpu, Value, Grad>(world, optimizer)));
   });
 }
 
@@ -107,8 +113,8 @@ template <class D, class Value>
 std::vector<double> exact_update(ddp::World& world) {
   using T = Wide<Value>;
   constexpr std::int64_t capacity = 10'000;
-  D device{DeviceContext{&supervisor_of(world)}};
-  const MemorySpace space = device.space();
+  const auto device = backend_on<D, Value, Fixed>(world);
+  const MemorySpace space = device->space();
   const ddp::Memory values = upload(space, test::noise<Value>(0, capacity));
   const ddp::Memory gradients = upload(space, test::noise<Value>(1, capacity));
   const ddp::Memory integers = space.allocate(capacity * sizeof(Fixed));
@@ -126,19 +132,18 @@ std::vector<double> exact_update(ddp::World& world) {
   }
   encoding.upload(space);
   updating.upload(space);
-  device.prepare({updating.size(), RuleOf<ddp::AdamW>::coefficients});
+  device->prepare({updating.size(), RuleOf<ddp::AdamW>::coefficients});
 
-  ExactSum* books = exact_sum.as<ExactSum>().data();
-  device.template encode<Value, Store::assign>(encoding.all(), {0x1p46, books});
-  device.template encode<Value, Store::add>(encoding.all(), {0x1p7, books});
-  device.measure_exactly(updating.all(), books);
-  device.close(books, sum.as<double>().data());
-  device.decide(sum.as<double>().data(), {.count = 0x3p46, .max_norm = 2});
+  ExactSum* exact = exact_sum.as<ExactSum>().data();
+  device->encode(encoding.all(), data_type_of<Value>(), Store::assign, {0x1p46, exact});
+  device->encode(encoding.all(), data_type_of<Value>(), Store::add, {0x1p7, exact});
+  device->sum_squares_exactly(updating.all(), exact);
+  device->close(exact, sum.as<double>().data());
   const auto coefficients = ddp::AdamW{}.coefficients({1, 0.01, true});
-  device.template set_coefficients<T>({coefficients});
-  device.template update<RuleOf<ddp::AdamW>, Value, Fixed>(
-      {updating.all(), state.as<T>().data(), capacity});
-  const Decision decision = device.finish();
+  device->decide(sum.as<double>().data(), 0x3p46, 2, {coefficients});
+  device->update(DeviceTraits<D>::template update<RuleOf<ddp::AdamW>, Value, Fixed>,
+                 {updating.all(), state.as<T>().data(), capacity});
+  const Decision decision = device->synchronize();
   CHECK(decision.update);
   std::vector<double> results{decision.grad_norm};
   for (const Fixed x : test::read(integers.as<Fixed>())) results.push_back(static_cast<double>(x));
@@ -149,8 +154,8 @@ std::vector<double> exact_update(ddp::World& world) {
 TEST_CASE_TEMPLATE("sums in fixed point, their norm and their update have the CPU's bits", Value,
                    float, double, ddp::float16) {
   test::on_threads(1, [](ddp::World& world) {
-    CHECK(test::same_bits(exact_update<Driver<ddp::Cuda>, Value>(world),
-                          exact_update<Driver<ddp::Cpu>, Value>(world)));
+    CHECK(test::same_bits(exact_update<ddp::Cuda, Value>(world),
+                          exact_update<ddp::Cpu, Value>(world)));
   });
 }
 
@@ -160,7 +165,7 @@ TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once"
     for (float& x : elements) x = 1 / (x + 1.01F);
     const test::Array<float> on_gpu{elements};
     const test::Array<double> sum{1};
-    Driver<ddp::Cuda> gpu{DeviceContext{&supervisor_of(world)}};
+    const auto gpu = backend_on<ddp::Cuda>(world);
     const auto table_over = [](const float* start, const MemorySpace& space) {
       SegmentTable table;
       for (std::int64_t i = 0; i < 65; ++i)
@@ -168,9 +173,9 @@ TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once"
       table.upload(space);
       return table;
     };
-    const SegmentTable table = table_over(on_gpu.span().data(), gpu.space());
-    gpu.prepare({table.size(), 1});
-    gpu.measure<float>(table.all(), sum.span().data(), Store::assign);
+    const SegmentTable table = table_over(on_gpu.span().data(), gpu->space());
+    gpu->prepare({table.size(), 1});
+    gpu->sum_squares(table.all(), data_type_of<float>(), sum.span().data(), Store::assign);
     CHECK(test::read(sum.span())[0] ==
           sum_of_squares<float>(table_over(elements.data(), {}).all()));
   });
@@ -179,12 +184,12 @@ TEST_CASE("the norm has the CPU's bits over more tiles than a warp adds at once"
 TEST_CASE_TEMPLATE("each 16-bit value, and the floats at its edges, converts to the CPU's bits",
                    Half, ddp::bfloat16, ddp::float16) {
   test::on_threads(1, [](ddp::World& world) {
-    Driver<ddp::Cuda> gpu{DeviceContext{&supervisor_of(world)}};
+    const auto gpu = backend_on<ddp::Cuda, Half>(world);
     const auto check = [&]<class To, class From>(const std::vector<From>& numbers, To /*type*/) {
       const test::Array<From> from{numbers};
       const test::Array<To> to{numbers.size()};
-      gpu.move<To, From, Store::assign>(
-          Segments::of(to.span().data(), from.span().data(), std::ssize(numbers)));
+      gpu->move(Segments::of(to.span().data(), from.span().data(), std::ssize(numbers)),
+                data_type_of<To>(), data_type_of<From>(), Store::assign);
       CHECK(
           test::same_bits(test::read(to.span()), std::vector<To>(numbers.begin(), numbers.end())));
     };
@@ -208,14 +213,13 @@ TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
     const Segments tail{rows.span().data(), 1, before, before + 32};
     const test::Array<double> sum{1};
 
-    Driver<ddp::Cuda> gpu{DeviceContext{&supervisor_of(world)}};
-    gpu.prepare({0, RuleOf<ddp::Sgd>::coefficients});
-    gpu.move<float, float, Store::assign>(tail);
-    gpu.decide(sum.span().data(), {.count = 1, .max_norm = 1});
+    const auto gpu = backend_on<ddp::Cuda>(world);
+    gpu->prepare({0, RuleOf<ddp::Sgd>::coefficients});
+    gpu->move(tail, data_type_of<float>(), data_type_of<float>(), Store::assign);
     const auto coefficients = ddp::Sgd{}.coefficients({.lr = 3});
-    gpu.set_coefficients<float>({coefficients});
-    gpu.update<RuleOf<ddp::Sgd>, float, float>({tail, start_of(velocity)});
-    gpu.finish();
+    gpu->decide(sum.span().data(), 1, 1, {coefficients});
+    gpu->update(launch_update<RuleOf<ddp::Sgd>, float, float>, {tail, start_of(velocity)});
+    gpu->synchronize();
     CHECK(test::read(value.span()) == std::vector<float>(21, 2 - 3 * 2));
     CHECK(test::read(velocity.span())[20] == 2);
   });
@@ -224,8 +228,8 @@ TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
 /// The sums and the first places that are not finite, of several samples of some misaligned runs.
 template <class D, class Word>
 std::vector<std::uint64_t> fingerprints(ddp::World& world) {
-  D device{DeviceContext{&supervisor_of(world)}};
-  const MemorySpace space = device.space();
+  const auto device = backend_on<D>(world);
+  const MemorySpace space = device->space();
   std::vector<Word> words(12'000);
   for (std::uint64_t state = 1; Word & word : words)
     word = static_cast<Word>((state *= 0x2545'f491'4f6c'dd1d) >> (64 - 8 * sizeof word));
@@ -242,11 +246,11 @@ std::vector<std::uint64_t> fingerprints(ddp::World& world) {
   const ddp::Memory sums = upload(space, results);
   std::uint64_t* sum = sums.as<std::uint64_t>().data();
   for (const Sampling sampling : {Sampling{1, 0}, Sampling{2, 1}, Sampling{7, 0}, Sampling{7, 5}}) {
-    device.template fingerprint<Word>({table.all(), 0, sampling, sum, 1, sum + 1, 0x1f0});
-    device.template fingerprint<Word>({table.part(1), 1040, sampling, sum, -1, nullptr, 0x1f0});
+    device->fingerprint({table.all(), 0, sampling, sum, 1, sum + 1, 0x1f0}, sizeof(Word));
+    device->fingerprint({table.part(1), 1040, sampling, sum, -1, nullptr, 0x1f0}, sizeof(Word));
     sum += 2;
   }
-  device.finish();
+  device->synchronize();
   MemorySpace{}.copy(sums.as<std::byte>(), results.data(), space);
   return results;
 }
@@ -254,8 +258,8 @@ std::vector<std::uint64_t> fingerprints(ddp::World& world) {
 TEST_CASE_TEMPLATE("fingerprints are the CPU's", Word, std::uint16_t, std::uint32_t,
                    std::uint64_t) {
   test::on_threads(1, [](ddp::World& world) {
-    const std::vector<std::uint64_t> expected = fingerprints<Driver<ddp::Cpu>, Word>(world);
-    CHECK(fingerprints<Driver<ddp::Cuda>, Word>(world) == expected);
+    const std::vector<std::uint64_t> expected = fingerprints<ddp::Cpu, Word>(world);
+    CHECK(fingerprints<ddp::Cuda, Word>(world) == expected);
     CHECK(std::ranges::count(expected, 0U) == 0);
   });
 }

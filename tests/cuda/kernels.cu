@@ -1,7 +1,7 @@
 // The library's kernels for all that the tests train with, so that the tests need no nvcc.
-#include <cstdint>
 #include <tuple>
 
+#include "ddp/device/cuda/impl/cuda.ipp"
 #include "ddp/device/cuda/kernels/launch.cuh"
 #include "ddp/half.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
@@ -15,17 +15,6 @@ namespace test {
 
 using namespace ddp::detail;
 
-template <class To, class From>
-constexpr std::tuple moves{&launch_move<To, From, Store::assign>,
-                           &launch_move<Wide<To>, From, Store::add>};
-
-template <class T>
-constexpr std::tuple of_type{&launch_zero<T>, &launch_measure<T>, moves<T, T>, moves<T, Wide<T>>,
-                             moves<Wide<T>, T>};
-
-template <class T>
-constexpr std::tuple encoders{&launch_encode<T, Store::assign>, &launch_encode<T, Store::add>};
-
 template <class Optimizer, class Value, class Grad = Value>
 constexpr auto update = &launch_update<RuleOf<Optimizer>, Value, Grad>;
 
@@ -34,27 +23,9 @@ using ddp::float16;
 
 /// Taking a launcher's address makes the compiler emit it, with its kernel.
 const void* launchers() {
-  static constexpr std::tuple all{&launch_decide<void>,
-                                  &launch_measure_exactly<void>,
-                                  &launch_close<void>,
-                                  &launch_fingerprint<std::uint16_t>,
-                                  &launch_fingerprint<std::uint32_t>,
-                                  &launch_fingerprint<std::uint64_t>,
-                                  &launch_move<std::uint8_t, std::uint8_t, Store::assign>,
-                                  &launch_move<float, bfloat16, Store::reconcile>,
-                                  &launch_move<float, float16, Store::reconcile>,
-                                  &launch_move<std::uint64_t, std::uint64_t, Store::assign>,
-                                  &launch_move<std::uint64_t, std::uint64_t, Store::add>,
-                                  encoders<float>,
-                                  encoders<double>,
-                                  encoders<float16>,
-                                  update<ddp::AdamW, float, Fixed>,
+  static constexpr std::tuple all{update<ddp::AdamW, float, Fixed>,
                                   update<ddp::AdamW, double, Fixed>,
                                   update<ddp::AdamW, float16, Fixed>,
-                                  of_type<float>,
-                                  of_type<double>,
-                                  of_type<bfloat16>,
-                                  of_type<float16>,
                                   update<ddp::AdamW, float>,
                                   update<ddp::AdamW, double>,
                                   update<ddp::AdamW, bfloat16>,

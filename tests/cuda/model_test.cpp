@@ -181,11 +181,11 @@ TEST_CASE("a GPU that is stuck for good ends the job, and is named") {
   using namespace std::chrono_literals;
   const test::JobResult job = test::on_processes(
       {.timeout = 200ms, .busy_timeout = 200ms, .grace = 100ms}, [](ddp::World& world) {
-        ddp::detail::Driver<ddp::Cuda> gpu{
-            ddp::detail::DeviceContext{&ddp::detail::supervisor_of(world)}};
+        const auto gpu =
+            ddp::detail::make_cuda_backend<float, float>({&ddp::detail::supervisor_of(world)});
         cuda_model::stall(nullptr, [] { return true; });
-        gpu.await_communication();
-        gpu.finish();
+        gpu->await_communication();
+        gpu->synchronize();
         return 0;
       });
   test::check_mentions(job.errors, {"the GPU of rank 0 has not finished its own work in 0.2 s"});

@@ -18,6 +18,11 @@
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/communicator/nccl.hpp"
 
+/// kernels.cu has the kernels of every rule that these tests use.
+template <class O, std::size_t States, std::size_t Coefficients>
+inline constexpr bool
+    ddp::detail::has_compiled_kernels<ddp::detail::Rule<O, States, Coefficients>> = true;
+
 namespace test {
 
 bool has_gpus_for(int ranks);

@@ -12,7 +12,9 @@
 #include <doctest/doctest.h>
 
 #include "ddp/device/cpu/cpu.hpp"
+#include "ddp/device/cpu/cpu_backend.hpp"
 #include "ddp/device/cpu/sum.hpp"
+#include "ddp/device/typed_backend.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 
 #include "tests/support/checks.hpp"
@@ -74,7 +76,7 @@ void check_rule(const Optimizer& optimizer) {
   constexpr std::size_t size = 1003;
   constexpr std::size_t padded = 1008;
   on_each_path([&] {
-    Driver<ddp::Cpu> cpu;
+    TypedBackend<CpuBackend, T, T> cpu{DeviceContext{}};
     std::vector<T> values = test::noise<T>(0, size);
     std::vector<T> state(Rule::states * padded);
     std::vector<T> expected_values = values;
@@ -86,15 +88,14 @@ void check_rule(const Optimizer& optimizer) {
       const Segment segment{values.data(), gradients.data(), size};
       const Segments segments{&segment, 1, 0, padded};
       double sum = 0;
-      Driver<ddp::Cpu>::measure<T>(segments, &sum, Store::assign);
-      cpu.decide(&sum, {.count = 3, .max_norm = 2});
-      cpu.set_coefficients<T>({coefficients});
-      cpu.update<Rule, T, T>({segments, state.data(), padded});
+      cpu.sum_squares(segments, data_type_of<T>(), &sum, Store::assign);
+      cpu.decide(&sum, 3, 2, {coefficients});
+      cpu.update(update_on_cpu<Rule, T, T>, {segments, state.data(), padded});
 
       const IeeeMode mode;
       const Exact<double> clip = 2 / (sqrt(Exact<double>{sum}) / 3 + 1e-6);
       const double factor = (clip / 3).number;
-      REQUIRE(cpu.finish().grad_factor == factor);
+      REQUIRE(cpu.synchronize().grad_factor == factor);
       Exact<T> exact[Rule::coefficients];  // NOLINT(*-avoid-c-arrays)
       for (std::size_t k = 0; k < Rule::coefficients; ++k) exact[k] = coefficients.at(k);
       for (std::size_t i = 0; i < size; ++i) {
@@ -197,7 +198,7 @@ TEST_CASE("zeroing, also past the cache, clears a run at any address and nothing
     std::vector<float> floats(static_cast<std::size_t>(size) + 7, 1);
     const std::array<Segment, 2> rows{
         {{.target = &floats[1], .size = 2}, {.target = &floats[5], .size = size}}};
-    Driver<ddp::Cpu>::zero<float>({rows.data(), 2, 0, granule + size});
+    zero_targets({rows.data(), 2, 0, granule + size}, sizeof(float));
     CHECK(std::ranges::count(floats, 0) == size + 2);
     CHECK(floats[0] + floats[3] + floats[4] + floats.end()[-2] + floats.back() == 5);
   }

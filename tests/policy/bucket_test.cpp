@@ -18,7 +18,7 @@
 namespace {
 
 using ddp::BucketPlan;
-using ddp::detail::Placement;
+using ddp::detail::BucketLayout;
 using ddp::detail::TensorInfo;
 
 BucketPlan plan(const auto& policy, const std::vector<std::int64_t>& bytes) {
@@ -34,11 +34,11 @@ TensorInfo tensor(const std::string& name, std::int64_t size, bool is_tied = fal
           std::vector<std::string>(is_tied ? 1 : 0)};
 }
 
-Placement place(std::span<const TensorInfo> tensors, const auto& policy,
-                ddp::detail::Share share = {}) {
+BucketLayout place(std::span<const TensorInfo> tensors, const auto& policy,
+                   ddp::detail::ShardIndex shard = {}) {
   const auto formats = ddp::detail::formats_of<float, float>();
-  const ddp::detail::Gradients gradients{tensors, formats};
-  return {tensors, gradients, policy.plan({gradients.described}), formats, share};
+  const ddp::detail::GradientList gradients{tensors, formats};
+  return {tensors, policy.plan({gradients.described}), formats, shard};
 }
 
 TEST_CASE("sized buckets close at their size, and the first one sooner") {
@@ -121,17 +121,17 @@ TEST_CASE("tuned buckets follow the readiness and the link, and stay small where
 
 TEST_CASE("tensors travel in reverse, and a tied one, which nobody can announce, holds up none") {
   const std::vector tensors{tensor("a", 1), tensor("tied", 1, true), tensor("c", 1)};
-  CHECK(place(tensors, ddp::BucketPerTensor{}).describe(tensors) ==
+  CHECK(place(tensors, ddp::BucketPerTensor{}).describe() ==
         "'c' in bucket 0\n'a' in bucket 1\n'tied' in bucket 2\n");
 }
 
 TEST_CASE("offsets past 2^31 and 2^32 do not wrap") {
   constexpr std::int64_t huge = (std::int64_t{1} << 31U) + 5;
   const std::vector tensors{tensor("a", 3), tensor("b", huge), tensor("c", huge)};
-  const Placement placement = place(tensors, ddp::OneBucket{}, {.index = 2, .parts = 3});
-  CHECK(placement.slot_of(1).offset == huge + 11);
-  CHECK(placement.slot_of(0).offset == 2 * (huge + 11));
-  const Placement::Bucket& bucket = placement.buckets().front();
+  const BucketLayout layout = place(tensors, ddp::OneBucket{}, {.index = 2, .shards = 3});
+  CHECK(layout.slot_of(1).offset == huge + 11);
+  CHECK(layout.slot_of(0).offset == 2 * (huge + 11));
+  const ddp::detail::Bucket& bucket = layout.buckets().front();
   CHECK(bucket.size == 4'294'967'376);  // The next multiple of 3 x 16 above 2^32 + 48.
   CHECK(bucket.own_start == bucket.size / 3 * 2);
 }

@@ -1,3 +1,27 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/detail/bytes.hpp"
+#include "ddp/detail/quoted.hpp"
+#include "ddp/detail/text.hpp"
+#include "ddp/device/fixed_point.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/parameter_table.hpp"
+#include "ddp/policy/summation.hpp"
+#include "ddp/step/loss.hpp"
+#include "ddp/world/collective_error.hpp"
+#include "ddp/world/control_plane.hpp"
+
 namespace ddp::detail {
 
 /// The host's part of `Reproducible`: the exponent of the gradients' unit, and a sum of the losses

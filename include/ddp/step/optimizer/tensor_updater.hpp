@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <span>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/step/context.hpp"

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
-#include <string>
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
