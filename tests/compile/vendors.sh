@@ -7,7 +7,7 @@ folder_of() { find "$TEST_SRCDIR" -path "$1" -printf %h -quit; }
 eigen_flags=(-isystem "$PWD/${2%/Eigen/Core}") mpi_flags=() cuda_flags=()
 
 if folder=$(folder_of '*ddp_mpi/include/mpi.h') && [[ -n $folder ]]; then
-  mpi_flags=(-isystem "$folder")
+  mpi_flags=(-isystem "$folder" -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX)
 else
   echo "skipped: the headers that need MPI"
 fi

@@ -11,6 +11,7 @@
 #include "ddp/device/cuda/gpu_assignment.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/world/collective_error.hpp"
+#include "ddp/world/elastic_context.hpp"
 #include "ddp/world/gpu_choice.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
