@@ -14,7 +14,6 @@ CUDA_HEADERS = [
 
 MPI_HEADERS = [
     "include/ddp/mpi.hpp",
-    "include/ddp/policy/communicator/mpi.hpp",
     "include/ddp/transport/mpi/**",
 ]
 

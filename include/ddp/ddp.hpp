@@ -1,4 +1,4 @@
-/// The core and every host policy. It needs only the standard library and Linux.
+/// Provides the core and every host policy. It needs only the standard library and Linux.
 #pragma once
 
 // IWYU pragma: begin_exports

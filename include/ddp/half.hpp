@@ -27,7 +27,7 @@ DDP_ANY_DEVICE constexpr std::uint32_t shift_rounding(std::uint32_t bits, unsign
 namespace numbers {
 
 /// The upper half of a `float`: 8 bits of exponent and 7 of fraction.
-struct BrainFormat {
+struct Bfloat16Format {
   DDP_ANY_DEVICE static float widen(std::uint16_t bits) {
     return __builtin_bit_cast(float, std::uint32_t{bits} << 16U);
   }
@@ -113,7 +113,7 @@ class Half {
 }  // namespace detail
 
 /// A 16-bit number with the range of a `float` and 8 significant bits.
-using bfloat16 = detail::numbers::Half<detail::numbers::BrainFormat>;
+using bfloat16 = detail::numbers::Half<detail::numbers::Bfloat16Format>;
 
 /// IEEE 754's binary16: 11 significant bits, and magnitudes from 6e-8 to 65504.
 using float16 = detail::numbers::Half<detail::numbers::Binary16Format>;

@@ -61,7 +61,7 @@ inline bool places_each_once(const BucketPlan& plan, std::size_t gradients) {
   return placed == all;
 }
 
-/// Plans for gradients from empty to a terabyte in size, with and without dots in their names.
+/// Checks the plans for gradients of 0 bytes to a terabyte, with and without dots in their names.
 template <BucketPolicy P>
 void check_bucket_policy(const PolicyChecker& checker, const P& policy) {
   for (const std::size_t count : {1U, 2U, 3U, 200U}) {

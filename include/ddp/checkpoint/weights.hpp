@@ -24,6 +24,7 @@ struct ExportOptions {
 /// The options of `import_weights`. In a pattern, `*` stands for any text, dots included. Patterns
 /// match the file's names without the prefix, and one that matches nothing is an error.
 struct ImportOptions {
+  /// Renames the file's tensors that match the pattern `from`.
   struct Rename {
     std::string from;
     /// Each `*` gets the text of the corresponding one in `from`.
@@ -57,6 +58,7 @@ struct ImportReport {
 
 /// Describes the tensors in a safetensors file, or in all the shards of a model.
 struct WeightsInfo {
+  /// Describes one tensor of the file.
   struct Tensor {
     /// The type, as the format spells it: `F32`, `BF16`, `I64`.
     std::string dtype;

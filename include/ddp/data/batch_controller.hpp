@@ -29,6 +29,8 @@ struct BatchControllerOptions {
 /// most doubles the batch at a time, and never shrinks it. Its arguments must outlive it.
 class BatchController {
  public:
+  /// Starts from the current batch size and `lr`. Throws if `max_batch` or `every_steps` is
+  /// below 1.
   template <Optimizer O>
   BatchController(Sampler& sampler, O& optimizer, NoiseScale& noise,
                   const BatchControllerOptions& options)

@@ -24,6 +24,7 @@ struct LoaderOptions {
 /// Describes the batch that a loader's function is fetching.
 class BatchContext {
  public:
+  /// Returns the epoch of the batch, from 0.
   [[nodiscard]] std::int64_t epoch() const { return start_.epoch(); }
   /// Returns the batch's samples as `Sampler::next_micro_batches` gives them.
   [[nodiscard]] std::vector<MicroBatch> micro_batches() const {
@@ -80,6 +81,7 @@ class Loader {
   using Batch =
       decltype(detail::fetch_batch(std::declval<Function&>(), {}, std::declval<BatchContext>()));
 
+  /// Makes a loader that calls `function` to fetch each of the sampler's batches.
   Loader(Sampler& sampler, Function function, const LoaderOptions& options = {})
       : sampler_{&sampler}, function_{std::move(function)} {
     const auto fetch = [this](detail::SampleIds ids, const BatchContext& context) {

@@ -74,6 +74,7 @@ struct SamplerLink {
 /// compares the ranks' samplers.
 class Sampler {
  public:
+  /// Makes a sampler for this rank, at the start of epoch 0.
   DDP_DECL Sampler(const World& world, const SamplerOptions& options);
 
   Sampler(const World&& world, const SamplerOptions& options) = delete;
@@ -87,7 +88,9 @@ class Sampler {
 
   /// Returns the epoch of the next batch, from 0.
   [[nodiscard]] std::int64_t epoch() const { return epoch_; }
+  /// Returns the number of samples in the dataset.
   [[nodiscard]] std::int64_t samples() const { return options_.samples; }
+  /// Returns the number of samples in a full batch, over all ranks.
   [[nodiscard]] std::int64_t global_batch() const { return options_.global_batch; }
 
   /// Changes the batch size, and keeps the position. All ranks must call it at the same point.
@@ -128,20 +131,25 @@ class Sampler {
 /// The range that `Sampler::evaluation_pass` returns. It can be iterated any number of times.
 class EvaluationPass {
  public:
+  /// An input iterator over this rank's part of each batch.
   class Iterator {
    public:
     using value_type = std::vector<std::int64_t>;
     using difference_type = std::ptrdiff_t;
 
+    /// Returns the ids of this rank's samples in the current batch.
     const value_type& operator*() const { return part_; }
 
+    /// Advances to the next batch.
     Iterator& operator++() {
       is_over_ = sampler_.epoch() > 0;
       if (!is_over_) part_ = sampler_.next();
       return *this;
     }
+    /// Advances to the next batch.
     void operator++(int) { ++*this; }
 
+    /// Returns whether the pass has ended.
     bool operator==(std::default_sentinel_t /*end*/) const { return is_over_; }
 
    private:
@@ -154,7 +162,9 @@ class EvaluationPass {
     bool is_over_ = false;
   };
 
+  /// Returns an iterator at the first batch.
   [[nodiscard]] Iterator begin() const { return Iterator{start_}; }
+  /// Returns the sentinel that an iterator equals after the last batch.
   [[nodiscard]] static std::default_sentinel_t end() { return {}; }
 
  private:

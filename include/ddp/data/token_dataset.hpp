@@ -46,15 +46,19 @@ class TokenDataset {
   /// Each of `files` is a path, or a pattern with `*`, `?` or `[]` in its last part.
   DDP_DECL TokenDataset(const std::vector<std::string>& files, const TokenDatasetOptions& options);
 
+  /// Takes the paths or patterns as any type that converts to a string.
   template <std::convertible_to<std::string> Path>
   TokenDataset(const std::vector<Path>& files, const TokenDatasetOptions& options)
       : TokenDataset{std::vector<std::string>(files.begin(), files.end()), options} {}
 
+  /// Takes the paths or patterns as a braced list.
   TokenDataset(std::initializer_list<std::string> files, const TokenDatasetOptions& options)
       : TokenDataset{std::vector(files), options} {}
+  /// Takes a single path or pattern.
   TokenDataset(const std::string& files, const TokenDatasetOptions& options)
       : TokenDataset{std::vector{files}, options} {}
 
+  /// Returns the number of tokens in all files together.
   [[nodiscard]] std::int64_t tokens() const { return starts_.back(); }
 
   /// Returns the number of samples. Sample `i` starts at token `i * stride`, and may span files.

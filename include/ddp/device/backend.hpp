@@ -19,7 +19,7 @@ namespace ddp::detail {
 
 enum class StreamKind : std::uint8_t { compute, communication };
 
-/// The most that a step will ask of a device, which can then allocate before the first step.
+/// Gives the largest sizes that a step needs, so that a device can allocate before the first step.
 struct Workload {
   /// The number of offsets that one call of `sum_squares` covers.
   std::int64_t offsets = 0;
@@ -58,7 +58,7 @@ class Backend {
   virtual void await_task(std::size_t number) = 0;
   /// Orders later compute after all tasks, and throws what a task threw.
   virtual void await_communication() = 0;
-  /// Does the same for a step that has failed, and throws nothing.
+  /// Orders later compute after all tasks of a step that has failed, and throws nothing.
   virtual void abandon_communication() = 0;
   /// Runs `task` now. Its work on `stream` is ordered as if it were on the compute stream.
   virtual void compute_on(CUstream_st* stream, FunctionRef<void()> task) = 0;

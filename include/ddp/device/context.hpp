@@ -15,7 +15,7 @@ struct DeviceContext {
   bool may_overlap = true;
 };
 
-/// Leads from a tag such as `Cpu` to that device's code. A specialisation has the constant
+/// Maps a tag such as `Cpu` to that device's code. A specialisation has the constant
 /// `has_streams`, and the function pointers `make_backend<Value, Wire>` and
 /// `update<Rule, Value, Grad>`.
 template <class Tag>

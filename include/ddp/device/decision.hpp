@@ -26,7 +26,7 @@ struct Decision {
 };
 
 DDP_ANY_DEVICE inline Decision decide(double sum_of_squares, const DecisionInputs& inputs) {
-  constexpr double clip_epsilon = 1e-6;  // PyTorch uses the same.
+  constexpr double clip_epsilon = 1e-6;  // PyTorch's `clip_grad_norm_` uses this value.
   if (inputs.count == 0) return {};
   const double norm = quotient(std::sqrt(sum_of_squares), inputs.count);
   if (!is_finite(norm)) return {.grad_norm = norm};

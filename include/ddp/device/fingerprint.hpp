@@ -25,13 +25,15 @@ struct Sampling {
 struct FingerprintJob {
   /// The sources are read as unsigned integers.
   Segments segments;
-  /// The first element has this index, a multiple of `granule`. Later ones follow as offsets do.
+  /// This is the first element's index, or place, and is a multiple of `granule`. The place of a
+  /// later element grows with its offset.
   std::int64_t first_place = 0;
   Sampling sampling{};
   /// The kernel adds `factor` times the fingerprint to this.
   std::uint64_t* sum = nullptr;
   std::int64_t factor = 1;
-  /// If an element has all the bits of `exponent`, this is raised to the complement of its place.
+  /// An element with all the bits of `exponent` set is not finite. The kernel keeps the maximum of
+  /// `~place` over such elements here, which identifies the first one.
   std::uint64_t* non_finite = nullptr;
   std::uint64_t exponent = 0;
 };

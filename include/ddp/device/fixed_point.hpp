@@ -15,7 +15,8 @@ inline constexpr unsigned term_bits = 47;
 inline constexpr std::int64_t max_terms = std::int64_t{1} << (63 - term_bits);
 
 /// Adding this rounds a `double` in the range of terms to an integer, ties to even. The bits of the
-/// sum then exceed `rounder_bits` by that integer. No processor needs a conversion for that.
+/// sum then exceed `rounder_bits` by that integer. This avoids an instruction that converts to an
+/// integer.
 inline constexpr double rounder = 0x1.8p52;
 inline constexpr std::uint64_t rounder_bits = 0x4338'0000'0000'0000;
 
@@ -24,7 +25,7 @@ DDP_ANY_DEVICE constexpr bool is_term(std::uint64_t difference) {
   return (difference + (std::uint64_t{1} << term_bits)) >> (term_bits + 1) == 0;
 }
 
-/// Each member is above 0 if there was such an element.
+/// Records the elements that could not be encoded. A member is above 0 if its fault has occurred.
 struct Faults {
   Fixed non_finite = 0;
   Fixed out_of_range = 0;
@@ -67,7 +68,8 @@ struct Encoding {
   /// The gradients are multiplied by this power of two.
   double factor = 1;
   ExactSum* exact_sum = nullptr;
-  /// `ExactSum` reports the first element under this place. Later ones follow as offsets do.
+  /// This is the index, or place, by which `ExactSum` reports the first element. The place of a
+  /// later element grows with its offset.
   std::int64_t first_place = 0;
 };
 

@@ -10,12 +10,12 @@ namespace ddp::detail {
 class IeeeMode {
  public:
   IeeeMode() {
-    if (is_foreign()) write(standard);
+    if (was_nonstandard()) write(standard);
   }
   IeeeMode(const IeeeMode&) = delete;
   IeeeMode& operator=(const IeeeMode&) = delete;
   ~IeeeMode() {
-    if (is_foreign()) write(previous_);
+    if (was_nonstandard()) write(previous_);
   }
 
  private:
@@ -45,7 +45,7 @@ class IeeeMode {
 #error "ddp supports x86-64 and AArch64."
 #endif
 
-  [[nodiscard]] bool is_foreign() const { return (previous_ & ~status_flags) != standard; }
+  [[nodiscard]] bool was_nonstandard() const { return (previous_ & ~status_flags) != standard; }
 
   Register previous_ = read();
 };

@@ -24,8 +24,10 @@ class Memory {
 
   Memory(const Memory&) = default;
   Memory& operator=(const Memory&) = default;
+  /// Takes the block of `other`, which becomes empty.
   Memory(Memory&& other) noexcept
       : start_{std::move(other.start_)}, bytes_{std::exchange(other.bytes_, 0)} {}
+  /// Takes the block of `other`, which becomes empty.
   Memory& operator=(Memory&& other) noexcept {
     start_ = std::move(other.start_);
     bytes_ = std::exchange(other.bytes_, 0);

@@ -12,7 +12,7 @@ namespace ddp::detail {
 
 inline constexpr std::int64_t norm_tile = 8192;
 
-/// What a GPU's warp of 32 threads reads at once, at 16 bytes each.
+/// This is the number of elements that a warp of 32 threads reads at once, at 16 bytes a thread.
 template <class T>
 inline constexpr std::size_t norm_columns = std::size_t{32} * 16 / sizeof(T);
 

@@ -28,7 +28,8 @@ struct Element {
   Number value;
   /// The clipped mean gradient.
   Number grad;
-  /// In the order of the optimizer's `state_names`. Zero before the first update.
+  /// The state is in the order of the optimizer's `state_names`, and is zero before the first
+  /// update.
   Number state[States > 0 ? States : 1];
   /// What the optimizer's `coefficients` returned for this step and this parameter.
   const Number (&coefficients)[Coefficients];  // NOLINT(*-ref-data-members)
@@ -50,7 +51,7 @@ struct Rule {
 
 /// The coefficients of one update. Tensors that share a set of them form a group.
 struct CoefficientTable {
-  /// Stands in place of a group for a tensor that the update leaves as it is.
+  /// This group number marks a tensor that the update skips.
   static constexpr std::int32_t untouched = -1;
   static constexpr std::array<std::int32_t, 1> one_tensor{0};
 
@@ -62,7 +63,7 @@ struct CoefficientTable {
 
 /// The arrays of one fused update.
 struct UpdateJob {
-  /// The targets are the values, and the sources their reduced gradients, in an arena.
+  /// The targets are the values, and the sources are their reduced gradients in a flat array.
   Segments segments;
   /// The optimizer's state arrays, on the device, each `state_pitch` elements after the last. For
   /// 16-bit values, one more follows: the master weights, of which the values are rounded copies.
@@ -73,7 +74,8 @@ struct UpdateJob {
 /// The arguments of an optimizer's kernel. All addresses are the device's.
 struct UpdateArguments {
   UpdateJob job;
-  /// The numbers of a `CoefficientTable`: `double`s on the CPU, and on a GPU of the update's type.
+  /// These are the numbers of a `CoefficientTable`. They are `double`s on the CPU, and have the
+  /// update's type on a GPU.
   const void* coefficients = nullptr;
   const std::int32_t* groups = nullptr;
   const Decision* decision = nullptr;

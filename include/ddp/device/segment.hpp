@@ -4,8 +4,8 @@
 
 namespace ddp::detail {
 
-/// Each tensor's range in an arena is aligned and padded to a multiple of this many elements, so
-/// that kernels can move whole aligned vectors.
+/// Each tensor's range in a flat array is aligned and padded to a multiple of this many elements,
+/// so that kernels can move whole aligned vectors.
 inline constexpr std::int64_t granule = 16;
 
 /// A run of elements, usually a tensor, that a kernel reads from `source` and writes to `target`.
@@ -15,8 +15,9 @@ struct Segment {
   std::int64_t size = 0;
   /// An update uses this as the index into `CoefficientTable::groups`.
   std::int64_t tensor = 0;
-  /// The segment would start here if those of its table were padded and laid end to end. Kernels
-  /// divide their work by this index, and the optimizer's state is laid out by it.
+  /// This is where the segment would start if all segments of its table were padded and
+  /// concatenated. Kernels divide their work by this index, and the optimizer's state is laid out
+  /// by it.
   std::int64_t offset = 0;
 };
 
@@ -43,8 +44,9 @@ enum class Store : std::uint8_t {
   assign,
   add,
   /// Updates master weights from their 16-bit values. A target becomes its source plus its own
-  /// rounding error, unless that would round to another value. So an unchanged target stays, and
-  /// two trainers that write the same values lose none of each other's small steps.
+  /// rounding error, unless that would round to another value. So a target whose source is
+  /// unchanged keeps its value, and two trainers that write the same values lose none of each
+  /// other's small steps.
   reconcile,
 };
 

@@ -16,14 +16,19 @@ template <class T>
 class DeviceSpan {
  public:
   DeviceSpan() = default;
+  /// Views the tensor of this shape at `data`.
   DeviceSpan(T* data, const Shape& shape) : data_{data}, shape_{shape} {}
+  /// Views `size` elements at `data`, as a tensor of one dimension.
   template <std::convertible_to<Count> Size>
   DeviceSpan(T* data, Size size) : data_{data}, shape_{size} {}
 
-  /// These mean what they do for `std::span`, except that `data()` is a device pointer.
+  /// Returns the device pointer to the first element.
   [[nodiscard]] T* data() const { return data_; }
+  /// Returns the tensor's shape.
   [[nodiscard]] const Shape& shape() const { return shape_; }
+  /// Returns the number of elements.
   [[nodiscard]] std::size_t size() const { return static_cast<std::size_t>(shape_.size()); }
+  /// Returns the size of all elements in bytes.
   [[nodiscard]] std::size_t size_bytes() const { return size() * sizeof(T); }
 
  private:

@@ -52,7 +52,7 @@ namespace detail {
 
 class ShardHandle;
 
-/// The memory of a `Parameter`, which a trainer replaces with parts of its arena.
+/// The memory of a `Parameter`, which a trainer replaces with parts of its flat arrays.
 struct ParameterMemory {
   Memory value;
   Memory grad;
@@ -63,7 +63,7 @@ struct ParameterMemory {
   bool is_grad_stale = false;
   /// If set, a trainer replaces only the gradient, and `value` names storage that the model owns.
   bool is_value_fixed = false;
-  /// It expires with the trainer whose arena this is. It is empty if the memory is not an arena's.
+  /// It expires with the trainer whose flat arrays hold this memory. It is empty for other memory.
   std::weak_ptr<const void> trainer{};
   /// It is set if a failure has left some elements updated and others not.
   bool is_torn = false;
@@ -98,9 +98,9 @@ struct ParameterAccess {
 
 /// A row-major tensor and its gradient, both zero at first.
 ///
-/// They start on the host. A trainer moves them into its arena, on its device, so that a step
+/// They start on the host. A trainer moves them into its flat arrays, on its device, so that a step
 /// copies nothing. Using a host span from before that ends the process, with a message. The
-/// parameter shares in owning the arena, and so stays valid after the trainer is gone.
+/// parameter shares in owning those arrays, and so stays valid after the trainer is gone.
 ///
 /// A copy is deep, is on the same device, and belongs to no trainer. Copy assignment writes in
 /// place if the shapes agree, so `model = saved` works under a trainer. Move assignment does the
@@ -120,6 +120,7 @@ class Parameter {
 
   /// Returns the weights. Under `Zero3`, it throws unless they are in use.
   [[nodiscard]] std::span<T> value() { return detail::view_as<T>(memory().open_value()); }
+  /// Returns the weights for reading, under the same condition.
   [[nodiscard]] std::span<const T> value() const {
     return detail::view_as<T>(memory().open_value());
   }
@@ -127,6 +128,7 @@ class Parameter {
   /// Returns the gradient. Under `Zero2` and `Zero3`, the span is valid only until `ready` is
   /// called for it or the closure returns.
   [[nodiscard]] std::span<T> grad() { return detail::view_as<T>(memory().open_grad()); }
+  /// Returns the gradient for reading, with the same lifetime.
   [[nodiscard]] std::span<const T> grad() const { return detail::view_as<T>(memory().open_grad()); }
 
  private:

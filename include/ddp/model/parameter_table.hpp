@@ -105,7 +105,7 @@ class ParameterTable {
     }
   }
 
-  /// Takes the `Parameter`s out of their arena. Their gradients become zero.
+  /// Takes the `Parameter`s out of their flat arrays. Their gradients become zero.
   void move_to_host() {
     for (std::size_t index = 0; index < tensors_.size(); ++index) {
       const TensorInfo& tensor = tensors_[index];
@@ -185,13 +185,14 @@ class ParameterTable {
     if (first.memory == nullptr) first.memory = again.memory;
   }
 
-  /// Makes a use of `old` after it is freed fatal. An arena's message cannot name one tensor.
+  /// Ends the process if `old` is used after it is freed. The message names the tensor, unless
+  /// `old` is part of a flat array that holds many.
   void guard_when_freed(const Memory& old, const TensorInfo& tensor) const {
     const std::weak_ptr<const void> none;  // Unlike an expired pointer, it has no owner.
-    const bool is_arena = none.owner_before(tensor.memory->trainer);
+    const bool is_in_flat_array = none.owner_before(tensor.memory->trainer);
     guard_pages_.guard_when_freed(
         owner_of(old),
-        concat("ddp: a span of ", is_arena ? "a parameter" : concat(Quoted{tensor.name}),
+        concat("ddp: a span of ", is_in_flat_array ? "a parameter" : concat(Quoted{tensor.name}),
                " was used after a trainer had moved it; call value() and grad() where you use "
                "them\n"));
   }

@@ -35,7 +35,7 @@ struct Tensor {
   /// Returns whether the value is in the shards of a `Zero3` trainer that has been destroyed.
   [[nodiscard]] bool is_orphan() const { return memory != nullptr && memory->is_orphan(); }
 
-  /// Returns whether a trainer moves the value into its arena.
+  /// Returns whether a trainer moves the value into its flat array.
   [[nodiscard]] bool is_value_movable() const {
     return memory != nullptr && !memory->is_value_fixed;
   }

@@ -23,6 +23,7 @@ struct ReductionCost {
   /// The unit is bytes a second.
   double bandwidth = 0;
 
+  /// Returns the time that a reduction of `bytes` bytes takes.
   [[nodiscard]] std::chrono::duration<double> of(double bytes) const {
     return latency + std::chrono::duration<double>{bytes / bandwidth};
   }
@@ -30,6 +31,7 @@ struct ReductionCost {
 
 /// What a bucket policy is told about the model.
 struct BucketContext {
+  /// Describes the gradient of one tensor.
   struct Gradient {
     std::string_view name;
     std::int64_t bytes = 0;
@@ -86,6 +88,7 @@ struct SizedBuckets {
   /// A small first bucket starts the traffic early. It is never larger than the others.
   Count first_bytes = 1 << 20;
 
+  /// Fills the buckets in the order of the gradients. Throws if either size is below 1.
   [[nodiscard]] DDP_DECL BucketPlan plan(const BucketContext& context) const;
 };
 
@@ -93,6 +96,7 @@ struct SizedBuckets {
 struct OneBucket {
   using Role = role::BucketPolicy;
 
+  /// Returns one bucket that holds all gradients.
   [[nodiscard]] DDP_DECL static BucketPlan plan(const BucketContext& context);
 };
 
@@ -100,6 +104,7 @@ struct OneBucket {
 struct BucketPerTensor {
   using Role = role::BucketPolicy;
 
+  /// Returns one bucket for each gradient.
   [[nodiscard]] DDP_DECL static BucketPlan plan(const BucketContext& context);
 };
 
@@ -116,8 +121,10 @@ struct TunedBuckets {
   /// Where rank 0 writes a line about the result. It may be null.
   std::ostream* log = nullptr;
 
+  /// Returns the number of steps that the trainer measures before it plans again.
   [[nodiscard]] std::int64_t learning_steps() const { return steps; }
 
+  /// Returns the fastest plan for the measured cost, or that of `SizedBuckets` if there is none.
   [[nodiscard]] DDP_DECL BucketPlan plan(const BucketContext& context) const;
 };
 

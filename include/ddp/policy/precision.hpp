@@ -71,6 +71,7 @@ struct Fp16 {
   double initial_scale = 65'536;
   Count growth_interval = 2000;
 
+  /// Returns the settings of dynamic loss scaling.
   [[nodiscard]] LossScaling loss_scaling() const { return {initial_scale, growth_interval}; }
 };
 

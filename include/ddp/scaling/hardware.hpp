@@ -25,7 +25,7 @@ struct Gpu {
 struct Link {
   /// The latency of one hop.
   std::chrono::duration<double> latency{};
-  /// The bandwidth in one direction. It is a rank's within a node, and a node's between nodes.
+  /// The bandwidth in one direction. It is per rank within a node, and per node between nodes.
   double bandwidth = 0;
   std::string_view source{};
 };
@@ -58,8 +58,8 @@ namespace ddp::detail {
 
 /// Models the seconds that a collective takes on ranks that fill one node after the other.
 ///
-/// Among n members, a reduce-scatter or an all-gather makes n - 1 hops, and each member sends (n -
-/// 1) / n of the bytes. An all-reduce is one of each.
+/// Among n members, a reduce-scatter or an all-gather makes n - 1 hops, and each member sends
+/// (n - 1) / n of the bytes. An all-reduce is one of each.
 class CollectiveTime {
  public:
   CollectiveTime(const scaling::Network& network, std::int64_t ranks)

@@ -35,11 +35,11 @@ struct Job {
   BytesPerParameter bytes{};
   Stage stage = Stage::replicated;
 
-  /// The tokens in one rank's micro-batch. Each takes 6 operations a parameter, as in a dense
+  /// The tokens in one rank's micro-batch. Each token costs 6 FLOPs per parameter, as in a dense
   /// model.
   FractionalCount tokens = 8192;
   Count micro_batches = 1;
-  /// The share of the GPU's peak that the passes reach. Llama 3 reports 38% to 43%.
+  /// This is the model FLOPs utilization (MFU) of the passes. Llama 3 reports 38% to 43%.
   double utilization = 0.4;
 
   SizedBuckets buckets{};

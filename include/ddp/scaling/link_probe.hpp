@@ -36,8 +36,8 @@ class LinkProbe {
       size = std::min(4 * size, buffer_.size());
       time = time_of(size);
     }
-    const Seconds on_the_way = std::max(time - latency, time / 10);
-    return {latency, static_cast<double>(size * sizeof(float)) / on_the_way.count()};
+    const Seconds transfer_time = std::max(time - latency, time / 10);
+    return {latency, static_cast<double>(size * sizeof(float)) / transfer_time.count()};
   }
 
  private:

@@ -33,7 +33,7 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
     const auto backend = DeviceTraits<typename C::Device>::template make_backend<float, float>(
         {&supervisor, nullptr, Channel<C>::may_overlap(communicator)});
     Channel<C> channel{communicator, *backend};
-    const Memory room = channel.allocate(max_bytes);
+    const Memory buffer = channel.allocate(max_bytes);
     const auto all_reduce = [&](std::span<float> data) {
       const auto task = [&] {
         const UnloggedCalls part_of_this_call;
@@ -43,7 +43,7 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
       backend->await_communication();
       backend->synchronize();
     };
-    return LinkProbe{world, room.as<float>(), all_reduce}.measure();
+    return LinkProbe{world, buffer.as<float>(), all_reduce}.measure();
   });
 }
 
@@ -73,7 +73,7 @@ namespace scaling {
 template <Communicator C = Host>
 [[nodiscard]] Network measure_network(World& world, Network assumed,
                                       Count max_bytes = detail::LinkProbe::most_bytes) {
-  const auto room =
+  const auto buffer_bytes =
       static_cast<std::size_t>(std::max<std::int64_t>(max_bytes, detail::LinkProbe::least_bytes));
   if (world.size() < 2) throw Error{"measuring the links needs a job of at least two ranks"};
   const detail::Topology& topology = detail::supervisor_of(world).topology();
@@ -85,12 +85,12 @@ template <Communicator C = Host>
   ReductionCost within;
   if (local > 1) {
     World node = world.split(topology.machine_of(world.rank()));
-    const ReductionCost own = detail::cost_of_all_reduce<C>(node, room);
+    const ReductionCost own = detail::cost_of_all_reduce<C>(node, buffer_bytes);
     within = {detail::Seconds{world.max(own.latency.count())}, 1 / world.max(1 / own.bandwidth)};
     assumed.within = detail::link_with(within, local, local - 1);
   }
   if (nodes > 1) {
-    const ReductionCost whole = detail::cost_of_all_reduce<C>(world, room);
+    const ReductionCost whole = detail::cost_of_all_reduce<C>(world, buffer_bytes);
     assumed.between = detail::link_with(
         local > 1 ? detail::cost_beyond(within, whole, assumed.collectives) : whole, nodes,
         detail::CollectiveTime{assumed, std::int64_t{nodes} * local}.all_reduce_hops());

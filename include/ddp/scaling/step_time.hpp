@@ -23,6 +23,7 @@ struct Prediction {
   /// The time of the communication that overlaps no pass.
   std::chrono::duration<double> exposed{};
 
+  /// Returns the time of the whole step.
   [[nodiscard]] std::chrono::duration<double> step() const { return compute + update + exposed; }
   /// Returns the fraction of the step in which the ranks work.
   [[nodiscard]] double efficiency() const { return exposed.count() > 0 ? 1 - exposed / step() : 1; }
@@ -59,7 +60,7 @@ class BucketQueue {
     double link_free = 0;
     for (const auto& [count, size] : runs_) {
       if (count == 0) continue;
-      // Equal buckets either queue from the first on, or none of them waits.
+      // Among equal buckets, either each one waits for the one before it, or none waits.
       link_free = std::max(link_free, ready + size * pace) + count * cost(size);
       ready += count * size * pace;
       link_free = std::max(link_free, ready + cost(size));
@@ -87,8 +88,9 @@ inline void require_plannable(const scaling::Cluster& cluster) {
   }
 }
 
-/// The update is bound by memory. A gradient is zeroed, read for the norm and read again. The state
-/// is read and written, and so is a value, unless its master weight is read in its place.
+/// Returns the time of an unsharded update, which is memory-bound. A gradient is zeroed, read for
+/// the norm and read again. The state is read and written, and so is a value, unless its master
+/// weight is read in its place.
 inline Seconds update_time(const scaling::Job& job, const scaling::Gpu& gpu) {
   const auto [value, gradient, optimizer] = job.bytes;
   const double moved = 3 * gradient + 2 * optimizer + (value < 4 ? 1 : 2) * value;
@@ -97,8 +99,8 @@ inline Seconds update_time(const scaling::Job& job, const scaling::Gpu& gpu) {
 
 /// Returns the seconds from the start of a step's first pass until its last gradient has arrived,
 /// plus the time to gather the values after a sharded update.
-inline double passes_with_traffic(const scaling::Job& job, const CollectiveTime& time,
-                                  double forward, double backward) {
+inline double passes_with_communication(const scaling::Job& job, const CollectiveTime& time,
+                                        double forward, double backward) {
   const BucketQueue buckets{job};
   const auto all_reduce = [&](double size) { return time.all_reduce(size * job.bytes.gradient); };
   const auto scatter = [&](double size) { return time.one_way(size * job.bytes.gradient); };
@@ -115,7 +117,8 @@ inline double passes_with_traffic(const scaling::Job& job, const CollectiveTime&
     case scaling::Stage::zero2:
       return passes * (forward + buckets.finish(backward, scatter)) + buckets.finish(0, gather);
     default:
-      // Gathering ahead of a pass takes as long as reducing behind one, by symmetry in time.
+      // All-gathers that precede their use mirror reductions that follow it, so `finish` models
+      // both.
       return passes * (buckets.finish(forward, gather) + buckets.finish(backward, both));
   }
 }
@@ -136,12 +139,12 @@ namespace scaling {
   const Seconds forward = job.forward.value_or(job.backward ? *job.backward / 2 : estimate);
   const Seconds backward = job.backward.value_or(2 * forward);
   const Seconds compute = static_cast<double>(job.micro_batches) * (forward + backward);
-  const Seconds with_traffic{detail::passes_with_traffic(job, {cluster.network, ranks},
-                                                         forward.count(), backward.count())};
-  const double sharers = job.stage == Stage::replicated ? 1 : static_cast<double>(ranks);
+  const Seconds with_communication{detail::passes_with_communication(
+      job, {cluster.network, ranks}, forward.count(), backward.count())};
+  const double shards = job.stage == Stage::replicated ? 1 : static_cast<double>(ranks);
   return {.compute = compute,
-          .update = detail::update_time(job, cluster.gpu) / sharers,
-          .exposed = ranks > 1 ? std::max(with_traffic - compute, Seconds{}) : Seconds{}};
+          .update = detail::update_time(job, cluster.gpu) / shards,
+          .exposed = ranks > 1 ? std::max(with_communication - compute, Seconds{}) : Seconds{}};
 }
 
 }  // namespace scaling

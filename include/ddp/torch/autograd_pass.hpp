@@ -70,7 +70,7 @@ class GradientHook {
   const torch::autograd::FunctionPreHook* hook_ = nullptr;
 };
 
-/// One visit of a libtorch parameter.
+/// A libtorch parameter under one of its names. A tied parameter has a leaf for each name.
 struct TorchLeaf {
   std::string name;
   at::Tensor tensor;
@@ -88,7 +88,7 @@ class AutogradPass {
   AutogradPass(std::span<const TorchLeaf> leaves, Backward& pass, FrameworkHook::OnStream on_stream,
                bool overlaps)
       : leaves_{leaves}, pass_{&pass}, on_stream_{on_stream}, overlaps_{overlaps} {
-    clear_leftovers();
+    clear_grads_and_autocast_cache();
     std::unordered_set<const void*> seen;
     for (const TorchLeaf& leaf : leaves) {
       ++progress_[leaf.memory].visits;
@@ -101,7 +101,7 @@ class AutogradPass {
 
   AutogradPass(const AutogradPass&) = delete;
   AutogradPass& operator=(const AutogradPass&) = delete;
-  ~AutogradPass() { clear_leftovers(); }
+  ~AutogradPass() { clear_grads_and_autocast_cache(); }
 
   void run(FunctionRef<void()> closure) {
     for (const TorchLeaf& leaf : leaves_) {  // A frozen leaf must not hold up later buckets.
@@ -129,7 +129,7 @@ class AutogradPass {
 
   /// Autocast keeps its 16-bit copies of the weights until it is told to drop them. A copy from
   /// before an update would be stale, and one from an evaluation would pass no gradient on.
-  void clear_leftovers() const {
+  void clear_grads_and_autocast_cache() const {
     for (const TorchLeaf& leaf : leaves_) leaf.tensor.mutable_grad().reset();
     at::autocast::clear_cache();
   }
@@ -178,7 +178,7 @@ class AutogradPass {
 
   [[noreturn]] static void throw_changed(std::string_view gradient) {
     throw_error(gradient,
-                " changed after backward() had sent it on its way. Call backward() once in a "
+                " changed after backward() had started to reduce it. Call backward() once in a "
                 "closure and leave grad() alone, or give the ddp::TorchModel {.overlap = false}");
   }
 

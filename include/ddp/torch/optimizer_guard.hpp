@@ -89,8 +89,8 @@ class OptimizerGuard : public std::enable_shared_from_this<OptimizerGuard> {
     if (phase_ == Phase::after_closure)
       throw_error("a parameter's grad() was read after its closure, when it is empty. ", advice);
     if (phase_ == Phase::overlapping && gradient.defined()) {
-      throw_error("a parameter's grad() was read after backward() had sent it on its way. ", advice,
-                  ". To read or change it, give the ddp::TorchModel {.overlap = false}");
+      throw_error("a parameter's grad() was read after backward() had started to reduce it. ",
+                  advice, ". To read or change it, give the ddp::TorchModel {.overlap = false}");
     }
   }
 

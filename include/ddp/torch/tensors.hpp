@@ -88,9 +88,9 @@ inline at::Tensor tensor_like(const at::Tensor& pattern, const Memory& memory) {
   return tensor_like(pattern, memory.as<std::byte>().data(), memory);
 }
 
-/// Returns whether a copy of the host's bytes is a copy of the tensor. libtorch may record only in
+/// Returns whether `memcpy` can copy one of the tensors to the other. libtorch may record only in
 /// a flag that a tensor is negated, conjugated or zero.
-inline bool have_alike_host_bytes(const at::Tensor& a, const at::Tensor& b) {
+inline bool can_copy_as_bytes(const at::Tensor& a, const at::Tensor& b) {
   const auto is_literal = [](const at::Tensor& tensor) {
     return tensor.is_cpu() && !tensor.is_neg() && !tensor.is_conj() && !tensor._is_zerotensor();
   };
@@ -98,12 +98,13 @@ inline bool have_alike_host_bytes(const at::Tensor& a, const at::Tensor& b) {
          a.strides() == b.strides();
 }
 
-/// Copies into a dense tensor. It streams a large one, which libtorch's copy would first read.
+/// Copies into a dense tensor. A large one gets non-temporal stores, because libtorch's copy would
+/// first read the target into the cache.
 inline void overwrite(const at::Tensor& to, const at::Tensor& from) {
   constexpr std::size_t least_streamed = 1U << 18U;
   if (from.layout() != at::kStrided) {
     to.zero_().add_(from);
-  } else if (to.nbytes() >= least_streamed && have_alike_host_bytes(to, from)) {
+  } else if (to.nbytes() >= least_streamed && can_copy_as_bytes(to, from)) {
     copy_by_streaming({static_cast<const std::byte*>(from.const_data_ptr()), to.nbytes()},
                       static_cast<std::byte*>(to.data_ptr()));
     finish_streaming();

@@ -51,7 +51,7 @@ class SeededGenerators {
   SeededGenerators(const SeededGenerators&) = delete;
   SeededGenerators& operator=(const SeededGenerators&) = delete;
 
-  ~SeededGenerators() {  // NOLINT(bugprone-exception-escape): each takes a state of its own.
+  ~SeededGenerators() {  // NOLINT(bugprone-exception-escape): each state is known to be valid.
     for (auto& [generator, state] : saved_) {
       const std::lock_guard lock{generator.mutex()};
       generator.set_state(state);
@@ -93,15 +93,16 @@ class TorchModel final : private detail::FrameworkHook {
       : TorchModel{std::shared_ptr<torch::nn::Module>{std::shared_ptr<void>{}, &module},
                    std::move(options)} {}
 
-  /// These two share ownership of the module, and throw if it is null.
+  /// Shares ownership of the holder's module. Throws if the holder is empty.
   template <std::derived_from<torch::nn::Module> M>
   explicit TorchModel(const torch::nn::ModuleHolder<M>& module, TorchOptions options = {})
       : TorchModel{module.is_empty() ? nullptr : module.ptr(), std::move(options)} {}
 
+  /// Shares ownership of the module. Throws if it is null.
   explicit TorchModel(std::shared_ptr<torch::nn::Module> module, TorchOptions options = {})
       : module_{std::move(module)}, options_{std::move(options)} {
     if (!module_) detail::throw_error("a ddp::TorchModel needs a module, but was given null");
-    close_gaps();
+    make_contiguous();
     detail::framework_allocator() = detail::allocate_through_libtorch;
   }
 
@@ -134,7 +135,7 @@ class TorchModel final : private detail::FrameworkHook {
   }
 
   /// Makes each strided tensor contiguous, unless it shares its storage with another tensor.
-  void close_gaps() const {
+  void make_contiguous() const {
     std::vector<at::Tensor> all = module_->parameters();
     for (const at::Tensor& buffer : module_->buffers()) all.push_back(buffer);
     for (const at::Tensor& tensor : all) {
@@ -206,7 +207,7 @@ class TorchModel final : private detail::FrameworkHook {
         }
         tensor.set_data(detail::tensor_like(tensor, memory->value));
       }
-      if (entry.empty()) continue;  // It is tied to an earlier one.
+      if (entry.empty()) continue;  // The parameter is tied to an earlier one.
       entry.key() = tensor.data_ptr();
       moved.insert(std::move(entry));
     }

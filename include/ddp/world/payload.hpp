@@ -47,12 +47,12 @@ template <class T>
 concept NumericPayload = Payload<T> && Arithmetic<ElementOf<T>>;
 
 template <class T>
-concept BorrowsItsElements = std::ranges::borrowed_range<T> || std::is_array_v<T>;
+concept ViewOrCArray = std::ranges::borrowed_range<T> || std::is_array_v<T>;
 
 /// A collective returns a `T` for a `T`, or an owning container if `T` is a view or a C array.
 template <Payload T>
 using Received = std::conditional_t<
-    BorrowsItsElements<T>,
+    ViewOrCArray<T>,
     std::conditional_t<std::same_as<T, std::string_view>, std::string, std::vector<ElementOf<T>>>,
     T>;
 

@@ -63,7 +63,8 @@ struct SumOfSquaresKernel {
     }
   }
 
-  /// Once a half is narrower than a register, the lanes beyond it hold sums that nothing reads.
+  /// Adds the upper half of `sums` to the lower until one sum is left. Once a half is narrower than
+  /// a register, the extra lanes hold sums that nothing reads.
   template <class Number, std::size_t Size>
   DDP_INLINE static double fold(std::array<double, Size>& sums) {
     for (std::size_t half = Size / 2; half > 0; half /= 2) {
@@ -75,7 +76,7 @@ struct SumOfSquaresKernel {
   }
 };
 
-/// The result is not finite if an element is not.
+/// Returns the sum of the squares of the sources, which is not finite if any element is not.
 template <class T>
 double sum_of_squares(const Segments& segments) {
   SumOfSquaresKernel<T> kernel{segments};

@@ -38,7 +38,7 @@ struct SumKernel {
   }
 
  private:
-  /// It takes copies, since stores through `std::byte` could alias the job.
+  /// Takes the pointer lists by value, since stores through `std::byte` could alias the job.
   template <class Number>
   DDP_INLINE static void add_all(const auto from, const auto to, std::size_t count) {
     std::size_t at = 0;
@@ -61,7 +61,7 @@ struct SumKernel {
   }
 };
 
-/// Integers wrap around. 16-bit numbers are added as `float`s, and rounded once.
+/// Runs a `SumJob`. Integers wrap around. 16-bit numbers are added as `float`s, and rounded once.
 template <class T>
 void sum_arrays(const SumJob& job) {
   if constexpr (std::signed_integral<T>) {

@@ -45,7 +45,8 @@ struct UpdateKernel {
         prefetch_ahead(array(k) + at);
     }
 
-    /// Loads the master weights. A 16-bit value that the program has written overrides its own.
+    /// Loads the master weights. A 16-bit value that the program has written overrides its master
+    /// weight.
     [[nodiscard]] DDP_INLINE Number load_value(std::size_t at, std::size_t values) const {
       if constexpr (Narrow<Value>) {
         return Number::load(array(Rule::states) + at).reconciled_with(value + at, values);

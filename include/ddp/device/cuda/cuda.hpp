@@ -17,7 +17,7 @@ struct Cuda {};
 
 namespace detail {
 
-/// `impl/cuda.ipp` defines it, and needs nvcc.
+/// Creates the CUDA backend. Its definition is in `impl/cuda.ipp`, which needs nvcc.
 template <class Value, class Wire>
 std::unique_ptr<Backend> make_cuda_backend(const DeviceContext& context);
 

@@ -58,9 +58,10 @@ inline std::vector<int> assign_gpus(const std::vector<GpuRequest>& requests) {
       const auto sees_it = [&](const GpuRequest& other) {
         return std::find(other.visible.begin(), other.visible.end(), *gpu) != other.visible.end();
       };
-      const std::ptrdiff_t rivals = std::count_if(requests.begin(), requests.end(), sees_it);
-      if (std::cmp_greater(rivals, request.visible.size()))
-        throw CommonError{too_few_gpus(request.visible.size(), rivals)};
+      const std::ptrdiff_t competing_ranks =
+          std::count_if(requests.begin(), requests.end(), sees_it);
+      if (std::cmp_greater(competing_ranks, request.visible.size()))
+        throw CommonError{too_few_gpus(request.visible.size(), competing_ranks)};
       throw CommonError{
           "two ranks would share a GPU; show all ranks of a machine the same GPUs, and call "
           "ddp::select_gpu on the whole world before a group of it uses one"};

@@ -7,9 +7,9 @@
 
 namespace ddp::detail {
 
-/// What the host and the GPU tell each other in a step, through pinned memory.
+/// Holds the state that the host and the GPU exchange in a step, in pinned memory.
 struct StepStatus {
-  /// The host sets it once the job has failed, since an aborted collective may leave any numbers.
+  /// The host sets it once the job has failed, since an aborted collective may leave garbage.
   int has_failed = 0;
   Decision decision;
 };
@@ -23,7 +23,7 @@ struct DecideArguments {
   bool ignores_failures = false;
 };
 
-/// `kernels/launch.cuh` defines it, and needs nvcc.
+/// Launches an optimizer's kernel. Its definition is in `kernels/launch.cuh`, which needs nvcc.
 template <class Rule, class Value, class Grad>
 void launch_update(const UpdateArguments& arguments, cudaStream_t stream);
 

@@ -67,7 +67,8 @@ inline Memory allocate_pinned(std::size_t bytes) {
   return {{static_cast<std::byte*>(start), DestroyWith<cudaFreeHost>{}}, bytes};
 }
 
-/// Returns the GPU that holds an address, or `MemorySpace::host`. Managed memory is `own_gpu`'s.
+/// Returns the GPU that holds an address, or `MemorySpace::host`. Managed memory counts as being on
+/// `own_gpu`.
 inline int gpu_holding(const void* address, int own_gpu) {
   cudaPointerAttributes attributes{};
   check_cuda(cudaPointerGetAttributes(&attributes, address), "find where a tensor is");

@@ -29,7 +29,8 @@ class StreamPair {
     require_shared_by_threads(compute);
   }
 
-  /// Also makes the GPU current, since `ready` may come from a thread that has not used it yet.
+  /// Returns the compute stream. It also makes the GPU current, since `ready` may come from a
+  /// thread that has not used it yet.
   [[nodiscard]] cudaStream_t compute() const {
     use_gpu(gpu_);
     return compute_;
@@ -45,7 +46,7 @@ class StreamPair {
     worker_.submit(launch);
   }
 
-  /// The host waits only until the task is enqueued.
+  /// Orders later compute after one task. The host waits only until the task is enqueued.
   void await_task(std::size_t number) {
     worker_.await(number);
     join(launches_[number].done);
@@ -70,7 +71,7 @@ class StreamPair {
     }
   }
 
-  /// Any thread may call it.
+  /// Runs `task`, and orders its work on `other` with the compute stream. Any thread may call it.
   void compute_on(cudaStream_t other, Worker::Task task) {
     order(compute(), other);
     task();

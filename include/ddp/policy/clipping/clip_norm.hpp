@@ -27,6 +27,7 @@ struct detail::Requirements<role::Clipping, P> {
 struct NoClipping {
   using Role = role::Clipping;
 
+  /// Returns a limit that no finite norm exceeds.
   [[nodiscard]] static double max_norm() { return std::numeric_limits<double>::max(); }
 };
 
@@ -36,6 +37,7 @@ struct ClipNorm {
 
   double max = 1;
 
+  /// Returns the norm to which a larger gradient is scaled down.
   [[nodiscard]] double max_norm() const { return max; }
 };
 

@@ -59,7 +59,7 @@ constexpr ncclDataType_t nccl_type() {
     return std::same_as<CounterpartOf<T>, bfloat16> ? ncclBfloat16 : ncclFloat16;
   } else if constexpr (std::floating_point<T>) {
     return is_wide ? ncclFloat64 : ncclFloat32;
-  } else {  // Signed sums have the same bits.
+  } else {  // A signed sum has the same bits as the unsigned one.
     return is_wide ? ncclUint64 : ncclUint32;
   }
 }
@@ -74,9 +74,9 @@ struct NcclOptions {
 
 /// A communicator for the ranks' GPUs, which uses the routes that NCCL finds best.
 ///
-/// All calls but `send` and `receive` that move data are collective, and work in place on device
-/// memory of one size on all ranks. Like a kernel, a call is ordered on the stream that it is
-/// given, and returns before it is done. Only one thread at a time may use the object.
+/// Every call that moves data, except `send` and `receive`, is collective, and works in place on
+/// device memory of one size on all ranks. Like a kernel, a call is ordered on the stream that it
+/// is given, and returns before it is done. Only one thread at a time may use the object.
 class Nccl {
  public:
   using Role = role::Communicator;
@@ -195,7 +195,8 @@ class Nccl {
     return data.size() % static_cast<std::size_t>(world_->size()) == 0;
   }
 
-  /// NCCL scatters and gathers only equal shards, so unequal ones take a group with a call each.
+  /// NCCL scatters and gathers only equal shards, so unequal shards need a group with one call for
+  /// each shard.
   [[nodiscard]] ncclResult_t for_each_shard(const auto& data, const auto& call) const {
     ncclResult_t result = ncclGroupStart();
     if (result != ncclSuccess) return result;

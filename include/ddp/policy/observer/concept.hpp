@@ -31,6 +31,7 @@ struct StepTimes {
   /// The time for the norm and the optimizer.
   std::chrono::duration<double> update{};
 
+  /// Returns the sum of the four times.
   [[nodiscard]] std::chrono::duration<double> total() const {
     return outside + compute + waiting + update;
   }
@@ -41,6 +42,7 @@ struct StepNeeds {
   bool first_gradient = false;
   bool events = false;
 
+  /// Adds the measurements that `other` asks for.
   StepNeeds& operator|=(const StepNeeds& other) {
     first_gradient = first_gradient || other.first_gradient;
     events = events || other.events;
@@ -66,11 +68,11 @@ class FinishedStep;
 
 namespace detail {
 
-/// Gives an observer access to the trainer's values. `lend` runs a function while all of them
-/// exist.
+/// Gives an observer access to the trainer's values. `with_values` runs a function while all of
+/// them exist.
 struct ValueAccess {  // NOLINT(cppcoreguidelines-pro-type-member-init): FunctionRef has no default.
   FunctionRef<std::vector<TensorChecksum>()> checksums;
-  FunctionRef<void(FunctionRef<void()>)> lend;
+  FunctionRef<void(FunctionRef<void()>)> with_values;
 };
 
 inline FinishedStep finished_step(World& world, ValueAccess values);
@@ -103,7 +105,7 @@ class FinishedStep {
   template <std::invocable Function>
   // NOLINTNEXTLINE(modernize-use-nodiscard): the function may be run for its effect alone.
   std::invoke_result_t<Function&> with_values(Function function) const {
-    return detail::result_within(function, values_.lend);
+    return detail::result_within(function, values_.with_values);
   }
 
  private:

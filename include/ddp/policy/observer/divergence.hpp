@@ -31,6 +31,7 @@ struct ReplicaCheck {
   /// The parameters are compared after every this many updates.
   Count every_steps = 100;
 
+  /// Collective. Compares the ranks' parameters after every `every_steps` updates.
   void after_step(const FinishedStep& step) const {
     detail::require_at_least(1, every_steps, "a replica check", "every_steps");
     if (!step.report.updated || step.steps % every_steps != 0) return;

@@ -20,6 +20,7 @@ class JsonLines {
   DDP_DECL JsonLines(const World& world, const std::string& file,
                      const MetricsOptions& options = {});
 
+  /// Appends a line with the step's metrics, if its number is a multiple of `every_steps`.
   DDP_DECL void after_step(const FinishedStep& step);
 
   /// Appends a line with a metric of the program's own. It does nothing on ranks other than 0.

@@ -89,14 +89,18 @@ class NoiseScale {
  public:
   using Role = role::Observer;
 
+  /// Uses the default options.
   NoiseScale() : NoiseScale{NoiseOptions{}} {}
 
+  /// Makes an observer that has no estimate yet.
   DDP_DECL explicit NoiseScale(const NoiseOptions& options);
 
+  /// Asks for the norm of the first gradient in each step that will be measured.
   [[nodiscard]] StepNeeds needs(std::int64_t steps) const {
     return {.first_gradient = (steps + 1) % options_.every_steps == 0};
   }
 
+  /// Collective. Adds a measurement to the estimate after every `every_steps` updates.
   DDP_DECL void after_step(const FinishedStep& step);
 
   /// Returns the estimate, which is the same on every rank. There is none before ten measurements,

@@ -32,10 +32,13 @@ class Progress {
  public:
   using Role = role::Observer;
 
+  /// Uses the default options.
   Progress() : Progress{ProgressOptions{}} {}
 
+  /// Makes an observer that writes to `options.log`.
   DDP_DECL explicit Progress(ProgressOptions options);
 
+  /// Adds the step to rank 0's totals, and writes a line if one is due.
   DDP_DECL void after_step(const FinishedStep& step);
 
  private:

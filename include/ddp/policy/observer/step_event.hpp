@@ -10,6 +10,7 @@ namespace ddp {
 
 /// An interval of one rank's step, timed on its device.
 struct StepEvent {
+  /// Says what the rank does during the interval.
   enum class Kind : std::uint8_t {
     /// One closure runs.
     compute,

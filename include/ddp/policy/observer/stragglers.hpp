@@ -48,10 +48,13 @@ class Stragglers {
  public:
   using Role = role::Observer;
 
+  /// Uses the default options.
   Stragglers() : Stragglers{StragglerOptions{}} {}
 
+  /// Makes an observer that compares the ranks once in every `options.window` steps.
   DDP_DECL explicit Stragglers(const StragglerOptions& options);
 
+  /// Collective. Records the step's times, and updates the report when the window is full.
   DDP_DECL void after_step(const FinishedStep& step);
 
   /// Returns the report for the last full window.

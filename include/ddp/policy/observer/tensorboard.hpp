@@ -20,6 +20,7 @@ class TensorBoard {
   DDP_DECL TensorBoard(const World& world, const std::string& directory,
                        const MetricsOptions& options = {});
 
+  /// Writes the step's metrics after every `every_steps` updates.
   DDP_DECL void after_step(const FinishedStep& step);
 
   /// Writes a metric of the program's own. It does nothing on ranks other than 0.

@@ -29,8 +29,10 @@ class Trace {
   /// Creates the file's folders if need be. Throws if the file holds anything but an earlier trace.
   DDP_DECL Trace(const World& world, const std::string& file, const TraceOptions& options = {});
 
+  /// Asks for the events of each step that will be recorded.
   [[nodiscard]] StepNeeds needs(std::int64_t /*steps*/) const { return {.events = is_recording()}; }
 
+  /// Collective. Sends the events of a recorded step to rank 0, which writes them.
   DDP_DECL void after_step(const FinishedStep& step);
 
  private:

@@ -39,9 +39,11 @@ struct Adam {
 
   static constexpr auto state_names = detail::AdamCore::state_names;
 
+  /// Returns the constants that `update` needs in this step.
   [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(
       const UpdateContext& context) const;
 
+  /// Adds the weight decay to one element's gradient, and then applies Adam's update.
   DDP_RULE static void update(auto& element) {
     element.grad = detail::decayed_grad(element, element.coefficients[0]);
     detail::AdamCore::update(element);
@@ -60,9 +62,11 @@ struct AdamW {
 
   static constexpr auto state_names = detail::AdamCore::state_names;
 
+  /// Returns the constants that `update` needs in this step.
   [[nodiscard]] DDP_DECL detail::AdamCore::Coefficients coefficients(
       const UpdateContext& context) const;
 
+  /// Decays one element's value, and then applies Adam's update.
   DDP_RULE static void update(auto& element) {
     element.value *= element.coefficients[0];
     detail::AdamCore::update(element);

@@ -21,6 +21,7 @@ struct Sgd {
 
   static constexpr std::array<std::string_view, 1> state_names{"momentum_buffer"};
 
+  /// Returns the constants that `update` needs in this step. Throws if an option is invalid.
   [[nodiscard]] std::array<double, 5> coefficients(const UpdateContext& context) const {
     detail::require_non_negative("momentum", momentum);
     detail::require_non_negative("weight_decay", weight_decay);
@@ -31,6 +32,7 @@ struct Sgd {
     return {context.lr, momentum, context.weight_decay ? weight_decay : 0, of_grad, of_velocity};
   }
 
+  /// Updates one element's momentum buffer and value.
   DDP_RULE static void update(auto& element) {
     const auto& [rate, keep, decay, of_grad, of_velocity] = element.coefficients;
     auto& [velocity] = element.state;

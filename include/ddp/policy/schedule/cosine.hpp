@@ -20,6 +20,7 @@ struct Cosine {
   Count total_steps = 0;
   double final_factor = 0;
 
+  /// Returns the factor on `lr` after `done` updates. Throws if the step counts are invalid.
   [[nodiscard]] double factor(std::int64_t done) const {
     if (total_steps < 1 || warmup_steps < 0 || warmup_steps > total_steps) {
       detail::throw_error("a cosine schedule needs total_steps (", total_steps,

@@ -33,6 +33,7 @@ struct detail::Requirements<role::Schedule, P> {
 struct ConstantRate {
   using Role = role::Schedule;
 
+  /// Returns 1 for every step.
   [[nodiscard]] static double factor(std::int64_t /*steps*/) { return 1; }
 };
 
@@ -42,6 +43,7 @@ struct Warmup {
 
   Count steps = 0;
 
+  /// Returns the factor on `lr` after `done` updates. Throws if `steps` is negative.
   [[nodiscard]] double factor(std::int64_t done) const {
     if (steps < 0) detail::throw_error("a warm-up cannot last ", steps, " steps");
     return done < steps ? static_cast<double>(done + 1) / static_cast<double>(steps) : 1;
@@ -53,8 +55,10 @@ class Schedule {
  public:
   using Role = role::Schedule;
 
+  /// Takes a function from the number of updates so far to the factor on `lr`.
   explicit Schedule(std::function<double(std::int64_t)> factor) : factor_{std::move(factor)} {}
 
+  /// Returns the function's result for `steps`.
   [[nodiscard]] double factor(std::int64_t steps) const { return factor_(steps); }
 
  private:
@@ -89,6 +93,7 @@ struct LinearScaling {
   Count base_batch = 0;
   Count warmup_steps = 0;
 
+  /// Returns the factor on `lr` after `done` updates. It ramps to `batch / base_batch`.
   [[nodiscard]] double factor(std::int64_t done) const {
     return detail::ramp_to(detail::batch_ratio(batch, base_batch), warmup_steps, done);
   }
@@ -102,6 +107,7 @@ struct SquareRootScaling {
   Count base_batch = 0;
   Count warmup_steps = 0;
 
+  /// Returns the factor on `lr` after `done` updates. It ramps to `sqrt(batch / base_batch)`.
   [[nodiscard]] double factor(std::int64_t done) const {
     return detail::ramp_to(std::sqrt(detail::batch_ratio(batch, base_batch)), warmup_steps, done);
   }

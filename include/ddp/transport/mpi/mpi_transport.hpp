@@ -51,7 +51,7 @@ inline void check_mpi(int result) {
 }
 
 /// Returns the answer of `query`, which is a function such as `MPI_Initialized`.
-inline int ask_mpi(int (*query)(int*)) {
+inline int query_mpi(int (*query)(int*)) {
   int answer = 0;
   check_mpi(query(&answer));
   return answer;
@@ -64,8 +64,8 @@ class MpiLibrary {
   static void require() {
     static std::mutex mutex;
     const std::lock_guard lock{mutex};
-    if (ask_mpi(MPI_Finalized) != 0) throw_error("ddp::Mpi cannot be used after MPI_Finalize");
-    if (ask_mpi(MPI_Initialized) != 0) return;
+    if (query_mpi(MPI_Finalized) != 0) throw_error("ddp::Mpi cannot be used after MPI_Finalize");
+    if (query_mpi(MPI_Initialized) != 0) return;
     int provided = 0;
     check_mpi(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
     // A process that fails skips this, since it must not wait for the others.
@@ -82,10 +82,13 @@ class MpiLibrary {
     return !is_abandoned && MPI_Finalized(&is_over) == MPI_SUCCESS && is_over == 0;
   }
 
-  static bool allows_concurrent_calls() { return ask_mpi(MPI_Query_thread) == MPI_THREAD_MULTIPLE; }
+  static bool allows_concurrent_calls() {
+    return query_mpi(MPI_Query_thread) == MPI_THREAD_MULTIPLE;
+  }
 
   static bool allows_this_thread() {
-    return ask_mpi(MPI_Query_thread) >= MPI_THREAD_SERIALIZED || ask_mpi(MPI_Is_thread_main) != 0;
+    return query_mpi(MPI_Query_thread) >= MPI_THREAD_SERIALIZED ||
+           query_mpi(MPI_Is_thread_main) != 0;
   }
 
  private:
@@ -97,7 +100,7 @@ class MpiSession {
  public:
   using Start = FunctionRef<int(MPI_Comm, MPI_Request*)>;
 
-  /// Collective.
+  /// Collective. Initializes MPI if necessary, and creates the communicator.
   explicit MpiSession(World& world)
       : supervisor_{&supervisor_of(world)},
         failure_{supervisor_->abort_state(),
@@ -117,7 +120,7 @@ class MpiSession {
   }
 
   /// Starts a non-blocking call, and polls it to its end. MPI moves data only while it is polled,
-  /// and a blocking call could not be left when a peer dies.
+  /// and a blocking call could not be interrupted when a peer dies.
   void complete(Start start) {
     supervisor_->guard([&] {
       if (!MpiLibrary::is_usable())
@@ -153,7 +156,8 @@ class MpiSession {
     static std::atomic_flag has_warned;
     if (has_warned.test_and_set()) return;
     warn(
-        "MPI was started without MPI_THREAD_MULTIPLE, so gradients travel only after the backward "
+        "MPI was started without MPI_THREAD_MULTIPLE, so gradients are reduced only after the "
+        "backward "
         "pass");
   }
 

@@ -53,7 +53,8 @@ class NcclHandle {
     return communicator_ != nullptr ? function(communicator_) : ncclInvalidUsage;
   }
 
-  /// Success means that the last call has reached its stream, and that nothing has failed yet.
+  /// Polls the communicator. Success means that the last call has reached its stream, and that
+  /// nothing has failed yet.
   ncclResult_t state() {
     return call([](ncclComm_t communicator) {
       ncclResult_t state = ncclSuccess;
@@ -99,7 +100,8 @@ class NcclHandle {
   ncclComm_t communicator_ = nullptr;
 };
 
-/// Must be called right after the error, because NCCL keeps one last message for the process.
+/// Describes an error. Call it right after the failed call, because NCCL keeps one last message for
+/// the process.
 inline std::string describe_nccl_error(ncclResult_t result) {
   const std::string details = ncclGetLastError(nullptr);
   return concat("NCCL: ", ncclGetErrorString(result), details.empty() ? "" : ": ", details);
@@ -162,7 +164,7 @@ class NcclSession {
  public:
   using Collective = FunctionRef<ncclResult_t(ncclComm_t)>;
 
-  /// Collective.
+  /// Collective. Selects the GPU, connects the ranks and starts the monitor thread.
   NcclSession(World& world, Seconds init_timeout)
       : supervisor_{&supervisor_of(world)}, gpu_{select_gpu(world)} {
     const ncclUniqueId id = agree_on_nccl_id(world);
@@ -220,7 +222,7 @@ class NcclSession {
   using Check = FunctionRef<void(Seconds)>;
 
   static constexpr Seconds period = std::chrono::milliseconds{50};
-  /// How long a vague report of a failure waits for a more precise one.
+  /// A vague error is held back this long, in case a more precise cause is reported.
   static constexpr Seconds grace_period = std::chrono::seconds{1};
 
   static bool is_error(ncclResult_t result) {
@@ -274,7 +276,8 @@ class NcclSession {
     supervisor_->check_wait(waited);
   }
 
-  /// A broken connection is mostly a symptom, so the watchdog gets time to name the dead rank.
+  /// Fails the job. A broken connection usually means that a peer has died, so this first gives the
+  /// watchdog time to identify that rank.
   void report(ncclResult_t error) {
     const std::string reason = describe_nccl_failure(supervisor_->name(), error);
     if (error == ncclRemoteError || error == ncclSystemError)

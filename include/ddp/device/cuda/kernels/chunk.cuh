@@ -20,7 +20,7 @@ template <class T, int Lanes = lanes_of<T>>
 struct alignas(uint4) Chunk {
   T lane[Lanes] = {};
 
-  /// Loads from an arena, which is aligned and padded.
+  /// Loads from a flat array, which is aligned and padded.
   __device__ static Chunk load(const T* from) {
     __builtin_assume(__isGlobal(from));
     Words words;

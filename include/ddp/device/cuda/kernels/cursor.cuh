@@ -9,7 +9,7 @@
 namespace ddp::detail {
 
 inline constexpr int warp_threads = 32;
-inline constexpr unsigned whole_warp = ~0U;  // It is a mask of the warp's threads.
+inline constexpr unsigned whole_warp = ~0U;  // This mask selects all threads of a warp.
 inline constexpr int block_threads = 256;
 inline constexpr int chunks_per_thread = 8;
 

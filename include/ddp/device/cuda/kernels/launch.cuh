@@ -33,7 +33,8 @@ Grid grid_for(const Segments& segments) {
   return {divide_up(segments.stop - segments.start, block_offsets<Lanes>)};
 }
 
-/// Unlike `<<<>>>` and `cudaGetLastError`, this neither takes nor hides an error of the program's.
+/// Unlike `<<<>>>` and `cudaGetLastError`, this neither reports nor clears an earlier error of the
+/// program.
 template <class... Parameters>
 void launch_kernel(void (*kernel)(Parameters...), Grid grid, cudaStream_t stream,
                    std::type_identity_t<Parameters>... arguments) {
@@ -56,7 +57,7 @@ void launch_move(const Segments& segments, cudaStream_t stream) {
                 segments);
 }
 
-/// `tiles` has room for a sum of each `norm_tile` offsets.
+/// Sums the squares. `tiles` must have room for one `double` for every `norm_tile` offsets.
 template <class T>
 void launch_measure(const Segments& segments, double* tiles, double* sum, Store how,
                     cudaStream_t stream) {
