@@ -61,8 +61,8 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
                size % 3});
   }
   table.upload(space);
-  const std::vector<std::int32_t> groups{CoefficientTable::untouched, 1, 0};
-  device->prepare({table.size(), 2 * Rule::coefficients, groups.size()});
+  const std::vector<std::int32_t> rows{CoefficientTable::untouched, 1, 0};
+  device->prepare({table.size(), 2 * Rule::coefficients, rows.size()});
 
   std::vector<double> results;
   for (std::int64_t step = 1; step <= 3; ++step) {
@@ -75,7 +75,7 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
       for (const double x : optimizer.coefficients({step, 0.01, decays})) coefficients.push_back(x);
     }
     device->sum_squares(table.all(), data_type_of<Grad>(), sum.as<double>().data(), Store::assign);
-    device->decide(sum.as<double>().data(), 3, 2, {coefficients, groups});
+    device->decide(sum.as<double>().data(), 3, 2, {coefficients, rows});
     device->update(DeviceTraits<D>::template update<Rule, Value, Grad>,
                    {table.all(), state.as<T>().data(), capacity});
     const Decision decision = device->synchronize();

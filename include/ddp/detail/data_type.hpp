@@ -8,6 +8,7 @@
 #include <string>
 #include <type_traits>
 
+#include "ddp/detail/meta.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/half.hpp"
 
@@ -48,6 +49,9 @@ struct DataType {
 template <class T>
 constexpr DataType data_type_of() {
   using enum DataType::Kind;
+  static_assert(
+      !Narrow<T> || OneOf<CounterpartOf<T>, bfloat16, float16>,
+      "ddp: a new narrow type needs a DataType of its own, or it would pass for float16.");
   if constexpr (std::same_as<CounterpartOf<T>, bfloat16>) {
     return {brain_float, sizeof(T)};
   } else if constexpr (std::floating_point<T> || Narrow<T>) {

@@ -49,16 +49,16 @@ struct Rule {
   using ElementOf = Element<Number, States, Coefficients>;
 };
 
-/// The coefficients of one update. Tensors that share a set of them form a group.
+/// The coefficients of one update. Tensors that have the same ones share a row.
 struct CoefficientTable {
-  /// This group number marks a tensor that the update skips.
+  /// This row number marks a tensor that the update skips.
   static constexpr std::int32_t untouched = -1;
   static constexpr std::array<std::int32_t, 1> one_tensor{0};
 
-  /// The coefficients of each group in turn.
+  /// The coefficients of each row in turn.
   std::span<const double> numbers;
-  /// The group of each tensor.
-  std::span<const std::int32_t> groups = one_tensor;
+  /// The row of each tensor.
+  std::span<const std::int32_t> rows = one_tensor;
 };
 
 /// The arrays of one fused update.
@@ -77,7 +77,7 @@ struct UpdateArguments {
   /// These are the numbers of a `CoefficientTable`. They are `double`s on the CPU, and have the
   /// update's type on a GPU.
   const void* coefficients = nullptr;
-  const std::int32_t* groups = nullptr;
+  const std::int32_t* rows = nullptr;
   const Decision* decision = nullptr;
 };
 

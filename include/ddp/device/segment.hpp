@@ -13,7 +13,7 @@ struct Segment {
   void* target = nullptr;
   const void* source = nullptr;
   std::int64_t size = 0;
-  /// An update uses this as the index into `CoefficientTable::groups`.
+  /// An update uses this as the index into `CoefficientTable::rows`.
   std::int64_t tensor = 0;
   /// This is where the segment would start if all segments of its table were padded and
   /// concatenated. Kernels divide their work by this index, and the optimizer's state is laid out

@@ -38,7 +38,7 @@ class StepPlan {
   /// Fills in this rank's settings for the update that follows `steps` others. Throws if one is
   /// bad.
   void propose(std::int64_t steps, const AnyPolicies& policies, std::size_t coefficient_count,
-               const UnusedTensors& usage) {
+               const UnusedTensors& tensors) {
     const double factor = policies.schedule_factor(steps);
     const double limit = policies.max_norm();
     require_non_negative("the optimizer's lr", policies.lr());
@@ -48,7 +48,7 @@ class StepPlan {
     numbers_.assign(first_coefficient, 0);
     numbers_[rate] = policies.lr() * factor;
     numbers_[norm_limit] = limit;
-    for (const auto& [options, missed] : usage.groups()) {
+    for (const auto& [options, missed] : tensors.rows()) {
       const UpdateContext context{steps + 1 - missed, lr() * options.lr_scale,
                                   options.weight_decay};
       numbers_.resize(numbers_.size() + coefficient_count);
@@ -60,7 +60,8 @@ class StepPlan {
       }
     }
     first_unused_ = numbers_.size();
-    for (const std::size_t tensor : usage.unused()) numbers_.push_back(static_cast<double>(tensor));
+    for (const std::size_t tensor : tensors.unused())
+      numbers_.push_back(static_cast<double>(tensor));
   }
 
   /// Collective. Sums the ranks' losses, and adopts rank 0's settings, since `pow` and `cos` differ
@@ -86,7 +87,7 @@ class StepPlan {
   [[nodiscard]] bool do_values_differ() const { return numbers_[values] < 0; }
   [[nodiscard]] double lr() const { return numbers_[rate]; }
   [[nodiscard]] double max_norm() const { return numbers_[norm_limit]; }
-  /// Returns the coefficients of each group in turn.
+  /// Returns the coefficients of each row in turn.
   [[nodiscard]] std::span<const double> coefficients() const {
     return std::span{numbers_}.first(first_unused_).subspan(first_coefficient);
   }

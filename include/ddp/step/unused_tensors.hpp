@@ -17,11 +17,11 @@ namespace ddp::detail {
 
 /// Tracks the tensors that a step leaves untouched, since no closure of any rank used them.
 ///
-/// A tensor counts its own updates, as in PyTorch. So the tensors that share a set of coefficients,
-/// called a group, are those that have the same options and have missed as many updates.
+/// A tensor counts its own updates, as in PyTorch. So the tensors that share a row of the
+/// `CoefficientTable` are those that have the same options and have missed as many updates.
 class UnusedTensors {
  public:
-  struct Group {
+  struct Row {
     ParameterOptions options;
     std::int64_t missed = 0;
   };
@@ -31,12 +31,12 @@ class UnusedTensors {
       : tensors_{tensors},
         marks_(tensors.size()),
         missed_(tensors.size()),
-        group_of_(tensors.size(), CoefficientTable::untouched) {
+        row_of_(tensors.size(), CoefficientTable::untouched) {
     for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
       if (tensors[tensor].is_trained) trained_.push_back(tensor);
     }
     unused_ = trained_;
-    sort_into_groups();
+    assign_rows();
   }
 
   /// Records that the running closure has named the tensor in `unused`. A tied tensor must be named
@@ -67,26 +67,26 @@ class UnusedTensors {
   /// Returns the tensors that none of this rank's closures in the step has used, in rising order.
   [[nodiscard]] std::span<const std::size_t> unused() const { return unused_; }
 
-  [[nodiscard]] std::span<const Group> groups() const { return groups_; }
+  [[nodiscard]] std::span<const Row> rows() const { return rows_; }
 
-  /// Excludes the tensors that no rank has used from the update. Returns each tensor's group, which
+  /// Excludes the tensors that no rank has used from the update. Returns each tensor's row, which
   /// holds until `end_step`.
   std::span<const std::int32_t> exclude(std::span<const std::size_t> unused_by_all) {
     unused_.assign(unused_by_all.begin(), unused_by_all.end());
-    for (const std::size_t tensor : unused_) group_of_[tensor] = CoefficientTable::untouched;
-    return group_of_;
+    for (const std::size_t tensor : unused_) row_of_[tensor] = CoefficientTable::untouched;
+    return row_of_;
   }
 
   void end_step(bool has_updated) {
     for (const std::size_t tensor : unused_) missed_[tensor] += has_updated ? 1 : 0;
-    if (!unused_.empty()) sort_into_groups();
+    if (!unused_.empty()) assign_rows();
     unused_ = trained_;
   }
 
   /// A checkpoint has these counts only if some are not zero.
   void emit(const Scope& scope) {
-    const bool has_missed = std::any_of(groups_.begin(), groups_.end(),
-                                        [](const Group& group) { return group.missed > 0; });
+    const bool has_missed =
+        std::any_of(rows_.begin(), rows_.end(), [](const Row& row) { return row.missed > 0; });
     if (scope.is_saving() && !has_missed) return;
     const bool is_saved =
         scope.save_or_load_optional("has_missed_updates", scope.is_saving() ? 1 : 0) != 0;
@@ -96,11 +96,11 @@ class UnusedTensors {
           is_saved ? counts.save_or_load(tensors_[tensor].name, missed_[tensor]) : 0;
       if (scope.is_loading()) missed_[tensor] = missed;
     }
-    if (scope.is_loading()) sort_into_groups();
+    if (scope.is_loading()) assign_rows();
   }
 
  private:
-  void sort_into_groups() {
+  void assign_rows() {
     const auto key = [&](std::size_t tensor) {
       const ParameterOptions& options = tensors_[tensor].options;
       return std::tuple{missed_[tensor], bool{options.weight_decay}, options.lr_scale};
@@ -108,12 +108,12 @@ class UnusedTensors {
     sorted_ = trained_;
     std::sort(sorted_.begin(), sorted_.end(),
               [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
-    groups_.clear();
+    rows_.clear();
     for (std::size_t i = 0; i < sorted_.size(); ++i) {
       const std::size_t tensor = sorted_[i];
       if (i == 0 || key(tensor) != key(sorted_[i - 1]))
-        groups_.push_back({tensors_[tensor].options, missed_[tensor]});
-      group_of_[tensor] = static_cast<std::int32_t>(groups_.size() - 1);
+        rows_.push_back({tensors_[tensor].options, missed_[tensor]});
+      row_of_[tensor] = static_cast<std::int32_t>(rows_.size() - 1);
     }
   }
 
@@ -121,11 +121,11 @@ class UnusedTensors {
   std::vector<std::size_t> trained_;
   std::vector<std::size_t> unused_;
   std::vector<std::size_t> sorted_;  // Kept, so that a step allocates nothing.
-  std::vector<Group> groups_;
+  std::vector<Row> rows_;
   // These have an element for each tensor.
   std::vector<std::size_t> marks_;
   std::vector<std::int64_t> missed_;
-  std::vector<std::int32_t> group_of_;
+  std::vector<std::int32_t> row_of_;
 };
 
 }  // namespace ddp::detail

@@ -6,12 +6,17 @@
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/clock.hpp"
+#include "ddp/detail/function_ref.hpp"
 
 namespace ddp::detail {
 
 class Supervisor;
 
 DDP_DECL void pause_thread(Seconds time);
+
+/// Polls `is_done` until it is true, or throws when the job fails. The wait never counts as a
+/// stall, since the library may be moving data unseen.
+DDP_DECL void wait_for_library(Supervisor& supervisor, FunctionRef<bool()> is_done);
 
 /// Arranges for `function` to be called if the process exits with status 0.
 DDP_DECL void call_at_clean_exit(void (*function)());

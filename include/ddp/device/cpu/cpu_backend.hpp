@@ -49,7 +49,7 @@ class CpuBackend : public Backend {
   std::vector<Clock::time_point> take_times() final { return std::exchange(times_, {}); }
 
   void update(UpdateFunction kernel, const UpdateJob& job) final {
-    kernel({job, coefficients_.numbers.data(), coefficients_.groups.data(), &decision_}, nullptr);
+    kernel({job, coefficients_.numbers.data(), coefficients_.rows.data(), &decision_}, nullptr);
   }
 
  protected:

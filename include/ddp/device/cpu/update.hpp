@@ -75,15 +75,15 @@ struct UpdateKernel {
   template <class Number>
   DDP_INLINE void update(const Segment& segment) const {
     const UpdateJob& job = arguments.job;
-    const std::int32_t group = arguments.groups[segment.tensor];
-    if (group == CoefficientTable::untouched) return;
+    const std::int32_t row = arguments.rows[segment.tensor];
+    if (row == CoefficientTable::untouched) return;
     Loop<Number> loop{static_cast<Value*>(segment.target),
                       static_cast<const Grad*>(segment.source),
                       job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
                       static_cast<std::size_t>(job.state_pitch),
                       arguments.decision->grad_factor,
                       {}};
-    const std::size_t first = static_cast<std::size_t>(group) * Rule::coefficients;
+    const std::size_t first = static_cast<std::size_t>(row) * Rule::coefficients;
     DDP_UNROLL
     for (std::size_t k = 0; k != Rule::coefficients; ++k)
       loop.coefficients[k] = static_cast<const double*>(arguments.coefficients)[first + k];

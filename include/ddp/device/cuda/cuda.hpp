@@ -28,9 +28,9 @@ inline constexpr bool has_compiled_kernels = false;
 template <class Rule, class Value, class Grad>
 constexpr UpdateFunction cuda_update() {
 #if !defined(__CUDACC__)
-  static_assert(
-      has_compiled_kernels<Rule>,
-      "ddp: an optimizer of your own becomes a CUDA kernel, so compile this file with nvcc.");
+  static_assert(has_compiled_kernels<Rule>,
+                "ddp: an element-wise optimizer of your own becomes a CUDA kernel, so compile this "
+                "file with nvcc.");
 #endif
   return &launch_update<Rule, Value, Grad>;
 }

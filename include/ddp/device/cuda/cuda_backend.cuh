@@ -18,6 +18,7 @@
 #include "ddp/device/backend.hpp"
 #include "ddp/device/cuda/kernels/launch.cuh"
 #include "ddp/device/cuda/memory.hpp"
+#include "ddp/device/cuda/nvtx_range.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/cuda/streams.hpp"
 #include "ddp/device/ieee_mode.hpp"
@@ -147,7 +148,7 @@ class CudaBackend : public Backend {
     const IeeeMode mode;
     const std::span<std::byte> staged =
         staged_table_.as<std::byte>().first(numbers_offset_ + table.numbers.size() * sizeof(T));
-    copy_bytes(std::as_bytes(table.groups), staged.data());
+    copy_bytes(std::as_bytes(table.rows), staged.data());
     const std::span<T> numbers = view_as<T>(staged.subspan(numbers_offset_));
     for (std::size_t i = 0; i < numbers.size(); ++i) numbers[i] = static_cast<T>(table.numbers[i]);
     check_cuda(cudaMemcpyAsync(table_.as<std::byte>().data(), staged.data(), staged.size(),
@@ -164,7 +165,7 @@ class CudaBackend : public Backend {
   Memory status_ = allocate_pinned(sizeof(StepStatus));
   Memory decision_ = space_.allocate(sizeof(Decision));
   Memory tiles_;
-  Memory table_;  // It holds the groups and then the numbers, so that one copy brings both.
+  Memory table_;  // It holds the rows and then the numbers, so that one copy brings both.
   Memory staged_table_;
   std::size_t numbers_offset_ = 0;
   StreamPair streams_;

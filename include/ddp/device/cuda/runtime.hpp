@@ -7,11 +7,6 @@
 
 #include <cuda_runtime_api.h>
 
-// NVTX is a package of its own, which not every installation of CUDA has.
-#if __has_include(<nvtx3/nvToolsExt.h>)
-#include <nvtx3/nvToolsExt.h>
-#endif
-
 #include "ddp/error.hpp"
 
 namespace ddp::detail {
@@ -105,18 +100,5 @@ inline void require_shared_by_threads(cudaStream_t stream) {
         "a per-thread default stream will not do; create a stream, and pass ddp::Stream{s}");
   }
 }
-
-/// Names a range of this thread's work in Nsight's timeline.
-class NvtxRange {
- public:
-#if __has_include(<nvtx3/nvToolsExt.h>)
-  explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
-  ~NvtxRange() { nvtxRangePop(); }
-#else
-  explicit NvtxRange(const char* /*name*/) {}
-#endif
-  NvtxRange(const NvtxRange&) = delete;
-  NvtxRange& operator=(const NvtxRange&) = delete;
-};
 
 }  // namespace ddp::detail

@@ -11,6 +11,7 @@
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/scoped_timer.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/device/cuda/nvtx_range.hpp"
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/worker.hpp"
 #include "ddp/error.hpp"

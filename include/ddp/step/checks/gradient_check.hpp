@@ -96,12 +96,12 @@ class GradientCheck {
     }
   }
 
-  void note_returned(const Loss& loss, const UnusedTensors& usage) {
+  void note_returned(const Loss& loss, const UnusedTensors& unused) {
     is_first_closure_ = false;
     is_empty_ = loss.count == 0 && loss.sum == 0;
     if (is_thorough_)
       for_each_own_gradient(
-          [&](std::size_t tensor) { notes_[tensor].is_unused = usage.is_marked(tensor); });
+          [&](std::size_t tensor) { notes_[tensor].is_unused = unused.is_marked(tensor); });
   }
 
   /// Throws, naming the tensor, if the closure broke a rule. On a GPU it may wait for all that is

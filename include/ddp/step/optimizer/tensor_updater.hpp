@@ -34,8 +34,8 @@ class TensorUpdater {
     for (const Bucket& bucket : context_.buckets()) {
       fetch(bucket);
       for (const Slot& slot : bucket.slots) {
-        const std::int32_t group = table.groups[slot.tensor];
-        if (group == CoefficientTable::untouched || context_.layout->owned_of(slot).size == 0)
+        const std::int32_t row = table.rows[slot.tensor];
+        if (row == CoefficientTable::untouched || context_.layout->owned_of(slot).size == 0)
           continue;
         const auto whole = [&](std::size_t array) {
           return (is_sharded() ? gathered(bucket, array).part(slot) : own(bucket, slot, array))
@@ -45,7 +45,7 @@ class TensorUpdater {
         update_tensor(
             {tensor.name, tensor.shape, tensor.order, mean_gradient(bucket).part(slot).bytes(),
              whole,
-             table.numbers.subspan(static_cast<std::size_t>(group) * coefficients_, coefficients_),
+             table.numbers.subspan(static_cast<std::size_t>(row) * coefficients_, coefficients_),
              Stream{context_.backend->stream(StreamKind::compute)}});
         store(bucket, slot);
       }
@@ -119,7 +119,7 @@ class TensorUpdater {
   StepContext context_;
   const OptimizerSet* optimizers_;
   const GradientStore* gradients_;
-  std::size_t coefficients_;  // The number that each group has.
+  std::size_t coefficients_;  // The number that each row has.
   std::size_t pitch_ = 0;     // The bytes from one array in `scratch_` to the next.
   Memory scratch_;
 };

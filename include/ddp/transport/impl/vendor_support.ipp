@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <thread>
@@ -12,10 +13,19 @@
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/transport/vendor_support.hpp"
 #include "ddp/world/supervisor.hpp"
+#include "ddp/world/wait.hpp"
 
 namespace ddp::detail {
 
 DDP_DECL void pause_thread(Seconds time) { std::this_thread::sleep_for(time); }
+
+DDP_DECL void wait_for_library(Supervisor& supervisor, FunctionRef<bool()> is_done) {
+  const Stopwatch watch;
+  for (Wait wait = Wait::for_library(supervisor); !is_done();) {
+    // The pause is short while data may be moving, and grows when a peer is plainly busy.
+    if (wait.should_sleep()) pause_thread(std::min(watch.elapsed() / 10'000, Seconds{0.001}));
+  }
+}
 
 DDP_DECL void call_at_clean_exit(void (*function)()) {
   const auto handler = [](int status, void* argument) {

@@ -35,7 +35,6 @@
 #include "ddp/world/collective_error.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
-#include "ddp/world/wait.hpp"
 #include "ddp/world/world.hpp"
 
 static_assert(MPI_VERSION >= 3, "ddp: Mpi needs the non-blocking collectives of MPI 3.");
@@ -128,11 +127,7 @@ class MpiSession {
       require_allowed_thread();
       MPI_Request request = MPI_REQUEST_NULL;
       check_mpi(start(communicator_, &request));
-      const Stopwatch watch;
-      for (Wait wait = Wait::for_library(*supervisor_); !is_done(request);) {
-        // The pause is short while data may be moving, and grows when a peer is plainly busy.
-        if (wait.should_sleep()) pause_thread(std::min(watch.elapsed() / 10'000, Seconds{0.001}));
-      }
+      wait_for_library(*supervisor_, [&] { return is_done(request); });
     });
   }
 

@@ -28,9 +28,9 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
     const auto array = [&](int k) {
       return static_cast<T*>(job.state) + k * job.state_pitch + at.offset();
     };
-    const std::int64_t index = arguments.groups[at.tensor()];
+    const std::int64_t index = arguments.rows[at.tensor()];
     if (index == CoefficientTable::untouched) return;
-    const T* group = static_cast<const T*>(arguments.coefficients) + index * coefficient_count;
+    const T* row = static_cast<const T*>(arguments.coefficients) + index * coefficient_count;
     Numbers value =
         Narrow<Value> ? Numbers::load(array(states)) : Numbers::load(at.target<T>(), count);
     if constexpr (Narrow<Value>)
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
 #pragma unroll
     for (int k = 0; k < states; ++k) state[k] = Numbers::load(array(k));
 #pragma unroll
-    for (int k = 0; k < coefficient_count; ++k) coefficients[k] = group[k];
+    for (int k = 0; k < coefficient_count; ++k) coefficients[k] = row[k];
 
 #pragma unroll
     for (int i = 0; i < lanes; ++i) {
