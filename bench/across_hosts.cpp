@@ -1,5 +1,5 @@
-// ddp's side of bench/links: one rank of an MLP of 8 x 1024^2. `across_hosts WORK...` prints the
-// seconds that each WORK takes on the slower rank.
+// This is ddp's side of bench/links. It runs one rank of an MLP of 8 x 1024^2.
+// `across_hosts WORK...` prints the seconds that each WORK takes on the slower rank.
 #include <cstddef>
 #include <functional>
 #include <iostream>
@@ -35,7 +35,7 @@ void measure(ddp::World& world, std::span<char*> names) {
       {"step", [&] { step(true); }},
       {"step_without_overlap", [&] { step(false); }}};
   model.forward(unheard);
-  // The works take turns, since the machine's speed drifts.
+  // The workloads are interleaved, since the machine's speed drifts.
   std::vector<std::vector<double>> results(names.size());
   for (int trial = 0; trial < 10; ++trial) {
     for (std::size_t i = 0; i < names.size(); ++i) {

@@ -1,4 +1,4 @@
-// For bench/compare: the seconds of an all-reduce of some `float`s.
+// Times an all-reduce of `float`s for bench/compare.
 #include <array>
 #include <cstddef>
 #include <span>

@@ -10,7 +10,7 @@
 
 namespace bench {
 
-/// The median seconds of the slower of two ranks. bench/peers/pytorch.py does alike.
+/// Returns the median seconds of the slower of two ranks, as bench/peers/pytorch.py does.
 ///
 /// Each trial writes the array anew, as a backward pass would. Otherwise a shard could stay in the
 /// cache of the core that sums it. It starts when `meet` returns, which must be a tight barrier.

@@ -30,7 +30,7 @@ class Result:
 
 
 def most_steps(batch: int) -> int:
-    """When a run gives up: several times the steps that a good rate needs."""
+    """Returns the step limit of a run, which is several times what a good rate needs."""
     return 1500 + 30_000 // batch
 
 
@@ -53,7 +53,7 @@ def mean_noise(looks: list[dict[str, float]]) -> float:
 
 
 def result_of(data: str, batch: int, notch: int) -> Result:
-    """The mean over the seeds, at a rate that is `notch` steps above the first."""
+    """Returns the mean over the seeds, at a rate that is `notch` steps above the first."""
     rate = FIRST_RATE * RATE_STEP**notch
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         runs = list(pool.map(partial(looks_of, data, batch, rate), SEEDS))
@@ -73,7 +73,7 @@ def best_notch(data: str, batch: int, notch: int) -> int:
 
 
 def fit(tokens: list[int], steps: list[float]) -> tuple[float, float]:
-    """The fewest steps and the critical batch of steps = fewest * (1 + critical / batch)."""
+    """Fits steps = fewest * (1 + critical / batch), and returns `fewest` and `critical`."""
 
     def residuals(critical: float) -> list[float]:
         return [math.log(s / (1 + critical / b)) for b, s in zip(tokens, steps, strict=True)]
@@ -121,5 +121,5 @@ def report(data: str) -> None:
         print(f"| {scaled.rate:.3f} | {scaled.steps:.0f} |")
     fewest, critical = fit(tokens, [result.steps for result in tuned])
     print(f"The fit has {fewest:.0f} steps at the least, and a critical batch of {critical:.0f}.")
-    # A user has the estimate of the run that is to be scaled up.
+    # The plot uses the first run's noise scale, since a user only has that of the run to scale up.
     draw(tokens, tuned, linear, tuned[0].noise)

@@ -1,5 +1,5 @@
-// One run of bench/scaling's sweep over batch sizes: trains a small GPT until its held-out loss
-// reaches a target. It prints a JSON object for each look at that loss.
+// Trains a small GPT until its held-out loss reaches a target, as one run of bench/scaling's sweep
+// over batch sizes. It prints a JSON object for each evaluation of that loss.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -45,7 +45,7 @@ double held_out_loss(gpt::Gpt& model, const common::Corpus& corpus) {
   return total.sum / total.count;
 }
 
-/// There are at least two micro-batches, for the noise scale.
+/// A step has at least two micro-batches, because the noise scale needs two.
 void step(auto& trainer, gpt::Gpt& model, const common::Corpus& corpus,
           std::span<const std::int64_t> ids) {
   for (const std::size_t most = std::min(micro_batch, (ids.size() + 1) / 2); !ids.empty();) {
@@ -70,7 +70,7 @@ void train(const Run& run, const common::Corpus& corpus, ddp::World& world) {
   ddp::Sampler sampler{
       world, {.samples = corpus.training_samples(), .global_batch = run.batch, .seed = run.seed}};
 
-  // The looks are 4% apart.
+  // The evaluations are 4% of the steps apart.
   for (std::int64_t next_look = 10; trainer.steps() < run.steps; next_look += next_look / 25 + 1) {
     while (trainer.steps() < next_look) step(trainer, model, corpus, sampler.next());
     const double loss = held_out_loss(model, corpus);

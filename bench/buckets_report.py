@@ -9,8 +9,8 @@ from bench.plots import plot
 from bench.step_times import KIB, Mlp, rate_text, size_text, time_steps
 
 MODEL = Mlp(512, 64, 256)
-# Its tensors are so small that the latency counts, and its passes as long as the slow link needs.
-# The sizes go from one tensor to the whole model.
+# The model's tensors are so small that latency matters, and its passes are long enough for the slow
+# link. The bucket sizes range from one tensor to the whole model.
 SIZES = [16 * KIB << doublings for doublings in range(10)]
 RATES = (10e9, 1e9)
 ROUNDS = 41

@@ -1,8 +1,8 @@
-// The share of a step that the trainer's checks take: `checks WORK RANKS SIZE`. SIZE counts the
-// parameters of a step without a model, or the GPT's sequences on each rank.
+// `checks WORK RANKS SIZE` prints the share of a step that the trainer's checks take. SIZE counts
+// the parameters of a step without a model, or the GPT's sequences on each rank.
 //
-// The checks cannot be switched off, so a device of this program's own times their kernels. A run
-// has two periods of 256 steps, and so its share of thorough steps.
+// The checks cannot be switched off, so a custom device times their kernels. A run has two periods
+// of 256 steps, so it includes the usual share of steps with thorough checks.
 #include <cstddef>
 #include <cstdint>
 #include <random>
@@ -19,7 +19,8 @@ namespace {
 
 using bench::TimedCpu;
 
-/// The checks' time over the rest of the steps' time. A closure that `counts` is part of that.
+/// Returns the checks' time divided by the rest of the steps' time. That rest includes the closure
+/// if `counts` is true.
 template <class Sharding>
 double share_of_checks(ddp::World& world, auto& model, bool counts, const auto& closure) {
   ddp::Trainer trainer{model, world, bench::TimedHost{world}, Sharding{}, ddp::ClipNorm{}};

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from bench.runs import Command, output_of
 
-# One run, which gives a figure for each size. Less is better.
+# A contender makes one run, and returns a figure for each size. Lower is better.
 Contender = Callable[[], list[float]]
 
 
@@ -20,15 +20,15 @@ def program(command: Command, *sizes: int) -> Contender:
 
 
 def best_of(*settings: Contender) -> Contender:
-    """For each size, whichever setting is fastest in this run."""
+    """Takes, for each size, the setting that is fastest in this run."""
     return lambda: [min(figures) for figures in zip(*(run() for run in settings), strict=True)]
 
 
 def on_each_core(alone: Contender) -> Contender:
-    """The slower of two runs at once that have nothing to do with each other."""
+    """Makes two independent runs at once, and takes the slower."""
 
     def run_on(core: int) -> list[float]:
-        os.sched_setaffinity(0, {core})  # Of this thread, and so of the program that it starts.
+        os.sched_setaffinity(0, {core})  # The program inherits this thread's affinity.
         return alone()
 
     def run() -> list[float]:
@@ -60,7 +60,7 @@ def eager_or_compiled(contender: Callable[[Command], Contender]) -> Contender:
 
 
 def open_mpi(transport: str, *sizes: int) -> Contender:
-    """With its own choice of algorithm, or with one of five that are forced."""
+    """Runs Open MPI with its own choice of algorithm, or with one of five forced ones."""
 
     def with_settings(**more: str) -> Contender:
         settings = {"pml": "ob1", "btl": f"self,{transport}", "btl_tcp_if_include": "lo"} | more
@@ -81,7 +81,7 @@ def open_mpi(transport: str, *sizes: int) -> Contender:
 
 
 def gpt_step(command: Command, sequences: int) -> Contender:
-    """The seconds of a step, from the last rate that a training run prints."""
+    """Returns the seconds of a step, from the last rate that a training run prints."""
     return lambda: [sequences * 64 / float(re.findall(r"(\d+) tokens/s", output_of(command))[-1])]
 
 
@@ -90,7 +90,7 @@ def ddp_gpt(text: Path, steps: int, ranks: int, sequences: int) -> Contender:
     command = ["bazel-bin/examples/gpt/train", *(f"--{name}={v}" for name, v in flags.items())]
 
     def run() -> list[float]:
-        # Asked at each run, since `on_each_core` narrows them.
+        # The allowed cores are read for each run, since `on_each_core` narrows them.
         cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:ranks]))
         return gpt_step(["taskset", "--cpu-list", cores, *command, "--evaluate=1000"], sequences)()
 
@@ -99,7 +99,7 @@ def ddp_gpt(text: Path, steps: int, ranks: int, sequences: int) -> Contender:
 
 @dataclass(frozen=True)
 class Results:
-    """The figures of each contender, in each run."""
+    """Returns the figures of each contender in each run."""
 
     runs: list[dict[str, list[float]]]
 

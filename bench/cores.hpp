@@ -7,7 +7,8 @@
 
 namespace bench {
 
-/// Binds this rank, and the threads that it starts later, to a core: its own, if there are enough.
+/// Binds this rank, and the threads that it starts later, to one core. Each rank gets its own core
+/// if there are enough.
 inline void take_a_core(int rank) {
   cpu_set_t cores{};
   ::sched_getaffinity(0, sizeof cores, &cores);

@@ -22,7 +22,7 @@ def seconds_per_token(*flags: str) -> float:
 
 
 def added_percent(feature: Command, *flags: str) -> float:
-    """The runs stand in mirrored order, which cancels a drift of the machine's speed."""
+    """Makes the runs in mirrored order, which cancels a drift of the machine's speed."""
     first, second, third, fourth = (
         seconds_per_token(*flags, *extra) for extra in ([], feature, feature, [])
     )
@@ -35,7 +35,7 @@ def skip_to(lines: Iterator[str], start: str) -> None:
 
 
 def recovery_ms(victim: int) -> float:
-    """From a kill in mid-step to the end of the survivors' first update."""
+    """Returns the time from a kill in mid-step to the end of the survivors' first update."""
     command = [*TRAIN, "--ranks", "3", "--min-ranks", "2", "--reproducible"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True

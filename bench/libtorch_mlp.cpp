@@ -1,4 +1,4 @@
-// For bench/compare: prints the seconds that a step of a libtorch MLP takes on two ranks.
+// Times a step of a libtorch MLP on two ranks for bench/compare.
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>

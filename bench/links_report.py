@@ -8,7 +8,7 @@ from bench.runs import Command, positive, print_spreads
 
 DDP: Command = ["bazel-bin/bench/across_hosts"]
 PYTORCH: Command = [sys.executable, "-m", "bench.peers.pytorch_across_hosts"]
-# What each of two ranks sends in an all-reduce.
+# Each of two ranks sends this many bits in an all-reduce.
 GRADIENT_BITS = 8 * 1024**2 * 32
 
 

@@ -43,7 +43,7 @@ def report(text: Path, repeats: int) -> None:
 
         print()
         print_spreads("SmolLM2-135M", [take_turn() for _ in range(repeats)], digits=2)
-        # With its default malloc, PyTorch needs the least.
+        # PyTorch needs the least memory with its default malloc.
         peaks = [train(command, host_bytes, **flags).peak_bytes / 1e9 for command in (ours, peer())]
         print(
             f"\nBoth ranks together peak at {peaks[0]:.2f} GB, and PyTorch's at {peaks[1]:.2f} GB."

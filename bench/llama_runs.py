@@ -20,7 +20,7 @@ WARM_UP_STEPS = 3
 class Run:
     steps: list[dict[str, float]]
     output: str
-    # The most that the memory probe gave, or 0 without one.
+    # This is the memory probe's highest reading, or 0 without a probe.
     peak_bytes: int
 
     @property

@@ -17,8 +17,8 @@ constexpr int tensors = 100;
 constexpr int tensor_size = 1'000'000;
 constexpr double parameters = double{tensors} * tensor_size;
 
-/// The stated constant: two buckets of gradients on their way, two being written, and two of
-/// values.
+/// This is the documented constant overhead. It covers two buckets of gradients in flight, two that
+/// are being written, and two buckets of values.
 constexpr double bucket_bytes = 14 * 2 * tensor_size;
 constexpr double allowance = 6 * bucket_bytes;
 
@@ -27,7 +27,7 @@ struct Model {
   void visit_parameters(auto&& visit) { visit("layers", layers); }
 };
 
-/// The most that a rank holds at any of the points at which it looks.
+/// Returns the most memory that a rank holds at any of the points where it is measured.
 template <class Stage>
 double peak_bytes(ddp::World& world) {
   const double empty = bench::bytes_per_rank(world);
@@ -58,7 +58,7 @@ double peak_bytes(ddp::World& world) {
   return peak;
 }
 
-/// `whole` of the 16 bytes of a parameter are on every rank.
+/// A parameter takes 16 bytes, of which `whole` are replicated on every rank.
 template <class Stage>
 int print_rows(std::string_view stage, double whole) {
   int failures = 0;

@@ -26,7 +26,7 @@ class Mlp {
       : shape_{shape},
         layers_(shape.depth, ddp::Parameter<float>{{shape.width, shape.width}}),
         signals_(shape.depth + 1, Eigen::MatrixXf::Random(shape.width, shape.batch)) {
-    // This keeps the signals at one size, and so away from slow subnormal numbers.
+    // This scale keeps the activations from shrinking into subnormal numbers, which are slow.
     const float scale = std::sqrt(6.0F / static_cast<float>(shape.width));
     for (auto& layer : layers_)
       matrix(layer.value()) = Eigen::MatrixXf::Random(shape.width, shape.width) * scale;

@@ -1,4 +1,4 @@
-// For bench/compare: the seconds of a step of an MLP of 8 x 1024 x 1024, for some rows a rank.
+// Times a step of an MLP of 8 x 1024 x 1024 for bench/compare. The size is the rows per rank.
 #include <cstddef>
 #include <stdexcept>
 

@@ -12,7 +12,7 @@ from bench.step_times import KIB, MIB, Mlp, rate_text, size_text, time_steps
 PLANNER = "bazel-bin/tools/plan"
 RATES = (0.5e9, 2e9)
 ROUNDS = 15
-# For each model, the stages and bucket sizes.
+# This lists the stages and bucket sizes for each model.
 TRAINERS = {
     Mlp(8, 1024, 512): [
         ("replicated", 4 * MIB),
@@ -36,7 +36,7 @@ class Case:
 
 
 def measured_link() -> dict[str, object]:
-    """As flags for the planner, which does the measuring."""
+    """Has the planner measure the link, and returns the result as flags for the planner."""
     plan = json.loads(output_on_hosts([PLANNER, "--parameters=1", "--measure", "--json"]))
     link = plan["network"]["between"]
     figures = {"bandwidth": link["bandwidth"] / 1e9, "latency": link["latency"] * 1e6}
@@ -51,7 +51,7 @@ def predict(flags: dict[str, object]) -> float:
 
 
 def cases_of(model: Mlp, rate: float) -> list[Case]:
-    """The planner learns of the link and of one rank's times, and of no step on two ranks."""
+    """The planner gets the link's figures and one rank's times, but no two-rank step time."""
     limit_links(rate)
     flags = measured_link()
     flags |= {"parameters": model.depth * model.width**2, "tensors": model.depth}

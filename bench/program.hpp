@@ -17,8 +17,8 @@ namespace bench {
 /// Returns a figure, mostly in seconds, for a piece of work of some size.
 using Work = std::function<double(ddp::World&, std::size_t size)>;
 
-/// The `main` of ddp's side of a comparison: `PROGRAM WORK RANKS SIZE...` prints a figure for each
-/// size.
+/// This is the `main` of ddp's side of a comparison. `PROGRAM WORK RANKS SIZE...` prints a figure
+/// for each size.
 inline int run_program(int argc, char** argv, const std::map<std::string, Work>& works) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() < 3 || !works.contains(words[0])) {

@@ -1,4 +1,4 @@
-// For bench/compare: the seconds that a checkpoint of some parameters holds training up.
+// Measures for bench/compare how long a checkpoint blocks training.
 #include <unistd.h>
 
 #include <algorithm>
@@ -34,7 +34,7 @@ struct Trained {
     });
   }
 
-  /// Returns the time of the slower rank, and then clears the disk.
+  /// Returns the time of the slower rank, and then deletes the files.
   double time(ddp::World& world, const auto& work, const auto& then) {
     step();
     world.barrier();
@@ -60,7 +60,7 @@ double save(ddp::World& world, std::size_t elements) {
       disk_trials);
 }
 
-/// How long the training loop is held up.
+/// Returns how long the training loop is blocked.
 double save_in_background(ddp::World& world, std::size_t elements) {
   Trained run{world, elements};
   ddp::Checkpoints checkpoints{{.directory = run.directory, .every_steps = 1}, run.trainer};
@@ -71,11 +71,11 @@ double save_in_background(ddp::World& world, std::size_t elements) {
       [&] { return run.time(world, begin, [&] { checkpoints.finish(); }); }, disk_trials);
 }
 
-/// The ranks copy half of that state each, at the same time, into pages that are already there.
+/// Each rank copies half of that state, at the same time, into pages that are already resident.
 double copy_state(ddp::World& world, std::size_t elements) {
   const std::size_t bytes = 12 * elements / 2;
   const ddp::Memory memory =
-      ddp::detail::allocate_on_host(2 * bytes);  // Huge pages, as a trainer has.
+      ddp::detail::allocate_on_host(2 * bytes);  // This uses huge pages, as a trainer does.
   const std::span<std::byte> halves = memory.as<std::byte>();
   return bench::median_of_trials(
       [&] {

@@ -1,5 +1,5 @@
-// For bench/compare: the seconds that a trainer takes for a step of some parameters, without the
-// closure, which only writes the gradients.
+// Times a trainer's step for bench/compare. The time excludes the closure, which only writes the
+// gradients.
 #include <cstddef>
 #include <stdexcept>
 
@@ -19,10 +19,10 @@ double take_step(ddp::World& world, auto& trainer, auto& model) {
     return ddp::Loss{.count = 1};
   });
   if (!report.updated || report.grad_norm <= 1) throw std::runtime_error{"no clipped update"};
-  return -world.max(-seconds);  // So no wait for the other rank is taken off.
+  return -world.max(-seconds);  // The minimum keeps waits for the other rank in the step's time.
 }
 
-/// Zero, reduce, clip and AdamW.
+/// Times zeroing, reducing, clipping and AdamW.
 template <class Model, std::size_t Tensors, class Sharding = ddp::Replicated>
 double whole_step(ddp::World& world, std::size_t elements) {
   Model model{elements, Tensors};
@@ -44,7 +44,7 @@ struct UpdateTimer {
   double seconds = 0;
 };
 
-/// The pass for the norm, and the one that divides, clips, applies AdamW and narrows.
+/// Times the pass for the norm, and the pass that divides, clips, applies AdamW and narrows.
 template <class Precision>
 double update(ddp::World& world, std::size_t elements) {
   bench::Parameters<typename Precision::Value> model{elements, 1};

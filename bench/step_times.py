@@ -21,7 +21,7 @@ class Mlp:
 
 @dataclass(frozen=True)
 class Timings:
-    """In seconds. `alone` has the medians of one rank, and `steps` each trainer's rounds."""
+    """Times are in seconds. `alone` has one rank's medians, and `steps` each trainer's rounds."""
 
     alone: dict[str, float]
     steps: dict[str, list[float]]

@@ -19,8 +19,8 @@ inline double median_of(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-/// The median result of `trial()`, after a few trials to warm up. bench/peers/pytorch.py does
-/// alike.
+/// Returns the median result of `trial()` after a few warm-up trials, as bench/peers/pytorch.py
+/// does.
 double median_of_trials(const auto& trial, std::size_t trials = 21) {
   for (std::size_t i = 0; i <= trials / 10; ++i) trial();
   std::vector<double> results(trials);

@@ -1,1 +1,1 @@
-"""A regular package, so that an installed one of this name cannot take its place."""
+"""This file makes a regular package, so that an installed `examples` cannot shadow it."""

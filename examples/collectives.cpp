@@ -1,4 +1,4 @@
-// The world and a communicator, without a trainer.
+// Uses a world and a communicator directly, without a trainer.
 #include <algorithm>
 #include <chrono>
 #include <span>

@@ -1,4 +1,5 @@
-// A job that loses a rank in mid-step, and ends with the bits of a job that had only one.
+// Runs a job that loses a rank in the middle of a step. Its result is bitwise identical to that of
+// a job with only one rank.
 #include <csignal>
 #include <cstdint>
 #include <iostream>

@@ -1,5 +1,5 @@
-// A GAN: two trainers on one world, and one checkpoint for both. The generator learns where the
-// real numbers lie. The job is stopped halfway, and goes on from the checkpoint.
+// Trains a GAN with two trainers on one world, and one checkpoint for both. The generator learns
+// the mean of the real samples. The job is stopped halfway, and resumes from the checkpoint.
 #include <cmath>
 #include <cstdint>
 #include <filesystem>
@@ -8,13 +8,13 @@
 
 #include <ddp/ddp.hpp>
 
-/// Shifts noise.
+/// Generates a sample by adding a learned shift to noise.
 struct Generator {
   float shift = 0, d_shift = 0;
   void visit_parameters(auto&& visit) { visit("shift", shift, d_shift); }
 };
 
-/// Logistic regression: is a number real?
+/// Predicts by logistic regression whether a sample is real or generated.
 struct Discriminator {
   float w = 0, dw = 0, b = 0, db = 0;
 
@@ -23,8 +23,8 @@ struct Discriminator {
     visit("b", b, db, ddp::ParameterOptions{.weight_decay = false});
   }
 
-  /// Adds the gradient of the cross-entropy to `dw` and `db`, and that to `loss`. Returns its
-  /// derivative by `x`.
+  /// Adds the cross-entropy to `loss`, and its gradient to `dw` and `db`. Returns its derivative
+  /// with respect to `x`.
   float backward(float x, bool is_real, ddp::Loss& loss) {
     const float belief = 1 / (1 + std::exp(-(w * x + b)));
     const float error = belief - (is_real ? 1.0F : 0.0F);
@@ -37,7 +37,7 @@ struct Discriminator {
 
 constexpr float real_mean = 3;
 
-/// Returns the generator's shift after that many steps.
+/// Returns the generator's shift after `steps` steps.
 float train(ddp::World& world, std::int64_t steps, const std::string& directory) {
   Generator generator;
   Discriminator discriminator;
@@ -57,7 +57,8 @@ float train(ddp::World& world, std::int64_t steps, const std::string& directory)
       }
       return loss;
     });
-    // This writes the discriminator's gradients too. Its next step starts from zero all the same.
+    // This also writes the discriminator's gradients, but its trainer zeroes them before its next
+    // step.
     g_trainer.step([&](ddp::Backward&) {
       ddp::Loss loss;
       for (int i = 0; i < 32; ++i)

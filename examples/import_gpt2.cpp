@@ -54,7 +54,7 @@ struct Classifier : nn::Module {
     head = register_module("head", nn::Linear{width, 2});
   }
 
-  /// What the head gets: the last token's state.
+  /// Returns the last token's hidden state, which is the input of the head.
   torch::Tensor features(const torch::Tensor& tokens) {
     return ln_f(blocks->forward(wte(tokens) + wpe(torch::arange(tokens.size(0)))))[-1];
   }

@@ -1,5 +1,5 @@
-// An ordinary libtorch module, trained on two ranks. It learns whether an image has a bright row or
-// a bright column.
+// Trains an ordinary libtorch module on two ranks. It learns whether an image has a bright row or a
+// bright column.
 #include <torch/torch.h>
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// Every way in which a model can name its tensors.
+// Shows every way in which a model can name its tensors.
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 #include <ddp/ddp.hpp>
 
-namespace vendor {  // Code that cannot be changed.
+namespace vendor {  // This stands for third-party code that you cannot change.
 
 struct Head {
   std::array<float, 4> w{}, dw{};

@@ -1,4 +1,5 @@
-// A program that starts MPI itself, and lets it carry the gradients: `mpirun -n 2 mpi`.
+// This program initializes MPI itself, and reduces the gradients with it. Run it as
+// `mpirun -n 2 mpi`.
 #include <cmath>
 #include <iostream>
 
@@ -11,7 +12,7 @@ struct Model {
   void visit_parameters(auto&& visit) { visit("w", w); }
 };
 
-/// Each rank pulls the weight toward its own number, so it ends at their mean.
+/// Each rank pulls the weight toward its own number, so the weight converges to their mean.
 bool train(ddp::World& world) {
   Model model;
   ddp::Trainer<Model, ddp::Mpi, ddp::Sgd> trainer{model, world, ddp::Sgd{.lr = 0.5}};

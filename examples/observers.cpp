@@ -1,4 +1,5 @@
-// Two groups train side by side, under watch. One rank is slow to load its data.
+// Two groups of ranks train side by side, with observers attached. One rank is slow to load its
+// data.
 #include <chrono>
 #include <iostream>
 #include <thread>

@@ -26,7 +26,7 @@ int main() {
     ddp::Trainer trainer{model,         world,     Lion{.lr = 0.05},           compressor(),
                          InverseRoot{}, ByLayer{}, WeightAverage{model, 0.99F}};
     while (trainer.steps() < 1000) {
-      trainer.step([&](ddp::Backward&) {  // The loss is least where each value is 1.
+      trainer.step([&](ddp::Backward&) {  // The loss is lowest when each value is 1.
         for (std::size_t i = 0; i < 64; ++i) model.w.grad()[i] += model.w.value()[i] - 1;
         return ddp::Loss{.count = 1};
       });

@@ -1,4 +1,4 @@
-// Fits a parabola with nothing but std::vector, a sample to a micro-batch.
+// Fits a parabola with nothing but std::vector. Each micro-batch is one sample.
 #include <cmath>
 #include <cstdint>
 #include <iostream>

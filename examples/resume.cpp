@@ -1,5 +1,5 @@
-// Fits a line with dropout. A rank is killed half way, the job restarts from its last checkpoint,
-// and it ends with the bits of a run that never failed.
+// Fits a line with dropout. A rank is killed halfway, and the job restarts from its last
+// checkpoint. The result is bitwise identical to that of a run that never failed.
 #include <unistd.h>
 
 #include <array>
@@ -29,7 +29,7 @@ struct Point {
 
 using Fetch = std::function<std::vector<Point>(const std::vector<std::int64_t>&)>;
 
-/// Stands for reading from a disk.
+/// Simulates reading from a disk.
 std::vector<Point> read_points(const std::vector<std::int64_t>& ids) {
   std::vector<Point> points;
   for (const std::int64_t id : ids) {
@@ -85,7 +85,7 @@ void train(ddp::World& world, const std::string& directory, const Fetch& fetch) 
   trainer.export_weights(directory + "/line.safetensors");
 }
 
-/// The calls that `Checkpoints` is made of.
+/// Saves and loads with the lower-level calls that `Checkpoints` is built on.
 bool saves_by_hand(ddp::World& world, const std::string& directory) {
   Line model;
   ddp::Trainer trainer{model, world};

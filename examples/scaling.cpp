@@ -1,5 +1,5 @@
-// Plans a large job. Then fits a line to noisy points, with a batch that grows as the gradient
-// fades into the noise, and writes the run's metrics and its timeline.
+// Plans a large job. It then fits a line to noisy points, with a batch that grows with the gradient
+// noise scale, and writes the run's metrics and its timeline.
 #include <unistd.h>
 
 #include <cmath>

@@ -1,4 +1,4 @@
-// Deals one epoch of two token files to three ranks, and counts what they get.
+// Distributes one epoch of two token files over three ranks, and counts what each rank gets.
 #include <unistd.h>
 
 #include <cstddef>

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Make-believe hosts, as network namespaces on one switch. Source it from the project's root.
+# Simulates hosts as network namespaces on one switch. Source it from the project's root.
 
 # isolate SCRIPT ARGUMENT...: runs the script anew, apart from the machine's network and with its own
 # processes and mounts. So it needs no root, and all that it makes ends with it.

@@ -33,7 +33,7 @@ double copy(ddp::World& world, std::size_t elements) {
   const ddp::Memory from = nccl.allocate(elements * sizeof(float));
   const ddp::Memory to = nccl.allocate(elements * sizeof(float));
   return bench::median_of_trials([&] {
-    constexpr int copies = 8;  // Back to back, so that a launch's latency does not count.
+    constexpr int copies = 8;  // A series of copies hides the launch latency.
     return world.max(bench::seconds_of([&] {
       for (int i = 0; i < copies; ++i) {
         check_cuda(cudaMemcpyAsync(to.as<float>().data(), from.as<float>().data(),
@@ -45,7 +45,8 @@ double copy(ddp::World& world, std::size_t elements) {
   });
 }
 
-/// Zero, reduce, clip and AdamW: all of a step but the closure, which only writes the gradients.
+/// Times zeroing, reducing, clipping and AdamW. That is all of a step but the closure, which only
+/// writes the gradients.
 template <class Communicator>
 double step(ddp::World& world, std::size_t elements) {
   constexpr std::size_t count = 16;
@@ -58,7 +59,7 @@ double step(ddp::World& world, std::size_t elements) {
     world.barrier();
     const double seconds = bench::seconds_of([&] {
       report = trainer.step([&](ddp::Backward& /*pass*/) {
-        await_gpu();  // The zeroing counts.
+        await_gpu();  // The time includes the zeroing.
         in_closure = bench::seconds_of([&] {
           for (auto& tensor : model.tensors) {
             check_cuda(cudaMemset(tensor.grad().data(), byte_of_three_quarters,

@@ -10,14 +10,14 @@ import torch
 from bench.gpu.verdicts import Verdicts
 
 ELEMENTS = 2**28
-# For each float: a copy reads and writes it. The update zeroes, measures, and then reads four
-# arrays and writes three.
+# These are the bytes moved for each float. A copy reads and writes it. The update zeroes the
+# gradient, reads it for the norm, and then reads four arrays and writes three.
 COPY_BYTES = 8
 UPDATE_BYTES = 36
 
 
 def pytorch_seconds(elements: int, device: str) -> float:
-    """Clip, fused AdamW and zero, with the trials of bench/timing.hpp."""
+    """Times clipping, fused AdamW and zeroing, with the trials of bench/timing.hpp."""
     flat = torch.zeros(elements, device=device)
     tensors = [torch.zeros(elements // 16, device=device) for _ in range(16)]
     for tensor, view in zip(tensors, flat.chunk(16), strict=True):

@@ -11,9 +11,9 @@ class Verdicts:
     def __init__(self) -> None:
         self.counts = {"passed": 0, "failed": 0, "skipped": 0}
 
-    def note(self, verdict: str, finding: str) -> None:
-        self.counts[verdict] += 1
-        print(f"{verdict}: {finding}")
+    def note(self, outcome: str, finding: str) -> None:
+        self.counts[outcome] += 1
+        print(f"{outcome}: {finding}")
 
     def check(self, holds: bool, finding: str) -> None:
         self.note("passed" if holds else "failed", finding)
@@ -27,5 +27,5 @@ class Verdicts:
             self.note("failed", str(error))
 
     def finish(self) -> NoReturn:
-        print(", ".join(f"{count} {verdict}" for verdict, count in self.counts.items()))
+        print(", ".join(f"{count} {outcome}" for outcome, count in self.counts.items()))
         sys.exit(self.counts["failed"] > 0)

@@ -1,6 +1,7 @@
-// The limits for bench/compare: loops on two ranks that move the bytes of an all-reduce or of an
-// update, and check nothing. `bare_loops WORK ELEMENTS...` prints the seconds for each size, with
-// or without prefetching, whichever is faster. It is built with -march=native.
+// These loops give the hardware limits for bench/compare. They run on two ranks, move the bytes of
+// an all-reduce or of an update, and check nothing. `bare_loops WORK ELEMENTS...` prints the
+// seconds for each size, with or without prefetching, whichever is faster. It is built with
+// -march=native.
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -27,7 +28,8 @@ namespace {
 using Line [[gnu::vector_size(64)]] = float;
 constexpr std::size_t lanes = sizeof(Line) / sizeof(float);
 
-/// This process and a child, which share what was mapped for that before.
+/// This process and a forked child, which share the memory that was mapped as shared before the
+/// fork.
 class Pair {
  public:
   Pair() { bench::take_a_core(rank()); }
@@ -63,7 +65,7 @@ class Pair {
   std::int64_t rounds_ = 0;
 };
 
-/// The second form fetches this many lines ahead.
+/// The prefetching variant fetches this many lines ahead.
 template <std::size_t Ahead>
 void prefetch(const auto*... lines) {
   if (Ahead > 0) (__builtin_prefetch(lines + Ahead), ...);
@@ -95,7 +97,7 @@ template <std::size_t Ahead, std::size_t GradientBytes>
 double update(Pair& pair, std::span<Line> /*shared*/, std::size_t elements) {
   constexpr std::size_t spread = sizeof(float) / GradientBytes;
   const std::size_t lines = elements / lanes;
-  const std::size_t pitch = lines + 17;  // So that the arrays do not compete for cache sets.
+  const std::size_t pitch = lines + 17;  // The padding avoids cache set conflicts.
   Line* grads = bench::huge_array<Line>(5 * pitch, MAP_PRIVATE).data();
   Line* values = grads + pitch;
   Line* means = values + pitch;

@@ -11,8 +11,8 @@
 
 namespace bench {
 
-/// Zeros in huge pages, where the kernel gives them, as ddp's arenas are. They are never freed.
-/// `sharing` is `MAP_PRIVATE` or `MAP_SHARED`.
+/// Allocates zeros in huge pages if the kernel provides them, as ddp does for its arenas. The
+/// memory is never freed. `sharing` is `MAP_PRIVATE` or `MAP_SHARED`.
 template <class T>
 std::span<T> huge_array(std::size_t size, int sharing) {
   constexpr std::size_t page = std::size_t{2} << 20U;

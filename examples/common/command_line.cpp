@@ -39,7 +39,7 @@ struct Suffix {
   double factor;
 };
 
-/// The suffixes of a unit, in lower case. `Unit::none` is for counts.
+/// Returns the suffixes of a unit, in lower case. `Unit::none` is for counts.
 std::vector<Suffix> suffixes_of(Unit unit) {
   switch (unit) {
     case Unit::seconds:
@@ -53,7 +53,8 @@ std::vector<Suffix> suffixes_of(Unit unit) {
   return {{"k", 1e3}, {"m", 1e6}, {"b", 1e9}, {"g", 1e9}, {"t", 1e12}};
 }
 
-/// A number such as `7B` or `80 GB`, in multiples of `scale`. It is NaN if the text is none.
+/// Parses a number such as `7B` or `80 GB`, in multiples of `scale`. Returns NaN if the text is not
+/// such a number.
 double quantity_in(const std::string& text, Scale scale) {
   double number = 0;
   const char* end = text.data() + text.size();
@@ -67,8 +68,9 @@ double quantity_in(const std::string& text, Scale scale) {
   return std::nan("");
 }
 
-/// `take` gets the value without surrounding spaces, and returns whether it is what is `needed`.
-/// If a flag is given twice, the last counts.
+/// Adds a flag with one value. `take` gets the value without surrounding spaces, and returns
+/// whether it is valid. `needed` describes a valid value. If a flag is given twice, the last value
+/// counts.
 CLI::Option* add_value(CLI::App& app, const std::string& name, const std::string& meaning,
                        const std::string& needed,
                        const std::function<bool(const std::string&)>& take) {
@@ -79,7 +81,8 @@ CLI::Option* add_value(CLI::App& app, const std::string& name, const std::string
   return app.add_option_function<std::string>(name, take_or_throw, meaning)->take_last();
 }
 
-/// A flag whose value was forgotten would otherwise take the next flag for a path.
+/// Rejects a path that looks like a flag. Otherwise a flag whose value was forgotten would take the
+/// next flag as its path.
 std::string path_in(const std::string& name, const std::string& text) {
   std::string path = CLI::detail::trim_copy(text);
   if (!path.empty() && !path.starts_with("--")) return path;

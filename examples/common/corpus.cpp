@@ -29,7 +29,7 @@ struct Close {
   void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
 };
 
-/// Reads to the end, and not to a size, so that a pipe serves as well as a file.
+/// Reads until the end of the file without asking for its size, so that a pipe works too.
 std::vector<unsigned char> read_bytes(const std::filesystem::path& file) {
   const std::string too_long =
       "it is over the limit of " + std::to_string(Corpus::max_bytes) + " bytes";
@@ -53,7 +53,8 @@ std::vector<unsigned char> read_bytes(const std::filesystem::path& file) {
 
 std::int64_t training_part(std::int64_t size) { return size * 9 / 10; }
 
-/// Training needs a context and a target, and the held-out part an input and a target.
+/// Training needs at least one context and its target. The held-out part needs at least one input
+/// token and its target.
 std::int64_t shortest_text(std::int64_t context) {
   std::int64_t size = context;
   while (training_part(size) <= context || size - training_part(size) < 2) ++size;

@@ -16,8 +16,8 @@ class Corpus final : public Dataset {
  public:
   static constexpr std::int64_t max_bytes = std::int64_t{1} << 30U;
 
-  /// An empty path stands for the project's own text. Throws, naming the file, if it cannot be
-  /// read, or is too short for `context` or too long.
+  /// An empty path selects the project's own text. Throws, naming the file, if the file cannot be
+  /// read, is too short for `context` or is too long.
   Corpus(const std::filesystem::path& file, std::int64_t context);
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(tokens_); }
@@ -31,7 +31,7 @@ class Corpus final : public Dataset {
   }
   [[nodiscard]] Batch training_batch(std::span<const std::int64_t> samples) const override;
 
-  /// Together they predict every held-out token but the first. The last may be short.
+  /// The windows together predict every held-out token but the first. The last window may be short.
   [[nodiscard]] std::int64_t held_out_windows() const override;
   [[nodiscard]] Batch held_out_window(std::int64_t number) const override;
 

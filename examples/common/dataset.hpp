@@ -8,7 +8,7 @@
 
 namespace common {
 
-/// Tokens to train on, and others that are held out. Any thread may read it.
+/// A source of training tokens and held-out tokens. Any thread may read it.
 class Dataset {
  public:
   Dataset() = default;
@@ -16,16 +16,16 @@ class Dataset {
   Dataset& operator=(const Dataset&) = delete;
   virtual ~Dataset() = default;
 
-  /// Its kind and size, for a message.
+  /// Returns the dataset's kind and size, for use in a message.
   [[nodiscard]] virtual std::string describe() const = 0;
-  /// For a text, the byte that each token stands for, as numbers with a space after each.
+  /// For a text, returns the byte that each token stands for, as numbers with a space after each.
   [[nodiscard]] virtual std::string alphabet() const { return {}; }
   [[nodiscard]] virtual std::int64_t vocabulary() const = 0;
 
   [[nodiscard]] virtual std::int64_t training_samples() const = 0;
   [[nodiscard]] virtual Batch training_batch(std::span<const std::int64_t> samples) const = 0;
 
-  /// There is at least one, and they do not overlap.
+  /// There is at least one held-out window, and the windows do not overlap.
   [[nodiscard]] virtual std::int64_t held_out_windows() const = 0;
   [[nodiscard]] virtual Batch held_out_window(std::int64_t number) const = 0;
 

@@ -14,8 +14,8 @@
 
 namespace common {
 
-/// The observers that the flags ask for, as one. A program that knows which it wants passes them to
-/// its trainer directly.
+/// Combines the observers that the flags ask for into one. A program that knows which observers it
+/// wants can pass them to its trainer directly.
 class Monitors {
  public:
   using Role = ddp::role::Observer;
@@ -25,10 +25,10 @@ class Monitors {
   [[nodiscard]] ddp::StepNeeds needs(std::int64_t steps) const;
   void after_step(const ddp::FinishedStep& step);
 
-  /// Adds a number to whichever metrics are written.
+  /// Logs a value to each metrics output that is enabled.
   void log(std::int64_t step, std::string_view name, double value);
 
-  /// Null unless it was asked for.
+  /// Returns null unless the noise scale is being measured.
   [[nodiscard]] ddp::NoiseScale* noise() { return noise_ ? &*noise_ : nullptr; }
 
  private:

@@ -9,7 +9,7 @@
 namespace common {
 namespace {
 
-/// The length of the printable character that `bytes` starts with, or 0.
+/// Returns the length of the printable character that `bytes` starts with, or 0 if there is none.
 std::size_t printable_length(std::string_view bytes) {
   const auto byte = [&](std::size_t i) { return static_cast<unsigned char>(bytes[i]); };
   const auto length = static_cast<std::size_t>(std::countl_one(byte(0)));
@@ -22,7 +22,7 @@ std::size_t printable_length(std::string_view bytes) {
     if (std::countl_one(byte(i)) != 1) return 0;
     code = code << 6U | (byte(i) & 0x3fU);
   }
-  // Below these, a sequence is overlong or a control.
+  // A code point below the limit for its length is an overlong encoding or a control character.
   constexpr std::array<unsigned, 5> lowest{0, 0, 0xa0, 0x800, 0x10000};
   const bool is_surrogate = code >= 0xd800 && code <= 0xdfff;
   return code >= lowest.at(length) && code <= 0x10ffff && !is_surrogate ? length : 0;

@@ -5,11 +5,11 @@
 
 namespace common {
 
-/// `bytes` as text that is safe for a terminal. Carriage returns are dropped, and whatever is not
-/// valid UTF-8, or is a control other than a newline or a tab, becomes U+FFFD.
+/// Returns `bytes` as text that is safe for a terminal. Carriage returns are dropped. Invalid
+/// UTF-8, and control characters other than newline and tab, become U+FFFD.
 std::string printable(std::string_view bytes);
 
-/// `printable` with newlines spelled out, for an error message.
+/// Works like `printable`, but also escapes newlines, for use in an error message.
 std::string on_one_line(std::string_view bytes);
 std::string quoted_on_one_line(std::string_view bytes);
 

@@ -1,4 +1,4 @@
-/// What every example and tool needs around its `main`.
+/// This header has the helpers that the examples and tools use in `main`.
 #pragma once
 
 #include <filesystem>
@@ -8,23 +8,24 @@
 
 namespace common {
 
-/// A command line that makes no sense.
+/// Reports an invalid command line.
 class UsageError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
-/// The words after the program's name.
+/// The command-line arguments, without the program's name.
 using Arguments = std::span<const std::string>;
 
-/// Returns where to open a path that the user typed. `bazel run` starts a program in another folder
-/// than the user's, and a shell does not expand the `~` in `--flag=~/file`.
+/// Resolves a path that the user typed. This is needed because `bazel run` changes the working
+/// directory, and a shell does not expand the `~` in `--flag=~/file`.
 std::filesystem::path locate(const std::string& path);
 
-/// The project's docs and headers as one text, which Bazel puts beside the program's folder.
+/// Returns the path of a text made of the project's docs and headers. Bazel puts it beside the
+/// program's folder.
 std::filesystem::path project_text();
 
-/// A `main` that turns an exception into one line and an exit status.
+/// Runs `program`, and turns an exception into a one-line message and an exit status.
 int run_program(int argc, char** argv, int (*program)(Arguments));
 
 }  // namespace common

@@ -1,4 +1,4 @@
-/// How nanoGPT trains its small model.
+/// These are the hyperparameters with which nanoGPT trains its small model.
 #pragma once
 
 #include <algorithm>

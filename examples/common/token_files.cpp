@@ -34,7 +34,8 @@ TokenFiles::Paths without(const TokenFiles::Paths& unwanted, const TokenFiles::P
   return kept.empty() ? patterns : kept;
 }
 
-/// Tokens from another tokenizer should stop a run before it starts. Reading a token checks it.
+/// Reads the first tokens, which checks their range, so that files from another tokenizer stop a
+/// run before it starts.
 void check_first_tokens(const ddp::TokenDataset& data) {
   std::vector<Token> tokens(
       static_cast<std::size_t>(std::min<std::int64_t>(data.tokens(), 1 << 22)));

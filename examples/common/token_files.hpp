@@ -12,13 +12,15 @@
 
 namespace common {
 
-/// Token files of NumPy, nanoGPT or llm.c. A sample is a window that overlaps no other.
+/// Reads token files in the format of NumPy, nanoGPT or llm.c. Each sample is a window of tokens,
+/// and the windows do not overlap.
 class TokenFiles final : public Dataset {
  public:
   using Paths = std::vector<std::string>;
 
   /// Each path is a file or a pattern. If `held_out` is empty, the last tenth of `training` is held
-  /// out. Held-out files that `training` also names are left out of it, unless they are all it has.
+  /// out. A file that both lists name is left out of training, unless no training file would
+  /// remain.
   TokenFiles(const Paths& training, const Paths& held_out, const ddp::TokenDatasetOptions& options);
 
   [[nodiscard]] std::string describe() const override;
@@ -34,7 +36,7 @@ class TokenFiles final : public Dataset {
   }
   [[nodiscard]] Batch held_out_window(std::int64_t number) const override;
 
-  /// Their numbers, since the files have no tokenizer.
+  /// Returns the token ids as text, since the files have no tokenizer.
   [[nodiscard]] std::string decode(std::span<const Token> tokens) const override;
 
  private:

@@ -21,7 +21,7 @@
 namespace common {
 namespace {
 
-/// Joins windows into batches. Only the very last window can be short, and it gets its own.
+/// Joins windows into batches. Only the very last window can be short, and it gets its own batch.
 std::vector<Batch> held_out_batches(const Dataset& data, std::span<const std::int64_t> windows) {
   std::vector<Batch> batches;
   for (const std::int64_t number : windows) {
@@ -35,7 +35,8 @@ std::vector<Batch> held_out_batches(const Dataset& data, std::span<const std::in
   return batches;
 }
 
-/// The ranks share the windows, and add sums and counts, so no token is padded or counted twice.
+/// The ranks divide the windows among them and add up their losses and counts, so no token is
+/// padded or counted twice.
 double validation_loss(const Dataset& data, const ddp::Sampler& sampler, ddp::World& world,
                        const std::function<ddp::Loss(const Batch&)>& loss_of) {
   ddp::Loss own;
@@ -81,7 +82,8 @@ double report_validation_loss(const Dataset& data, const TrainingFlags& flags, d
 }
 
 int launch(const TrainingFlags& flags, const std::function<bool(ddp::World&)>& train) {
-  // A status from a rank would fail the job, so forked ranks leave their word in shared memory.
+  // A nonzero exit status from a rank would fail the job, so forked ranks report an early stop
+  // through a flag in shared memory.
   void* shared = ::mmap(nullptr, sizeof(std::atomic<bool>), PROT_READ | PROT_WRITE,
                         MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (shared == MAP_FAILED) throw std::bad_alloc{};

@@ -1,4 +1,4 @@
-/// The training loop and the evaluation that the GPT and the Llama share.
+/// The GPT and the Llama share this training loop and evaluation.
 #pragma once
 
 #include <cstdint>
@@ -20,15 +20,15 @@ struct Batches {
   using Step = std::vector<Batch>;
   using Fetch = std::function<Step(const std::vector<std::int64_t>&, const ddp::BatchContext&)>;
 
-  /// The arguments must outlive it.
+  /// The arguments must outlive this object.
   Batches(const Dataset& data, const TrainingFlags& flags, ddp::World& world);
 
   ddp::Sampler sampler;
   ddp::Loader<Fetch> loader;
 };
 
-/// Collective. Runs `backward(batch, pass)` on each micro-batch, and updates the model. A rank may
-/// have none. Its last one overlaps with the reduction.
+/// Runs `backward(batch, pass)` on each micro-batch, and updates the model. All ranks must call it,
+/// even those without a micro-batch. A rank's last backward pass overlaps with the reduction.
 ddp::StepReport step(auto& trainer, const Batches::Step& batches, const auto& backward) {
   if (batches.empty()) return trainer.step();
   auto next = batches.begin();
@@ -37,9 +37,9 @@ ddp::StepReport step(auto& trainer, const Batches::Step& batches, const auto& ba
   return trainer.step(closure);
 }
 
-/// Collective. Calls `take_step` until the trainer has made `--steps` updates. The trainer and
-/// `extras` resume from a checkpoint or from the survivors of an elastic job if they can, and
-/// otherwise `start` is called first. Returns false if a signal has stopped the run early.
+/// Calls `take_step` until the trainer has made `--steps` updates. All ranks must call it. The
+/// trainer and `extras` resume from a checkpoint or from the survivors of an elastic job if they
+/// can, and otherwise `start` is called first. Returns false if a signal has stopped the run early.
 bool run_steps(auto& trainer, const TrainingFlags& flags, const ddp::World& world,
                const std::function<void()>& start, const std::function<void()>& take_step,
                auto&... extras) {
@@ -69,21 +69,22 @@ bool run_steps(auto& trainer, const TrainingFlags& flags, const ddp::World& worl
   return true;
 }
 
-/// Collective. Prints and returns the mean loss of the held-out tokens. `loss_of` gets up to
-/// `at_once` windows in a batch. Throws if the loss is not finite.
+/// Prints and returns the mean loss of the held-out tokens. All ranks must call it. `loss_of` gets
+/// up to `at_once` windows in a batch. Throws if the loss is not finite.
 double report_validation_loss(const Dataset& data, const TrainingFlags& flags, ddp::World& world,
                               std::int64_t at_once,
                               const std::function<ddp::Loss(const Batch&)>& loss_of);
 
-/// The status of a run that has saved and stopped on a signal, so that `train && next` stops too.
-/// It is the `EX_TEMPFAIL` of `<sysexits.h>`, which asks for another try.
+/// A run exits with this status after it has saved and stopped on a signal, so that `train && next`
+/// stops too. It is `EX_TEMPFAIL` from `<sysexits.h>`, which asks the caller to retry.
 inline constexpr int stopped_early = 75;
 
 /// Runs `train` on each rank, and returns the program's status. `train` returns false if it has
 /// stopped early.
 int launch(const TrainingFlags& flags, const std::function<bool(ddp::World&)>& train);
 
-/// Refuses a job that would end in the kernel killing a rank. `bytes` is for the whole job.
+/// Throws if the job needs so much memory that the kernel would kill a rank. `bytes` is the total
+/// over all ranks.
 void require_memory(double bytes, const ddp::World& world);
 
 }  // namespace common

@@ -16,7 +16,7 @@ namespace common {
 
 std::int64_t allowed_cores() {
   cpu_set_t allowed{};
-  // The call fails only past 1,024 cores.
+  // The call fails only on a machine with more than 1,024 cores.
   if (::sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
   return std::thread::hardware_concurrency();
 }

@@ -1,4 +1,4 @@
-/// The flags that the GPT and the Llama share.
+/// The GPT and the Llama share these flags.
 #pragma once
 
 #include <array>
@@ -21,7 +21,7 @@ namespace common {
 inline constexpr std::array<std::string_view, 3> precisions{"fp32", "bf16", "fp16"};
 inline constexpr std::array<std::string_view, 4> shardings{"replicated", "zero1", "zero2", "zero3"};
 
-/// The number of cores that this process may run on.
+/// Returns the number of cores that this process may run on.
 std::int64_t allowed_cores();
 
 struct TrainingFlags {
@@ -31,12 +31,12 @@ struct TrainingFlags {
   std::int64_t steps = 2000;
   std::int64_t seed = 0;
   std::int64_t batch = 12;
-  /// 0 stands for all of a rank's sequences.
+  /// A value of 0 puts all of a rank's sequences in one micro-batch.
   std::int64_t micro_batch = 0;
   std::int64_t context = 64;
   bool shuffle = true;
   double lr = 1e-3;
-  /// These two are places in `precisions` and `shardings`.
+  /// These two are indices into `precisions` and `shardings`.
   std::size_t precision = 0;
   std::size_t sharding = 0;
   std::int64_t token_bytes = 0;

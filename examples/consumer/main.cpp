@@ -1,4 +1,5 @@
-// A program in a project of its own. The files beside it build it in each way that ddp supports.
+// This program uses ddp from a separate project. The files beside it build it in each way that ddp
+// supports.
 #include <iostream>
 
 #include <ddp/ddp.hpp>

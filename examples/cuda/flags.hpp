@@ -10,7 +10,7 @@
 namespace mlp {
 
 struct Flags {
-  /// Empty for the project's own text.
+  /// An empty path selects the project's own text.
   std::string data{};
   std::int64_t ranks = 1;
   std::int64_t steps = 3000;
@@ -20,7 +20,7 @@ struct Flags {
   Sizes sizes{};
 };
 
-/// Empty if the user only asked for help. Throws a `UsageError` of one line.
+/// Returns nothing if the user only asked for help. Throws a one-line `UsageError` for bad flags.
 std::optional<Flags> parse_flags(common::Arguments arguments);
 
 }  // namespace mlp

@@ -1,4 +1,4 @@
-/// The little that the example needs around the CUDA runtime.
+/// This header wraps the few parts of the CUDA runtime that the example needs.
 #pragma once
 
 #include <cstddef>

@@ -27,7 +27,7 @@ void launch(void (*kernel)(Parameters...), int blocks, cudaStream_t stream,
                          threads, addresses.data(), 0, stream));
 }
 
-/// A thread for each element calls `body(row, column)`.
+/// Calls `body(row, column)` for each element, with one thread per element.
 template <class Body>
 void for_each(int rows, int columns, cudaStream_t stream, Body body) {
   launch(for_each_kernel<Body>, (rows * columns + threads - 1) / threads, stream, rows, columns,
@@ -93,8 +93,8 @@ struct CrossEntropy {
   }
 };
 
-/// A block makes one tile of `out`. It stages the tiles of `a` and `b` in shared memory, so that
-/// each element is read from global memory once for a block, and not once for a thread.
+/// Each block computes one tile of `out`. It stages the tiles of `a` and `b` in shared memory, so
+/// that each element is read from global memory once per block instead of once per thread.
 __global__ void product_kernel(Matrix a, Matrix b, Matrix out) {
   __shared__ float a_tile[tile][tile];  // NOLINT(*-avoid-c-arrays)
   __shared__ float b_tile[tile][tile];  // NOLINT(*-avoid-c-arrays)

@@ -1,4 +1,5 @@
-/// The model's kernels. Each is enqueued on `stream`, and works on row-major device memory.
+/// These are the model's kernels. Each is enqueued on `stream`, and works on row-major device
+/// memory.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -29,7 +30,8 @@ void add_column_sums(Matrix in, float* sums, cudaStream_t stream);
 /// out += a b
 void add_product(Matrix a, Matrix b, Matrix out, cudaStream_t stream);
 
-/// Clears `x` where `gate` is not positive: a ReLU if they are one, and else its backward pass.
+/// Zeroes `x` where `gate` is not positive. This is a ReLU if both are the same matrix, and the
+/// ReLU's backward pass if `x` is the gradient.
 void gate_by(Matrix gate, Matrix x, cudaStream_t stream);
 
 /// Writes each row's loss, and replaces its logits by `scale` times their gradient.

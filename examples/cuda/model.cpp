@@ -76,13 +76,13 @@ ddp::Loss Model::backward(const common::Batch& batch, ddp::Backward& pass) {
   const Matrix h = rows_of(h_, sizes_.hidden), dh = rows_of(dh_, sizes_.hidden);
 
   output_.backward(h, rows_of(logits_, sizes_.vocabulary), dh, stream());
-  pass.ready(output_);  // Its bucket leaves when the stream gets here.
+  pass.ready(output_);  // Its bucket is reduced once the stream gets here.
   gate_by(h, dh, stream());
   hidden_.backward(x, dh, dx, stream());
   pass.ready(hidden_);
   embed_backward(tokens_.get(), rows_of(dx_, sizes_.embedding, sizes_.context),
                  matrix(embedding_.grad(), embedding_.shape()), stream());
-  return await_loss();  // The forward pass's, so the GPU stays busy meanwhile.
+  return await_loss();  // This waits only for the forward pass, so the GPU stays busy.
 }
 
 void Model::forward(const common::Batch& batch, float gradient_scale) {

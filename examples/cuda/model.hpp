@@ -17,7 +17,7 @@ namespace mlp {
 
 struct Sizes {
   std::int64_t vocabulary = 0;
-  /// The tokens from which the next is predicted.
+  /// The model predicts the next token from this many tokens.
   std::int64_t context = 16;
   std::int64_t embedding = 32;
   std::int64_t hidden = 512;
@@ -45,11 +45,11 @@ class Dense {
   Owner<float> bias_grad_;
 };
 
-/// Predicts the token after a window: the window's embeddings side by side, then two dense layers.
-/// It computes on the current GPU, once a trainer has moved its `Parameter`s there.
+/// Predicts the token after a window. It concatenates the window's embeddings and applies two dense
+/// layers. It computes on the current GPU, once a trainer has moved its `Parameter`s there.
 class Model {
  public:
-  /// `windows` is the most that a batch will hold.
+  /// `windows` is the largest number of windows that a batch will hold.
   Model(const Sizes& sizes, std::int64_t windows, std::uint64_t seed);
 
   void visit_parameters(auto&& visit) {
@@ -60,17 +60,17 @@ class Model {
 
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
-  /// Of the last target of each sequence, whose length is the context.
+  /// Returns the loss on the last target of each sequence. Each sequence must be one context long.
   ddp::Loss loss(const common::Batch& batch);
 
-  /// `loss`, and its gradient, which is announced layer by layer.
+  /// Computes `loss` and its gradients, and marks them ready layer by layer.
   ddp::Loss backward(const common::Batch& batch, ddp::Backward& pass);
 
  private:
   void forward(const common::Batch& batch, float gradient_scale);
   ddp::Loss await_loss();
 
-  /// The activations of the batch in hand, `per_window` rows of `columns` for each window.
+  /// Views the current batch's activations as a matrix with `per_window` rows for each window.
   [[nodiscard]] Matrix rows_of(const Owner<float>& array, std::int64_t columns,
                                std::int64_t per_window = 1) const;
 
@@ -82,7 +82,7 @@ class Model {
   Dense output_;
 
   std::int64_t windows_ = 0;
-  Owner<int> staged_tokens_, tokens_;  // The inputs, and then the targets.
+  Owner<int> staged_tokens_, tokens_;  // Each holds the inputs and then the targets.
   Owner<float> staged_losses_, losses_;
   Owner<float> x_, dx_, h_, dh_, logits_;
 };

@@ -1,4 +1,4 @@
-// Trains a small language model on GPUs, a process for each. Run it with --help for the flags.
+// Trains a small language model with one process per GPU. Run it with --help for the flags.
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -17,7 +17,8 @@
 namespace mlp {
 namespace {
 
-/// Over one prediction for each whole held-out window. The ranks share them.
+/// Returns the mean loss over one prediction for each whole held-out window. The ranks divide the
+/// windows among them.
 double validation_loss(Model& model, const common::Corpus& corpus, const Flags& flags,
                        ddp::World& world) {
   ddp::Loss own;

@@ -14,7 +14,7 @@
 namespace gpt {
 namespace {
 
-/// FNV-1a, over the bytes of all weights.
+/// Returns the FNV-1a hash of the bytes of all weights.
 std::uint64_t hash_of(Gpt& model) {
   std::uint64_t hash = 0xcbf2'9ce4'8422'2325;
   ddp::for_each_parameter(model, [&](const auto& parameter) {

@@ -8,8 +8,8 @@
 
 namespace gpt {
 
-/// Collective. Prints the validation loss, the hash of the weights if the run is reproducible, and
-/// a sample. Returns that loss.
+/// Prints the validation loss, the hash of the weights if the run is reproducible, and a sample.
+/// Returns that loss. All ranks must call it.
 double evaluate(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world);
 
 }  // namespace gpt

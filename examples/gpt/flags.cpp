@@ -52,7 +52,7 @@ void require_coherent(const Flags& flags) {
         "--reproducible"};
 }
 
-/// Finds out now what would otherwise stop the export after all the training.
+/// Throws before training starts if the export at the end would fail.
 void require_exportable(const Flags& flags) {
   namespace fs = std::filesystem;
   const fs::path file = fs::absolute(flags.export_to);
@@ -87,7 +87,7 @@ void adopt_sizes_of_init(const CLI::App& app, Flags& flags) {
   if (found.heads > 0) {
     adopt("--heads", flags.sizes.heads, found.heads);
   } else if (app.count("--heads") == 0) {
-    flags.sizes.heads = std::max<std::int64_t>(1, found.width / 64);  // As in every size of GPT-2.
+    flags.sizes.heads = std::max<std::int64_t>(1, found.width / 64);  // GPT-2's heads are 64 wide.
   }
   if (app.count("--context") == 0) flags.context = std::min(flags.context, found.context);
   if (flags.context > found.context)

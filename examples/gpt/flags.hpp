@@ -16,16 +16,16 @@ struct Flags : common::TrainingFlags {
   Sizes sizes{.vocabulary = 50'257};
   bool reproducible = false;
   bool noise_scale = false;
-  /// 0 for a batch that stays as it is.
+  /// A value of 0 keeps the batch size fixed.
   std::int64_t max_batch = 0;
   bool tune_buckets = false;
-  /// Each is empty for none.
+  /// Each path is empty if its flag was not given.
   std::string init;
   std::string export_to;
 };
 
-/// With `--init`, the sizes are those of its file. Empty if the user only asked for help. Throws a
-/// `UsageError` of one line.
+/// With `--init`, the sizes come from that file. Returns nothing if the user only asked for help.
+/// Throws a one-line `UsageError` for bad flags.
 std::optional<Flags> parse_flags(common::Arguments arguments);
 
 }  // namespace gpt

@@ -8,7 +8,7 @@
 
 namespace gpt {
 
-/// The `count` tokens that the model writes after `prompt`, which is not empty.
+/// Returns the `count` tokens that the model generates after `prompt`, which must not be empty.
 std::vector<common::Token> generate(Gpt& model, std::vector<common::Token> prompt,
                                     std::int64_t count, std::uint64_t seed);
 

@@ -48,7 +48,7 @@ void causal_softmax(Eigen::Ref<Matrix> scores, float scale) {
     visible = (visible - visible.maxCoeff()) * scale;
     scores.row(t).tail(length - t - 1).setZero();
   }
-  scores = scores.array().exp();  // In one sweep, since short rows would not fill the vectors.
+  scores = scores.array().exp();  // One call for all rows vectorizes better than short rows.
   for (Index t = 0; t < length; ++t) {
     scores.row(t).tail(length - t - 1).setZero();
     scores.row(t) *= 1 / scores.row(t).sum();
@@ -95,7 +95,8 @@ void LayerNorm::backward(const Matrix& dy, Matrix& dx) {
     const auto n = normalised_.row(t).array();
     dweight.row.array() += dy.row(t).array() * n;
     dbias.row += dy.row(t);
-    // Normalising ignores a shift and a scale of its input, so dx has no part along either.
+    // Normalization is invariant to shifting and scaling its input, so dx has no component in
+    // either direction.
     const auto dn = dy.row(t).array() * weight.row.array();
     dx.row(t).array() += (dn - dn.mean() - n * (dn * n).mean()) * inverse_deviation_[t];
   }
@@ -138,7 +139,8 @@ void CausalAttention::backward(const Matrix& dy, Matrix& dqkv) {
     const auto weights = weights_.middleRows(number * length, length);
     head.of(dqkv, 2).noalias() = weights.transpose() * head.of(dy);
 
-    // Through the softmax: dscore = weight * (dweight - the weighted mean of the row's dweights).
+    // The softmax's backward pass is dscore = weight * (dweight - the weighted mean of the row's
+    // dweights).
     const float scale = 1 / std::sqrt(static_cast<float>(head.width));
     dscores_.noalias() = head.of(dy) * head.of(qkv, 2).transpose();
     for (Index t = 0; t < length; ++t) {

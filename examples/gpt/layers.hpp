@@ -40,7 +40,7 @@ class Linear {
   Matrix y_;
 };
 
-/// Gives each row mean 0 and variance 1, then a learnt scale and shift.
+/// Normalizes each row to mean 0 and variance 1, and then applies a learned scale and shift.
 class LayerNorm {
  public:
   LayerNorm(Eigen::Index width, Precision precision)
@@ -88,7 +88,7 @@ class CausalAttention {
  private:
   Eigen::Index heads_;
   const Matrix* qkv_ = nullptr;
-  Matrix weights_;  // A square for each sequence and head, one below the other.
+  Matrix weights_;  // This stacks a square matrix for each sequence and head.
   Matrix dscores_;
   Matrix y_;
 };

@@ -59,7 +59,8 @@ Gpt::Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision)
       final_norm_{sizes.width, precision} {
   std::mt19937_64 random{seed};
   std::normal_distribution<float> normal{0, 0.02F};
-  // Each block adds to the residual stream twice. Shrinking those terms keeps its variance level.
+  // Each block adds to the residual stream twice. Scaling those terms down keeps the stream's
+  // variance from growing with the depth.
   const float residual_scale = 1 / std::sqrt(2 * static_cast<float>(sizes.layers));
   ddp::for_each_parameter(*this, [&](const auto& parameter) {
     if (parameter.shape.extents().size() < 2) return;
@@ -68,7 +69,8 @@ Gpt::Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision)
   });
 }
 
-/// Leaves the logits in `logits_`. Under `ddp::Zero3`, weights exist only while `use` has them.
+/// Leaves the logits in `logits_`. Under `ddp::Zero3`, a layer's weights are gathered only while
+/// the result of `use` is alive.
 void Gpt::forward(std::span<const common::Token> inputs, Eigen::Index length, ddp::Backward& pass) {
   position_ids_.resize(inputs.size());
   for (Eigen::Index t = 0; common::Token & id : position_ids_) {

@@ -17,7 +17,8 @@
 
 namespace gpt {
 
-/// Gradients on their way between layers. All blocks use the same, which keeps them in cache.
+/// Holds the gradients that pass between layers. All blocks share these buffers, which keeps them
+/// in cache.
 struct Scratch {
   Matrix narrow;
   Matrix qkv;
@@ -39,7 +40,7 @@ class Block {
   }
 
   void forward(Matrix& x, Eigen::Index length);
-  /// Turns the gradient at the block's output into that at its input.
+  /// Turns the gradient at the block's output into the gradient at its input.
   void backward(Matrix& dx, Scratch& d, ddp::Backward& pass);
 
  private:
@@ -56,7 +57,7 @@ class Block {
 /// GPT-2's architecture, with its names for the parameters, and without dropout.
 class Gpt {
  public:
-  /// Draws the weights as GPT-2 does.
+  /// Initializes the weights as GPT-2 does.
   Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision = Precision::fp32);
 
   void visit_parameters(auto&& visit) {
@@ -68,12 +69,12 @@ class Gpt {
 
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
-  /// The score of every possible next token, with a row for each of `inputs`.
+  /// Returns the score of every possible next token, with a row for each of `inputs`.
   const Matrix& logits(std::span<const common::Token> inputs, Eigen::Index length);
 
   ddp::Loss loss(const common::Batch& batch);
 
-  /// `loss`, and its gradient, which is announced layer by layer.
+  /// Computes `loss` and its gradients, and marks them ready layer by layer.
   ddp::Loss backward(const common::Batch& batch, ddp::Backward& pass);
 
  private:
@@ -81,7 +82,7 @@ class Gpt {
   ddp::Loss loss(const common::Batch& batch, ddp::Backward& pass);
 
   Sizes sizes_;
-  Embedding tokens_;  // Also the output layer.
+  Embedding tokens_;  // The output layer is tied to this table.
   Embedding positions_;
   std::vector<Block> blocks_;
   LayerNorm final_norm_;

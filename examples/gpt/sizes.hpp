@@ -11,15 +11,15 @@ struct Sizes {
   std::int64_t context = 64;
   std::int64_t layers = 4;
   std::int64_t heads = 4;
-  /// A multiple of `heads`.
+  /// The width must be a multiple of `heads`.
   std::int64_t width = 128;
 
   [[nodiscard]] std::int64_t parameters() const {
     return (vocabulary + context + 2) * width + layers * (12 * width + 13) * width;
   }
 
-  /// Roughly, over all ranks: 16 bytes for a parameter, of which `whole` are on every rank, and the
-  /// activations of `batch` sequences of `length`.
+  /// Estimates the memory of all ranks together. A parameter takes 16 bytes, of which `whole` are
+  /// replicated on every rank. The activations are those of `batch` sequences of `length` tokens.
   [[nodiscard]] double training_bytes(std::int64_t ranks, std::int64_t batch, std::int64_t length,
                                       std::int64_t whole) const {
     const std::int64_t token_floats =

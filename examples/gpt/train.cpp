@@ -30,10 +30,10 @@ namespace {
 namespace recipe = common::recipe;
 using common::Monitors;
 
-/// What a checkpoint keeps beside the trainer.
+/// A checkpoint stores this state in addition to the trainer's.
 struct State {
   void visit_state(ddp::StateVisitor& visit) {
-    visit.expect("heads", heads);  // No shape would show that it has changed.
+    visit.expect("heads", heads);  // No tensor's shape would reveal a change.
     visit("sampler", batches.sampler);
     if (controller) visit("controller", *controller);
   }
@@ -43,7 +43,8 @@ struct State {
   std::optional<ddp::BatchController> controller{};
 };
 
-/// Weights that were learnt for the bytes of one text are of no use with another's.
+/// Ties a checkpoint to its text's alphabet, since weights that were learned for the bytes of one
+/// text are useless with those of another.
 struct Alphabet {
   void visit_state(ddp::StateVisitor& visit) const {
     std::string saved = bytes;
@@ -55,7 +56,7 @@ struct Alphabet {
   std::string bytes;
 };
 
-/// Returns false if a signal has stopped it early.
+/// Returns false if a signal has stopped the training early.
 template <class... Policies>
 bool train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
   ddp::Trainer<Gpt, Policies..., ddp::ClipNorm, ddp::Cosine, ddp::TunedBuckets, Monitors> trainer{
@@ -88,7 +89,7 @@ bool train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::Wor
     if (state.controller && state.controller->after_step(report) && world.rank() == 0)
       std::cerr << "the batch grows to " << sampler.global_batch() << " sequences\n";
   };
-  // Checkpoints of version 0.1 lack it, so it has a name.
+  // Checkpoints of version 0.1 lack the alphabet, so it is saved as a named extra.
   auto alphabet = ddp::named("alphabet", Alphabet{data.alphabet()});
   if (!common::run_steps(trainer, flags, world, start, take_step, state, alphabet)) return false;
 
@@ -112,7 +113,8 @@ constexpr std::array by_precision{by_sharding<Summation, ddp::Fp32>,
                                   by_sharding<Summation, ddp::Fp16>};
 
 double training_bytes(const Flags& flags, const ddp::World& world) {
-  // Each rank draws all the weights before they are sharded, so those are whole even under Zero3.
+  // Each rank initializes all the weights before they are sharded, so it needs room for all of them
+  // even under Zero3.
   const std::int64_t weight = static_cast<Precision>(flags.precision) == Precision::fp32 ? 4 : 2;
   const std::array<std::int64_t, 4> whole{16, 2 * weight, weight, weight};
   const std::int64_t batch = std::max(flags.batch, flags.max_batch);

@@ -17,8 +17,8 @@ namespace gpt {
 /// The type in which weights and their gradients are kept.
 enum class Precision : std::uint8_t { fp32, bf16, fp16 };
 
-/// A tensor as a matrix of `float`s, which is what a CPU multiplies fast. For a 16-bit tensor it is
-/// a copy, and what is written to it is rounded back when the view ends.
+/// Views a tensor as a matrix of `float`s, which a CPU multiplies fast. A 16-bit tensor is copied,
+/// and writes to the copy are rounded back into the tensor when the view is destroyed.
 class FloatView {
   Eigen::ArrayXf copy_;
   std::variant<std::monostate, std::span<ddp::bfloat16>, std::span<ddp::float16>> write_back_;
@@ -31,11 +31,11 @@ class FloatView {
   ~FloatView();
 
   Eigen::Map<Matrix> matrix;
-  /// The same elements, in one row.
+  /// Views the same elements as one row.
   Eigen::Map<Eigen::RowVectorXf> row{matrix.data(), matrix.size()};
 };
 
-/// A trained matrix or vector. A trainer moves it, so take its views afresh for each use.
+/// A trainable matrix or vector. A trainer moves its memory, so take a new view for each use.
 class Weights {
  public:
   Weights(const ddp::Shape& shape, Precision precision, float fill = 0);

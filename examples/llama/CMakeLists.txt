@@ -4,7 +4,7 @@ set(CMAKE_BUILD_TYPE Release CACHE STRING "The kind of build")
 project(llama CXX)
 
 if(NOT TARGET torch)
-  # Without a GPU to look at, libtorch's package would choose architectures that CUDA 13 has dropped.
+  # If it detects no GPU, libtorch's package chooses architectures that CUDA 13 has dropped.
   if(NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
     set(TORCH_CUDA_ARCH_LIST "8.0;9.0+PTX" CACHE STRING "The GPUs to compile for")
   endif()

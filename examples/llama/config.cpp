@@ -22,7 +22,8 @@ using Json = nlohmann::ordered_json;
 
 constexpr std::int64_t largest_size = 1 << 24;
 
-/// These concern generation, outputs, other tasks or the file itself, and never the loss.
+/// These keys concern generation, outputs, other tasks or the file itself, and never affect the
+/// loss.
 bool is_irrelevant(std::string_view key) {
   constexpr auto keys = std::to_array<std::string_view>({"add_cross_attention",
                                                          "attn_implementation",
@@ -110,7 +111,7 @@ class Settings {
     refuse(key, value, needed);
   }
 
-  /// The model implements only this value, which is the default.
+  /// Requires `key` to be absent or equal to `value`, the only value that the model implements.
   void only(const std::string& key, const Json& value) { one_of(key, std::vector<Json>(1, value)); }
 
   void require_all_read() const {
@@ -134,8 +135,8 @@ class Settings {
   std::string prefix_;
 };
 
-/// Llama 3 stretches the waves that are longer than its first context, keeps the short ones, and
-/// blends those between.
+/// Llama 3 lowers the rotary frequencies whose wavelength exceeds its original context, keeps the
+/// high frequencies, and interpolates between the two.
 void scale_as_llama3(std::vector<double>& frequencies, Settings& rope, std::int64_t max_context) {
   const double factor = rope.positive("factor");
   const double low = rope.positive("low_freq_factor");
@@ -149,7 +150,8 @@ void scale_as_llama3(std::vector<double>& frequencies, Settings& rope, std::int6
   }
 }
 
-/// Version 4 has `rope_theta` and `rope_scaling`. Version 5 has both in `rope_parameters`.
+/// Version 4 of `transformers` has `rope_theta` and `rope_scaling`. Version 5 has both in
+/// `rope_parameters`.
 std::vector<double> read_frequencies(Settings& settings, const Config& config) {
   const Json old_form = settings.take("rope_scaling");
   const Json new_form = settings.take("rope_parameters");

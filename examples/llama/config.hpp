@@ -8,21 +8,21 @@
 
 namespace llama {
 
-/// All that a Hugging Face `config.json` says about the model's mathematics.
+/// Holds the settings of a Hugging Face `config.json` that affect what the model computes.
 struct Config {
-  /// Reads the form of `transformers` 4 or 5. Throws, naming the setting, if the model would have
-  /// to compute something that it cannot, or if the setting is unknown.
+  /// Reads the format of `transformers` 4 or 5. Throws, naming the setting, if a setting is unknown
+  /// or asks for something that the model does not implement.
   static Config parse(const std::string& json);
 
-  /// A small model, for a run without `--init`.
+  /// Returns the configuration of a small model, for a run without `--init`.
   static Config small(std::int64_t vocabulary, std::int64_t context);
 
   [[nodiscard]] double parameters() const;
 
-  /// Describes the settings that no tensor's shape shows.
+  /// Describes the settings that cannot be inferred from the tensors' shapes.
   [[nodiscard]] std::string describe_hidden_settings() const;
 
-  /// The original settings, for weights of a type such as `"bfloat16"`.
+  /// Returns the original JSON, updated for weights of a type such as `"bfloat16"`.
   [[nodiscard]] std::string json_for(std::string_view dtype) const;
 
   std::int64_t vocabulary = 0;
@@ -30,7 +30,7 @@ struct Config {
   std::int64_t mlp_width = 0;
   std::int64_t layers = 0;
   std::int64_t heads = 0;
-  /// Each key and value serves `heads / key_heads` queries.
+  /// Each key and value head serves `heads / key_heads` query heads.
   std::int64_t key_heads = 0;
   std::int64_t head_width = 0;
   std::int64_t max_context = 0;
@@ -41,7 +41,7 @@ struct Config {
   bool has_mlp_bias = false;
   /// Looking this token up gives its embedding no gradient.
   std::optional<std::int64_t> padding_token{};
-  /// The angle by which each pair of a head's elements turns from one position to the next.
+  /// Each pair of a head's elements rotates by one of these angles from one position to the next.
   std::vector<double> frequencies{};
   std::string json{};
 };

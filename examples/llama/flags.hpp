@@ -17,21 +17,21 @@ inline constexpr std::array<std::string_view, 2> devices{"cpu", "cuda"};
 
 struct Flags : common::TrainingFlags {
   [[nodiscard]] bool is_on_cuda() const { return devices.at(device) == "cuda"; }
-  /// A place in `common::precisions`.
+  /// Returns an index into `common::precisions`.
   [[nodiscard]] std::size_t precision_of_weights() const { return autocast ? 0 : precision; }
 
-  /// A place in `devices`.
+  /// This is an index into `devices`.
   std::size_t device = 0;
-  /// Whether the weights stay `float`, and only the products have the type of `precision`.
+  /// With autocast, the weights stay `float`, and only the matrix products use `precision`.
   bool autocast = false;
-  /// 0 stands for the cores, divided by the ranks on a machine.
+  /// A value of 0 divides a machine's cores among its ranks.
   std::int64_t threads = 0;
-  /// What `--init` names. Without that flag, its path is empty.
+  /// This is the folder that `--init` names. Without that flag, its path is empty.
   ModelFolder init;
   std::string export_to;
 };
 
-/// Empty if the user only asked for help. Throws an error of one line.
+/// Returns nothing if the user only asked for help. Throws a one-line error for bad flags.
 std::optional<Flags> parse_flags(common::Arguments arguments);
 
 }  // namespace llama

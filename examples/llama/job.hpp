@@ -12,19 +12,20 @@
 
 namespace llama {
 
-/// All that is read and checked before the ranks start.
+/// Holds everything that is read and checked before the ranks start.
 struct Job {
   using Settings = std::vector<std::pair<std::string, std::int64_t>>;
 
-  /// Throws an error of one line if the data does not fit the model, or an export could not work.
+  /// Throws a one-line error if the data does not fit the model, or if the export would fail.
   explicit Job(Flags given);
 
-  /// The model's folder always has a configuration here.
+  /// `flags.init` always has a configuration here, even without `--init`.
   Flags flags;
   std::unique_ptr<const common::Dataset> data;
-  /// For an export. With `--data` it also holds the byte that each token stands for.
+  /// An export stores this metadata. With `--data`, it includes the byte that each token stands
+  /// for.
   std::map<std::string, std::string> metadata{{export_mark, "ddp"}};
-  /// What a resumed run has to share with its checkpoint, and no tensor's shape shows.
+  /// A resumed run must match its checkpoint in these settings, which no tensor's shape reveals.
   Settings fixed_settings;
 };
 

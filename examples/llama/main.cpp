@@ -22,9 +22,9 @@ constexpr bool has_cuda = true;
 constexpr bool has_cuda = false;
 #endif
 
-/// The memory of the weights and the optimizer, over all ranks.
+/// Returns the bytes that the weights and the optimizer take on all ranks together.
 double state_bytes(const Flags& flags, const ddp::World& world) {
-  // A parameter takes 16 bytes. Every rank holds `whole` of them, and the ranks share the rest.
+  // A parameter takes 16 bytes. Every rank holds `whole` of them, and the rest are sharded.
   const double weight = flags.precision_of_weights() == 0 ? 4 : 2;
   const double whole = std::array{16.0, 2 * weight, weight}.at(flags.sharding);
   return (whole * world.size() + 16 - whole) * flags.init.config.parameters();

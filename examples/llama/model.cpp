@@ -16,8 +16,9 @@ using torch::Tensor;
 using torch::TensorOptions;
 using torch::nn::Module;
 
-/// Unlike `torch::nn::Linear`, it is made on its device and in its type, and draws no values. A
-/// large model would otherwise first fill the host's memory with floats, once for each rank.
+/// Unlike `torch::nn::Linear`, this layer is created directly on its device and in its type, and is
+/// left uninitialized. A large model would otherwise first fill the host's memory with floats, once
+/// for each rank.
 struct Linear : Module {
   Linear(std::int64_t inputs, std::int64_t outputs, bool has_bias, TensorOptions options)
       : weight{register_parameter("weight", torch::empty({outputs, inputs}, options))} {
@@ -42,14 +43,15 @@ struct RmsNorm : Module {
   double epsilon;
 };
 
-/// Builds a part of `parent`, and registers it.
+/// Builds a submodule of `parent`, and registers it.
 template <class Part, class... Arguments>
 std::shared_ptr<Part> add(Module& parent, const std::string& name, const Arguments&... arguments) {
   return parent.register_module(name, std::make_shared<Part>(arguments...));
 }
 
-/// Turns element i of a head together with element i + head_width / 2, by an angle that grows with
-/// the position. The tables follow from the configuration, so they are not registered.
+/// Rotates element i of a head together with element i + head_width / 2, by an angle that grows
+/// with the position. The tables follow from the configuration, so they are not registered as
+/// buffers.
 class Rotary {
  public:
   Rotary(const Config& config, std::int64_t context, TensorOptions options) {
@@ -89,8 +91,8 @@ struct Attention : Module {
     const Tensor q = rotary(heads_of(*query)).transpose(1, 2);
     Tensor k = rotary(heads_of(*key)).transpose(1, 2);
     Tensor v = heads_of(*value).transpose(1, 2);
-    // CUDA's fused kernel for floats wants a key for each query. The unfused one would keep a
-    // matrix of length x length for each head.
+    // CUDA's fused kernel for floats needs a key head for each query head. The unfused kernel would
+    // keep a matrix of length x length for each head.
     if (q.is_cuda() && q.scalar_type() == torch::kFloat) {
       const std::int64_t group = q.size(1) / k.size(1);
       k = k.repeat_interleave(group, 1);
@@ -119,7 +121,8 @@ struct SwiGlu : Module {
   std::shared_ptr<Linear> gate, up, down;
 };
 
-/// The parts are registered in their order of use, since gradients travel in the reverse of that.
+/// The submodules are registered in their order of use, since gradients are reduced in the reverse
+/// order of registration.
 struct Block : Module {
   Block(const Config& config, TensorOptions options)
       : attention_norm{add<RmsNorm>(*this, "input_layernorm", config, options)},
@@ -138,7 +141,7 @@ struct Block : Module {
   std::shared_ptr<SwiGlu> mlp;
 };
 
-/// What Python's `torch.autocast` does, while it lives. It does nothing unless `is_on`.
+/// A scope guard that acts like Python's `torch.autocast`. It does nothing unless `is_on` is true.
 class Autocast {
  public:
   Autocast(torch::DeviceType device, torch::ScalarType type, bool is_on) : device_{device} {
@@ -158,7 +161,7 @@ class Autocast {
 
 }  // namespace
 
-/// All of the model but its head.
+/// The decoder is the whole model except its output head.
 class Decoder : public Module {
  public:
   Decoder(const Config& config, std::int64_t context, TensorOptions options,
@@ -175,7 +178,8 @@ class Decoder : public Module {
   }
 
   Tensor operator()(const Tensor& tokens) const {
-    // A sparse gradient saves the CPU a pass over the whole table. A GPU would have to wait for it.
+    // A sparse gradient saves the CPU a pass over the whole table. On a GPU it would force a
+    // synchronization.
     Tensor x = torch::embedding(embedding, tokens, padding_token_, /*scale_grad_by_freq=*/false,
                                 /*sparse=*/tokens.is_cpu());
     for (const auto& block : blocks_) x = (*block)(x, rotary_);

@@ -42,8 +42,8 @@ std::string read_file(const fs::path& file, std::uintmax_t limit) {
   return {std::istreambuf_iterator<char>{stream}, {}};
 }
 
-/// A rename replaces the file whole. It also leaves alone what a link of that name points to, such
-/// as a file in Hugging Face's cache.
+/// Replaces the file atomically with a rename. If the file is a link, for example into Hugging
+/// Face's cache, its target stays unchanged.
 void replace_file(const fs::path& file, const std::string& bytes) {
   const fs::path draft = fs::path{file} += ".part";
   if (!(std::ofstream{draft, std::ios::binary} << bytes << std::flush))
@@ -66,7 +66,7 @@ bool is_tokenizer_file(const std::string& name) {
   return std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); });
 }
 
-/// This includes what an interrupted download leaves.
+/// The partial files of an interrupted download also count as weights.
 bool looks_like_weights(const std::string& name) {
   constexpr std::array starts{"model.", "model-", "pytorch_model", "adapter_model"};
   constexpr std::array ends{".safetensors", ".pth",     ".pt",        ".gguf",
@@ -76,7 +76,7 @@ bool looks_like_weights(const std::string& name) {
           std::ranges::any_of(ends, [&](const char* end) { return name.ends_with(end); }));
 }
 
-/// The names in a folder, sorted. One that does not exist has none.
+/// Returns the sorted names in a folder, or no names if the folder does not exist.
 std::set<std::string> names_in(const fs::path& folder) {
   std::set<std::string> names;
   if (!fs::is_directory(folder)) return names;
@@ -99,7 +99,8 @@ std::string sample_of(const fs::path& file) {
   return sample;
 }
 
-/// An import would refuse these too, but could not name the setting.
+/// The import would also reject weights that do not fit the configuration, but its error could not
+/// name the setting.
 void require_fit(const ModelFolder& folder, const ddp::WeightsInfo& weights) {
   const Config& config = folder.config;
   const auto has = [&](std::int64_t layer, const char* name) {

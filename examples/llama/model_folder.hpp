@@ -11,7 +11,7 @@
 
 namespace llama {
 
-/// A key in the metadata of the weights that this program exports.
+/// This metadata key marks the weights that this program has exported.
 inline constexpr const char* export_mark = "exported_by";
 
 struct ModelFolder {
@@ -20,7 +20,7 @@ struct ModelFolder {
   /// unnoticed.
   static ModelFolder open(const std::filesystem::path& path);
 
-  /// Empty for a model that comes from no folder.
+  /// The path is empty if the model does not come from a folder.
   std::filesystem::path path{};
   Config config{};
   bool has_weights = false;
@@ -28,15 +28,15 @@ struct ModelFolder {
   /// Old files hold the rotary frequencies, which follow from the configuration.
   std::vector<std::string> derived_tensors{};
   std::map<std::string, std::string> metadata{};
-  /// Bytes from all over the files, which tell two models of one size apart.
+  /// These bytes are sampled from all over the files, to distinguish two models of the same size.
   std::string sample_of_weights{};
 };
 
-/// Creates the folder of an export, and throws now what would otherwise stop it after training. It
-/// refuses a folder whose model or `config.json` is not an earlier export.
+/// Creates the folder for an export, and throws before training starts if the export would fail. It
+/// rejects a folder whose model or `config.json` is not from an earlier export.
 void prepare_export(const ModelFolder& source, const std::filesystem::path& target);
 
-/// Writes all of an export but its weights: the configuration, and the source's tokenizer.
+/// Writes the configuration and the source's tokenizer, which are all of an export but its weights.
 void export_settings(const ModelFolder& source, const std::filesystem::path& target,
                      std::string_view dtype);
 

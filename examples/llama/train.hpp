@@ -1,4 +1,4 @@
-/// One rank's training, which is the same code on CPUs and on GPUs.
+/// This is the training code of one rank. It is the same on CPUs and on GPUs.
 #pragma once
 
 #include <torch/utils.h>
@@ -43,7 +43,7 @@ Precision precision_for(const Flags& flags) {
   return precision;
 }
 
-/// What a checkpoint keeps beside the trainer.
+/// A checkpoint stores this state in addition to the trainer's.
 struct State {
   State(const Job& job, ddp::World& world)
       : fixed{job.fixed_settings}, batches{*job.data, job.flags, world} {}
@@ -64,7 +64,7 @@ inline torch::Tensor loss_of(const Llama& llama, const common::Batch& batch, tor
   return llama.loss(tensor_of(batch.inputs), tensor_of(batch.targets));
 }
 
-/// Returns false if a signal has stopped it early.
+/// Returns false if a signal has stopped the training early.
 template <class Communicator, class Precision, class Sharding>
 bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;

@@ -7,8 +7,8 @@
 
 #include <ddp/ddp.hpp>
 
-/// You et al., "Large Batch Optimization for Deep Learning", 2020: Adam's direction, and a step
-/// that is in proportion to the tensor's norm.
+/// Implements You et al., "Large Batch Optimization for Deep Learning", 2020. It steps in Adam's
+/// direction, by a distance proportional to the tensor's norm.
 struct Lamb {
   using Role = ddp::role::Optimizer;
   using Device = ddp::Cpu;

@@ -13,8 +13,8 @@
 
 #include <ddp/ddp.hpp>
 
-/// Sends only the largest of each bucket's gradients, and adds the rest to the next step's. All
-/// other traffic is `Inner`'s, and exact.
+/// Sends only the largest of each bucket's gradients, and adds the rest to the next step's
+/// gradients. All other traffic goes through `Inner`, uncompressed.
 template <class Inner>
 class TopK : public Inner {
  public:
@@ -57,7 +57,7 @@ class TopK : public Inner {
     }
   };
 
-  /// So a bucket may have up to 2^32 elements.
+  /// The 32-bit index limits a bucket to 2^32 elements.
   struct Pick {
     std::uint32_t index = 0;
     float value = 0;
@@ -67,7 +67,7 @@ class TopK : public Inner {
   std::vector<Pick> exchange_largest(std::vector<float>& unsent) {
     const double wanted = std::ceil(fraction_ * static_cast<double>(unsent.size()));
     const std::size_t count = std::min(static_cast<std::size_t>(wanted), unsent.size());
-    // A NaN must travel too, so that all ranks skip the step.
+    // A NaN must be sent too, so that all ranks skip the step.
     const auto rank_of = [&](std::uint32_t i) {
       const float size = std::abs(unsent[i]);
       return std::pair{std::isnan(size) ? std::numeric_limits<float>::infinity() : size, i};
@@ -86,6 +86,6 @@ class TopK : public Inner {
 
   ddp::World* world_;
   double fraction_;
-  std::vector<Unsent> kept_;     // As of the last update.
-  std::vector<Unsent> pending_;  // As of now.
+  std::vector<Unsent> kept_;     // This is what was unsent after the last update.
+  std::vector<Unsent> pending_;  // This includes the current step, which may be skipped.
 };

@@ -6,8 +6,9 @@
 
 #include <ddp/ddp.hpp>
 
-/// An exponential average of a model's values on the host, which starts at the first update's. It
-/// takes in real-valued buffers too, since BatchNorm's statistics must suit the weights.
+/// Keeps an exponential moving average of a model's values on the host, starting from the values
+/// after the first update. It also averages floating-point buffers, since BatchNorm's statistics
+/// must match the weights.
 template <class Model>
 class WeightAverage {
  public:
@@ -30,7 +31,7 @@ class WeightAverage {
         other, [&]<class T>(std::size_t i, T& value) { value = static_cast<T>(average_.at(i)); });
   }
 
-  /// To keep it in a checkpoint, pass the observer as an extra.
+  /// To keep the average in a checkpoint, pass the observer as an extra.
   void visit_state(auto&& visit) { visit("average", average_); }
 
  private:

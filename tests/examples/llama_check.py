@@ -195,7 +195,7 @@ class TinyLlama(Case):
         verdicts = Verdicts()
         gpu_stage.check_losses(verdicts, PROGRAM, flags)
         self.assertEqual(verdicts.counts, {"passed": 4, "failed": 0, "skipped": 0})
-        # Only a benchmark may judge speed, so this asks for a verdict and not for a good one.
+        # Only a benchmark may judge speed, so this asks for a result and not for a good one.
         gpu_stage.check_cost(verdicts, PROGRAM, flags, host_bytes)
         self.assertEqual(sum(verdicts.counts.values()), 6)
 

@@ -13,8 +13,8 @@
 
 namespace test {
 
-/// The environments of a job on loopback, with a name of its own. Each letter of `hosts` is a rank,
-/// on the make-believe machine of that name.
+/// Returns the environments of a uniquely named job on loopback. Each character of `hosts` is a
+/// rank, and names the simulated machine that the rank runs on.
 std::vector<ddp::detail::JobEnvironment> job_on(std::string_view hosts);
 
 /// Joins each environment on a thread, and runs `body`. Returns each one's error, or "no error".

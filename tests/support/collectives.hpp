@@ -1,4 +1,4 @@
-/// What every communicator for host memory must do.
+/// Every communicator for host memory must pass these checks.
 #pragma once
 
 #include <algorithm>
@@ -52,18 +52,18 @@ void check_collectives(auto& communicator, ddp::World& world, std::span<T> data)
   CHECK(same_bits(data, whole_noise<T>(ranks / 2, data.size())));
 }
 
-/// Each rank passes an array to every other, and in their order.
+/// Checks that each rank can send arrays to every other rank, and that they arrive in order.
 void check_sends(auto& communicator, ddp::World& world, std::size_t size) {
   CAPTURE(size);
   for (int from = 0; from < world.size(); ++from) {
     for (int to = 0; to < world.size(); ++to) {
       for (int turn = 0; turn < 2 && from != to; ++turn) {
-        const std::vector<float> parcel = noise(100 * turn + 10 * from + to, size);
-        if (world.rank() == from) communicator.send(parcel, to);
+        const std::vector<float> message = noise(100 * turn + 10 * from + to, size);
+        if (world.rank() == from) communicator.send(message, to);
         if (world.rank() != to) continue;
         std::vector<float> arrived(size);
         communicator.receive(arrived, from);
-        CHECK(same_bits(arrived, parcel));
+        CHECK(same_bits(arrived, message));
       }
     }
   }

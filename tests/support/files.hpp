@@ -6,7 +6,7 @@
 
 namespace test {
 
-/// A new, empty directory, which goes with all that is in it.
+/// Creates an empty directory, and removes it with its contents on destruction.
 class Scratch {
  public:
   Scratch();
@@ -22,13 +22,13 @@ class Scratch {
 };
 
 std::string read_file(const std::string& path);
-/// Creates its directories too.
+/// Writes a file, and creates its parent directories if needed.
 void write_file(const std::string& path, std::string_view bytes);
 
 /// The names in a directory, sorted, with a space between them.
 std::string names_in(const std::string& directory);
 
-/// While it lives, all that this process and its children write to standard error is kept.
+/// Captures all that this process and its children write to standard error during its lifetime.
 class CapturedErrors {
  public:
   CapturedErrors();

@@ -24,7 +24,8 @@ struct Run {
   bool replicas_agree = true;
 };
 
-/// Least squares on seeded data. An epoch is batches of 10, 10 and 3, so some ranks go without.
+/// Fits least squares on seeded data. An epoch has batches of 10, 10 and 3 samples, so some ranks
+/// get no sample in the last one.
 template <class C>
 Run fit(ddp::World& world, double rate_factor = 1, int bucket_bytes = 2000) {
   constexpr std::size_t features = 6003;

@@ -20,7 +20,8 @@ inline constexpr unsigned fraction_bits = std::same_as<Half, ddp::bfloat16> ? 7 
 template <class Half>
 inline constexpr unsigned infinity_bits = 0x7fffU >> fraction_bits<Half> << fraction_bits<Half>;
 
-/// What bits without a sign stand for. Infinity's give the power of two at which the range ends.
+/// Returns the value of a bit pattern without a sign. The bits of infinity give the power of two at
+/// which the range ends.
 template <class Half>
 double magnitude_of(unsigned bits) {
   constexpr int places = fraction_bits<Half>;
@@ -35,7 +36,7 @@ Half with_bits(unsigned bits) {
   return std::bit_cast<Half>(static_cast<std::uint16_t>(bits));
 }
 
-/// All but the NaNs.
+/// Returns every value except the NaNs.
 template <class Half>
 std::vector<Half> every_value() {
   std::vector<Half> values;

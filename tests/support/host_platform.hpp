@@ -12,7 +12,7 @@ namespace test {
 
 using Communicator = ddp::Host;
 
-/// For a communicator that derives from it.
+/// Reduces a bucket on behalf of a test's communicator that derives from `Communicator`.
 template <class T>
 void all_reduce(Communicator& communicator, const ddp::GradientBucket<T>& bucket) {
   communicator.all_reduce(bucket.gradients);
@@ -24,7 +24,7 @@ class Array {
  public:
   explicit Array(std::size_t size) : elements_(size) {}
 
-  /// What a visitor names.
+  /// Returns the view that the model passes to a visitor.
   std::span<T> view() { return elements_; }
   std::span<T> span() { return elements_; }
 
@@ -42,7 +42,7 @@ void write(std::span<T> to, const std::vector<T>& values) {
   std::ranges::copy(values, to.begin());
 }
 
-/// What a backward pass does to a gradient.
+/// Adds to a gradient, as a backward pass does.
 template <class T>
 void add(std::span<T> to, const std::vector<T>& values) {
   for (std::size_t i = 0; i < to.size(); ++i) to[i] += values.at(i);

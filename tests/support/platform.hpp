@@ -1,4 +1,4 @@
-/// All that the trainer's tests know of the device that they run on.
+/// The trainer's tests access their device only through this header.
 #pragma once
 
 #if defined(DDP_TEST_ON_CUDA)

@@ -13,7 +13,7 @@ namespace test {
 
 using Rank = std::function<void(ddp::World&)>;
 
-/// What `on_threads` does first on each rank. A platform may set it before `main`.
+/// `on_threads` calls this function first on each rank. A platform may set it before `main`.
 Rank& rank_set_up();
 
 void on_threads(int ranks, const Rank& body);
@@ -26,7 +26,7 @@ struct JobResult {
   std::string errors;  // All that the launcher and the ranks wrote to standard error.
 };
 
-/// doctest does not hear of checks in another process, so `body` must throw or print instead.
+/// doctest does not see checks in another process, so `body` must throw or print instead.
 JobResult on_processes(const ddp::LaunchOptions& options,
                        const std::function<int(ddp::World&)>& body);
 

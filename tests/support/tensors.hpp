@@ -13,9 +13,9 @@
 
 namespace test {
 
-/// A model with no function: just tensors `0.w`, `1.w`, ..., whose gradients the test dictates.
-/// Even ones are `ddp::Parameter`s and odd ones are the model's own, so tests cover both, unless
-/// told.
+/// A model that computes nothing. It has the tensors `0.w`, `1.w`, ..., whose gradients the test
+/// dictates. By default, even ones are `ddp::Parameter`s and odd ones are the model's own storage,
+/// so that tests cover both.
 template <class T = float>
 class Tensors {
  public:
@@ -53,7 +53,8 @@ class Tensors {
     return all;
   }
 
-  /// A closure that adds `gradient`, laid out as `values()`, and announces each tensor in turn.
+  /// Returns a closure that adds `gradient`, laid out as `values()`, and marks each tensor ready in
+  /// turn.
   auto adding(std::vector<T> gradient, ddp::Loss loss = {.count = 1}) {
     return [this, gradient = std::move(gradient), loss](ddp::Backward& pass) {
       auto end = gradient.end();

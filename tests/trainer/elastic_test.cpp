@@ -50,11 +50,11 @@ struct Census {
 };
 
 /// Is told where a rank is: "closure", "step" after one, or "end".
-using Mishap = std::function<void(const ddp::World&, std::string_view place, std::int64_t step)>;
+using Fault = std::function<void(const ddp::World&, std::string_view place, std::int64_t step)>;
 
 /// `action`, on one rank of one generation, at one place.
-Mishap once(int rank, std::string_view place, std::int64_t step,
-            const std::function<void()>& action, int generation = 0) {
+Fault once(int rank, std::string_view place, std::int64_t step, const std::function<void()>& action,
+           int generation = 0) {
   return [=](const ddp::World& world, std::string_view here, std::int64_t now) {
     if (world.generation() == generation && world.rank() == rank && here == place && now == step)
       action();
@@ -63,7 +63,7 @@ Mishap once(int rank, std::string_view place, std::int64_t step,
 
 /// It keeps its state in `directory`, or else only in memory. Rank 0 tells where it starts.
 template <class Stage = ddp::Replicated>
-test::JobResult take_census(const ddp::LaunchOptions& options, const std::vector<Mishap>& mishaps,
+test::JobResult take_census(const ddp::LaunchOptions& options, const std::vector<Fault>& faults,
                             const std::string& directory = {}) {
   return test::on_processes(options, [&](ddp::World& world) {
     Census model;
@@ -84,7 +84,7 @@ test::JobResult take_census(const ddp::LaunchOptions& options, const std::vector
     if (world.rank() == 0)
       std::cerr << ddp::detail::concat(world.size(), " ranks from step ", trainer.steps(), "\n");
     const auto pass_by = [&](std::string_view place) {
-      for (const Mishap& mishap : mishaps) mishap(world, place, trainer.steps());
+      for (const Fault& fault : faults) fault(world, place, trainer.steps());
     };
 
     while (trainer.steps() < 4) {
@@ -261,10 +261,10 @@ TEST_CASE("values_changed() commits, and a load that is cut short leaves the com
 }
 
 TEST_CASE("a job goes on down to its least number of ranks, and no further") {
-  const std::vector mishaps{once(0, "closure", 1, die), once(0, "closure", 3, die, 1)};
-  check_success(take_census(three, mishaps), {"2 ranks from step 1", "1 ranks from step 3"});
+  const std::vector faults{once(0, "closure", 1, die), once(0, "closure", 3, die, 1)};
+  check_success(take_census(three, faults), {"2 ranks from step 1", "1 ranks from step 3"});
 
-  const test::JobResult job = take_census({.ranks = 3, .grace = 50ms, .min_ranks = 2}, mishaps);
+  const test::JobResult job = take_census({.ranks = 3, .grace = 50ms, .min_ranks = 2}, faults);
   CHECK(job.status == 128 + SIGKILL);
   check_mentions(job.errors, {"killed by signal 9 (Killed), which leaves fewer than the 2 ranks"});
 }
@@ -318,9 +318,9 @@ TEST_CASE("a loss in a group's call regroups the whole job") {
 
 TEST_CASE("checkpoints take the live state, and fall back to the disk if that is sharded") {
   const test::Scratch scratch;
-  const std::vector mishaps{once(0, "closure", 3, die)};
-  check_success(take_census(three, mishaps, scratch / "whole"), {"2 ranks from step 3"});
-  check_success(take_census<ddp::Zero1>(three, mishaps, scratch / "zero"), {"2 ranks from step 2"});
+  const std::vector faults{once(0, "closure", 3, die)};
+  check_success(take_census(three, faults, scratch / "whole"), {"2 ranks from step 3"});
+  check_success(take_census<ddp::Zero1>(three, faults, scratch / "zero"), {"2 ranks from step 2"});
   CHECK(test::names_in(scratch / "whole") == "step-000000002 step-000000004");
   check_mentions(take_census<ddp::Zero1>(three, {}).errors, {"sharded", "use ddp::Checkpoints"});
 }

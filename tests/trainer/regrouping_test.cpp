@@ -173,7 +173,7 @@ TEST_CASE("a rollback says how many steps it loses, and fails if that is all of 
   check_mentions(early.errors, {"all 3 steps are lost"});
 }
 
-TEST_CASE("newcomers who outlive all that had the state do not start afresh") {
+TEST_CASE("joined ranks that outlive all ranks with the state do not start afresh") {
   const test::JobResult job =
       test::on_processes({.ranks = 2, .min_ranks = 2, .replacements = 2}, [](ddp::World& world) {
         static bool has_trained = false;  // Each process has its own.

@@ -1,4 +1,4 @@
-// All time here is make-believe: each rank has a clock that only the test moves.
+// All time here is simulated: each rank has a clock that only the test moves.
 #include <chrono>
 #include <cstdint>
 #include <random>

@@ -28,10 +28,10 @@ struct Plan {
   explicit Plan(Request asked);
 
   Request request;
-  /// For the ranks of the request, by stage.
+  /// These are the bytes of state at each stage, for the requested number of ranks.
   std::array<double, ddp::scaling::stages.size()> state_bytes{};
   std::optional<ddp::scaling::Stage> lowest_stage;
-  /// At each power of two from 1 to 4,096 ranks, and at those of the request.
+  /// The curve has a point at each power of two from 1 to 4,096 ranks, and at the requested number.
   std::vector<Point> curve;
 };
 

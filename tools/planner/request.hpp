@@ -16,18 +16,18 @@ struct Request {
   ddp::scaling::Job job;
   ddp::scaling::Cluster cluster;
   std::int64_t ranks = 1;
-  /// If not, each number of ranks gets the lowest stage that fits.
+  /// If no stage is chosen, each number of ranks gets the lowest stage that fits.
   bool is_stage_chosen = false;
   bool measures = false;
   bool as_json = false;
-  /// Empty for none.
+  /// The path is empty if no chart is wanted.
   std::string svg;
 };
 
-/// Empty if the user only asked for help. Throws a `UsageError` of one line.
+/// Returns nothing if the user only asked for help. Throws a one-line `UsageError` for bad flags.
 std::optional<Request> parse_request(common::Arguments arguments);
 
-/// Puts the figures that the flags give for the network into `request`, over any that are there.
+/// Overwrites the network figures in `request` with those that the flags give.
 void override_network(common::Arguments arguments, Request& request);
 
 }  // namespace planner

@@ -68,7 +68,7 @@ class Chart {
                   corners, "\"/>\n", marks);
   }
 
-  /// Each stage is named upright where it begins, so that neighbours have room.
+  /// Each stage gets a vertical label where it begins, so that neighbouring labels have room.
   [[nodiscard]] std::string stages() const {
     std::string svg;
     const Point* before = nullptr;

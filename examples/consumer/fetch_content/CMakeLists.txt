@@ -8,6 +8,6 @@ FetchContent_MakeAvailable(ddp)
 add_executable(main ../main.cpp)
 target_link_libraries(main PRIVATE ddp::compiled ddp::eigen)
 
-# The same program from the headers alone, which takes much longer to compile after each change.
+# This target builds the same program header-only, which takes much longer after each change.
 add_executable(header_only ../main.cpp)
 target_link_libraries(header_only PRIVATE ddp::ddp ddp::eigen)
