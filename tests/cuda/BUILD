@@ -83,7 +83,7 @@ test_cases(
 
 test_cases(
     name = "model_cases",
-    srcs = ["mishap_test.cpp"] + select({
+    srcs = ["failure_test.cpp"] + select({
         "//tests/trainer:sanitized": [],
         "//conditions:default": ["model_test.cpp"],
     }),

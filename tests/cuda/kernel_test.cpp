@@ -13,6 +13,8 @@
 #include <doctest/doctest.h>
 
 #include "ddp/device/cpu/cpu.hpp"
+#include "ddp/device/cpu/norm.hpp"
+#include "ddp/device/norm_order.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
 #include "ddp/step/store/segment_table.hpp"

@@ -250,11 +250,12 @@ TEST_CASE("ranks in separate containers get different GPUs, also if a group asks
   }
 }
 
-/// What a job prints that builds an `Nccl` with a variable set, and whose rank 0 meets `mishap`.
-std::string errors_of_nccl(const char* variable, const char* value, cuda_model::Mishap mishap) {
+/// What a job prints that builds an `Nccl` with a variable set, and whose rank 0 meets `failure`.
+std::string errors_of_nccl(const char* variable, const char* value,
+                           cuda_model::NcclFailure failure) {
   return outcome([&](ddp::World& world) {
     set_variable(variable, value);
-    cuda_model::inject(mishap, 0);
+    cuda_model::inject(failure, 0);
     const ddp::Nccl nccl{world};
     return true;
   });
@@ -262,7 +263,7 @@ std::string errors_of_nccl(const char* variable, const char* value, cuda_model::
 
 TEST_CASE("an NCCL that is too old is refused") {
   const auto errors_with = [](const char* version) {
-    return errors_of_nccl("CUDA_MODEL_NCCL_VERSION", version, cuda_model::Mishap::none);
+    return errors_of_nccl("CUDA_MODEL_NCCL_VERSION", version, cuda_model::NcclFailure::none);
   };
   test::check_mentions(errors_with("22602"), {"needs NCCL 2.27 or newer", "22602"});
   CHECK(errors_with("22703").empty());
@@ -270,7 +271,7 @@ TEST_CASE("an NCCL that is too old is refused") {
 
 TEST_CASE("NCCL's errors for hidden GPUs and for a small /dev/shm come with their cures") {
   const auto errors_with = [](const char* details) {
-    return errors_of_nccl("CUDA_MODEL_NCCL_DETAILS", details, cuda_model::Mishap::refusal);
+    return errors_of_nccl("CUDA_MODEL_NCCL_DETAILS", details, cuda_model::NcclFailure::refusal);
   };
   test::check_mentions(errors_with("Cuda failure 101 'invalid device ordinal'"),
                        {"--gpus-per-task; use --gpus-per-node"});

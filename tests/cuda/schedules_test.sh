@@ -5,7 +5,7 @@ program=$1
 
 run() {
   echo "== $1"
-  env "$1" "$program" --source-file-exclude='*/mishap_test.cpp,*/model_test.cpp,*/process_test.cpp' --minimal
+  env "$1" "$program" --source-file-exclude='*/failure_test.cpp,*/model_test.cpp,*/process_test.cpp' --minimal
 }
 
 for schedule in eager compute_first communication_first; do run "CUDA_MODEL_SCHEDULE=$schedule"; done

@@ -10,6 +10,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/ddp.hpp"
+#include "ddp/device/cuda/nvtx_range.hpp"
 #include "ddp/testing.hpp"
 
 #include "examples/policies/lion.hpp"

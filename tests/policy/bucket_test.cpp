@@ -9,6 +9,7 @@
 
 #include <doctest/doctest.h>
 
+#include "ddp/detail/clock.hpp"
 #include "ddp/policy/buckets.hpp"
 #include "ddp/policy/precision.hpp"
 #include "ddp/step/bucket_layout.hpp"

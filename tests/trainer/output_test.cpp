@@ -13,6 +13,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/ddp.hpp"
+#include "ddp/detail/json.hpp"
 
 #include "tests/checkpoint/disk.hpp"
 #include "tests/support/checks.hpp"

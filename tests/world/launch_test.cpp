@@ -20,6 +20,7 @@
 
 #include <doctest/doctest.h>
 
+#include "ddp/detail/posix/mapping.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/trainer.hpp"
 #include "ddp/world/launch_threads.hpp"

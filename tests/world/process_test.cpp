@@ -15,6 +15,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/ddp.hpp"
+#include "ddp/detail/posix/child_process.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"

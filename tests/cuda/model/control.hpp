@@ -43,7 +43,7 @@ void refuse_next_allocation();
 /// Holds up the later work of `stream` for as long as `is_stuck()`.
 void stall(cudaStream_t stream, std::function<bool()> is_stuck);
 
-enum class Mishap : std::uint8_t {
+enum class NcclFailure : std::uint8_t {
   none,
   /// The call itself returns an error.
   refusal,
@@ -58,6 +58,6 @@ enum class Mishap : std::uint8_t {
 };
 
 /// Befalls `rank`'s next collective, or its next initialisation.
-void inject(Mishap mishap, int rank);
+void inject(NcclFailure failure, int rank);
 
 }  // namespace cuda_model

@@ -24,7 +24,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   struct Request {
     cuda_model::Collective collective;
     CUstream_st* stream;
-    cuda_model::Mishap mishap;
+    cuda_model::NcclFailure failure;
   };
 
   std::shared_ptr<cuda_model::Member> member;
@@ -44,7 +44,7 @@ using Kind = Signature::Kind;
 
 struct Library {
   std::map<ncclComm_t, std::unique_ptr<ncclComm>> live;
-  std::map<int, Mishap> mishaps;  // By rank.
+  std::map<int, NcclFailure> failures;  // By rank.
   int aborted = 0;
   int destroying = 0;
 };
@@ -72,11 +72,11 @@ ncclComm& checked(ncclComm_t handle) {
 }
 
 void put_on_streams(ncclComm& communicator, const Machine::Lock& machine) {
-  for (const auto& [collective, stream, mishap] : std::exchange(communicator.requests, {})) {
+  for (const auto& [collective, stream, failure] : std::exchange(communicator.requests, {})) {
     if (!machine->streams.mark(*stream).covers(communicator.last_collective)) {
       fault("nothing orders two collectives of one communicator");
     }
-    for (Task& task : communicator.member->tasks_for(collective, mishap, machine->memory)) {
+    for (Task& task : communicator.member->tasks_for(collective, failure, machine->memory)) {
       machine->streams.enqueue(*stream, std::move(task));
     }
     communicator.last_collective = stream->clock;
@@ -125,9 +125,9 @@ ncclResult_t request(const Signature& signature, ncclRedOp_t operation, const vo
   collective.check_overlap();
   if (signature.count == 0) return ncclSuccess;
 
-  const Mishap mishap = std::exchange(library().mishaps[member.rank()], Mishap::none);
-  if (mishap == Mishap::refusal) return ncclUnhandledCudaError;
-  communicator.requests.push_back({collective, &queue, mishap});
+  const NcclFailure failure = std::exchange(library().failures[member.rank()], NcclFailure::none);
+  if (failure == NcclFailure::refusal) return ncclUnhandledCudaError;
+  communicator.requests.push_back({collective, &queue, failure});
   if (group().depth == 0) return conclude(communicator, machine);
   group().communicator = handle;
   return ncclSuccess;
@@ -140,9 +140,9 @@ void release(ncclComm_t handle, const Machine::Lock& machine) {
 
 }  // namespace
 
-void inject(Mishap mishap, int rank) {
+void inject(NcclFailure failure, int rank) {
   const Machine::Lock machine;
-  library().mishaps[rank] = mishap;
+  library().failures[rank] = failure;
 }
 
 int aborted_communicators() {
@@ -185,8 +185,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId 
   Machine::Lock machine;
   if (config->size != sizeof *config)
     fault("a configuration did not start as NCCL_CONFIG_INITIALIZER");
-  const Mishap mishap = std::exchange(library().mishaps[rank], Mishap::none);
-  if (mishap == Mishap::refusal) return ncclUnhandledCudaError;
+  const NcclFailure failure = std::exchange(library().failures[rank], NcclFailure::none);
+  if (failure == NcclFailure::refusal) return ncclUnhandledCudaError;
   const int gpu = Machine::current_gpu();
   const std::size_t host = std::hash<std::string>{}(setting("NCCL_HOSTID", ""));
   [[maybe_unused]] static const int has_exit_handler = std::atexit([] {
@@ -198,7 +198,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId 
                                          host + static_cast<std::size_t>(machine->first_gpu + gpu)),
       .gpu = gpu,
       .is_blocking = setting("NCCL_COMM_BLOCKING", config->blocking == 0 ? "0" : "1") == "1"});
-  if (mishap == Mishap::none) communicator->member->arrive();
+  if (failure == NcclFailure::none) communicator->member->arrive();
   *handle = communicator.get();
   library().live.emplace(*handle, std::move(communicator));
   ++machine->communicators;

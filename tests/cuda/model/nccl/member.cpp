@@ -83,16 +83,16 @@ ncclResult_t Member::connection() const {
   return std::ranges::count(seats(), own().gpu, &Seat::gpu) > 1 ? ncclInvalidUsage : ncclSuccess;
 }
 
-std::array<Task, 2> Member::tasks_for(const Collective& collective, Mishap mishap,
+std::array<Task, 2> Member::tasks_for(const Collective& collective, NcclFailure failure,
                                       AddressSpace& memory) {
   if (collective.signature.kind == Signature::Kind::send) return tasks_for_send(collective, memory);
   if (collective.signature.kind == Signature::Kind::receive)
     return tasks_for_receive(collective, memory);
   const std::shared_ptr<Member> self = shared_from_this();
   const std::uint64_t number = ++issued_;
-  const bool hangs = mishap != Mishap::none && mishap != Mishap::corruption;
-  if (mishap == Mishap::broken_link) error_ = ncclSystemError;
-  if (mishap == Mishap::remote_failure) error_ = ncclRemoteError;
+  const bool hangs = failure != NcclFailure::none && failure != NcclFailure::corruption;
+  if (failure == NcclFailure::broken_link) error_ = ncclSystemError;
+  if (failure == NcclFailure::remote_failure) error_ = ncclRemoteError;
 
   const auto once_all = [=](std::atomic<std::uint64_t> Seat::* counter, std::uint64_t count) {
     return [=] {
@@ -100,7 +100,7 @@ std::array<Task, 2> Member::tasks_for(const Collective& collective, Mishap misha
       return self->is_aborted() || (!hangs && std::ranges::all_of(self->seats(), has_come));
     };
   };
-  const bool is_corrupt = mishap == Mishap::corruption;
+  const bool is_corrupt = failure == NcclFailure::corruption;
   return {
       {{"a collective", [=, &memory](const Actor& actor) { self->post(collective, memory, actor); },
         once_all(&Seat::finished, number - 1)},

@@ -36,7 +36,7 @@ class Member : public std::enable_shared_from_this<Member> {
   /// In progress until all ranks have arrived.
   [[nodiscard]] ncclResult_t connection() const;
 
-  [[nodiscard]] std::array<Task, 2> tasks_for(const Collective& collective, Mishap mishap,
+  [[nodiscard]] std::array<Task, 2> tasks_for(const Collective& collective, NcclFailure failure,
                                               AddressSpace& memory);
 
   /// The asynchronous error, if any.

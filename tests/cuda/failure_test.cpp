@@ -27,7 +27,7 @@
 namespace {
 
 using namespace std::chrono_literals;
-using cuda_model::Mishap;
+using cuda_model::NcclFailure;
 using Model = test::Tensors<>;
 using Trainer = ddp::Trainer<Model, ddp::Nccl, ddp::AdamW>;
 using Parts = std::initializer_list<std::string_view>;
@@ -130,17 +130,18 @@ void check_trouble(std::chrono::seconds busy_timeout,
   CHECK(cuda_model::live_objects() == objects);
 }
 
-auto injecting(Mishap mishap) {
-  return [=](ddp::World& /*world*/) { cuda_model::inject(mishap, 1); };
+auto injecting(NcclFailure failure) {
+  return [=](ddp::World& /*world*/) { cuda_model::inject(failure, 1); };
 }
 
 TEST_CASE("an error of NCCL fails every rank, and an aborted sum changes no value") {
-  check_trouble(60s, injecting(Mishap::refusal), {"rank 1 failed: NCCL: CUDA error", "details"});
-  check_trouble(60s, injecting(Mishap::broken_link), {"rank 1 failed: NCCL: system error"});
+  check_trouble(60s, injecting(NcclFailure::refusal),
+                {"rank 1 failed: NCCL: CUDA error", "details"});
+  check_trouble(60s, injecting(NcclFailure::broken_link), {"rank 1 failed: NCCL: system error"});
 }
 
 TEST_CASE("a failure of the network does not blame the rank that sees it") {
-  check_trouble(60s, injecting(Mishap::remote_failure),
+  check_trouble(60s, injecting(NcclFailure::remote_failure),
                 {"the network or a peer has failed, as seen from rank 1: NCCL: remote error"});
 }
 
@@ -157,11 +158,12 @@ TEST_CASE("an abort makes no call of CUDA first, which could block behind the co
 }
 
 TEST_CASE("a step whose sum ended with an error is not reported good") {
-  check_trouble(60s, injecting(Mishap::corruption), {"rank 1 failed: NCCL: internal error"}, false);
+  check_trouble(60s, injecting(NcclFailure::corruption), {"rank 1 failed: NCCL: internal error"},
+                false);
 }
 
 TEST_CASE("a collective that never ends meets the deadline") {
-  check_trouble(1s, injecting(Mishap::silence), {"has waited 1 s"});
+  check_trouble(1s, injecting(NcclFailure::silence), {"has waited 1 s"});
 }
 
 TEST_CASE("a rank whose GPU or whose closure is stuck is named") {
@@ -180,17 +182,18 @@ TEST_CASE("a rank whose GPU or whose closure is stuck is named") {
 }
 
 TEST_CASE("a program that is blocked in CUDA behind a collective is set free") {
-  for (const Mishap mishap : {Mishap::broken_link, Mishap::silence}) {
+  for (const NcclFailure failure : {NcclFailure::broken_link, NcclFailure::silence}) {
     ddp::launch_threads({.ranks = 2, .busy_timeout = 1s}, [&](ddp::World& world) {
       ddp::Nccl nccl{world};
       const test::Array<float> data{4};
-      if (world.rank() == 1) cuda_model::inject(mishap, 1);
+      if (world.rank() == 1) cuda_model::inject(failure, 1);
       const std::string error = error_of([&] {
         nccl.all_reduce(data.view());
         cudaDeviceSynchronize();
         nccl.throw_if_failed();
       });
-      check_mentions(error, {mishap == Mishap::silence ? "has waited 1 s" : "rank 1 failed: NCCL"});
+      check_mentions(error,
+                     {failure == NcclFailure::silence ? "has waited 1 s" : "rank 1 failed: NCCL"});
     });
   }
 }
@@ -206,9 +209,9 @@ TEST_CASE("a communicator that is idle for longer than the deadline is left alon
 }
 
 TEST_CASE("an initialisation that fails or hangs fails every rank") {
-  cuda_model::inject(Mishap::refusal, 1);
+  cuda_model::inject(NcclFailure::refusal, 1);
   test::check_all_throw(2, [](ddp::World& world) { ddp::Nccl{world}; }, {"rank 1 failed: NCCL"});
-  cuda_model::inject(Mishap::silence, 1);
+  cuda_model::inject(NcclFailure::silence, 1);
   test::check_all_throw(2, [](ddp::World& world) { ddp::Nccl{world, {.init_timeout = 100ms}}; },
                         {"could not connect NCCL in 0.1 s"});
 }
