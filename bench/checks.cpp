@@ -2,7 +2,7 @@
 // the parameters of a step without a model, or the GPT's sequences on each rank.
 //
 // The checks cannot be switched off, so a custom device times their kernels. A run has two periods
-// of 256 steps, so it includes the usual share of steps with thorough checks.
+// of 256 steps, so it includes the usual share of steps with a full check.
 #include <cstddef>
 #include <cstdint>
 #include <random>

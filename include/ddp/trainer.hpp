@@ -78,7 +78,7 @@ class Trainer {
     return finish_step(/*has_run_last=*/true);
   }
 
-  /// Collective. A step with nothing further to add.
+  /// Collective. Reduces and applies what `accumulate` has gathered, without another closure.
   StepReport step() { return finish_step(/*has_run_last=*/false); }
 
   /// Collective, between steps. Call it after writing to the values or the buffers: all ranks
@@ -108,7 +108,7 @@ class Trainer {
 
   /// Collective, between steps. Writes all that training needs to go on, and the extras: samplers,
   /// models, other trainers, or anything with `visit_state`. The checkpoint replaces any that is in
-  /// `directory` at one stroke. If that fails, every rank throws, and training can go on.
+  /// `directory` atomically. If that fails, every rank throws, and training can go on.
   template <class... Extras>
   void save(const std::string& directory, Extras&&... extras) {  // NOLINT(*-missing-std-forward)
     // NOLINTNEXTLINE(*-const-cast): a save only reads.
@@ -137,21 +137,22 @@ class Trainer {
     return detail::import_state(state_with(), path, options);
   }
 
+  /// Returns the bytes of this rank's training state.
   [[nodiscard]] MemoryReport memory() const { return core_.memory(); }
 
-  /// The number of updates so far. A step that was skipped does not count.
+  /// Returns the number of updates so far. A step that was skipped does not count.
   [[nodiscard]] std::int64_t steps() const { return core_.steps(); }
 
-  /// The live optimizer. Change it alike on all ranks.
+  /// Returns the trainer's optimizer. Any change to it must be the same on all ranks.
   [[nodiscard]] Optimizer& optimizer() { return policies_.optimizer(); }
   [[nodiscard]] const Optimizer& optimizer() const { return policies_.optimizer(); }
 
-  /// For use between steps.
+  /// Returns the trainer's communicator, which the program may use between steps.
   [[nodiscard]] Communicator& communicator() {
     return static_cast<ErasedCommunicator&>(core_.communicator()).get();
   }
 
-  /// The trainer's own copy of one of its observers.
+  /// Returns the trainer's own copy of one of its observers.
   template <Observer O>
   [[nodiscard]] O& observer() {
     return policies_.template observer<O>();

@@ -41,7 +41,7 @@ TEST_CASE(
     test::on_threads(2, [&](ddp::World& world) {
       Model model{std::vector<std::size_t>(tensors, 5)};
       Trainer trainer{model, world};
-      for (int thorough = 0; thorough < 2; ++thorough) trainer.step();
+      for (int full_check = 0; full_check < 2; ++full_check) trainer.step();
       const cuda_model::Counts before = cuda_model::counts();
       CHECK(trainer.step([](ddp::Backward&) { return ddp::Loss{.count = 1}; }).updated);
       CHECK(cuda_model::counts().launches - before.launches == 12);
@@ -168,7 +168,7 @@ TEST_CASE("a collective that never ends meets the deadline") {
 
 TEST_CASE("a rank whose GPU or whose closure is stuck is named") {
   const auto has_failed = [](ddp::World& world) {
-    return ddp::detail::supervisor_of(world).abort_state().is_settled();
+    return ddp::detail::supervisor_of(world).abort_state().is_aborted();
   };
   check_trouble(
       1s,

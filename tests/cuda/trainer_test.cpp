@@ -280,7 +280,7 @@ TEST_CASE("a profiler sees the stages of a step") {
   test::on_threads(1, [](ddp::World& world) {
     Model model{{1, 1}};
     Trainer<Model> trainer{model, world};
-    for (int thorough = 0; thorough < 2; ++thorough) trainer.step();
+    for (int full_check = 0; full_check < 2; ++full_check) trainer.step();
     nvtx_ranges().clear();
     trainer.step(model.adding({1, 1}));
     nvtx_ranges().erase(std::unique(nvtx_ranges().begin(), nvtx_ranges().end()),

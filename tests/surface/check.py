@@ -1,4 +1,4 @@
-"""check.py UNIT FLAG...: fails for a public name that UNIT's tests or the reference leave out."""
+"""check.py UNIT FLAG...: fails for a public name without a test, a comment or an index entry."""
 
 import re
 import sys
@@ -29,10 +29,13 @@ def main() -> int:
     names = sorted(public_names(unit.cursor), key=lambda name: (name.path, name.place))
     used = places_used(unit.cursor, "surface")
     listed = listed_names()
+    commented = {name.path for name in names if name.has_comment}  # Overloads may share one.
     for name in names:
         where = f"{name.place}: ddp::{'::'.join(name.path)}"
         if name.place not in used:
             faults.append(f"{where} is used by no test of the surface")
+        if name.needs_comment and name.path not in commented:
+            faults.append(f"{where} has no /// comment")
         if top_level_name(name) not in listed:
             faults.append(f"{where} is not in {REFERENCE}")
     known = {part for name in names for part in name.path} | NAMESPACES

@@ -31,8 +31,10 @@ class Name:
 
     path: tuple[str, ...]
     """Below `ddp`, as in `("World", "sum")`."""
-    is_member: bool
     place: str
+    needs_comment: bool
+    """Whether it is a class, a function or a concept."""
+    has_comment: bool
 
 
 def place_of(cursor: Cursor) -> str:
@@ -68,7 +70,6 @@ def bases_in_detail(cursor: Cursor) -> Iterator[Cursor]:
 
 def names_in(scope: Cursor, path: tuple[str, ...] = ()) -> Iterator[Name]:
     """What a namespace, a class or an enumeration offers, with what it inherits from `detail`."""
-    is_member = scope.kind != CursorKind.NAMESPACE
     for cursor in scope.get_children():
         if cursor.access_specifier in HIDDEN or cursor.semantic_parent is None:
             continue
@@ -85,7 +86,8 @@ def names_in(scope: Cursor, path: tuple[str, ...] = ()) -> Iterator[Name]:
             continue
         if cursor.kind in CLASSES | FUNCTIONS | OTHERS:
             own = (*path, cursor.spelling.split("<")[0])
-            yield Name(own, is_member, place_of(cursor))
+            needs_comment = cursor.kind in CLASSES | FUNCTIONS | {CursorKind.CONCEPT_DECL}
+            yield Name(own, place_of(cursor), needs_comment, bool(cursor.raw_comment))
             if cursor.kind in CLASSES or cursor.kind == CursorKind.ENUM_DECL:
                 yield from names_in(cursor, own)
     for base in bases_in_detail(scope):

@@ -86,6 +86,7 @@ TEST_CASE("tensors") {
   CHECK((flat.size_bytes() == 24 && flat.shape() == ddp::Shape{6}));
 
   std::string names;
+  CHECK(ddp::Parameter<float>{}.size() == 0);
   ddp::for_each_parameter(net, [&](const ddp::ParameterView<float>& view) { names += view.name; });
   ddp::for_each_buffer(net, [&](const auto& view) { names += view.name; });
   CHECK(names == "wbseenlimit");

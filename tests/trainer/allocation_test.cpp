@@ -60,7 +60,7 @@ void check_no_allocation() {
     world.barrier();
 
     const long when_warm = allocations;
-    // This is long enough for heartbeats too. A thorough step maps sharded gradients anew.
+    // This is long enough for heartbeats too. A full check maps sharded gradients anew.
     while (trainer.steps() < (Stage::shards_gradients ? 256 : 300)) {
       trainer.accumulate(closure);
       trainer.step(closure);

@@ -92,7 +92,7 @@ TEST_CASE("a lease that has run out holds a writer until the membership is known
   lease.extend_to(Clock::now() - std::chrono::seconds{1});
   const std::jthread service{[&] {
     std::this_thread::sleep_for(std::chrono::milliseconds{20});
-    lease.settle();
+    lease.finalize();
   }};
   test::check_mentions(test::error_of([&] { lease.require(); }), {"gone on without this rank"});
 }

@@ -22,7 +22,7 @@ DDP_DECL void append_digits(std::string& text, float number);
 DDP_DECL void append_digits(std::string& text, double number);
 
 template <class Number>
-  requires std::integral<Number> || std::floating_point<Number>
+  requires std::integral<Number> || std::same_as<Number, float> || std::same_as<Number, double>
 void append(std::string& text, Number number) {
   if constexpr (std::signed_integral<Number>) {
     append(text, std::int64_t{number});

@@ -5,14 +5,23 @@
 /// A policy says what it is for with a member such as `using Role = ddp::role::Optimizer;`.
 namespace ddp::role {
 
+/// The policy sums and broadcasts arrays over the ranks.
 struct Communicator {};
+/// The policy groups the gradients into buckets.
 struct BucketPolicy {};
+/// The policy updates the values from the mean gradient.
 struct Optimizer {};
+/// The policy chooses the number types.
 struct Precision {};
+/// The policy chooses the stage of ZeRO.
 struct Sharding {};
+/// The policy limits the gradient's norm.
 struct Clipping {};
+/// The policy scales the learning rate in each step.
 struct Schedule {};
+/// The policy chooses how gradients are added.
 struct Summation {};
+/// The policy names the CUDA stream on which closures compute.
 struct Stream {};
 /// This is the only role that several policies of one trainer may have.
 struct Observer {};

@@ -22,12 +22,12 @@ class CallGuard {
   void run(FunctionRef<void()> body) {
     require_idle();
     supervisor_->throw_if_failed();
-    resume(body);
+    run_after_effect(body);
   }
 
   /// Does the same for the rest of a call that has had its effect, and so starts even after a
   /// failure.
-  void resume(FunctionRef<void()> body) {
+  void run_after_effect(FunctionRef<void()> body) {
     if (is_busy_.exchange(true)) throw_busy();
     try {
       supervisor_->guard(body);

@@ -40,7 +40,7 @@ class Reducer final : private ReadyListener {
         state_{&state},
         fixed_point_{fixed_point},
         is_announced_(context.table->tensors().size()),
-        members_(context.buckets().size()) {}
+        gradient_counts_(context.buckets().size()) {}
 
   [[nodiscard]] GradientCheck& check() { return check_; }
   [[nodiscard]] FirstNorm& first_norm() { return first_norm_; }
@@ -51,7 +51,7 @@ class Reducer final : private ReadyListener {
       for (const Slot& slot : bucket.slots) {
         const std::span<const std::byte> gradient = context_.tensor(slot).grad;
         if (!gradient.empty()) by_address_.emplace(gradient.data(), slot.tensor);
-        if (slot.size > 0) ++members_[slot.bucket];
+        if (slot.size > 0) ++gradient_counts_[slot.bucket];
       }
     }
   }
@@ -61,7 +61,7 @@ class Reducer final : private ReadyListener {
     const float loss_scale = state_->loss_scale().value();
     if (fixed_point_ != nullptr) fixed_point_->set_factor(state_->gradient_scale() / loss_scale);
     if (is_sharded()) does_any_rank_run(true);
-    return run_pass({closure, is_last, /*is_programs=*/true, loss_scale, seed});
+    return run_pass({closure, is_last, /*is_user_closure=*/true, loss_scale, seed});
   }
 
   /// Collective, after this rank's closures. Later compute sees the gradients summed over all
@@ -74,7 +74,7 @@ class Reducer final : private ReadyListener {
       run_pass({nothing});
     }
     supervisor_of(*context_.world).enter(context_.call("step"));
-    timeline().time(Activity::waiting, [&] {
+    timeline().time(StepEvent::Kind::waiting, [&] {
       gradients_->complete();
       if (fixed_point_ != nullptr) fixed_point_->sum_faults();
     });
@@ -86,7 +86,7 @@ class Reducer final : private ReadyListener {
   struct Pass {  // NOLINT(cppcoreguidelines-pro-type-member-init): a closure has no default.
     Closure closure;
     bool is_last = true;
-    bool is_programs = false;
+    bool is_user_closure = false;
     float loss_scale = 1;
     FrameworkHook::Seed seed{};
   };
@@ -102,7 +102,7 @@ class Reducer final : private ReadyListener {
           throw_error("ready() or unused() was called twice for '", tensor.name,
                       "' in one closure");
         is_announced_[index] = true;
-        --missing_[context_.layout->slot_of(index).bucket];
+        --pending_[context_.layout->slot_of(index).bucket];
         timeline().note_ready(index);
         check_.note_ready(index);
       }
@@ -111,13 +111,14 @@ class Reducer final : private ReadyListener {
     while (reduces_ && is_next_bucket_due()) finish_bucket();
   }
 
-  /// Returns whether the next bucket is complete, and so are any that a thorough step waits for.
+  /// Returns whether the next bucket is complete, and so are any that a full check waits for.
   [[nodiscard]] bool is_next_bucket_due() const {
-    std::size_t count = 1;
-    // Sharded gradients have no room to hold all buckets back at once.
-    if (check_.holds_buckets_back()) count += is_sharded() ? 1 : missing_.size();
-    if (count > missing_.size() - next_bucket_) return false;
-    const auto waiting = std::span{missing_}.subspan(next_bucket_, count);
+    const bool holds_back = check_.holds_buckets_back();
+    if (holds_back && !is_sharded()) return false;
+    // Sharded gradients have no room for all buckets at once, so each waits only for the next.
+    const std::size_t count = holds_back ? 2 : 1;
+    if (count > pending_.size() - next_bucket_) return false;
+    const auto waiting = std::span{pending_}.subspan(next_bucket_, count);
     return std::all_of(waiting.begin(), waiting.end(), [](std::size_t left) { return left == 0; });
   }
 
@@ -148,7 +149,7 @@ class Reducer final : private ReadyListener {
     begin_pass(pass);
     Backward backward{*this, store_->begin_pass(start), pass.loss_scale};
     Loss loss;
-    timeline().time(Activity::compute,
+    timeline().time(StepEvent::Kind::compute,
                     [&] { loss = call(pass, backward, context_.table->hooks()); });
     if (pass.loss_scale != 1 && loss.count > 0 && !backward.is_scale_read_ &&
         !state_->unused().are_all_marked()) {
@@ -167,7 +168,7 @@ class Reducer final : private ReadyListener {
   void begin_pass(const Pass& pass) {
     reduces_ = pass.is_last || is_sharded();
     std::fill(is_announced_.begin(), is_announced_.end(), false);
-    missing_ = members_;
+    pending_ = gradient_counts_;
     next_bucket_ = 0;
     check_.before_zeroing();
     gradients_->begin_pass(check_.holds_buckets_back());
@@ -194,27 +195,27 @@ class Reducer final : private ReadyListener {
     // A reduction may wait for a peer that is in a call of the world, which must then be noticed.
     if (is_sharded() && !context_.stage.shards_values)
       supervisor_of(*context_.world).enter(context_.call("the end of a closure"));
-    while (next_bucket_ < missing_.size()) finish_bucket();
+    while (next_bucket_ < pending_.size()) finish_bucket();
     if (is_sharded()) {
-      timeline().time(Activity::waiting, [&] {
+      timeline().time(StepEvent::Kind::waiting, [&] {
         store_->end_pass();
         gradients_->end_pass();
         context_.queue->await_all();
       });
-      verify_after_reduction(pass.is_programs);
+      verify_after_reduction(pass.is_user_closure);
     } else if (!pass.is_last) {  // The last pass's buckets are in flight, so `finish` verifies it.
       for (const Bucket& bucket : context_.buckets())
         note_packed(bucket, gradients_->accumulate(bucket, first_norm_.is_measuring()));
       gradients_->end_pass();
-      check_.verify(pass.is_programs);
+      check_.verify(pass.is_user_closure);
     }
   }
 
   /// Collective. The check reads from the device, so it waits through the queue, which has a
   /// deadline.
-  void verify_after_reduction(bool is_programs) {
-    if (check_.is_thorough()) context_.queue->await_decision();
-    check_.verify(is_programs);
+  void verify_after_reduction(bool is_user_closure) {
+    if (check_.is_full_check()) context_.queue->await_decision();
+    check_.verify(is_user_closure);
   }
 
   /// Returns the index of the tensor whose gradient was named, or throws with what was named
@@ -262,8 +263,8 @@ class Reducer final : private ReadyListener {
   std::unordered_map<const std::byte*, std::size_t> by_address_;
   std::vector<bool> is_announced_;
   std::vector<std::size_t>
-      members_;  // For each bucket, the number of its gradients that are not empty.
-  std::vector<std::size_t> missing_;  // How many of those this pass has yet to announce.
+      gradient_counts_;  // For each bucket, the number of its gradients that are not empty.
+  std::vector<std::size_t> pending_;  // How many of those this pass has yet to announce.
   std::size_t next_bucket_ = 0;
   bool reduces_ = false;  // Whether this pass reduces its gradients.
 };

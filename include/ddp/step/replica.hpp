@@ -9,7 +9,7 @@
 #include "ddp/step/checks/value_check.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
-#include "ddp/step/optimizer/tensor_updater.hpp"
+#include "ddp/step/optimizer/whole_tensor_updater.hpp"
 #include "ddp/step/reducer.hpp"
 #include "ddp/step/step_state.hpp"
 #include "ddp/step/store/fixed_point_sum.hpp"
@@ -32,8 +32,8 @@ class Replica {
                                                      : nullptr},
         store_{make_store(context, fixed_point_.get())} {
     if (kernels.sees_whole_tensors)
-      tensor_updater_ = std::make_unique<TensorUpdater>(context, optimizers_, store_->gradients(),
-                                                        kernels.coefficients);
+      tensor_updater_ = std::make_unique<WholeTensorUpdater>(
+          context, optimizers_, store_->gradients(), kernels.coefficients);
   }
 
   /// Collective. Returns an empty replica of the same trainer, with another layout.
@@ -48,7 +48,7 @@ class Replica {
   [[nodiscard]] Reducer& reducer() { return reducer_; }
   [[nodiscard]] OptimizerSet& optimizers() { return optimizers_; }
   /// Requires a `TensorOptimizer`.
-  [[nodiscard]] const TensorUpdater& tensor_updater() const { return *tensor_updater_; }
+  [[nodiscard]] const WholeTensorUpdater& tensor_updater() const { return *tensor_updater_; }
   /// Requires `Reproducible`.
   [[nodiscard]] const FixedPointSum& fixed_point() const { return *fixed_point_; }
   [[nodiscard]] ValueCheck& value_check() const { return *value_check_; }
@@ -111,7 +111,7 @@ class Replica {
   std::unique_ptr<FixedPointSum> fixed_point_;
   std::unique_ptr<ParameterStore> store_;
   OptimizerSet optimizers_{context_, kernels_, *store_, fixed_point_.get()};
-  std::unique_ptr<TensorUpdater> tensor_updater_;
+  std::unique_ptr<WholeTensorUpdater> tensor_updater_;
   Reducer reducer_{context_, *store_, *state_, fixed_point_.get()};
   std::unique_ptr<ValueCheck> value_check_;
   std::shared_ptr<const void> lifetime_ = std::make_shared<char>();  // `Parameter`s see it expire.

@@ -30,6 +30,7 @@ struct MemoryReport {
   /// Whole buckets on their way, under `Zero2` and `Zero3`.
   std::int64_t in_flight = 0;
 
+  /// Returns the sum of all the fields.
   [[nodiscard]] std::int64_t total() const {
     return values + gradients + master_weights + optimizer_state + accumulator + in_flight;
   }

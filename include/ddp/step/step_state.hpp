@@ -89,6 +89,9 @@ class StepState {
     plan_.agree(world, call, own, fingerprints);
   }
 
+  /// Collective. Fails the job if the ranks have proposed different settings for the first step.
+  void compare_settings(World& world, const Call& call) { plan_.agree(world, call, {}, {}); }
+
   /// Ends the step. All ranks have the same decision, so all throw if one does.
   void close(const Decision& decision) {
     loss_scale_.follow(decision);

@@ -29,8 +29,8 @@ struct StepRecord {
   std::vector<Ready> ready;
 };
 
-/// Times the phases of a step. Each phase counts towards its thread's `ActivityTimes`. Between
-/// `start` and `stop` it also becomes an event on the device's clock. Any thread may use it.
+/// Times a trainer's steps. `lap` reads the host's totals, which `ScopedTimer`s keep. Between
+/// `start` and `stop`, each phase also becomes an event on the device's clock, from any thread.
 class Timeline {
  public:
   explicit Timeline(Backend& backend) : backend_{&backend} {}
@@ -52,12 +52,8 @@ class Timeline {
   }
 
   /// Runs `work` as a phase of the compute stream.
-  void time(Activity activity, FunctionRef<void()> work) {
-    const ScopedTimer timer{activity};
-    StepEvent event;
-    if (activity == Activity::waiting) event.kind = StepEvent::Kind::waiting;
-    if (activity == Activity::update) event.kind = StepEvent::Kind::update;
-    record(event, StreamKind::compute, work);
+  void time(StepEvent::Kind kind, FunctionRef<void()> work) {
+    record({.kind = kind}, StreamKind::compute, work);
   }
 
   /// Runs `work`, which is the event. `stop` fills in its times.

@@ -26,7 +26,7 @@ class MembershipLease {
   void extend_to(Clock::time_point time) { end_ = time; }
   void revoke() { is_revoked_ = true; }
   /// Makes the current answer final. Call it when the job ends.
-  void settle() { Clock::now() > end_.load() ? revoke() : extend_to(Clock::time_point::max()); }
+  void finalize() { Clock::now() > end_.load() ? revoke() : extend_to(Clock::time_point::max()); }
 
   /// Waits while the lease is expired, and throws if it is revoked. Call it right before changing
   /// the job's files.

@@ -98,7 +98,8 @@ class ExitDeadline {
 
  private:
   void watch(const AbortState& abort_state, Seconds limit) const {
-    for (std::array conditions{stop_.is_set(), abort_state.settled()}; !abort_state.is_settled();) {
+    for (std::array conditions{stop_.is_set(), abort_state.aborted_event()};
+         !abort_state.is_aborted();) {
       sleep_until_any(conditions, Seconds::max());
       if (conditions.front().revents != 0) return;
     }

@@ -47,7 +47,7 @@ class Wait {
   /// Calls `should_sleep`, and if that is true, sleeps until one of the sockets is ready.
   void for_sockets(pollfd first, pollfd second = no_socket) {
     if (!should_sleep()) return;
-    std::array conditions{first, second, supervisor_->abort_state().settled()};
+    std::array conditions{first, second, supervisor_->abort_state().aborted_event()};
     sleep_until_any(conditions, nap);
   }
 

@@ -82,15 +82,15 @@ class Watchdog {
       wake_.set();
       abort_state_->wait(reply_timeout);
     }
-    abort_state_->settle(reason);
+    abort_state_->abort(reason);
     wake_.set();
   }
 
   /// Waits until the peers have finished, the job has failed, or `limit` has passed.
   void wait_for_peers(Seconds limit) const {
-    std::array conditions{became_alone_.is_set(), abort_state_->settled()};
+    std::array conditions{became_alone_.is_set(), abort_state_->aborted_event()};
     for (const Stopwatch watch;
-         !is_alone_ && !abort_state_->is_settled() && watch.elapsed() < limit;)
+         !is_alone_ && !abort_state_->is_aborted() && watch.elapsed() < limit;)
       sleep_until_any(conditions, limit - watch.elapsed());
   }
 
@@ -132,10 +132,10 @@ class Watchdog {
         for (HeartbeatLink& link : links_) link.send_periodic(heartbeat_for(link));
       }
     } catch (const std::exception& error) {
-      abort_state_->settle(concat(topology_->describe(rank_), " failed: ", error.what()));
+      abort_state_->abort(concat(topology_->describe(rank_), " failed: ", error.what()));
     }
     if (abort_state_->is_regrouping()) return;
-    broadcast(abort_state_->is_settled() ? abort_state_->reason() : "");
+    broadcast(abort_state_->is_aborted() ? abort_state_->reason() : "");
     for (const Stopwatch watch; watch.elapsed() < delivery_time && is_delivering();)
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
   }
@@ -150,8 +150,8 @@ class Watchdog {
     const bool is_stopping = stopping_;
     const std::string error = error_;
     lock.unlock();
-    if (!error.empty() && !abort_state_->is_settled()) forward(error);
-    return !is_stopping && !abort_state_->is_settled();
+    if (!error.empty() && !abort_state_->is_aborted()) forward(error);
+    return !is_stopping && !abort_state_->is_aborted();
   }
 
   /// Receives the heartbeats that have arrived, and returns the time since the last call.
@@ -170,7 +170,7 @@ class Watchdog {
     if (job_watchdog_ != nullptr) {
       job_watchdog_->report(error);
     } else if (rank_ == 0 || !links_.front().is_open()) {
-      abort_state_->settle(error);
+      abort_state_->abort(error);
     } else if (!std::exchange(error_sent_, true)) {
       broadcast(error);
     }
@@ -178,7 +178,7 @@ class Watchdog {
 
   void check_peer(const HeartbeatLink& link) {
     const CallProgress& peer = link.latest().progress;
-    if (!link.failure().empty()) return abort_state_->settle(link.failure());
+    if (!link.failure().empty()) return abort_state_->abort(link.failure());
     if (!is_elastic_ && (job_watchdog_ == nullptr || job_watchdog_->is_alone_) &&
         !link.has_finished()) {
       if (!link.is_open()) return report_lost(link, " died");
@@ -208,9 +208,9 @@ class Watchdog {
     if (stuck_for_ < StallTimer::confirmation_time) return;
     std::vector<RankProgress> ranks{{rank_, own}};
     for (const HeartbeatLink& link : links_) ranks.push_back({link.peer(), link.latest().progress});
-    abort_state_->settle(concat("the ranks are in a deadlock, since each has waited ",
-                                StallTimer::limit.count(), " s for another",
-                                describe_others(ranks)));
+    abort_state_->abort(concat("the ranks are in a deadlock, since each has waited ",
+                               StallTimer::limit.count(), " s for another",
+                               describe_others(ranks)));
   }
 
   void report_lost(const HeartbeatLink& link, std::string_view how) {
@@ -218,8 +218,8 @@ class Watchdog {
     for (const HeartbeatLink& other : links_) {
       if (&other != &link) others.push_back({other.peer(), other.latest().progress});
     }
-    abort_state_->settle(concat(topology_->describe(link.peer()), how, "; its last call was ",
-                                link.latest().progress, describe_others(others)));
+    abort_state_->abort(concat(topology_->describe(link.peer()), how, "; its last call was ",
+                               link.latest().progress, describe_others(others)));
   }
 
   void update_progress(Seconds lap) {

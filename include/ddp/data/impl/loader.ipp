@@ -52,7 +52,7 @@ class Prefetcher {
     while (!changed_.wait_for(lock, std::chrono::milliseconds{20}, [&] { return job->is_done; })) {
       // A regrouping is left to the next step, which first copies the program's changes.
       if (const AbortState& abort_state = supervisor.abort_state();
-          abort_state.is_settled() && !abort_state.is_regrouping())
+          abort_state.is_aborted() && !abort_state.is_regrouping())
         supervisor.throw_if_failed();
     }
     queue_.pop_front();

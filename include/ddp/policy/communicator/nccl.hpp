@@ -56,6 +56,7 @@ constexpr ncclDataType_t nccl_type() {
   using T = ElementIn<Array>;
   constexpr bool is_wide = sizeof(T) == 8;
   if constexpr (Narrow<T>) {
+    static_assert(OneOf<CounterpartOf<T>, bfloat16, float16>);
     return std::same_as<CounterpartOf<T>, bfloat16> ? ncclBfloat16 : ncclFloat16;
   } else if constexpr (std::floating_point<T>) {
     return is_wide ? ncclFloat64 : ncclFloat32;

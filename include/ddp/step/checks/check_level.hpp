@@ -15,17 +15,17 @@ struct CheckLevel {
   std::int64_t step = 0;
   bool reads_all = false;
 
-  /// A thorough step reads everything, and follows each gradient through each closure.
-  [[nodiscard]] bool is_thorough() const { return step < 2 || step % 256 == 0; }
+  /// A full check reads everything, and follows each gradient through each closure.
+  [[nodiscard]] bool is_full_check() const { return step < 2 || step % 256 == 0; }
 
-  /// A thorough step gives up its overlap. The first one keeps it, so that a test of one step sees
+  /// A full check gives up its overlap. The first one keeps it, so that a test of one step sees
   /// buckets travel as they usually do.
-  [[nodiscard]] bool holds_buckets_back() const { return is_thorough() && step > 0; }
+  [[nodiscard]] bool holds_buckets_back() const { return is_full_check() && step > 0; }
 
   [[nodiscard]] Sampling sampling_of(const BucketLayout& layout) const {
     constexpr std::int64_t least_read = 1 << 15;
     constexpr std::int64_t longest_period = 128;
-    if (reads_all || is_thorough()) return {};
+    if (reads_all || is_full_check()) return {};
     std::int64_t elements = 0;
     for (const Bucket& bucket : layout.buckets()) elements += bucket.size;
     const std::int64_t period = std::clamp<std::int64_t>(elements / least_read, 1, longest_period);

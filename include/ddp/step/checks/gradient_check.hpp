@@ -24,7 +24,7 @@
 namespace ddp::detail {
 
 /// Finds closures whose gradients do not match what they told the trainer, by fingerprints that the
-/// device takes along the way. The host reads those only in a thorough step, after a closure
+/// device takes along the way. The host reads those only in a full check, after a closure
 /// without a count, and after a step that was not finite.
 class GradientCheck {
  public:
@@ -40,7 +40,7 @@ class GradientCheck {
       first_places_.push_back(std::exchange(place, place + bucket.size));
   }
 
-  [[nodiscard]] bool is_thorough() const { return is_thorough_; }
+  [[nodiscard]] bool is_full_check() const { return is_full_check_; }
 
   /// Returns whether complete buckets must wait, so that a write after `ready` still shows. A
   /// framework's gradients need no such wait, since the framework refuses that write by itself.
@@ -48,9 +48,9 @@ class GradientCheck {
 
   void begin_step(const CheckLevel& level) {
     sampling_ = level.sampling_of(*layout_);
-    is_thorough_ = level.is_thorough();
+    is_full_check_ = level.is_full_check();
     holds_back_ = false;
-    if (is_thorough_) {
+    if (is_full_check_) {
       std::fill(notes_.begin(), notes_.end(), Notes{});
       for_each_own_gradient(
           [&](std::size_t /*tensor*/) { holds_back_ = level.holds_buckets_back(); });
@@ -62,8 +62,8 @@ class GradientCheck {
   // The reducer calls these for each closure, in this order.
 
   void before_zeroing() {
-    clear_words(change, is_thorough_ ? words_.size() - change : 1);
-    if (is_thorough_ && !is_first_closure_)
+    clear_words(change, is_full_check_ ? words_.size() - change : 1);
+    if (is_full_check_ && !is_first_closure_)
       for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
   }
 
@@ -71,12 +71,12 @@ class GradientCheck {
   void note_kept(const Bucket& bucket, const Segments& gradients) {
     sample(bucket, gradients, -1);
     for (const Slot& slot : bucket.slots) {
-      if (is_thorough_) take(slot.tensor, started);
+      if (is_full_check_) take(slot.tensor, started);
     }
   }
 
   void note_ready(std::size_t tensor) {
-    if (!is_thorough_) return;
+    if (!is_full_check_) return;
     notes_[tensor].is_announced = true;
     take(tensor, announced);
   }
@@ -85,41 +85,41 @@ class GradientCheck {
   void note_final(const Bucket& bucket, const Segments& gradients) {
     sample(bucket, gradients, 1);
     for (const Slot& slot : bucket.slots) {
-      if (is_thorough_) take(slot.tensor, ended);
+      if (is_full_check_) take(slot.tensor, ended);
     }
   }
 
   /// Called under `Reproducible` for each bucket, with this rank's integers.
   void note_integers(const Bucket& bucket, const Array& whole) {
     for (const Slot& slot : bucket.slots) {
-      if (is_thorough_) fingerprint(whole.part(slot), word_of(slot.tensor, encoded));
+      if (is_full_check_) fingerprint(whole.part(slot), word_of(slot.tensor, encoded));
     }
   }
 
   void note_returned(const Loss& loss, const UnusedTensors& unused) {
     is_first_closure_ = false;
     is_empty_ = loss.count == 0 && loss.sum == 0;
-    if (is_thorough_)
+    if (is_full_check_)
       for_each_own_gradient(
           [&](std::size_t tensor) { notes_[tensor].is_unused = unused.is_marked(tensor); });
   }
 
   /// Throws, naming the tensor, if the closure broke a rule. On a GPU it may wait for all that is
-  /// enqueued. `is_programs` is false for an empty closure that the trainer runs by itself.
-  void verify(bool is_programs) {
-    if (!is_thorough_ && !(is_empty_ && is_programs)) return;
+  /// enqueued. `is_user_closure` is false for an empty closure that the trainer runs by itself.
+  void verify(bool is_user_closure) {
+    if (!is_full_check_ && !(is_empty_ && is_user_closure)) return;
     read_words();
     if (is_empty_ && words_[change] != 0 && words_[non_finite] == 0)
       throw_error(
           "a closure added to the gradients, but returned a count of 0; return the number of its "
           "samples, or add nothing");
-    for (std::size_t tensor = 0; is_thorough_ && tensor < notes_.size(); ++tensor)
+    for (std::size_t tensor = 0; is_full_check_ && tensor < notes_.size(); ++tensor)
       verify_tensor(tensor);
   }
 
   // These are called after a step's closures.
 
-  /// After a thorough step, returns a number for each tensor: 1 if a gradient was not zero, plus 2
+  /// After a full check, returns a number for each tensor: 1 if a gradient was not zero, plus 2
   /// if its integers were not.
   [[nodiscard]] std::vector<std::uint8_t> nonzero_gradients() const {
     std::vector<std::uint8_t> all;
@@ -191,7 +191,7 @@ class GradientCheck {
   }
 
   void read_words() {
-    const std::size_t count = is_thorough_ ? words_.size() : std::size_t{first_of_tensors};
+    const std::size_t count = is_full_check_ ? words_.size() : std::size_t{first_of_tensors};
     MemorySpace{}.copy(std::as_bytes(on_device_.as<Word>().first(count)), words_.data(),
                        backend_->space());
   }
@@ -256,7 +256,7 @@ class GradientCheck {
   std::vector<Notes> notes_;                // By tensor.
   std::vector<std::int64_t> first_places_;  // By bucket.
   Sampling sampling_;
-  bool is_thorough_ = false;
+  bool is_full_check_ = false;
   bool holds_back_ = false;
   bool is_first_closure_ = true;
   bool is_empty_ = false;

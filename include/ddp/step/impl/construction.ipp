@@ -112,7 +112,7 @@ DDP_DECL void TrainerCore::compare_ranks(const TrainerSetup& setup) {
     policies += concat("the policy ", name, "\n");
   require_same_text(*world_, call("Trainer"),
                     concat(policies, state_->describe(), table_->describe(), layout_->describe()));
-  state_->agree(*world_, call("Trainer"), {});
+  state_->compare_settings(*world_, call("Trainer"));
 
   // A framework may pin a value on one rank only. All then pin it, so that their arrays are alike.
   if (table_->hooks().empty()) return;

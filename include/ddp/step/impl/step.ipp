@@ -80,7 +80,7 @@ DDP_DECL void TrainerCore::agree_on_plan() {
   // Only the first step is checked, since a tensor that has converged may well have a tiny
   // gradient.
   if (const ReproducibleSum* sum = state_->reproducible();
-      sum != nullptr && steps() == 0 && checks_->level().is_thorough()) {
+      sum != nullptr && steps() == 0 && checks_->level().is_full_check()) {
     sum->require_resolved(*world_, call("step"), replica_->reducer().check().nonzero_gradients(),
                           table_->tensors());
   }
@@ -110,7 +110,7 @@ DDP_DECL void TrainerCore::run_update(
   is_updating_shards_ = stage_.shards_state;
   const StepPlan& plan = state_->plan();
   const CoefficientTable coefficients{plan.coefficients(), state_->unused().exclude(plan.unused())};
-  queue_->timeline().time(Activity::update, [&] {
+  queue_->timeline().time(StepEvent::Kind::update, [&] {
     replica_->store().refresh_shard();
     replica_->optimizers().compute_norm();
     apply(plan.total().count * state_->gradient_scale(), coefficients);
@@ -149,7 +149,7 @@ DDP_DECL StepReport TrainerCore::end_step() {
 
 DDP_DECL void TrainerCore::observe(const StepReport& report,
                                    FunctionRef<void(const FinishedStep&)> notify) {
-  guard_->resume([&] {
+  guard_->run_after_effect([&] {
     StepRecord record = queue_->timeline().stop();
     for (StepEvent& event : record.events) {
       if (event.kind == StepEvent::Kind::reduce || event.kind == StepEvent::Kind::gather)
@@ -186,7 +186,7 @@ DDP_DECL void TrainerCore::tune_buckets() {
   if (!tuner_ || !tuner_->is_done() || supervisor_->abort_state().is_regrouping()) return;
   const std::unique_ptr<BucketTuner> tuner = std::move(tuner_);
   bool has_moved = false;
-  guard_->resume([&] {
+  guard_->run_after_effect([&] {
     table_->require_unmoved();
     auto next = std::make_unique<BucketLayout>(table_->tensors(),
                                                tuner->plan(replica_->context(), *policies_),

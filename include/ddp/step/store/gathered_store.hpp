@@ -67,7 +67,7 @@ class GatheredStore final : public ParameterStore {
 
   /// It also runs after a skipped update, since a GPU's host does not yet know of the skip.
   void publish_shard() override {
-    context_.queue->timeline().time(Activity::waiting, [&] {
+    context_.queue->timeline().time(StepEvent::Kind::waiting, [&] {
       for (const Bucket& bucket : context_.buckets()) {
         context_.queue->start({Collective::Kind::all_gather, values_[bucket].bytes(),
                                bucket.format.value, bucket.index});

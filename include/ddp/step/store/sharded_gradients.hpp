@@ -26,7 +26,7 @@
 #include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/store/buffer_pool.hpp"
 #include "ddp/step/store/fixed_point_sum.hpp"
-#include "ddp/step/store/parameter_store.hpp"
+#include "ddp/step/store/gradient_store.hpp"
 
 namespace ddp::detail {
 

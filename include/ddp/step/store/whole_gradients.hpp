@@ -16,7 +16,7 @@
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/store/bucket_arrays.hpp"
 #include "ddp/step/store/fixed_point_sum.hpp"
-#include "ddp/step/store/parameter_store.hpp"
+#include "ddp/step/store/gradient_store.hpp"
 #include "ddp/step/store/segment_table.hpp"
 
 namespace ddp::detail {

@@ -81,7 +81,7 @@ DDP_DECL MonitorThread::MonitorThread(const char* name, Supervisor& supervisor, 
   state_->thread =
       start_helper_thread(name, [&supervisor, &stop = state_->stop, period,
                                  check = std::move(check), on_failure = std::move(on_failure)] {
-        std::array conditions{stop.is_set(), supervisor.abort_state().settled()};
+        std::array conditions{stop.is_set(), supervisor.abort_state().aborted_event()};
         try {
           for (; conditions.front().revents == 0; sleep_until_any(conditions, period)) check();
         } catch (...) {

@@ -152,8 +152,7 @@ class MpiSession {
     if (has_warned.test_and_set()) return;
     warn(
         "MPI was started without MPI_THREAD_MULTIPLE, so gradients are reduced only after the "
-        "backward "
-        "pass");
+        "backward pass");
   }
 
   /// Checks that the job can use MPI, and returns this process's rank in `MPI_COMM_WORLD`.
@@ -208,6 +207,7 @@ struct MpiSum {
   static MpiSum of(DataType type) {
     if (type == data_type_of<bfloat16>()) return of_narrow<bfloat16>();
     if (type == data_type_of<float16>()) return of_narrow<float16>();
+    if (type.bytes < 4) throw_error("ddp::Mpi cannot sum ", type);
     const bool is_wide = type.bytes == 8;
     if (type.kind == DataType::Kind::floating_point)
       return {is_wide ? MPI_DOUBLE : MPI_FLOAT, MPI_SUM};

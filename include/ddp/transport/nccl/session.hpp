@@ -209,7 +209,7 @@ class NcclSession {
 
   void throw_if_failed() {
     if (const ncclResult_t state = handle_.state(); is_error(state)) report(state);
-    if (supervisor_->abort_state().is_settled()) stop_collectives();
+    if (supervisor_->abort_state().is_aborted()) stop_collectives();
     supervisor_->throw_if_failed();
   }
 

@@ -141,7 +141,7 @@ class ElasticAgent {
   static void fail(MembershipService& membership, const Generation& generation,
                    const std::string& reason) {
     const AbortState& abort_state = *generation.abort_state;
-    membership.end(MemberExit::failed, abort_state.is_settled() && !abort_state.is_regrouping()
+    membership.end(MemberExit::failed, abort_state.is_aborted() && !abort_state.is_regrouping()
                                            ? abort_state.reason()
                                            : reason);
   }

@@ -29,7 +29,7 @@ struct Generation {
   int number = 0;
   int rank = 0;
   std::vector<Member> members{};
-  /// It is settled as a regrouping when the list changes.
+  /// It is aborted for a regrouping when the list changes.
   std::shared_ptr<AbortState> abort_state{};
   /// A description of the joins and losses since this member's last generation.
   std::string changes{};
@@ -108,11 +108,11 @@ class GenerationRendezvous {
     AbortState& abort_state = *generation_->abort_state;
     waited_ += timer_.lap(std::chrono::seconds{1});
     if (waited_ > timeout_) {
-      abort_state.settle(concat(generation_->topology().describe(peer),
-                                " is alive, but has not come to regroup in ", timeout_.count(),
-                                " s"));
+      abort_state.abort(concat(generation_->topology().describe(peer),
+                               " is alive, but has not come to regroup in ", timeout_.count(),
+                               " s"));
     }
-    if (abort_state.is_settled()) abort_state.raise();
+    if (abort_state.is_aborted()) abort_state.raise();
   }
 
   const Generation* generation_;

@@ -82,7 +82,7 @@ class MembershipService {
   /// Only the first call counts. The peers are notified unless `exit` is `evicted`.
   void end(MemberExit exit, std::string_view reason = {}) {
     const std::lock_guard lock{mutex_};
-    settle(exit, reason);
+    record_exit(exit, reason);
   }
 
   [[nodiscard]] MemberExit exit() const {
@@ -90,7 +90,7 @@ class MembershipService {
     return exit_;
   }
 
-  /// Returns a state that every exit except `finished` settles.
+  /// Returns a state that every exit except `finished` aborts.
   [[nodiscard]] const AbortState& failure() const { return failure_; }
 
  private:
@@ -113,7 +113,7 @@ class MembershipService {
       if (exit_ != MemberExit::evicted) broadcast_exit(lock);
     } catch (const std::exception& error) {
       if (!lock.owns_lock()) lock.lock();
-      settle(MemberExit::failed, concat(name(), " failed: ", error.what()));
+      record_exit(MemberExit::failed, concat(name(), " failed: ", error.what()));
     }
   }
 
@@ -138,8 +138,8 @@ class MembershipService {
       protocol_.lose(peer, liveness, options_.is_forked);
     });
     if (const AbortState* abort_state = current_.abort_state.get();
-        abort_state != nullptr && abort_state->is_settled() && !abort_state->is_regrouping())
-      settle(MemberExit::failed, abort_state->reason());
+        abort_state != nullptr && abort_state->is_aborted() && !abort_state->is_regrouping())
+      record_exit(MemberExit::failed, abort_state->reason());
     if (exit_ != MemberExit::none) return;
 
     const bool is_beat_due = since_beat_.elapsed() >= period();
@@ -159,18 +159,18 @@ class MembershipService {
 
   void handle(const MembershipMessage& message) {
     if (message.exit == MemberExit::none) return protocol_.receive(message.report);
-    if (protocol_.is_present(message.report.sender)) settle(message.exit, message.reason);
+    if (protocol_.is_present(message.report.sender)) record_exit(message.exit, message.reason);
   }
 
   void act_on(MembershipProtocol::Outcome outcome, Seconds lap) {
     if (outcome == MembershipProtocol::Outcome::evicted) {
-      return settle(
+      return record_exit(
           MemberExit::evicted,
           concat(name(), " stops, since it has been dropped or cut off from the majority"));
     }
     if (current_.abort_state && protocol_.version() != current_version_ &&
-        !current_.abort_state->is_settled())
-      current_.abort_state->settle_as_regrouping(describe_changes());
+        !current_.abort_state->is_aborted())
+      current_.abort_state->abort_for_regrouping(describe_changes());
     may_run_ = false;
     if (outcome != MembershipProtocol::Outcome::agreed) return;
     const std::int64_t left = std::ssize(protocol_.present());
@@ -178,9 +178,10 @@ class MembershipService {
     too_few_for_ = may_run_ ? Seconds{} : too_few_for_ + lap;
     if (may_run_) changed_.notify_all();
     if (too_few_for_ <= options_.timeout) return;
-    settle(MemberExit::failed,
-           concat(describe_changes(), "; the job has had only ", left, " of the ",
-                  options_.min_ranks, " ranks that it needs for ", options_.timeout.count(), " s"));
+    record_exit(
+        MemberExit::failed,
+        concat(describe_changes(), "; the job has had only ", left, " of the ", options_.min_ranks,
+               " ranks that it needs for ", options_.timeout.count(), " s"));
   }
 
   void accept_joins() {
@@ -202,15 +203,15 @@ class MembershipService {
     }
   }
 
-  void settle(MemberExit exit, std::string_view reason) {
+  void record_exit(MemberExit exit, std::string_view reason) {
     if (exit_ != MemberExit::none) return;
     exit_ = exit;
-    exit == MemberExit::evicted ? lease_->revoke() : lease_->settle();
-    if (exit != MemberExit::finished) failure_.settle(reason);
+    exit == MemberExit::evicted ? lease_->revoke() : lease_->finalize();
+    if (exit != MemberExit::finished) failure_.abort(reason);
     if (current_.abort_state) {
       exit == MemberExit::finished
-          ? current_.abort_state->settle_as_regrouping("the job has finished")
-          : current_.abort_state->settle(reason);
+          ? current_.abort_state->abort_for_regrouping("the job has finished")
+          : current_.abort_state->abort(reason);
     }
     changed_.notify_all();
     wake_.set();

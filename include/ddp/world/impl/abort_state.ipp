@@ -19,13 +19,13 @@ struct AbortState::Waiters {
 DDP_DECL AbortState::AbortState() : waiters_{std::make_unique<Waiters>()} {}
 DDP_DECL AbortState::~AbortState() = default;
 
-DDP_DECL void AbortState::settle(std::string_view reason, bool is_regrouping) {
+DDP_DECL void AbortState::abort(std::string_view reason, bool is_regrouping) {
   const std::lock_guard lock{waiters_->mutex};
-  if (is_settled()) return;
+  if (is_aborted()) return;
   reason_ = reason;
   is_regrouping_ = is_regrouping;
   for (const auto* callback : waiters_->callbacks) (*callback)(reason);
-  settled_.store(true, std::memory_order_release);
+  aborted_.store(true, std::memory_order_release);
   waiters_->event.set();
 }
 
@@ -34,14 +34,14 @@ DDP_DECL void AbortState::raise() const {
   throw Error{reason_};
 }
 
-DDP_DECL pollfd AbortState::settled() const { return waiters_->event.is_set(); }
+DDP_DECL pollfd AbortState::aborted_event() const { return waiters_->event.is_set(); }
 DDP_DECL void AbortState::wait(Seconds limit) const { waiters_->event.wait(limit); }
 
 DDP_DECL AbortState::Subscription::Subscription(const AbortState& state,
                                                 std::function<void(std::string_view)> callback)
     : state_{&state}, callback_{std::move(callback)} {
   const std::lock_guard lock{state.waiters_->mutex};
-  if (state.is_settled()) callback_(state.reason_);
+  if (state.is_aborted()) callback_(state.reason_);
   state.waiters_->callbacks.push_back(&callback_);
 }
 

@@ -116,7 +116,7 @@ DDP_DECL void Supervisor::fail_on_lost_link(int peer) {
 }
 
 DDP_DECL void Supervisor::throw_if_failed() {
-  if (!abort_state_->is_settled()) return;
+  if (!abort_state_->is_aborted()) return;
   if (abort_state_->is_regrouping() && stall_timer().is_main_thread()) job_->count_regrouped();
   fail(abort_state_->reason());
 }

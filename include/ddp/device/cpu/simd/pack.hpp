@@ -100,6 +100,7 @@ class alignas(Isa::vector_bytes) Pack {
       Isa::extend(words, halves);
       pack.vector_ = Vector(words << 16U);
     } else {
+      static_assert(std::same_as<Half, float16>);
       Isa::widen_binary16(pack.vector_, halves);
     }
     return pack.pinned();
@@ -117,6 +118,7 @@ class alignas(Isa::vector_bytes) Pack {
       const Words chosen = (Words(is_nan) & (bits | float_quiet_bit)) | (~Words(is_nan) & rounded);
       Isa::truncate(halves, Words(chosen >> 16U));
     } else {
+      static_assert(std::same_as<Half, float16>);
       Isa::narrow_binary16(halves, vector_);
     }
     std::memcpy(static_cast<void*>(to), &halves, count * sizeof(Half));

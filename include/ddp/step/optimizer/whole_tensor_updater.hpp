@@ -15,10 +15,10 @@ namespace ddp::detail {
 ///
 /// Sharding cuts through tensors. A bucket's arrays are then gathered first. Each rank updates the
 /// tensors of which it owns a piece, and keeps that piece.
-class TensorUpdater {
+class WholeTensorUpdater {
  public:
-  TensorUpdater(const StepContext& context, const OptimizerSet& optimizers,
-                const GradientStore& gradients, std::size_t coefficients)
+  WholeTensorUpdater(const StepContext& context, const OptimizerSet& optimizers,
+                     const GradientStore& gradients, std::size_t coefficients)
       : context_{context},
         optimizers_{&optimizers},
         gradients_{&gradients},

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+
+#include "ddp/model/parameter.hpp"
+#include "ddp/step/context.hpp"
+#include "ddp/step/step_report.hpp"
+
+namespace ddp::detail {
+
+/// Keeps a rank's gradients: all of them (`WholeGradients`), or its shards (`ShardedGradients`).
+/// A pass is one call of a closure. The `Reducer` calls the functions in the order given here.
+class GradientStore {
+ public:
+  GradientStore() = default;
+  GradientStore(const GradientStore&) = delete;
+  GradientStore& operator=(const GradientStore&) = delete;
+  virtual ~GradientStore() = default;
+
+  /// Zeroes the gradients, except those that accumulate in place. `finds_late_writes` asks the
+  /// store to give up speed so that a write after `ready` cannot pass unseen.
+  virtual void begin_pass(bool finds_late_writes) = 0;
+  /// Returns whether the bucket still holds the gradients of this step's earlier passes.
+  [[nodiscard]] virtual bool accumulates_in_place(const Bucket& /*bucket*/) const { return false; }
+  /// Returns the tensor whose gradient starts at `address`, for gradients that have no fixed place.
+  [[nodiscard]] virtual std::optional<std::size_t> tensor_at(const std::byte* /*address*/) const {
+    return std::nullopt;
+  }
+  /// Returns a bucket's gradients where the closure writes them.
+  [[nodiscard]] virtual Segments local(const Bucket& bucket) const = 0;
+  /// Keeps a bucket's gradients for a later pass to reduce. The array that it returns is as `pack`
+  /// would make it only if `needs_packed` is set or the bucket is in fixed point.
+  virtual Array accumulate(const Bucket& /*bucket*/, bool /*needs_packed*/) { return {}; }
+  /// Returns a complete bucket as one array of the wire's type. Buckets come in order.
+  virtual Array pack(const Bucket& bucket) = 0;
+  /// Learns that the reduction of that array has started. It may wait for earlier ones.
+  virtual void on_started(const Bucket& /*bucket*/, CollectiveQueue::Work /*work*/) {}
+  virtual void end_pass() = 0;
+  /// Ends the step's passes. Later compute sees the `reduced` gradients.
+  virtual void complete() = 0;
+  /// Returns this rank's shard of a bucket's sum.
+  [[nodiscard]] virtual Array reduced(const Bucket& bucket) const = 0;
+
+  /// Tells a `Parameter` where its gradient is.
+  virtual void bind(const Slot& slot, ParameterMemory& memory) const = 0;
+  /// Frees gradients that the program asked for between steps, as `for_each_parameter` does.
+  virtual void free_stray_gradients() {}
+  /// Frees the buffers early, to lower peak memory while the buckets are rebuilt.
+  virtual void free() {}
+  virtual void add_to(MemoryReport& report) const = 0;
+};
+
+}  // namespace ddp::detail
