@@ -8,20 +8,23 @@ compiler_test(
 
 compiler_test(name = "old_libtorch_test")
 
-[
-    compiler_test(
-        name = name,
-        data = [
-            "vendors.sh",
-            "@ddp_cuda//:header_files",
-            "@ddp_mpi//:headers",
-        ],
-    )
-    for name in [
-        "headers_alone_test",
-        "no_posix_test",
-    ]
+VENDORS = [
+    "vendors.sh",
+    "@ddp_cuda//:header_files",
+    "@ddp_mpi//:headers",
 ]
+
+compiler_test(
+    name = "headers_alone_test",
+    data = VENDORS,
+    tags = ["manual"],
+    visibility = ["//tests:__pkg__"],
+)
+
+compiler_test(
+    name = "no_posix_test",
+    data = VENDORS,
+)
 
 [
     sh_test(

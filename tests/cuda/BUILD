@@ -153,7 +153,8 @@ sh_test(
     srcs = ["schedules_test.sh"],
     args = ["$(rootpath :threads_test)"],
     data = [":threads_test"],
-    tags = ["unsanitized"],
+    tags = ["manual"],
+    visibility = ["//tests:__pkg__"],
 )
 
 cc_test(
@@ -231,7 +232,6 @@ sh_test(
     ],
     data = [
         ":example_on_model",
-        "//:manual",
         "//examples/cuda:train",
     ],
     tags = ["unsanitized"],
@@ -244,6 +244,7 @@ sh_test(
     args = [NVCC],
     data = [
         "//:headers",
+        "//examples/policies:sources",
         "@ddp_cuda//:headers",
     ],
     tags = ["unsanitized"],

@@ -25,6 +25,17 @@ for header in $headers; do echo "#include <$header>" | compile cu; done
 # Only header-only use needs nvcc for the shipped optimizers.
 printf '#undef DDP_SEPARATE_COMPILATION\n#include <ddp/nccl.hpp>\n' | refuses "compile this file with nvcc" cpp
 
+trainer='
+#include <ddp/nccl.hpp>
+#include "examples/policies/lion.hpp"
+struct Model {
+  ddp::Parameter<float> weight;
+  void visit_parameters(auto&& visit) { visit("weight", weight); }
+};
+void train(Model& model, ddp::World& world) { ddp::Trainer<Model, ddp::Nccl, OPTIMIZER>{model, world}; }'
+compile cpp -I. -DOPTIMIZER=ddp::AdamW <<<"$trainer"
+refuses "an element-wise optimizer of your own becomes a CUDA kernel" cpp -I. -DOPTIMIZER=Lion <<<"$trainer"
+
 rule='
 #include <ddp/device/cuda/kernels/launch.cuh>
 #include <ddp/device/rule.hpp>

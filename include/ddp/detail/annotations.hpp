@@ -14,8 +14,8 @@
 #define DDP_RULE DDP_ANY_DEVICE DDP_INLINE
 
 /// Unrolls a short host loop of fixed length, so that the arrays that it indexes stay in registers.
-/// nvcc passes the pragma to the host compiler, but warns that it does not know it.
-#if defined(__NVCC__)
+/// In a .cu file, nvcc passes the pragma to the host compiler, but warns that it does not know it.
+#if defined(__NVCC__) && defined(__CUDACC__)
 #define DDP_UNROLL _Pragma("nv_diag_suppress 1675") _Pragma("GCC unroll 16")
 #else
 #define DDP_UNROLL _Pragma("GCC unroll 16")
