@@ -103,6 +103,7 @@ class SharedTransport final : public Transport {
   /// Collective over the world. This class numbers the ranks by their indices in `machine`.
   SharedTransport(World& world, Group machine)
       : world_{&world},
+        supervisor_{&supervisor_of(world)},
         machine_{std::move(machine)},
         rank_{machine_.own},
         ranks_{machine_.size()},
@@ -196,7 +197,7 @@ class SharedTransport final : public Transport {
     staging_.exchange();
     point_copies_at([&](int rank) {
       StagingBuffers::Buffer& peer = staging_.incoming(rank);
-      supervisor_of(*world_).expect_same(call, machine_.rank_at(rank), peer.call);
+      if (rank != rank_) supervisor_->expect_same(call, machine_.rank_at(rank), peer.call);
       return peer.storage_for(message.size());
     });
   }
@@ -288,6 +289,7 @@ class SharedTransport final : public Transport {
   }
 
   World* world_;
+  Supervisor* supervisor_;
   Group machine_;
   int rank_;
   int ranks_;
