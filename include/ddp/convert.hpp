@@ -2,7 +2,7 @@
 
 #include <concepts>
 #include <cstdint>
-#include <ranges>
+#include <span>
 
 #include "ddp/device/cpu/move.hpp"
 #include "ddp/device/segment.hpp"

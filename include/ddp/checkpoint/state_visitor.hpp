@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <istream>
 #include <ostream>
-#include <ranges>
+#include <span>
 #include <string>
 #include <string_view>
 #include <tuple>

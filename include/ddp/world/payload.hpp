@@ -3,7 +3,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
-#include <span>  // It declares the range concepts used here, and is far cheaper than <ranges>.
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>

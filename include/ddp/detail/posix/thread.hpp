@@ -11,6 +11,7 @@
 #include <climits>
 #include <cstdint>
 #include <ctime>
+#include <functional>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -38,8 +39,7 @@ class SignalsBlocked {
 
 /// Starts one of the library's own threads, which leaves signals to the program's threads.
 /// Debuggers show `name`, which holds at most 15 characters.
-template <class Body>
-std::thread start_helper_thread(const char* name, Body body) {
+inline std::thread start_helper_thread(const char* name, std::function<void()> body) {
   const SignalsBlocked inherited;
   try {
     return std::thread{[name, body = std::move(body)] {
