@@ -52,7 +52,6 @@ class BatchController {
   /// Saves or loads the controller and the noise estimate. A load restores the sampler's batch size
   /// and the trainer's rate, each unless the program now starts with another value. If only one of
   /// them is restored, this rescales the rate to suit the batch size.
-  /// Lets a checkpoint keep the controller as an extra.
   void visit_state(auto&& visit) {
     visit("noise", *noise_);
     visit("steps", steps_);

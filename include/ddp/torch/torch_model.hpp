@@ -113,7 +113,6 @@ class TorchModel final : private detail::FrameworkHook {
   ~TorchModel() = default;  // NOLINT(*-virtual-class-destructor): it is final.
 
   /// Visits the parameters and then the buffers, under the names that they have in a `state_dict`.
-  /// Visits the module's parameters and buffers, under the names that libtorch gives them.
   void visit_parameters(auto&& visit) {
     for (const auto& item : module_->named_parameters()) {
       if (detail::ParameterMemory* memory = memory_of(item.key(), item.value())) {

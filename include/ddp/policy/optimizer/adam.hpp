@@ -44,7 +44,6 @@ struct Adam {
       const UpdateContext& context) const;
 
   /// Adds the weight decay to one element's gradient, and then applies Adam's update.
-  /// Updates one `Element`.
   DDP_RULE static void update(auto& element) {
     element.grad = detail::decayed_grad(element, element.coefficients[0]);
     detail::AdamCore::update(element);
@@ -68,7 +67,6 @@ struct AdamW {
       const UpdateContext& context) const;
 
   /// Decays one element's value, and then applies Adam's update.
-  /// Updates one `Element`.
   DDP_RULE static void update(auto& element) {
     element.value *= element.coefficients[0];
     detail::AdamCore::update(element);

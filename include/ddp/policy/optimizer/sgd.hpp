@@ -33,7 +33,6 @@ struct Sgd {
   }
 
   /// Updates one element's momentum buffer and value.
-  /// Updates one `Element`.
   DDP_RULE static void update(auto& element) {
     const auto& [rate, keep, decay, of_grad, of_velocity] = element.coefficients;
     auto& [velocity] = element.state;
