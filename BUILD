@@ -12,6 +12,11 @@ CUDA_HEADERS = [
     "include/ddp/transport/nccl/**",
 ]
 
+EIGEN_HEADERS = [
+    "include/ddp/eigen.hpp",
+    "include/ddp/muon.hpp",
+]
+
 MPI_HEADERS = [
     "include/ddp/mpi.hpp",
     "include/ddp/transport/mpi/**",
@@ -32,7 +37,7 @@ cc_library(
     name = "ddp",
     hdrs = glob(
         ["include/ddp/**/*.hpp"],
-        exclude = ["include/ddp/eigen.hpp"] + CUDA_HEADERS + MPI_HEADERS + TORCH_HEADERS,
+        exclude = EIGEN_HEADERS + CUDA_HEADERS + MPI_HEADERS + TORCH_HEADERS,
     ) + HOST_IMPLEMENTATIONS,
     linkopts = ["-pthread"],
     # Not `includes`, which would make these system headers and hide their warnings.
@@ -57,7 +62,7 @@ cc_library(
 
 cc_library(
     name = "eigen",
-    hdrs = ["include/ddp/eigen.hpp"],
+    hdrs = EIGEN_HEADERS,
     strip_include_prefix = "include",
     deps = [
         ":ddp",

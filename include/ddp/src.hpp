@@ -25,6 +25,7 @@
 #include "ddp/device/impl/memory.ipp"
 #include "ddp/model/impl/framework_hook.ipp"
 #include "ddp/model/impl/parameter.ipp"
+#include "ddp/model/impl/selector.ipp"
 #include "ddp/model/impl/shape.ipp"
 #include "ddp/model/impl/shard_handle.ipp"
 #include "ddp/model/impl/tensor.ipp"

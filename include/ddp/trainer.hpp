@@ -3,12 +3,11 @@
 #include <concepts>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include "ddp/checkpoint/checkpoints.hpp"
 #include "ddp/checkpoint/state_dict.hpp"
@@ -17,6 +16,7 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/scoped_timer.hpp"
+#include "ddp/model/selector.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
@@ -60,7 +60,6 @@ class Trainer {
     detail::assert_policies(detail::TypeList<Policies...>{});
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::Common{},
                                                         detail::TypeList<Policies...>{});
-    detail::check_same_device<Optimizer, typename Communicator::Device>();
   }
 
   /// Runs a micro-batch, and keeps its gradient for the next `step`. Ranks may run different
@@ -78,8 +77,41 @@ class Trainer {
     return finish_step(/*has_run_last=*/true);
   }
 
-  /// Collective. Reduces and applies what `accumulate` has gathered, without another closure.
+  /// Collective. Applies what `accumulate` or `reduce` has gathered, without another closure.
   StepReport step() { return finish_step(/*has_run_last=*/false); }
+
+  /// Collective. Runs the last micro-batch and sums the gradient over the ranks, but applies
+  /// nothing. The report has the loss and the norm. Call `step()` or `skip()` next.
+  template <Closure F>
+  StepReport reduce(F&& closure) {  // NOLINT(cppcoreguidelines-missing-std-forward)
+    run_closure(std::ref(closure), /*is_last=*/true);
+    return finish_reduce(/*has_run_last=*/true);
+  }
+
+  /// Collective. Does the same for what `accumulate` has gathered, without another closure.
+  StepReport reduce() { return finish_reduce(/*has_run_last=*/false); }
+
+  /// Collective, after `reduce`. Returns the norm of each tensor's mean gradient before clipping,
+  /// by name. Frozen tensors are left out.
+  [[nodiscard]] std::map<std::string, double> gradient_norms() { return core_.gradient_norms(); }
+
+  /// Collective. Drops the gradient, and undoes what its closures wrote to the buffers. It does not
+  /// count as a step.
+  StepReport skip() {
+    if (!core_.is_reduced()) reduce();
+    core_.within_step(detail::Activity::update, [&] {
+      core_.agree_on_plan("skip");
+      core_.drop_gradient();
+    });
+    return end_step();
+  }
+
+  /// Collective, between steps. Stops training the selected tensors. They no longer count in the
+  /// norm, and one that has never been trained needs no optimizer state.
+  void freeze(const Selector& selector) { core_.set_frozen(selector, true); }
+
+  /// Collective, between steps. Trains the selected tensors again.
+  void unfreeze(const Selector& selector) { core_.set_frozen(selector, false); }
 
   /// Collective, between steps. Call it after writing to the values or the buffers: all ranks
   /// take rank 0's.
@@ -177,12 +209,12 @@ class Trainer {
     core_.within_step(detail::Activity::update, [&] {
       begin_step();
       // Waits until the gradients are summed over the ranks.
-      core_.finish_reduction(has_run_last);
+      if (!core_.is_reduced()) core_.finish_reduction(has_run_last);
       // One small message carries the count, the rate, the coefficients and the fingerprints.
-      core_.agree_on_plan();
+      core_.agree_on_plan("step");
       // One pass over memory finds the norm. A second divides by the count, clips and updates.
-      if constexpr (TensorOptimizer<Optimizer>) {
-        core_.update_tensors(
+      if constexpr (PolicySet::sees_whole_tensors) {
+        core_.update_with_tensors(
             [&](const detail::AnyWholeTensor& any) { policies_.update_tensor(any); });
       } else {
         core_.update();
@@ -190,6 +222,22 @@ class Trainer {
       // If each rank has updated only its shard, the ranks gather the values.
       core_.finish_update();
     });
+    return end_step();
+  }
+
+  /// Runs a step as far as its norm.
+  StepReport finish_reduce(bool has_run_last) {
+    StepReport report;
+    core_.within_step(detail::Activity::update, [&] {
+      begin_step();
+      core_.finish_reduction(has_run_last);
+      core_.agree_on_plan("reduce");
+      report = core_.hand_back();
+    });
+    return report;
+  }
+
+  StepReport end_step() {
     const StepReport report = core_.end_step();
     if constexpr (is_measured)
       core_.observe(report, [&](const FinishedStep& step) { policies_.notify_observers(step); });
@@ -212,10 +260,7 @@ class Trainer {
   }
 
   void emit_state(const detail::Scope& scope) {
-    const std::vector<std::string_view> names(Optimizer::state_names.begin(),
-                                              Optimizer::state_names.end());
-    core_.emit_state(scope, names,
-                     [&](const detail::Scope& own) { policies_.emit(own, communicator()); });
+    core_.emit_state(scope, [&](const detail::Scope& own) { policies_.emit(own, communicator()); });
   }
 
   PolicySet policies_;

@@ -37,7 +37,7 @@ chains() {
     function choose_base(    candidate, header, total, most, best) {
       for (candidate in left) {
         total = 0
-        if (candidate !~ /\/(eigen|mpi)[.\/]/) for (header in left) total += gain(candidate, header)
+        if (candidate !~ /\/(eigen|muon|mpi)[.\/]/) for (header in left) total += gain(candidate, header)
         if (total > most) { most = total; best = candidate }
       }
       for (header in left) if (gain(best, header) > 0) base[header] = best
@@ -79,7 +79,7 @@ while read -r base rest; do
     fi
     flags+=(-include "$precompiled")
   fi
-  [[ ${chain[-1]} != ddp/eigen.hpp ]] || flags+=("${eigen_flags[@]}")
+  [[ ${chain[-1]} != ddp/@(eigen|muon).hpp ]] || flags+=("${eigen_flags[@]}")
   [[ ${chain[-1]} != */mpi[./]* ]] || flags+=("${mpi_flags[@]}")
   # The last line stops the compiler before it instantiates templates, which other tests do. An error
   # of the preprocessor would not serve, since g++ reports that before it parses anything.

@@ -36,6 +36,7 @@ check() {
 
 for header in ddp scaling testing; do check "ddp/$header.hpp"; done
 check ddp/eigen.hpp "${eigen_flags[@]}"
+check ddp/muon.hpp "${eigen_flags[@]}"
 ((${#mpi_flags[@]} == 0)) || check ddp/mpi.hpp "${mpi_flags[@]}"
 ((${#cuda_flags[@]} == 0)) || check ddp/nccl.hpp "${cuda_flags[@]}"
 exit $failed

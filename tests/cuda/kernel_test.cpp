@@ -63,7 +63,7 @@ std::vector<double> three_updates(ddp::World& world, const Optimizer& optimizer)
                size % 3});
   }
   table.upload(space);
-  const std::vector<std::int32_t> rows{CoefficientTable::untouched, 1, 0};
+  const std::vector<std::int32_t> rows{CoefficientTable::untouched, Rule::coefficients, 0};
   device->prepare({table.size(), 2 * Rule::coefficients, rows.size()});
 
   std::vector<double> results;

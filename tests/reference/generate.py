@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from examples.gpt import reference
 from tests.reference.conv_net import conv_net_rows
+from tests.reference.groups import group_rows
 from tests.reference.noise import noise
 from tests.reference.optimizers import optimizer_rows
 
@@ -88,7 +89,7 @@ def write_tokens():
 
 
 if __name__ == "__main__":
-    write("optimizers.txt", optimizer_rows())
+    write("optimizers.txt", [*optimizer_rows(), *group_rows()])
     write("gpt.txt", gpt_rows())
     write("conv_net.txt", conv_net_rows())
     save_file(weights(), Path(__file__).with_name("weights.safetensors"), {"note": 'a "b"\n'})

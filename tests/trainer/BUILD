@@ -3,12 +3,14 @@ load("//tests:defs.bzl", "ddp_test", "ddp_tests")
 # These know their device only through tests/support/platform.hpp.
 ON_ANY_DEVICE = [
     "gradient_check_test",
+    "groups_test",
     "misuse_test",
     "observer_test",
     "optimizer_test",
     "overlap_test",
     "own_optimizer_test",
     "precision_test",
+    "reduce_test",
     "reproducible_test",
     "resume_test",
     "sharding_test",
@@ -38,6 +40,7 @@ TAGS = {
     "allocation_test": ["unsanitized"],
     "conformance_test": ["unsanitized"],
     "gradient_check_test": ["single_threaded"],
+    "muon_test": ["single_threaded"],
     "noise_test": ["unsanitized"],
     "optimizer_test": ["single_threaded"],
     "own_optimizer_test": ["single_threaded"],
@@ -74,6 +77,7 @@ ddp_tests(
     data = ["//tests/reference:optimizers.txt"],
     tags = TAGS,
     deps = [
+        "//:eigen",
         "//examples/policies",
         "//tests/checkpoint:support",
     ],

@@ -1,40 +1,18 @@
 // The optimizers in examples/policies.
-#include <cstddef>
-#include <span>
 #include <string>
-#include <vector>
 
 #include <doctest/doctest.h>
 
 #include "ddp/ddp.hpp"
 
-#include "examples/policies/lamb.hpp"
 #include "examples/policies/lion.hpp"
 #include "tests/support/files.hpp"
 #include "tests/support/optimizer_run.hpp"
 #include "tests/support/platform.hpp"
 #include "tests/support/ranks.hpp"
+#include "tests/support/staged_lamb.hpp"
 
 namespace {
-
-/// Works on copies, so that it serves any device.
-struct StagedLamb : Lamb {
-  using Device = test::Communicator::Device;
-
-  template <class Tensor>
-  void update_tensor(Tensor& tensor) const {
-    std::vector arrays{test::read(tensor.value), test::read(tensor.grad),
-                       test::read(tensor.state[0]), test::read(tensor.state[1])};
-    Tensor copy = tensor;
-    copy.value = arrays[0];
-    copy.grad = arrays[1];
-    copy.state = {arrays[2], arrays[3]};
-    Lamb::update_tensor(copy);
-    test::write(tensor.value, arrays[0]);
-    test::write(tensor.state[0], arrays[2]);
-    test::write(tensor.state[1], arrays[3]);
-  }
-};
 
 template <class Optimizer>
 void check_across_stages(const std::string& name, const Optimizer& optimizer) {
@@ -56,7 +34,7 @@ TEST_CASE("Lion follows its paper, and gets sharding and checkpoints from the li
 
 TEST_CASE("LAMB follows its paper, and sees whole tensors though sharding cuts through them") {
   for (const char* name : {"lamb.unclipped", "lamb.clipped", "lamb.unused"})
-    check_across_stages(name, StagedLamb{{.lr = 0.1, .weight_decay = 0.2}});
+    check_across_stages(name, test::StagedLamb{{.lr = 0.1, .weight_decay = 0.2}});
 }
 
 }  // namespace

@@ -1,14 +1,18 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <vector>
 
 #include "ddp/count.hpp"
 #include "ddp/data/sampler.hpp"
 #include "ddp/detail/annotations.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/noise_scale.hpp"
-#include "ddp/policy/optimizer/concept.hpp"
+#include "ddp/policy/optimizer/groups.hpp"
+#include "ddp/policy/selection.hpp"
 #include "ddp/step/step_report.hpp"
 
 namespace ddp {
@@ -25,23 +29,24 @@ struct BatchControllerOptions {
   Count every_steps = 100;
 };
 
-/// Grows a sampler's global batch toward the critical size, and an optimizer's rate with it. It at
+/// Grows a sampler's global batch toward the critical size, and an optimizer's rates with it. It at
 /// most doubles the batch at a time, and never shrinks it. Its arguments must outlive it.
 class BatchController {
  public:
   /// Starts from the current batch size and `lr`. Throws if `max_batch` or `every_steps` is
   /// below 1.
-  template <Optimizer O>
-  BatchController(Sampler& sampler, O& optimizer, NoiseScale& noise,
+  template <detail::Fills<role::Optimizer> Policy>
+  BatchController(Sampler& sampler, Policy& optimizer, NoiseScale& noise,
                   const BatchControllerOptions& options)
       : sampler_{&sampler},
         noise_{&noise},
         options_{options},
-        initial_batch_{sampler.global_batch()},
-        initial_lr_{optimizer.lr},
-        scale_rate_{[&optimizer](double factor) {
-          optimizer.lr = static_cast<decltype(optimizer.lr)>(optimizer.lr * factor);
-        }} {
+        initial_batch_{sampler.global_batch()} {
+    detail::GroupsOf<Policy>::for_each(optimizer, [&](std::size_t /*group*/, auto& own) {
+      rates_.push_back({own.lr, [&own](double factor) {
+                          own.lr = static_cast<decltype(own.lr)>(own.lr * factor);
+                        }});
+    });
     detail::require_at_least(1, options.max_batch, "a batch controller", "max_batch");
     detail::require_at_least(1, options.every_steps, "a batch controller", "every_steps");
   }
@@ -57,21 +62,30 @@ class BatchController {
     visit("steps", steps_);
     visit("count_per_sample", count_per_sample_);
 
-    double initial_lr = initial_lr_;
     std::int64_t initial_batch = initial_batch_;
     std::int64_t batch = sampler_->global_batch();
-    visit("initial_lr", initial_lr);
     visit("initial_batch", initial_batch);
     visit("batch", batch);
-    const bool keeps_rate = initial_lr == initial_lr_;
     const bool keeps_batch = initial_batch == initial_batch_;
-    if (!visit.is_loading() || keeps_rate == keeps_batch) return;
-    keeps_batch ? rescale_rate(initial_batch, batch) : rescale_rate(batch, initial_batch);
+    for (std::size_t group = 0; group < rates_.size(); ++group) {
+      const Rate& rate = rates_[group];
+      double initial_lr = rate.initial;
+      visit(group == 0 ? "initial_lr" : detail::concat("initial_lr_", group), initial_lr);
+      if (!visit.is_loading() || (initial_lr == rate.initial) == keeps_batch) continue;
+      rate.scale(keeps_batch ? rate_factor(initial_batch, batch)
+                             : rate_factor(batch, initial_batch));
+    }
   }
 
  private:
-  /// Rescales the learning rate from the batch size `from` to the batch size `to`.
-  DDP_DECL void rescale_rate(std::int64_t from, std::int64_t to);
+  /// The learning rate of one group of parameters.
+  struct Rate {
+    double initial = 0;
+    std::function<void(double)> scale;
+  };
+
+  /// Returns the factor on the rates when the batch size goes from `from` to `to`.
+  [[nodiscard]] DDP_DECL double rate_factor(std::int64_t from, std::int64_t to) const;
 
   [[nodiscard]] DDP_DECL std::int64_t batch_after(std::int64_t now) const;
 
@@ -79,8 +93,7 @@ class BatchController {
   NoiseScale* noise_;
   BatchControllerOptions options_;
   std::int64_t initial_batch_;
-  double initial_lr_;
-  std::function<void(double)> scale_rate_;
+  std::vector<Rate> rates_;
   std::int64_t steps_ = 0;  // It counts from the last decision.
   /// The loss count of one sample, such as its tokens. It is the maximum seen so far, since an
   /// epoch's last batch may be short.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -51,14 +50,13 @@ struct Rule {
 
 /// The coefficients of one update. Tensors that have the same ones share a row.
 struct CoefficientTable {
-  /// This row number marks a tensor that the update skips.
+  /// This index marks a tensor that the update skips.
   static constexpr std::int32_t untouched = -1;
-  static constexpr std::array<std::int32_t, 1> one_tensor{0};
 
-  /// The coefficients of each row in turn.
+  /// The coefficients of each row in turn. A row is as long as its optimizer needs.
   std::span<const double> numbers;
-  /// The row of each tensor.
-  std::span<const std::int32_t> rows = one_tensor;
+  /// For each tensor, the index in `numbers` at which its row starts.
+  std::span<const std::int32_t> rows;
 };
 
 /// The arrays of one fused update.

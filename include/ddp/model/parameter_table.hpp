@@ -31,6 +31,7 @@ namespace ddp::detail {
 struct TensorInfo : Tensor {
   std::string name;  // It is the name of its first visit.
   std::vector<std::string> aliases{};
+  std::size_t group = 0;  // The index of its optimizer.
 
   [[nodiscard]] bool is_tied() const { return !aliases.empty(); }
 };
@@ -82,6 +83,8 @@ class ParameterTable {
       if (const TensorInfo& known = tensors_[unseen++]; !known.is_trained) use(known, now);
     });
   }
+
+  void set_group(std::size_t tensor, std::size_t group) { tensors_[tensor].group = group; }
 
   /// Moves a `Parameter` to new memory, which must already hold its values.
   void set_memory(std::size_t index, ParameterMemory memory) {
@@ -155,6 +158,7 @@ class ParameterTable {
       if (tensor.is_constant) text += ", constant";
       if (!tensor.options.weight_decay) text += ", without weight decay";
       if (tensor.options.lr_scale != 1) text += concat(", lr_scale ", tensor.options.lr_scale);
+      if (tensor.group > 0) text += concat(", in group ", tensor.group);
       text += '\n';
     }
     return text;

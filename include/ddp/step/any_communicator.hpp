@@ -30,6 +30,8 @@ class AnyCommunicator {
   virtual void reduce(const GradientBucket<std::byte>& bucket, DataType type) = 0;
   /// Sums the numbers in which the norm is kept: `double`s, or `Fixed` under `Reproducible`.
   virtual void sum_norm(std::span<std::byte> data) = 0;
+  /// A reduce-scatter of numbers of the update's type, each of which is zero on all ranks but one.
+  virtual void merge_shards(std::span<std::byte> data) = 0;
   virtual void all_reduce(std::span<float> data) = 0;
   virtual void all_gather(std::span<std::byte> data, int ranks) = 0;
   virtual void broadcast(std::span<std::byte> data) = 0;
@@ -61,6 +63,16 @@ class TypedCommunicator final : public AnyCommunicator {
     constexpr bool is_fixed = std::same_as<Wire, Fixed>;
     if constexpr (IsSharded || is_fixed)
       channel().all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(data));
+  }
+
+  /// Under `Reproducible` it adds the bits as integers, which keeps even the sign of a zero.
+  void merge_shards(std::span<std::byte> data) override {
+    using T = std::conditional_t<std::same_as<Wire, Fixed>, Fixed, Wide<Value>>;
+    if constexpr (IsSharded && HasReduceScatter<C, T>) {
+      channel().reduce_scatter(view_as<T>(data));
+    } else if constexpr (IsSharded) {
+      channel().all_reduce(view_as<T>(data));
+    }
   }
 
   void all_reduce(std::span<float> data) override { channel().all_reduce(data); }

@@ -29,6 +29,10 @@ struct Collective {
     all_gather,
     /// The root is rank 0.
     broadcast,
+    /// See `AnyCommunicator::merge_shards`.
+    to_owners,
+    /// An all-gather of something other than a bucket.
+    from_owners,
   };
 
   Kind kind = Kind::broadcast;
@@ -163,6 +167,10 @@ class CollectiveQueue {
         return communicator_->sum_norm(data);
       case Collective::Kind::broadcast:
         return communicator_->broadcast(data);
+      case Collective::Kind::to_owners:
+        return communicator_->merge_shards(data);
+      case Collective::Kind::from_owners:
+        return communicator_->all_gather(data, supervisor_->size());
     }
   }
 

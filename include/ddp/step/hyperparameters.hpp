@@ -7,6 +7,7 @@
 
 #include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/policy/optimizer/concept.hpp"
 
 namespace ddp::detail {
 
@@ -16,7 +17,8 @@ namespace ddp::detail {
 /// the trainer was built with another value than the one that saved, the user wants the new one.
 class SavedHyperparameters {
  public:
-  explicit SavedHyperparameters(auto& optimizer) : initial_{read(optimizer)} {}
+  template <HasRate O>
+  explicit SavedHyperparameters(O& optimizer) : initial_{read(optimizer)} {}
 
   void emit(const Scope& scope, auto& optimizer) const {
     const Values loaded = save_or_load(scope, read(optimizer));

@@ -9,16 +9,19 @@
 #include <string_view>
 #include <tuple>
 #include <type_traits>
+#include <vector>
 
 #include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/checkpoint/state_visitor.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/policy/buckets.hpp"
 #include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
+#include "ddp/policy/optimizer/groups.hpp"
 #include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/policy/sharding.hpp"
@@ -58,6 +61,7 @@ class PolicySet;
 template <class Chosen, class... Observers>
 class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   using Optimizer = typename Chosen::Optimizer;
+  using Groups = GroupsOf<Optimizer>;
   using Precision = typename Chosen::Precision;
   using Stage = typename Chosen::Sharding;
   using Device = DeviceTraits<typename Chosen::Communicator::Device>;
@@ -70,6 +74,7 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   using ErasedCommunicator =
       TypedCommunicator<typename Chosen::Communicator, Value, Wire, Stage::shards_state>;
 
+  static constexpr bool sees_whole_tensors = Groups::sees_whole_tensors;
   static constexpr bool has_observers = sizeof...(Observers) > 0;
   static constexpr bool tunes_buckets = LearningBucketPolicy<typename Chosen::BucketPolicy>;
 
@@ -80,7 +85,11 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
         clipping_{take_policy<typename Chosen::Clipping, Given...>(world, given...)},
         schedule_{take_policy<typename Chosen::Schedule, Given...>(world, given...)},
         observers_{take_policy<Observers, Given...>(world, given...)...},
-        buckets_{take_policy<typename Chosen::BucketPolicy, Given...>(world, given...)} {}
+        buckets_{take_policy<typename Chosen::BucketPolicy, Given...>(world, given...)} {
+    Groups::for_each(optimizer_, [&](std::size_t /*group*/, auto& optimizer) {
+      hyperparameters_.emplace_back(optimizer);
+    });
+  }
 
   /// Turns the policies that never change into plain values and function pointers.
   template <class... Given>
@@ -93,7 +102,7 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
             .reproducible = is_reproducible ? std::optional{take_policy<Reproducible, Given...>(
                                                   world, given...)}
                                             : std::nullopt,
-            .kernels = kernels(),
+            .optimizers = kernels_of(typename Groups::Optimizers{}),
             .stream = take_policy<Stream, Given...>(world, given...),
             .make_backend = Device::template make_backend<Value, Wire>,
             .make_store = &make_store<Stage>,
@@ -109,15 +118,38 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
     return std::get<O>(observers_);
   }
 
-  [[nodiscard]] double lr() const override { return optimizer_.lr; }
+  [[nodiscard]] std::span<const Selector> selectors() const override {
+    return Groups::selectors(optimizer_);
+  }
+
+  void check_tensor(std::size_t group, std::string_view name, const Shape& shape) const override {
+    Groups::for_each(optimizer_, [&]([[maybe_unused]] std::size_t index, const auto& optimizer) {
+      if constexpr (requires { optimizer.check_tensor(name, shape); }) {
+        if (index == group) optimizer.check_tensor(name, shape);
+      }
+    });
+  }
+
+  [[nodiscard]] double lr(std::size_t group) const override {
+    double rate = 0;
+    Groups::for_each(optimizer_, [&](std::size_t index, const auto& optimizer) {
+      if (index == group) rate = optimizer.lr;
+    });
+    return rate;
+  }
+
   [[nodiscard]] double schedule_factor(std::int64_t steps) const override {
     return schedule_.factor(steps);
   }
   [[nodiscard]] double max_norm() const override { return clipping_.max_norm(); }
 
-  void coefficients(const UpdateContext& context, std::span<double> to) const override {
-    for (std::size_t i = 0; const double number : optimizer_.coefficients(context))
-      to[i++] = number;
+  void coefficients(std::size_t group, const UpdateContext& context,
+                    std::span<double> to) const override {
+    Groups::for_each(optimizer_, [&](std::size_t index, const auto& optimizer) {
+      if (index != group) return;
+      for (std::size_t i = 0; const double number : optimizer.coefficients(context))
+        to[i++] = number;
+    });
   }
 
   [[nodiscard]] BucketPlan plan_buckets(const BucketContext& context) const override {
@@ -129,18 +161,13 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
     return 0;
   }
 
-  /// Gives one tensor to a `TensorOptimizer`.
+  /// Gives one tensor to the `TensorOptimizer` of its group.
   void update_tensor(const AnyWholeTensor& any) {
-    using T = Wide<Value>;
-    WholeTensorOf<Optimizer, T> tensor{.name = any.name,
-                                       .shape = any.shape,
-                                       .order = any.order,
-                                       .value = view_as<T>(any.array(RuleOf<Optimizer>::states)),
-                                       .grad = view_as<T>(any.grad),
-                                       .stream = any.stream};
-    for (std::size_t i = 0; std::span<T> & state : tensor.state) state = view_as<T>(any.array(i++));
-    for (std::size_t i = 0; double& number : tensor.coefficients) number = any.coefficients[i++];
-    optimizer_.update_tensor(tensor);
+    Groups::for_each(optimizer_, [&]<class O>([[maybe_unused]] std::size_t index, O& optimizer) {
+      if constexpr (TensorOptimizer<O>) {
+        if (index == any.group) update_tensor_with(optimizer, any);
+      }
+    });
   }
 
   /// Returns what the observers want measured in the step that follows `steps` updates.
@@ -156,15 +183,15 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
 
   /// Saves or loads the hyperparameters, and the state of each policy that has `visit_state`.
   void emit(const Scope& scope, typename Chosen::Communicator& communicator) {
-    hyperparameters_.emit(scope, optimizer_);
-    const auto visit_if_stateful = [&]<class P>([[maybe_unused]] std::string_view name,
-                                                [[maybe_unused]] P& policy) {
-      if constexpr (HasMemberState<P> || HasFreeState<P>) visitor_in(scope)(name, policy);
-    };
-    visit_if_stateful("optimizer", optimizer_);
-    visit_if_stateful("clipping", clipping_);
-    visit_if_stateful("schedule", schedule_);
-    visit_if_stateful("communicator", communicator);
+    Groups::for_each(optimizer_, [&](std::size_t group, auto& optimizer) {
+      // The first group has the names of a single optimizer, so either can load the other's.
+      const Scope own = group == 0 ? scope : scope.child(concat("group_", group));
+      hyperparameters_[group].emit(own, optimizer);
+      emit_if_stateful(own, "optimizer", optimizer);
+    });
+    emit_if_stateful(scope, "clipping", clipping_);
+    emit_if_stateful(scope, "schedule", schedule_);
+    emit_if_stateful(scope, "communicator", communicator);
   }
 
  private:
@@ -180,16 +207,48 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
     return std::nullopt;
   }
 
+  template <class P>
+  static void emit_if_stateful([[maybe_unused]] const Scope& scope,
+                               [[maybe_unused]] std::string_view name, [[maybe_unused]] P& policy) {
+    if constexpr (HasMemberState<P> || HasFreeState<P>) visitor_in(scope)(name, policy);
+  }
+
+  template <class... Optimizers>
+  static std::span<const OptimizerKernels> kernels_of(TypeList<Optimizers...> /*optimizers*/) {
+    static const std::array all{kernels_of<Optimizers>()...};
+    return all;
+  }
+
   /// The kernels that are named here are the only device code that a program's own file compiles.
-  static OptimizerKernels kernels() {
-    using Rule = KernelRuleOf<Optimizer>;
-    using Target = std::conditional_t<TensorOptimizer<Optimizer>, Wide<Value>, Value>;
-    OptimizerKernels kernels{RuleOf<Optimizer>::states, RuleOf<Optimizer>::coefficients,
-                             TensorOptimizer<Optimizer>};
+  template <class O>
+  static OptimizerKernels kernels_of() {
+    check_same_device<O, typename Chosen::Communicator::Device>();
+    using Rule = KernelRuleOf<O>;
+    using Target = std::conditional_t<TensorOptimizer<O>, Wide<Value>, Value>;
+    static constexpr auto names = [] {
+      std::array<std::string_view, RuleOf<O>::states> all{};
+      for (std::size_t i = 0; std::string_view & name : all) name = O::state_names[i++];
+      return all;
+    }();
+    OptimizerKernels kernels{names, RuleOf<O>::coefficients, TensorOptimizer<O>};
     kernels.update[0] = Device::template update<Rule, Target, Wire>;
     if constexpr (Narrow<Value>)
       kernels.update[1] = Device::template update<Rule, float, FloatWire<Value, Wire>>;
     return kernels;
+  }
+
+  template <class O>
+  static void update_tensor_with(O& optimizer, const AnyWholeTensor& any) {
+    using T = Wide<Value>;
+    WholeTensorOf<O, T> tensor{.name = any.name,
+                               .shape = any.shape,
+                               .order = any.order,
+                               .value = view_as<T>(any.value),
+                               .grad = view_as<T>(any.grad),
+                               .stream = any.stream};
+    for (std::size_t i = 0; std::span<T> & state : tensor.state) state = view_as<T>(any.state(i++));
+    for (std::size_t i = 0; double& number : tensor.coefficients) number = any.coefficients[i++];
+    optimizer.update_tensor(tensor);
   }
 
   template <class O>
@@ -206,7 +265,7 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   }
 
   Optimizer optimizer_;
-  SavedHyperparameters hyperparameters_{optimizer_};
+  std::vector<SavedHyperparameters> hyperparameters_;  // One for each group.
   typename Chosen::Clipping clipping_;
   typename Chosen::Schedule schedule_;
   std::tuple<Observers...> observers_;

@@ -138,7 +138,12 @@ class Reducer final : private ReadyListener {
 
   void note_packed(const Bucket& bucket, const Array& wire) {
     if (bucket.format.is_fixed_point()) check_.note_integers(bucket, wire);
-    first_norm_.add(wire);
+    if (!first_norm_.is_measuring()) return;
+    if (!state_->frozen().is_in_use()) return first_norm_.add(wire);
+    for (const Slot& slot : bucket.slots) {
+      if (!state_->frozen().is_frozen(slot.tensor))
+        first_norm_.add(wire.part(slot.offset, round_up(slot.size, granule)));
+    }
   }
 
   /// The model is walked before and after the closure, so that storage which has moved is never
@@ -262,8 +267,8 @@ class Reducer final : private ReadyListener {
   FirstNorm first_norm_{*context_.backend};
   std::unordered_map<const std::byte*, std::size_t> by_address_;
   std::vector<bool> is_announced_;
-  std::vector<std::size_t>
-      gradient_counts_;  // For each bucket, the number of its gradients that are not empty.
+  // For each bucket, the number of its gradients that are not empty.
+  std::vector<std::size_t> gradient_counts_;
   std::vector<std::size_t> pending_;  // How many of those this pass has yet to announce.
   std::size_t next_bucket_ = 0;
   bool reduces_ = false;  // Whether this pass reduces its gradients.

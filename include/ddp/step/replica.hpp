@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -8,6 +9,7 @@
 #include "ddp/step/checks/checksums.hpp"
 #include "ddp/step/checks/value_check.hpp"
 #include "ddp/step/context.hpp"
+#include "ddp/step/optimizer/gradient_norms.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
 #include "ddp/step/optimizer/whole_tensor_updater.hpp"
 #include "ddp/step/reducer.hpp"
@@ -23,35 +25,42 @@ class Replica {
  public:
   /// Collective. It only allocates, so nothing is in flight if it throws.
   Replica(const StepContext& context, StepState& state, StoreFactory make_store,
-          const OptimizerKernels& kernels)
+          std::span<const OptimizerKernels> groups)
       : context_{context},
         state_{&state},
         make_store_{make_store},
-        kernels_{kernels},
+        groups_{groups},
         fixed_point_{state.reproducible() != nullptr ? std::make_unique<FixedPointSum>(context)
                                                      : nullptr},
         store_{make_store(context, fixed_point_.get())} {
-    if (kernels.sees_whole_tensors)
-      tensor_updater_ = std::make_unique<WholeTensorUpdater>(
-          context, optimizers_, store_->gradients(), kernels.coefficients);
+    if (!optimizers_.owners().rounds().empty())
+      tensor_updater_ =
+          std::make_unique<WholeTensorUpdater>(context, optimizers_, store_->gradients());
   }
 
   /// Collective. Returns an empty replica of the same trainer, with another layout.
   [[nodiscard]] std::unique_ptr<Replica> with_layout(const BucketLayout& layout) const {
     StepContext next = context_;
     next.layout = &layout;
-    return std::make_unique<Replica>(next, *state_, make_store_, kernels_);
+    return std::make_unique<Replica>(next, *state_, make_store_, groups_);
   }
 
   [[nodiscard]] const StepContext& context() const { return context_; }
   [[nodiscard]] ParameterStore& store() const { return *store_; }
   [[nodiscard]] Reducer& reducer() { return reducer_; }
   [[nodiscard]] OptimizerSet& optimizers() { return optimizers_; }
-  /// Requires a `TensorOptimizer`.
-  [[nodiscard]] const WholeTensorUpdater& tensor_updater() const { return *tensor_updater_; }
+  [[nodiscard]] GradientNorms& norms() { return norms_; }
+  /// Returns null unless a `TensorOptimizer` has elements to update.
+  [[nodiscard]] const WholeTensorUpdater* tensor_updater() const { return tensor_updater_.get(); }
   /// Requires `Reproducible`.
   [[nodiscard]] const FixedPointSum& fixed_point() const { return *fixed_point_; }
   [[nodiscard]] ValueCheck& value_check() const { return *value_check_; }
+
+  /// Prepares for the steps in which the tensors are frozen as they are now.
+  void follow_frozen_tensors() {
+    optimizers_.allocate_as_needed();
+    norms_.list_tensors();
+  }
 
   /// Points the table's `Parameter`s at the store, which holds their values already.
   void bind_parameters(ParameterTable& table) {
@@ -107,10 +116,11 @@ class Replica {
   StepContext context_;
   StepState* state_;
   StoreFactory make_store_;
-  OptimizerKernels kernels_;
+  std::span<const OptimizerKernels> groups_;
   std::unique_ptr<FixedPointSum> fixed_point_;
   std::unique_ptr<ParameterStore> store_;
-  OptimizerSet optimizers_{context_, kernels_, *store_, fixed_point_.get()};
+  OptimizerSet optimizers_{context_, groups_, *store_, state_->frozen()};
+  GradientNorms norms_{context_, store_->gradients(), state_->frozen(), fixed_point_.get()};
   std::unique_ptr<WholeTensorUpdater> tensor_updater_;
   Reducer reducer_{context_, *store_, *state_, fixed_point_.get()};
   std::unique_ptr<ValueCheck> value_check_;

@@ -37,23 +37,24 @@ class StepPlan {
 
   /// Fills in this rank's settings for the update that follows `steps` others. Throws if one is
   /// bad.
-  void propose(std::int64_t steps, const AnyPolicies& policies, std::size_t coefficient_count,
-               const UnusedTensors& tensors) {
+  void propose(std::int64_t steps, const AnyPolicies& policies,
+               std::span<const OptimizerKernels> groups, const UnusedTensors& tensors) {
     const double factor = policies.schedule_factor(steps);
     const double limit = policies.max_norm();
-    require_non_negative("the optimizer's lr", policies.lr());
+    for (std::size_t group = 0; group < groups.size(); ++group)
+      require_non_negative("the optimizer's lr", policies.lr(group));
     require_non_negative("the schedule's factor", factor);
     if (is_nan(limit) || limit <= 0) throw_error("the clipping norm must be above 0, not ", limit);
 
     numbers_.assign(first_coefficient, 0);
-    numbers_[rate] = policies.lr() * factor;
+    numbers_[rate] = policies.lr(0) * factor;
     numbers_[norm_limit] = limit;
-    for (const auto& [options, missed] : tensors.rows()) {
-      const UpdateContext context{steps + 1 - missed, lr() * options.lr_scale,
-                                  options.weight_decay};
-      numbers_.resize(numbers_.size() + coefficient_count);
-      const std::span<double> own = std::span{numbers_}.last(coefficient_count);
-      policies.coefficients(context, own);
+    for (const auto& [group, options, missed] : tensors.rows()) {
+      const UpdateContext context{
+          steps + 1 - missed, policies.lr(group) * factor * options.lr_scale, options.weight_decay};
+      numbers_.resize(numbers_.size() + groups[group].coefficients);
+      const std::span<double> own = std::span{numbers_}.last(groups[group].coefficients);
+      policies.coefficients(group, context, own);
       for (const double coefficient : own) {
         if (!is_finite(coefficient))
           throw_error("the optimizer gave the coefficient ", coefficient);
@@ -67,9 +68,11 @@ class StepPlan {
   /// Collective. Sums the ranks' losses, and adopts rank 0's settings, since `pow` and `cos` differ
   /// in their last bits between processors and the replicas would diverge. Settings that differ by
   /// more than that fail the job.
-  void agree(World& world, const Call& call, const Loss& own, const Fingerprints& fingerprints) {
+  void agree(World& world, const Call& call, const Loss& own, bool wants_norms,
+             const Fingerprints& fingerprints) {
     numbers_[loss_sum] = own.sum;
     numbers_[loss_count] = own.count;
+    numbers_[requests_for_norms] = wants_norms ? 1 : 0;
     numbers_[samplers] = static_cast<double>(fingerprints.samplers >> 12U);
     numbers_[values] = static_cast<double>(fingerprints.values >> 12U);
     const auto agreed = control_plane_of(world).combine(
@@ -83,6 +86,8 @@ class StepPlan {
   }
 
   [[nodiscard]] Loss total() const { return {numbers_[loss_sum], numbers_[loss_count]}; }
+  /// Returns whether an observer of any rank wants the norm of each tensor.
+  [[nodiscard]] bool wants_norms() const { return numbers_[requests_for_norms] > 0; }
   [[nodiscard]] bool do_samplers_differ() const { return numbers_[samplers] < 0; }
   [[nodiscard]] bool do_values_differ() const { return numbers_[values] < 0; }
   [[nodiscard]] double lr() const { return numbers_[rate]; }
@@ -108,6 +113,7 @@ class StepPlan {
   enum Index : std::uint8_t {
     loss_sum,
     loss_count,
+    requests_for_norms,
     samplers,
     values,
     rate,

@@ -11,10 +11,11 @@ struct StepReport {
   double count = 0;
   /// The norm of the mean gradient, before clipping.
   double grad_norm = 0;
-  /// The optimizer's rate times the schedule's factor.
+  /// The optimizer's rate, or the first group's, times the schedule's factor.
   double lr = 0;
   double loss_scale = 1;
-  /// False if `count` was 0 or the gradient was not finite. Then nothing has changed.
+  /// False if `count` was 0 or the gradient was not finite, and after `reduce` and `skip`. Then
+  /// nothing has changed.
   bool updated = false;
 };
 

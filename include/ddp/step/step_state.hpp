@@ -6,7 +6,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 
 #include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/checkpoint/state_visitor.hpp"
@@ -15,6 +14,7 @@
 #include "ddp/error.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/loss_scale.hpp"
+#include "ddp/step/optimizer/frozen_tensors.hpp"
 #include "ddp/step/reproducible_sum.hpp"
 #include "ddp/step/step_plan.hpp"
 #include "ddp/step/step_report.hpp"
@@ -28,13 +28,14 @@ namespace ddp::detail {
 class StepState {
  public:
   static constexpr int max_non_finite_steps = 100;
-  static constexpr int max_empty_steps = 1000;
+  static constexpr int max_idle_steps = 1000;
 
   /// Throws if a setting is out of range. `tensors` must outlive it.
   StepState(const TrainerSetup& setup, std::span<const TensorInfo> tensors)
-      : coefficient_count_{setup.kernels.coefficients},
+      : groups_{setup.optimizers},
         loss_scale_{setup.loss_scaling},
-        unused_{tensors} {
+        frozen_{tensors},
+        unused_{tensors, groups_, frozen_} {
     loss_scale_.validate();
     if (setup.reproducible) reproducible_.emplace(*setup.reproducible).validate();
   }
@@ -49,7 +50,12 @@ class StepState {
   /// Returns how many closures this rank has run since the last step ended.
   [[nodiscard]] std::int64_t closures() const { return closures_; }
   /// Returns whether the gradients hold micro-batches that no step has applied yet.
-  [[nodiscard]] bool is_accumulating() const { return closures_ > 0; }
+  [[nodiscard]] bool is_accumulating() const { return closures_ > 0 || is_reduced_; }
+  /// Returns whether the program has called `reduce`, and has yet to call `step` or `skip`.
+  [[nodiscard]] bool is_reduced() const { return is_reduced_; }
+  void set_reduced() { is_reduced_ = true; }
+  /// Makes this step measure the norm of each tensor, on all ranks.
+  void request_norms() { wants_norms_ = true; }
   /// Each step that is not finite raises this by one, and each update lowers it.
   [[nodiscard]] int non_finite_steps() const { return non_finite_steps_; }
   [[nodiscard]] const LossScale& loss_scale() const { return loss_scale_; }
@@ -57,10 +63,13 @@ class StepState {
   [[nodiscard]] double gradient_scale() const {
     return reproducible_ ? reproducible_->gradient_scale() : loss_scale_.value();
   }
+  /// Returns the factor by which the reduced gradient exceeds the mean.
+  [[nodiscard]] double divisor() const { return plan_.total().count * gradient_scale(); }
   /// Returns null unless the summation is `Reproducible`.
   [[nodiscard]] const ReproducibleSum* reproducible() const {
     return reproducible_ ? &*reproducible_ : nullptr;
   }
+  [[nodiscard]] FrozenTensors& frozen() { return frozen_; }
   [[nodiscard]] UnusedTensors& unused() { return unused_; }
   [[nodiscard]] const StepPlan& plan() const { return plan_; }
   [[nodiscard]] StepReport report(const Decision& decision) const {
@@ -78,36 +87,40 @@ class StepState {
   }
 
   /// Asks the policies for this rank's settings of the next update. Throws if one is bad.
-  void propose(const AnyPolicies& policies) {
-    plan_.propose(steps_, policies, coefficient_count_, unused_);
-  }
+  void propose(const AnyPolicies& policies) { plan_.propose(steps_, policies, groups_, unused_); }
 
   /// Collective. Sums the losses over the ranks, and makes `plan` the same on all.
   void agree(World& world, const Call& call, const StepPlan::Fingerprints& fingerprints) {
-    const Loss own =
-        reproducible_ ? reproducible_->take_loss(world, call) : std::exchange(loss_, {});
-    plan_.agree(world, call, own, fingerprints);
+    if (reproducible_ && !is_reduced_) loss_ = reproducible_->take_loss(world, call);
+    plan_.agree(world, call, loss_, wants_norms_, fingerprints);
   }
 
   /// Collective. Fails the job if the ranks have proposed different settings for the first step.
-  void compare_settings(World& world, const Call& call) { plan_.agree(world, call, {}, {}); }
+  void compare_settings(World& world, const Call& call) {
+    plan_.agree(world, call, {}, /*wants_norms=*/false, {});
+  }
 
   /// Ends the step. All ranks have the same decision, so all throw if one does.
   void close(const Decision& decision) {
     loss_scale_.follow(decision);
     unused_.end_step(decision.update);
     closures_ = 0;
+    loss_ = {};
+    is_reduced_ = wants_norms_ = false;
     if (decision.update) {
       ++steps_;
       non_finite_steps_ = std::max(0, non_finite_steps_ - 1);
-      empty_steps_ = 0;
+      idle_steps_ = 0;
     } else if (!is_finite(decision.grad_norm)) {
       if (++non_finite_steps_ < max_non_finite_steps) return;
       throw_error("the gradient has been non-finite in ", non_finite_steps_,
                   " more of the recent steps than it has been finite, by update ", steps_,
                   "; lower the learning rate, or check the data");
-    } else if (++empty_steps_ >= max_empty_steps) {
-      throw_error(empty_steps_,
+    } else if (++idle_steps_ >= max_idle_steps) {
+      if (plan_.total().count > 0)
+        throw_error(idle_steps_,
+                    " steps in a row have been skipped; check the condition of skip()");
+      throw_error(idle_steps_,
                   " steps in a row have had a count of 0; a closure must return the "
                   "number of its samples, and a loop must end when report.count is 0");
     }
@@ -128,14 +141,17 @@ class StepState {
   }
 
  private:
-  std::size_t coefficient_count_;
+  std::span<const OptimizerKernels> groups_;
   std::int64_t steps_ = 0;
   std::int64_t closures_ = 0;
   int non_finite_steps_ = 0;
-  int empty_steps_ = 0;
+  int idle_steps_ = 0;  // The finite steps without an update since the last one with.
+  bool is_reduced_ = false;
+  bool wants_norms_ = false;
   Loss loss_;
   LossScale loss_scale_;
   std::optional<ReproducibleSum> reproducible_;
+  FrozenTensors frozen_;
   UnusedTensors unused_;
   StepPlan plan_;
 };

@@ -2,10 +2,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
-#include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "ddp/checkpoint/state_dict.hpp"
@@ -69,14 +68,23 @@ class TrainerCore {
   DDP_DECL void run_closure(FunctionRef<Loss(Backward&)> closure, bool is_last);
   /// Collective. Reduces the buckets that are left, and broadcasts the model's buffers.
   DDP_DECL void finish_reduction(bool has_run_last);
-  /// Collective. Exchanges the step's one `StepPlan`, and throws if it shows that ranks differ.
-  DDP_DECL void agree_on_plan();
-  /// Collective. Computes the norm, and runs the optimizer's fused kernel on this rank's shard.
+  /// Collective. Exchanges the step's `StepPlan`, and throws if it shows that ranks differ. `name`
+  /// is the program's call.
+  DDP_DECL void agree_on_plan(CallName name);
+  /// Collective. Computes the norm, and runs the optimizers' fused kernels on this rank's shard.
   DDP_DECL void update();
-  /// Collective. Takes the place of `update` for a `TensorOptimizer`.
-  DDP_DECL void update_tensors(FunctionRef<void(const AnyWholeTensor&)> update_tensor);
+  /// Collective. Takes the place of `update` if a group has a `TensorOptimizer`.
+  DDP_DECL void update_with_tensors(FunctionRef<void(const AnyWholeTensor&)> update_tensor);
   /// Collective. Gathers the shards if the stage of ZeRO needs that, and waits for the device.
   DDP_DECL void finish_update();
+
+  /// Collective. Takes the place of the update in `reduce`: it computes the norm, and leaves the
+  /// step open. The step goes on with `agree_on_plan`, and then an update or `drop_gradient`.
+  DDP_DECL StepReport hand_back();
+  /// Returns whether the step is open after `hand_back`.
+  [[nodiscard]] DDP_DECL bool is_reduced() const;
+  /// Collective. Takes the place of the update in `skip`.
+  DDP_DECL void drop_gradient();
 
   // These follow `within_step`, since the step has had its effect even if a peer is lost now.
 
@@ -91,6 +99,8 @@ class TrainerCore {
 
   DDP_DECL void values_changed();
   DDP_DECL void broadcast_buffers();
+  DDP_DECL void set_frozen(const Selector& selector, bool is_frozen);
+  [[nodiscard]] DDP_DECL std::map<std::string, double> gradient_norms();
   DDP_DECL void with_values(ValueGatherer::List list, FunctionRef<void()> body);
   [[nodiscard]] DDP_DECL std::int64_t steps() const;
   [[nodiscard]] DDP_DECL MemoryReport memory() const;
@@ -103,8 +113,7 @@ class TrainerCore {
   DDP_DECL StateDict state_dict(std::function<void(const Scope&)> emit,
                                 std::vector<std::string> extras);
   /// Emits all that a checkpoint keeps of a trainer. `emit_policies` adds the policies' own state.
-  DDP_DECL void emit_state(const Scope& scope, std::span<const std::string_view> state_names,
-                           FunctionRef<void(const Scope&)> emit_policies);
+  DDP_DECL void emit_state(const Scope& scope, FunctionRef<void(const Scope&)> emit_policies);
 
   /// See `StateVersion`.
   [[nodiscard]] std::int64_t rewrites() const { return rewrites_; }
@@ -116,7 +125,9 @@ class TrainerCore {
   DDP_DECL void plan_locally(const TrainerSetup& setup);
   DDP_DECL void compare_ranks(const TrainerSetup& setup);
   DDP_DECL void share_values_of_rank_0();
-  DDP_DECL void run_update(FunctionRef<void(double divisor, const CoefficientTable&)> apply);
+  DDP_DECL void require_unreduced() const;
+  DDP_DECL CoefficientTable decide();
+  DDP_DECL void run_update(FunctionRef<void(const CoefficientTable&)> after_kernels);
   DDP_DECL void handle_non_finite_step();
   DDP_DECL void wait_for_framework() const;
   DDP_DECL void meet_between_steps(CallName name);
@@ -141,6 +152,7 @@ class TrainerCore {
   std::unique_ptr<BucketTuner> tuner_;  // It exists only while the bucket policy is learning.
 
   Decision decision_;
+  std::vector<TensorNorm> observed_norms_;
   std::uint32_t model_checksum_ = 0;
   std::int64_t rewrites_ = 0;
   std::int64_t rewinds_ = 0;

@@ -12,6 +12,7 @@
 #include "ddp/device/backend.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/rule.hpp"
+#include "ddp/model/selector.hpp"
 #include "ddp/model/shape.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/buckets.hpp"
@@ -30,11 +31,16 @@ struct StepContext;
 /// The policies whose values may change during a run. The core asks them again in each step.
 class AnyPolicies {
  public:
-  [[nodiscard]] virtual double lr() const = 0;
+  /// Returns the selector of each group, or none if one optimizer has all tensors.
+  [[nodiscard]] virtual std::span<const Selector> selectors() const = 0;
+  /// Throws if the group's optimizer cannot update such a tensor.
+  virtual void check_tensor(std::size_t group, std::string_view name, const Shape& shape) const = 0;
+  [[nodiscard]] virtual double lr(std::size_t group) const = 0;
   [[nodiscard]] virtual double schedule_factor(std::int64_t steps) const = 0;
   [[nodiscard]] virtual double max_norm() const = 0;
-  /// Writes the optimizer's coefficients to `to`, which has room for exactly those.
-  virtual void coefficients(const UpdateContext& context, std::span<double> to) const = 0;
+  /// Writes a group's coefficients to `to`, which has room for exactly those.
+  virtual void coefficients(std::size_t group, const UpdateContext& context,
+                            std::span<double> to) const = 0;
   [[nodiscard]] virtual BucketPlan plan_buckets(const BucketContext& context) const = 0;
   /// Returns 0 for a bucket policy that does not learn.
   [[nodiscard]] virtual std::int64_t learning_steps() const = 0;
@@ -55,8 +61,7 @@ struct ZeroStage {
 
 /// What the core must know to run an optimizer.
 struct OptimizerKernels {
-  /// The number of state arrays.
-  std::size_t states = 0;
+  std::span<const std::string_view> state_names;
   std::size_t coefficients = 0;
   /// Whether it is a `TensorOptimizer`. Its kernels then only write out the mean gradient.
   bool sees_whole_tensors = false;
@@ -65,12 +70,15 @@ struct OptimizerKernels {
 
 /// A `WholeTensor` whose arrays are bytes.
 struct AnyWholeTensor {  // NOLINT(*-pro-type-member-init): a FunctionRef has no default.
+  std::size_t group = 0;
   std::string_view name;
   Shape shape;
   Order order = Order::row_major;
+  std::span<std::byte> value;
   std::span<std::byte> grad;
-  /// Returns one of the optimizer's state arrays by its number. The values come after the last.
-  FunctionRef<std::span<std::byte>(std::size_t)> array;
+  /// Returns one of the optimizer's state arrays by its number.
+  FunctionRef<std::span<std::byte>(std::size_t)> state;
+  /// It starts with the tensor's coefficients.
   std::span<const double> coefficients;
   Stream stream;
 };
@@ -87,7 +95,8 @@ struct TrainerSetup {  // NOLINT(*-pro-type-member-init): a ModelRef has no defa
   ZeroStage stage;
   std::optional<LossScaling> loss_scaling;
   std::optional<Reproducible> reproducible;
-  OptimizerKernels kernels;
+  /// One for each group of tensors.
+  std::span<const OptimizerKernels> optimizers;
   Stream stream;
   std::unique_ptr<Backend> (*make_backend)(const DeviceContext&) = nullptr;
   StoreFactory make_store = nullptr;

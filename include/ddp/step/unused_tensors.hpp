@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <span>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "ddp/checkpoint/state_dict.hpp"
@@ -12,28 +13,44 @@
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/parameter_table.hpp"
 #include "ddp/step/loss.hpp"
+#include "ddp/step/optimizer/frozen_tensors.hpp"
+#include "ddp/step/trainer_setup.hpp"
 
 namespace ddp::detail {
 
 /// Tracks the tensors that a step leaves untouched, since no closure of any rank used them.
 ///
 /// A tensor counts its own updates, as in PyTorch. So the tensors that share a row of the
-/// `CoefficientTable` are those that have the same options and have missed as many updates.
+/// `CoefficientTable` are those of one group that have the same options and have missed as many
+/// updates. A frozen tensor has no row, and misses every update.
 class UnusedTensors {
  public:
   struct Row {
+    std::size_t group = 0;
     ParameterOptions options;
     std::int64_t missed = 0;
   };
 
-  /// `tensors` must outlive it.
-  explicit UnusedTensors(std::span<const TensorInfo> tensors)
+  /// All three arguments must outlive it.
+  UnusedTensors(std::span<const TensorInfo> tensors, std::span<const OptimizerKernels> groups,
+                const FrozenTensors& frozen)
       : tensors_{tensors},
+        groups_{groups},
+        frozen_{&frozen},
         marks_(tensors.size()),
         missed_(tensors.size()),
-        row_of_(tensors.size(), CoefficientTable::untouched) {
-    for (std::size_t tensor = 0; tensor < tensors.size(); ++tensor) {
-      if (tensors[tensor].is_trained) trained_.push_back(tensor);
+        row_of_(tensors.size()) {
+    list_tensors();
+  }
+
+  /// Call it before a step if the frozen tensors or the counts of missed updates have changed.
+  void list_tensors() {
+    trained_.clear();
+    frozen_list_.clear();
+    for (std::size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
+      row_of_[tensor] = CoefficientTable::untouched;
+      if (tensors_[tensor].is_trained)
+        (frozen_->is_frozen(tensor) ? frozen_list_ : trained_).push_back(tensor);
     }
     unused_ = trained_;
     assign_rows();
@@ -79,6 +96,7 @@ class UnusedTensors {
 
   void end_step(bool has_updated) {
     for (const std::size_t tensor : unused_) missed_[tensor] += has_updated ? 1 : 0;
+    for (const std::size_t tensor : frozen_list_) missed_[tensor] += has_updated ? 1 : 0;
     if (!unused_.empty()) assign_rows();
     unused_ = trained_;
   }
@@ -86,39 +104,49 @@ class UnusedTensors {
   /// A checkpoint has these counts only if some are not zero.
   void emit(const Scope& scope) {
     const bool has_missed =
-        std::any_of(rows_.begin(), rows_.end(), [](const Row& row) { return row.missed > 0; });
+        std::any_of(missed_.begin(), missed_.end(), [](std::int64_t missed) { return missed > 0; });
     if (scope.is_saving() && !has_missed) return;
     const bool is_saved =
         scope.save_or_load_optional("has_missed_updates", scope.is_saving() ? 1 : 0) != 0;
     const Scope counts = scope.child("missed_updates");
-    for (const std::size_t tensor : trained_) {
+    for (std::size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
+      if (!tensors_[tensor].is_trained) continue;
       const auto missed =
           is_saved ? counts.save_or_load(tensors_[tensor].name, missed_[tensor]) : 0;
       if (scope.is_loading()) missed_[tensor] = missed;
     }
-    if (scope.is_loading()) assign_rows();
+    if (scope.is_loading()) list_tensors();
   }
 
  private:
   void assign_rows() {
     const auto key = [&](std::size_t tensor) {
       const ParameterOptions& options = tensors_[tensor].options;
-      return std::tuple{missed_[tensor], bool{options.weight_decay}, options.lr_scale};
+      return std::tuple{tensors_[tensor].group, missed_[tensor], bool{options.weight_decay},
+                        options.lr_scale};
     };
     sorted_ = trained_;
     std::sort(sorted_.begin(), sorted_.end(),
               [&](std::size_t a, std::size_t b) { return key(a) < key(b); });
     rows_.clear();
+    std::size_t start = 0;
+    std::size_t end = 0;
     for (std::size_t i = 0; i < sorted_.size(); ++i) {
       const std::size_t tensor = sorted_[i];
-      if (i == 0 || key(tensor) != key(sorted_[i - 1]))
-        rows_.push_back({tensors_[tensor].options, missed_[tensor]});
-      row_of_[tensor] = static_cast<std::int32_t>(rows_.size() - 1);
+      if (i == 0 || key(tensor) != key(sorted_[i - 1])) {
+        const std::size_t group = tensors_[tensor].group;
+        rows_.push_back({group, tensors_[tensor].options, missed_[tensor]});
+        start = std::exchange(end, end + groups_[group].coefficients);
+      }
+      row_of_[tensor] = static_cast<std::int32_t>(start);
     }
   }
 
   std::span<const TensorInfo> tensors_;
-  std::vector<std::size_t> trained_;
+  std::span<const OptimizerKernels> groups_;
+  const FrozenTensors* frozen_;
+  std::vector<std::size_t> trained_;  // It leaves out the frozen ones.
+  std::vector<std::size_t> frozen_list_;
   std::vector<std::size_t> unused_;
   std::vector<std::size_t> sorted_;  // Kept, so that a step allocates nothing.
   std::vector<Row> rows_;

@@ -18,13 +18,13 @@ DDP_DECL bool BatchController::after_step(const StepReport& report) {
   const std::int64_t next = batch_after(now);
   if (next <= now) return false;
   sampler_->set_global_batch(next);
-  rescale_rate(now, next);
+  for (const Rate& rate : rates_) rate.scale(rate_factor(now, next));
   return true;
 }
 
-DDP_DECL void BatchController::rescale_rate(std::int64_t from, std::int64_t to) {
+DDP_DECL double BatchController::rate_factor(std::int64_t from, std::int64_t to) const {
   const double growth = static_cast<double>(to) / static_cast<double>(from);
-  scale_rate_(options_.rule == RateRule::linear ? growth : std::sqrt(growth));
+  return options_.rule == RateRule::linear ? growth : std::sqrt(growth);
 }
 
 DDP_DECL std::int64_t BatchController::batch_after(std::int64_t now) const {

@@ -83,7 +83,7 @@ struct UpdateKernel {
                       static_cast<std::size_t>(job.state_pitch),
                       arguments.decision->grad_factor,
                       {}};
-    const std::size_t first = static_cast<std::size_t>(row) * Rule::coefficients;
+    const auto first = static_cast<std::size_t>(row);
     DDP_UNROLL
     for (std::size_t k = 0; k != Rule::coefficients; ++k)
       loop.coefficients[k] = static_cast<const double*>(arguments.coefficients)[first + k];

@@ -41,11 +41,13 @@ struct StepTimes {
 struct StepNeeds {
   bool first_gradient = false;
   bool events = false;
+  bool gradient_norms = false;
 
   /// Adds the measurements that `other` asks for.
   StepNeeds& operator|=(const StepNeeds& other) {
     first_gradient = first_gradient || other.first_gradient;
     events = events || other.events;
+    gradient_norms = gradient_norms || other.gradient_norms;
     return *this;
   }
 };
@@ -55,6 +57,12 @@ struct FirstGradient {
   /// This is 0 if the rank had no data.
   double count = 0;
   /// The norm of the mean gradient over `count`.
+  double norm = 0;
+};
+
+/// The norm of one tensor's mean gradient over all ranks, before clipping.
+struct TensorNorm {
+  std::string_view name;
   double norm = 0;
 };
 
@@ -97,6 +105,8 @@ class FinishedStep {
   /// These two describe this rank, and are empty unless one of its observers has asked for them.
   std::optional<FirstGradient> first_gradient;
   std::span<const StepEvent> events;
+  /// It is the same on all ranks, and empty unless an observer of some rank has asked for it.
+  std::span<const TensorNorm> gradient_norms;
 
   /// Returns a checksum of this rank's copy of each parameter, or none under `Zero3`.
   [[nodiscard]] std::vector<TensorChecksum> checksums() const { return values_.checksums(); }
@@ -144,6 +154,8 @@ struct detail::Requirements<role::Observer, P> {
 struct MetricsOptions {
   /// Metrics are written after every this many updates.
   Count every_steps = 1;
+  /// Whether the metrics include the norm of each tensor's gradient, as `grad_norm/<name>`.
+  bool gradient_norms = false;
 };
 
 }  // namespace ddp

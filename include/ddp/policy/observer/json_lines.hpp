@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -22,6 +23,11 @@ class JsonLines {
 
   /// Appends a line with the step's metrics, if its number is a multiple of `every_steps`.
   DDP_DECL void after_step(const FinishedStep& step);
+
+  /// Asks for each tensor's norm in the steps that it writes, if the options say so.
+  [[nodiscard]] StepNeeds needs(std::int64_t steps) const {
+    return {.gradient_norms = options_.gradient_norms && (steps + 1) % options_.every_steps == 0};
+  }
 
   /// Appends a line with a metric of the program's own. It does nothing on ranks other than 0.
   DDP_DECL void log(Count step, std::string_view name, double value);

@@ -119,6 +119,26 @@ class GradientCheck {
 
   // These are called after a step's closures.
 
+  /// Called when `reduce` returns to the program.
+  void note_handed_back() {
+    if (!is_full_check_) return;
+    clear_words(first_of_tensors, words_.size() - first_of_tensors);
+    for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
+  }
+
+  /// Throws if the program has written a gradient since `note_handed_back`. What the update reads
+  /// depends on the storage and the stage, so such a write would count only by chance.
+  void require_unchanged() {
+    if (!is_full_check_) return;
+    for_each_own_gradient([&](std::size_t tensor) { take(tensor, ended); });
+    read_words();
+    for_each_own_gradient([&](std::size_t tensor) {
+      if (words_[index_of(tensor, found)] == words_[index_of(tensor, ended)]) return;
+      throw_error("the gradient of '", table_->tensors()[tensor].name,
+                  "' changed between reduce() and step(); write it only inside a closure");
+    });
+  }
+
   /// After a full check, returns a number for each tensor: 1 if a gradient was not zero, plus 2
   /// if its integers were not.
   [[nodiscard]] std::vector<std::uint8_t> nonzero_gradients() const {

@@ -3,18 +3,18 @@
 
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "ddp/step/call_guard.hpp"
 #include "ddp/step/checks/step_checks.hpp"
 #include "ddp/step/optimizer/saved_tensors.hpp"
+#include "ddp/step/optimizer/selection.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/store/buffers.hpp"
 #include "ddp/step/trainer_core.hpp"
+#include "ddp/world/collective_error.hpp"
 #include "ddp/world/control_plane.hpp"
 
 namespace ddp::detail {
@@ -54,6 +54,19 @@ DDP_DECL void TrainerCore::broadcast_buffers() {
   });
 }
 
+DDP_DECL void TrainerCore::set_frozen(const Selector& selector, bool is_frozen) {
+  const CallName name = is_frozen ? CallName{"freeze"} : CallName{"unfreeze"};
+  guard_->run([&] {
+    meet_between_steps(name);
+    std::string names;
+    for (const std::size_t tensor : select_tensors(selector, table_->tensors())) {
+      state_->frozen().set(tensor, is_frozen);
+      names += concat(call(name), " of ", Quoted{table_->tensors()[tensor].name}, "\n");
+    }
+    require_same_text(*world_, call(name), names);
+  });
+}
+
 DDP_DECL void TrainerCore::with_values(ValueGatherer::List list, FunctionRef<void()> body) {
   guard_->run([&] { replica_->store().with_values(list, [&] { guard_->run_with_values(body); }); });
 }
@@ -85,32 +98,34 @@ DDP_DECL StateDict TrainerCore::state_dict(std::function<void(const Scope&)> emi
 }
 
 DDP_DECL void TrainerCore::emit_state(const Scope& scope,
-                                      std::span<const std::string_view> state_names,
                                       FunctionRef<void(const Scope&)> emit_policies) {
   scope.require_same_world(*world_);
   if (scope.is_attaching()) hooks_.attached = scope.listener();
   if (!scope.is_snapshotting()) {
     guard_->require_idle();
     if (state_->is_accumulating())
-      throw_error("this must come between steps, not after accumulate()");
+      throw_error("this must come between steps, not after accumulate() or reduce()");
     guard_->require_outside_with_values("a save or a load");
     table_->require_unmoved();
     wait_for_framework();
   }
 
+  const Scope own = scope.in_section(Section::optimizer).child("trainer");
+  const std::vector<bool> has_state = state_->frozen().emit(own);
+
   // A load writes only the elements that this rank updates, and gets the others as after an update.
   const auto emit_all_tensors = [&] {
     table_->require_unmoved();
     replica_->store().refresh_shard();
-    emit_tensors(scope, replica_->context(), replica_->optimizers(), state_names);
+    emit_tensors(scope, replica_->context(), replica_->optimizers(), has_state);
     if (!scope.is_loading()) return;
+    replica_->optimizers().reset_all_but(has_state);
     replica_->publish_values();
     ++rewrites_;
   };
   scope.is_loading() ? guard_->run(emit_all_tensors) : emit_all_tensors();
   if (scope.is_for_weights()) return;
 
-  const Scope own = scope.in_section(Section::optimizer).child("trainer");
   const std::int64_t steps_before = steps();
   state_->emit(own);
   if (steps() < steps_before) ++rewinds_;
@@ -127,7 +142,7 @@ DDP_DECL void TrainerCore::wait_for_framework() const {
 /// Collective. Checks that all ranks make the same call, and that no step is open.
 DDP_DECL void TrainerCore::meet_between_steps(CallName name) {
   if (state_->is_accumulating())
-    throw_error(call(name), " must come between steps, not after accumulate()");
+    throw_error(call(name), " must come between steps, not after accumulate() or reduce()");
   table_->require_unmoved();
   wait_for_framework();
   control_plane_of(*world_).barrier(call(name));

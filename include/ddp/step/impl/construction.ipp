@@ -15,6 +15,7 @@
 #include "ddp/step/call_guard.hpp"
 #include "ddp/step/checks/model_checks.hpp"
 #include "ddp/step/checks/step_checks.hpp"
+#include "ddp/step/optimizer/selection.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/store/buffers.hpp"
 #include "ddp/step/store/gathered_store.hpp"
@@ -70,7 +71,7 @@ DDP_DECL TrainerCore::TrainerCore(World& world, const AnyPolicies& policies,
     require_reachable(table_->tensors(), queue_->backend());
     const StepContext context{world_,       object_,      stage_,       &queue_->backend(),
                               queue_.get(), table_.get(), layout_.get()};
-    replica_ = std::make_unique<Replica>(context, *state_, setup.make_store, setup.kernels);
+    replica_ = std::make_unique<Replica>(context, *state_, setup.make_store, setup.optimizers);
     buffers_ = std::make_unique<Buffers>(world, *queue_, *table_);
     checks_ = std::make_unique<StepChecks>(world, *state_);
   });
@@ -91,6 +92,7 @@ DDP_DECL void TrainerCore::plan_locally(const TrainerSetup& setup) {
   table_ = std::make_unique<ParameterTable>(setup.model);
   require_suitable(table_->tensors(), setup);
   model_checksum_ = crc32c(table_->describe());
+  assign_groups(*table_, *policies_);
   state_ = std::make_unique<StepState>(setup, table_->tensors());
 
   const GradientList gradients{table_->tensors(), setup.formats};

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "ddp/data/seed.hpp"
 #include "ddp/detail/numeric.hpp"
@@ -15,6 +18,7 @@
 #include "ddp/step/trainer_core.hpp"
 #include "ddp/step/tuning/bucket_tuner.hpp"
 #include "ddp/step/tuning/rebucket.hpp"
+#include "ddp/world/control_plane.hpp"
 
 namespace ddp::detail {
 
@@ -36,6 +40,12 @@ DDP_DECL void TrainerCore::within_step(Activity activity, FunctionRef<void()> ph
 
 DDP_DECL bool TrainerCore::begin_step() {
   if (state_->is_accumulating()) return false;
+  if (state_->frozen().begin_step()) {
+    table_->require_unmoved();
+    wait_for_framework();
+    state_->unused().list_tensors();
+    replica_->follow_frozen_tensors();
+  }
   queue_->set_loss_scale(state_->loss_scale().value());
   checks_->begin_step(*replica_);
   if (buffers_->are_any()) {
@@ -48,10 +58,12 @@ DDP_DECL bool TrainerCore::begin_step() {
 
 DDP_DECL void TrainerCore::measure(const StepNeeds& needs) {
   if (needs.first_gradient) replica_->reducer().first_norm().start();
+  if (needs.gradient_norms) state_->request_norms();
   if (needs.events || tuner_) queue_->timeline().start();
 }
 
 DDP_DECL void TrainerCore::run_closure(FunctionRef<Loss(Backward&)> closure, bool is_last) {
+  require_unreduced();
   state_->add(replica_->reducer().run(closure, is_last, next_seed()));
 }
 
@@ -68,53 +80,100 @@ DDP_DECL FrameworkHook::Seed TrainerCore::next_seed() {
 }
 
 DDP_DECL void TrainerCore::finish_reduction(bool has_run_last) {
+  require_unreduced();
   hooks_.require_listener_if_elastic(*supervisor_);
   replica_->reducer().finish(has_run_last);
   buffers_->broadcast();
-  // Once the ranks have agreed on the plan, each knows that all have the sums, and needs no peer.
-  if (hooks_.listener != nullptr) queue_->commit();
 }
 
-DDP_DECL void TrainerCore::agree_on_plan() {
+DDP_DECL bool TrainerCore::is_reduced() const { return state_->is_reduced(); }
+
+DDP_DECL void TrainerCore::require_unreduced() const {
+  if (is_reduced()) throw_error("after reduce(), call step() without a closure, or skip()");
+}
+
+DDP_DECL void TrainerCore::agree_on_plan(CallName name) {
+  // Once the ranks have agreed on the plan, each knows that all have the sums, and needs no peer.
+  if (hooks_.listener != nullptr) queue_->commit();
   state_->propose(*policies_);
+  if (is_reduced()) {
+    // The program may have changed the rate since `reduce`, and all ranks must have chosen alike.
+    table_->require_unmoved();
+    wait_for_framework();
+    replica_->reducer().check().require_unchanged();
+    return state_->agree(*world_, call(name), {});
+  }
   // Only the first step is checked, since a tensor that has converged may well have a tiny
   // gradient.
   if (const ReproducibleSum* sum = state_->reproducible();
       sum != nullptr && steps() == 0 && checks_->level().is_full_check()) {
-    sum->require_resolved(*world_, call("step"), replica_->reducer().check().nonzero_gradients(),
+    sum->require_resolved(*world_, call(name), replica_->reducer().check().nonzero_gradients(),
                           table_->tensors());
   }
-  state_->agree(*world_, call("step"), checks_->take_fingerprints(*replica_));
+  state_->agree(*world_, call(name), checks_->take_fingerprints(*replica_));
   checks_->verify(*replica_);
 }
 
-DDP_DECL void TrainerCore::update() {
-  run_update([&](double divisor, const CoefficientTable& coefficients) {
-    replica_->optimizers().decide(divisor, state_->plan().max_norm(), coefficients);
-    replica_->optimizers().update();
-  });
+DDP_DECL StepReport TrainerCore::hand_back() {
+  queue_->timeline().time(StepEvent::Kind::update, [&] { decide(); });
+  replica_->reducer().check().note_handed_back();
+  decision_ = queue_->synchronize();
+  decision_.update = false;
+  state_->set_reduced();
+  return state_->report(decision_);
 }
 
-DDP_DECL void TrainerCore::update_tensors(FunctionRef<void(const AnyWholeTensor&)> update_tensor) {
-  run_update([&](double divisor, const CoefficientTable& coefficients) {
-    replica_->optimizers().reconcile_masters();
-    replica_->optimizers().decide(divisor, state_->plan().max_norm(), {coefficients.numbers});
-    if (queue_->await_decision().update)
-      replica_->tensor_updater().update(coefficients, update_tensor);
-  });
-}
-
-/// Computes the norm, and calls `apply`. The mean gradient is the reduced one over `divisor`.
-DDP_DECL void TrainerCore::run_update(
-    FunctionRef<void(double divisor, const CoefficientTable&)> apply) {
-  is_updating_shards_ = stage_.shards_state;
+/// Computes the norm unless `reduce` has, and has the device decide whether to update.
+DDP_DECL CoefficientTable TrainerCore::decide() {
   const StepPlan& plan = state_->plan();
+  GradientNorms& norms = replica_->norms();
+  if (!is_reduced()) {
+    norms.compute_total();
+    if (plan.wants_norms()) observed_norms_ = norms.by_tensor(state_->divisor());
+  }
   const CoefficientTable coefficients{plan.coefficients(), state_->unused().exclude(plan.unused())};
+  queue_->backend().decide(norms.total(), state_->divisor(), plan.max_norm(), coefficients);
+  return coefficients;
+}
+
+DDP_DECL std::map<std::string, double> TrainerCore::gradient_norms() {
+  std::map<std::string, double> by_name;
+  guard_->run([&] {
+    if (!is_reduced())
+      throw_error("gradient_norms() must come between reduce() and step() or skip()");
+    control_plane_of(*world_).barrier(call("gradient_norms"));
+    for (const auto& [name, norm] : replica_->norms().by_tensor(state_->divisor()))
+      by_name.emplace(name, norm);
+  });
+  return by_name;
+}
+
+DDP_DECL void TrainerCore::update() {
+  run_update([](const CoefficientTable& /*coefficients*/) {});
+}
+
+DDP_DECL void TrainerCore::update_with_tensors(
+    FunctionRef<void(const AnyWholeTensor&)> update_tensor) {
+  run_update([&](const CoefficientTable& coefficients) {
+    replica_->optimizers().reconcile_masters(/*only_for_whole_tensors=*/true);
+    if (replica_->tensor_updater() != nullptr && queue_->await_decision().update)
+      replica_->tensor_updater()->update(coefficients, update_tensor);
+  });
+}
+
+DDP_DECL void TrainerCore::run_update(FunctionRef<void(const CoefficientTable&)> after_kernels) {
+  is_updating_shards_ = stage_.shards_state;
   queue_->timeline().time(StepEvent::Kind::update, [&] {
     replica_->store().refresh_shard();
-    replica_->optimizers().compute_norm();
-    apply(plan.total().count * state_->gradient_scale(), coefficients);
+    const CoefficientTable coefficients = decide();
+    replica_->optimizers().update();
+    after_kernels(coefficients);
   });
+}
+
+DDP_DECL void TrainerCore::drop_gradient() {
+  queue_->synchronize();
+  is_finite(decision_.grad_norm) ? buffers_->restore() : handle_non_finite_step();
 }
 
 DDP_DECL void TrainerCore::finish_update() {
@@ -167,6 +226,8 @@ DDP_DECL void TrainerCore::observe(const StepReport& report,
     step.steps = steps();
     step.report = report;
     step.first_gradient = replica_->reducer().first_norm().take(scale);
+    const std::vector<TensorNorm> norms = std::exchange(observed_norms_, {});
+    step.gradient_norms = norms;
     step.events = record.events;
     step.times = queue_->timeline().lap();
     notify(step);
@@ -193,7 +254,7 @@ DDP_DECL void TrainerCore::tune_buckets() {
                                                layout_->formats(), layout_->shard());
     if (next->describe() == layout_->describe()) return;
     hooks_.begin_rewrite();
-    replica_ = rebucket(*replica_, *table_, *next);
+    replica_ = rebucket(*replica_, *table_, *next, state_->frozen());
     layout_ = std::move(next);
     queue_->next_layout();
     has_moved = true;

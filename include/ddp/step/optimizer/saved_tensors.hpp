@@ -1,9 +1,9 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
-#include <string_view>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "ddp/checkpoint/entry.hpp"
 #include "ddp/checkpoint/state_dict.hpp"
@@ -13,16 +13,19 @@
 
 namespace ddp::detail {
 
-/// Emits one of the `OptimizerSet`'s arrays for every trained tensor, with `suffix` after its name.
+/// Emits one of the `OptimizerSet`'s arrays for every tensor that has it, under the name that
+/// `name_of` gives. `has_state` is as `FrozenTensors::emit` returns it.
 inline void emit_array(const Scope& scope, const StepContext& context,
-                       const OptimizerSet& optimizers, std::size_t array, std::string_view suffix) {
+                       const OptimizerSet& optimizers, std::size_t array,
+                       const std::vector<bool>& has_state,
+                       FunctionRef<std::string(const Slot&)> name_of) {
   for (std::size_t i = 0; i < context.table->tensors().size(); ++i) {
     const TensorInfo& tensor = context.table->tensors()[i];
-    if (!tensor.is_trained) continue;
+    if (!tensor.is_trained || (array != optimizers.values() && !has_state[i])) continue;
     const Slot& slot = context.layout->slot_of(i);
-    const DataType type = optimizers.type_of(array, context.buckets()[slot.bucket].format);
+    const DataType type = optimizers.type_of(array, slot);
     if (type.bytes == 0) continue;
-    scope.emit({.name = concat(tensor.name, suffix.empty() ? "" : ".", suffix),
+    scope.emit({.name = name_of(slot),
                 .type = type,
                 .shape = tensor.shape,
                 .order = tensor.order,
@@ -46,23 +49,30 @@ inline void emit_buffers(const Scope& scope, const ParameterTable& table, bool w
 
 /// Emits a trainer's tensors as the entries of a `StateDict`. Each rank gives the elements that it
 /// updates, so the entries do not show how they were bucketed or sharded.
-inline void emit_tensors(const Scope& scope, const StepContext& context,
-                         const OptimizerSet& optimizers,
-                         std::span<const std::string_view> state_names) {
+inline void emit_tensors(const Scope& scope, const StepContext& context, OptimizerSet& optimizers,
+                         const std::vector<bool>& has_state) {
   const Scope model = scope.in_section(Section::model);
   if (!scope.wants_trained_tensors())
     return emit_buffers(model, *context.table, /*wants_constants=*/false);
-  emit_array(model, context, optimizers, optimizers.values(), "");
+  const auto own_name = [&](const Slot& slot) { return context.tensor(slot).name; };
+  if (!scope.is_for_weights() || scope.is_loading()) {
+    optimizers.allocate([&](std::size_t tensor) { return bool{has_state[tensor]}; });
+  }
+  emit_array(model, context, optimizers, optimizers.values(), has_state, own_name);
   emit_buffers(model, *context.table, /*wants_constants=*/true);
   if (!scope.is_for_weights()) {
     const Scope optimizer = scope.in_section(Section::optimizer);
-    for (std::size_t i = 0; i < state_names.size(); ++i)
-      emit_array(optimizer, context, optimizers, i, state_names[i]);
-    emit_array(optimizer, context, optimizers, optimizers.masters(), "master");
+    for (std::size_t array = 0; array < optimizers.values(); ++array) {
+      emit_array(optimizer, context, optimizers, array, has_state, [&](const Slot& slot) {
+        const bool is_master = array == optimizers.masters();
+        return concat(own_name(slot), ".",
+                      is_master ? "master" : optimizers.group_of(slot).state_names[array]);
+      });
+    }
   } else if (scope.is_loading()) {
     // An import reads the values into the master weights too, which keep the digits that 16 bits
     // lose.
-    emit_array(scope, context, optimizers, optimizers.masters(), "");
+    emit_array(scope, context, optimizers, optimizers.masters(), has_state, own_name);
   }
 }
 

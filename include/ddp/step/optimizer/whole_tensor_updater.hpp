@@ -3,125 +3,208 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
-#include "ddp/step/store/parameter_store.hpp"
+#include "ddp/step/optimizer/tensor_owners.hpp"
+#include "ddp/step/store/gradient_store.hpp"
 
 namespace ddp::detail {
 
-/// Runs a `TensorOptimizer`, one bucket at a time.
+/// Runs the `TensorOptimizer`s.
 ///
-/// Sharding cuts through tensors. A bucket's arrays are then gathered first. Each rank updates the
-/// tensors of which it owns a piece, and keeps that piece.
+/// Shards cut through tensors. So under sharding, the pieces of each tensor's mean gradient and
+/// values go to its owner, and the pieces of the new values come back. The state never moves. The
+/// pieces travel as a reduce-scatter in which all other ranks give zeros, since every communicator
+/// can sum.
 class WholeTensorUpdater {
  public:
+  using UpdateTensor = FunctionRef<void(const AnyWholeTensor&)>;
+
+  /// Collective.
   WholeTensorUpdater(const StepContext& context, const OptimizerSet& optimizers,
-                     const GradientStore& gradients, std::size_t coefficients)
+                     const GradientStore& gradients)
       : context_{context},
         optimizers_{&optimizers},
         gradients_{&gradients},
-        coefficients_{coefficients} {
-    for (const Bucket& bucket : context.buckets())
-      pitch_ = std::max(pitch_, bucket.format.wide.size_of(bucket.size));
-    scratch_ = context.backend->space().allocate(pitch_ * (1 + (is_sharded() ? arrays() : 0)));
+        wide_{context.layout->formats().front().wide} {
+    std::int64_t size = 0;
+    for (const Round& round : optimizers.owners().rounds()) {
+      for (const Place& place : round.places)
+        size = std::max(size, is_sharded() ? round.size : slot_of(place).size);
+    }
+    mean_gradients_ = context.backend->space().allocate(wide_.size_of(size));
+    if (!is_sharded()) return;
+    values_ = context.backend->space().allocate(wide_.size_of(size));
+    chunk_ = round_up(divide_up<std::int64_t>(size, ranks()), granule);
+    staging_ = context.queue->communicator().allocate(wide_.size_of(chunk_ * ranks()));
   }
 
   /// Call it after a decision to update. It is collective under sharding.
-  void update(const CoefficientTable& table,
-              FunctionRef<void(const AnyWholeTensor&)> update_tensor) const {
-    for (const Bucket& bucket : context_.buckets()) {
-      fetch(bucket);
-      for (const Slot& slot : bucket.slots) {
-        const std::int32_t row = table.rows[slot.tensor];
-        if (row == CoefficientTable::untouched || context_.layout->owned_of(slot).size == 0)
-          continue;
-        const auto whole = [&](std::size_t array) {
-          return (is_sharded() ? gathered(bucket, array).part(slot) : own(bucket, slot, array))
-              .bytes();
-        };
-        const TensorInfo& tensor = context_.tensor(slot);
-        update_tensor(
-            {tensor.name, tensor.shape, tensor.order, mean_gradient(bucket).part(slot).bytes(),
-             whole,
-             table.numbers.subspan(static_cast<std::size_t>(row) * coefficients_, coefficients_),
-             Stream{context_.backend->stream(StreamKind::compute)}});
-        store(bucket, slot);
+  void update(const CoefficientTable& table, UpdateTensor update_tensor) const {
+    for (const Round& round : optimizers_->owners().rounds()) {
+      const auto for_each_used = [&](FunctionRef<void(const Place&)> use) {
+        for (const Place& place : round.places) {
+          if (table.rows[place.tensor] != CoefficientTable::untouched) use(place);
+        }
+      };
+      if (is_sharded()) {
+        update_at_owners(round.size, for_each_used, table, update_tensor);
+      } else {
+        for_each_used([&](const Place& place) {
+          const Slot& slot = slot_of(place);
+          const Array gradient = array_in(mean_gradients_, 0, slot.size);
+          write_mean_gradient(slot, 0, gradient);
+          call(update_tensor, table, slot, own_values(slot), gradient);
+        });
       }
+      for_each_used([&](const Place& place) { round_masters(slot_of(place)); });
     }
   }
 
   void add_to(MemoryReport& report) const {
-    report.in_flight += std::ssize(scratch_.as<std::byte>());
+    for (const Memory* memory : {&mean_gradients_, &values_, &staging_})
+      report.in_flight += std::ssize(memory->as<std::byte>());
   }
 
  private:
+  using Place = TensorOwners::Place;
+  using Round = TensorOwners::Round;
+  using ForEachPlace = FunctionRef<void(FunctionRef<void(const Place&)>)>;
+  /// Is given a tensor, an offset into this rank's piece of it, and the room for what lies there.
+  using UsePiece = FunctionRef<void(const Slot&, std::int64_t, const Array&)>;
+
+  /// One exchange, which carries `size` of each owner's elements from `start` on.
+  struct Chunk {
+    std::int64_t start;
+    std::int64_t size;
+  };
+
   [[nodiscard]] bool is_sharded() const { return context_.stage.shards_state; }
-
-  /// Counts the optimizer's states, and then the master weights or, without any, the values.
-  [[nodiscard]] std::size_t arrays() const { return optimizers_->masters() + 1; }
-
-  /// Returns this rank's piece of one of those arrays.
-  [[nodiscard]] Array own(const Bucket& bucket, const Slot& slot, std::size_t array) const {
-    if (array == optimizers_->masters() && !bucket.format.has_master())
-      array = optimizers_->values();
-    const TensorSlice piece = optimizers_->slice_of(array, slot);
-    return {piece.data, piece.size, bucket.format.wide};
+  [[nodiscard]] int rank() const { return context_.layout->shard().index; }
+  [[nodiscard]] int ranks() const { return context_.layout->shard().shards; }
+  [[nodiscard]] const Slot& slot_of(const Place& place) const {
+    return context_.layout->slot_of(place.tensor);
+  }
+  [[nodiscard]] const Bucket& bucket_of(const Slot& slot) const {
+    return context_.buckets()[slot.bucket];
   }
 
-  [[nodiscard]] Array mean_gradient(const Bucket& bucket) const {
-    return {scratch_.as<std::byte>().data(), bucket.size, bucket.format.wide};
+  [[nodiscard]] Array array_in(const Memory& memory, std::int64_t start, std::int64_t size) const {
+    return {memory.as<std::byte>().data() + wide_.size_of(start), size, wide_};
   }
 
-  [[nodiscard]] Array gathered(const Bucket& bucket, std::size_t array) const {
-    return {scratch_.as<std::byte>().data() + pitch_ * (1 + array), bucket.size,
-            bucket.format.wide};
+  /// Returns this rank's piece of the master weights or, without any, of the values.
+  [[nodiscard]] Array own_values(const Slot& slot) const {
+    const TensorSlice piece = optimizers_->slice_of(
+        bucket_of(slot).format.has_master() ? optimizers_->masters() : optimizers_->values(), slot);
+    return {piece.data, piece.size, wide_};
   }
 
-  [[nodiscard]] Array own_within(const Array& whole_bucket, const Slot& slot) const {
-    const auto [start, size] = context_.layout->owned_of(slot);
-    return whole_bucket.part(slot.offset + start, size);
+  /// Writes out the clipped mean of this rank's piece of a gradient, from `offset` on.
+  void write_mean_gradient(const Slot& slot, std::int64_t offset, const Array& to) const {
+    const Array from = reduced_piece(context_, *gradients_, slot).part(offset, to.size);
+    Segments segments = Segments::of(to.data, from.data, to.size);
+    segments.only.tensor = static_cast<std::int64_t>(slot.tensor);
+    context_.backend->update(optimizers_->group_of(slot).update[bucket_of(slot).kind], {segments});
   }
 
-  /// Writes out the clipped mean gradient, and under sharding gathers it and the other arrays.
-  void fetch(const Bucket& bucket) const {
-    const Array mean = mean_gradient(bucket).own_part(bucket);
-    optimizers_->run_kernel(bucket.kind,
-                            Segments::of(mean.data, gradients_->reduced(bucket).data, mean.size));
-    if (!is_sharded()) return;
-
-    const auto gather = [&](const Array& whole) {
-      context_.queue->start(
-          {Collective::Kind::all_gather, whole.bytes(), whole.type, bucket.index});
+  void call(UpdateTensor update_tensor, const CoefficientTable& table, const Slot& slot,
+            const Array& values, const Array& gradient) const {
+    const TensorInfo& tensor = context_.tensor(slot);
+    const auto state = [&](std::size_t array) {
+      return std::span{optimizers_->slice_of(array, slot).data, wide_.size_of(slot.size)};
     };
-    gather(mean_gradient(bucket));
-    for (std::size_t array = 0; array < arrays(); ++array) {
-      const Array whole = gathered(bucket, array);
-      for (const Slot& slot : bucket.slots)
-        transfer(*context_.backend, own(bucket, slot, array), own_within(whole, slot));
-      gather(whole);
-    }
-    context_.queue->await_all();
+    update_tensor({tensor.group, tensor.name, tensor.shape, tensor.order, values.bytes(),
+                   gradient.bytes(), state,
+                   table.numbers.subspan(static_cast<std::size_t>(table.rows[slot.tensor])),
+                   Stream{context_.backend->stream(StreamKind::compute)}});
   }
 
-  /// Keeps this rank's piece of an updated tensor, and rounds its master weights to the values.
-  void store(const Bucket& bucket, const Slot& slot) const {
-    for (std::size_t array = 0; is_sharded() && array < arrays(); ++array)
-      transfer(*context_.backend, own_within(gathered(bucket, array), slot),
-               own(bucket, slot, array));
-    if (!bucket.format.has_master()) return;
+  void round_masters(const Slot& slot) const {
+    const Format& format = bucket_of(slot).format;
+    if (!format.has_master()) return;
     const TensorSlice values = optimizers_->slice_of(optimizers_->values(), slot);
-    transfer(*context_.backend, own(bucket, slot, optimizers_->masters()),
-             {values.data, values.size, bucket.format.value});
+    transfer(*context_.backend, own_values(slot), {values.data, values.size, format.value});
+  }
+
+  void update_at_owners(std::int64_t round_size, ForEachPlace places, const CoefficientTable& table,
+                        UpdateTensor update_tensor) const {
+    std::int64_t size = 0;
+    places([&](const Place& /*place*/) { size = round_size; });
+    const auto for_each_chunk = [&](FunctionRef<void(Chunk)> use) {
+      for (std::int64_t start = 0; start < size; start += chunk_)
+        use({start, std::min(chunk_, size - start)});
+    };
+    const auto read_gradient = [&](const Slot& slot, std::int64_t offset, const Array& room) {
+      write_mean_gradient(slot, offset, room);
+    };
+    const auto read_values = [&](const Slot& slot, std::int64_t offset, const Array& room) {
+      transfer(*context_.backend, own_values(slot).part(offset, room.size), room);
+    };
+    const auto write_values = [&](const Slot& slot, std::int64_t offset, const Array& room) {
+      transfer(*context_.backend, room, own_values(slot).part(offset, room.size));
+    };
+
+    for_each_chunk([&](Chunk chunk) {
+      send_to_owners(chunk, places, read_gradient, mean_gradients_);
+      send_to_owners(chunk, places, read_values, values_);
+    });
+    places([&](const Place& place) {
+      if (place.owner != rank()) return;
+      const Slot& slot = slot_of(place);
+      call(update_tensor, table, slot, array_in(values_, place.offset, slot.size),
+           array_in(mean_gradients_, place.offset, slot.size));
+    });
+    for_each_chunk([&](Chunk chunk) {
+      transfer(*context_.backend, array_in(values_, chunk.start, chunk.size),
+               staged(chunk, rank()));
+      context_.queue->run({Collective::Kind::from_owners, all_staged(chunk).bytes()});
+      for_each_piece(chunk, places, write_values);
+    });
+  }
+
+  [[nodiscard]] Array staged(Chunk chunk, int owner) const {
+    return array_in(staging_, owner * chunk.size, chunk.size);
+  }
+  [[nodiscard]] Array all_staged(Chunk chunk) const {
+    return array_in(staging_, 0, ranks() * chunk.size);
+  }
+
+  void send_to_owners(Chunk chunk, ForEachPlace places, UsePiece read, const Memory& to) const {
+    clear(*context_.backend, all_staged(chunk));
+    for_each_piece(chunk, places, read);
+    context_.queue->run({Collective::Kind::to_owners, all_staged(chunk).bytes()});
+    transfer(*context_.backend, staged(chunk, rank()), array_in(to, chunk.start, chunk.size));
+  }
+
+  /// Calls `use` for each of this rank's pieces, as far as it lies in `chunk`.
+  void for_each_piece(Chunk chunk, ForEachPlace places, UsePiece use) const {
+    places([&](const Place& place) {
+      const Slot& slot = slot_of(place);
+      const BucketLayout::Range own = context_.layout->owned_of(slot);
+      const std::int64_t first = place.offset + own.start;
+      const std::int64_t start = std::max(first, chunk.start);
+      const std::int64_t stop = std::min(first + own.size, chunk.start + chunk.size);
+      if (start < stop)
+        use(slot, start - first,
+            staged(chunk, place.owner).part(start - chunk.start, stop - start));
+    });
   }
 
   StepContext context_;
   const OptimizerSet* optimizers_;
   const GradientStore* gradients_;
-  std::size_t coefficients_;  // The number that each row has.
-  std::size_t pitch_ = 0;     // The bytes from one array in `scratch_` to the next.
-  Memory scratch_;
+  DataType wide_;
+  // These two hold the tensors that this rank owns in the current round.
+  Memory mean_gradients_;
+  Memory values_;
+  // This has room for a chunk of each owner's. Chunks keep it from growing with the ranks.
+  Memory staging_;
+  std::int64_t chunk_ = 0;
 };
 
 }  // namespace ddp::detail

@@ -52,4 +52,13 @@ class GradientStore {
   virtual void add_to(MemoryReport& report) const = 0;
 };
 
+/// Returns the reduced gradient of those elements of a tensor that lie in this rank's shard.
+inline Array reduced_piece(const StepContext& context, const GradientStore& gradients,
+                           const Slot& slot) {
+  const Bucket& bucket = context.buckets()[slot.bucket];
+  const auto [start, size] = context.layout->owned_of(slot);
+  if (size == 0) return {};
+  return gradients.reduced(bucket).part(slot.offset + start - bucket.own_start, size);
+}
+
 }  // namespace ddp::detail

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
     };
     const std::int64_t index = arguments.rows[at.tensor()];
     if (index == CoefficientTable::untouched) return;
-    const T* row = static_cast<const T*>(arguments.coefficients) + index * coefficient_count;
+    const T* row = static_cast<const T*>(arguments.coefficients) + index;
     Numbers value =
         Narrow<Value> ? Numbers::load(array(states)) : Numbers::load(at.target<T>(), count);
     if constexpr (Narrow<Value>)

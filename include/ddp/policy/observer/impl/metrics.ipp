@@ -7,7 +7,9 @@
 #include <chrono>
 #include <concepts>
 #include <span>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/crc32c.hpp"
@@ -25,7 +27,7 @@ namespace ddp {
 namespace detail {
 
 struct Metric {
-  std::string_view name;
+  std::string name;
   double value = 0;
 };
 
@@ -35,17 +37,21 @@ inline MetricsOptions checked(MetricsOptions options) {
 }
 
 /// Returns the metrics that are written for a step. The times are this rank's.
-inline std::array<Metric, 10> metrics_of(const FinishedStep& step) {
-  return {{{"loss", step.report.loss},
-           {"count", step.report.count},
-           {"grad_norm", step.report.grad_norm},
-           {"lr", step.report.lr},
-           {"loss_scale", step.report.loss_scale},
-           {"seconds/step", step.times.total().count()},
-           {"seconds/outside", step.times.outside.count()},
-           {"seconds/compute", step.times.compute.count()},
-           {"seconds/waiting", step.times.waiting.count()},
-           {"seconds/update", step.times.update.count()}}};
+inline std::vector<Metric> metrics_of(const FinishedStep& step, const MetricsOptions& options) {
+  std::vector<Metric> metrics{{"loss", step.report.loss},
+                              {"count", step.report.count},
+                              {"grad_norm", step.report.grad_norm},
+                              {"lr", step.report.lr},
+                              {"loss_scale", step.report.loss_scale},
+                              {"seconds/step", step.times.total().count()},
+                              {"seconds/outside", step.times.outside.count()},
+                              {"seconds/compute", step.times.compute.count()},
+                              {"seconds/waiting", step.times.waiting.count()},
+                              {"seconds/update", step.times.update.count()}};
+  for (const TensorNorm& tensor : step.gradient_norms) {
+    if (options.gradient_norms) metrics.push_back({concat("grad_norm/", tensor.name), tensor.norm});
+  }
+  return metrics;
 }
 
 inline std::string json_member(const Metric& metric) {
@@ -169,14 +175,16 @@ DDP_DECL void JsonLines::after_step(const FinishedStep& step) {
   if (!file_ || step.steps % options_.every_steps != 0) return;
   std::string line = detail::concat(R"({"step":)", step.steps, R"(,"updated":)",
                                     step.report.updated ? "true" : "false");
-  for (const detail::Metric& metric : detail::metrics_of(step)) line += detail::json_member(metric);
+  for (const detail::Metric& metric : detail::metrics_of(step, options_))
+    line += detail::json_member(metric);
   file_->add(line + "}\n");
 }
 
 DDP_DECL void JsonLines::log(Count step, std::string_view name, double value) {
   if (name == "step") detail::throw_error("a metric cannot be named 'step'");
   if (file_)
-    file_->add(detail::concat(R"({"step":)", step, detail::json_member({name, value}), "}\n"));
+    file_->add(detail::concat(R"({"step":)", step, detail::json_member({std::string{name}, value}),
+                              "}\n"));
 }
 
 DDP_DECL TensorBoard::TensorBoard(const World& world, const std::string& directory,
@@ -197,12 +205,13 @@ DDP_DECL void TensorBoard::after_step(const FinishedStep& step) {
   // since one of TensorBoard's readers ignores the first one.
   if (!std::exchange(has_begun_, true)) file_->add(detail::EventRecords{step.steps}.restart());
   if (step.steps % options_.every_steps == 0)
-    file_->add(detail::EventRecords{step.steps}.scalars(detail::metrics_of(step)));
+    file_->add(detail::EventRecords{step.steps}.scalars(detail::metrics_of(step, options_)));
 }
 
 DDP_DECL void TensorBoard::log(Count step, std::string_view name, double value) {
   if (file_)
-    file_->add(detail::EventRecords{step}.scalars(std::array{detail::Metric{name, value}}));
+    file_->add(
+        detail::EventRecords{step}.scalars(std::array{detail::Metric{std::string{name}, value}}));
 }
 
 }  // namespace ddp

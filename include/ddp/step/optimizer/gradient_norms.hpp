@@ -1,0 +1,143 @@
+#pragma once
+
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "ddp/detail/numeric.hpp"
+#include "ddp/device/fixed_point.hpp"
+#include "ddp/policy/observer/concept.hpp"
+#include "ddp/step/context.hpp"
+#include "ddp/step/optimizer/frozen_tensors.hpp"
+#include "ddp/step/store/fixed_point_sum.hpp"
+#include "ddp/step/store/gradient_store.hpp"
+#include "ddp/step/store/segment_table.hpp"
+
+namespace ddp::detail {
+
+/// Measures the reduced gradient: as a whole in each step, and by tensor on request. Frozen tensors
+/// do not count.
+class GradientNorms {
+ public:
+  /// `fixed_point` is null unless the summation is `Reproducible`.
+  GradientNorms(const StepContext& context, const GradientStore& gradients,
+                const FrozenTensors& frozen, const FixedPointSum* fixed_point)
+      : context_{context},
+        gradients_{&gradients},
+        frozen_{&frozen},
+        fixed_point_{fixed_point},
+        total_{space().allocate(sizeof(double))} {}
+
+  /// Lists the tensors that count. Call it before the first step, and after any are frozen.
+  void list_tensors() {
+    tables_ = {};
+    for_each_own([&](const Bucket& bucket, const Slot& /*slot*/, const Array& own) {
+      tables_[bucket.kind].add({.source = own.data, .size = own.size});
+    });
+    for (SegmentTable& table : tables_) table.upload(space());
+  }
+
+  /// Returns where `compute_total` leaves the squared norm, on the device.
+  [[nodiscard]] double* total() const { return total_.as<double>().data(); }
+
+  /// Makes the step's first pass over memory. It is collective under sharding.
+  void compute_total() const {
+    const std::span<const Format> formats = context_.layout->formats();
+    if (fixed_point_ != nullptr) {
+      for (const SegmentTable& table : tables_) fixed_point_->add_squares(table.all());
+      if (context_.stage.shards_state) fixed_point_->sum_squares_over_ranks();
+      return fixed_point_->close(total());
+    }
+    for (std::size_t kind = 0; kind < formats.size(); ++kind) {
+      if (kind > 0 && tables_[kind].size() == 0) continue;
+      context_.backend->sum_squares(tables_[kind].all(), formats[kind].wire, total(),
+                                    kind > 0 ? Store::add : Store::assign);
+    }
+    sum_over_shards(total_);
+  }
+
+  /// Returns the norm of each tensor's gradient over `divisor`, under each of its names. It is
+  /// collective under sharding, and waits for the device.
+  std::vector<TensorNorm> by_tensor(double divisor) {
+    const std::span<const TensorInfo> tensors = context_.table->tensors();
+    if (by_tensor_.as<double>().empty()) {
+      by_tensor_ = space().allocate(tensors.size() * sizeof(double));
+      exact_ = space().allocate(fixed_point_ != nullptr ? tensors.size() * sizeof(ExactSum) : 0);
+    }
+    fixed_point_ != nullptr ? square_each_exactly() : square_each();
+    context_.queue->await_decision();
+    std::vector<double> squares(tensors.size());
+    MemorySpace{}.copy(by_tensor_.as<std::byte>(), squares.data(), space());
+    double whole = 0;
+    MemorySpace{}.copy(total_.as<std::byte>(), &whole, space());
+
+    std::vector<TensorNorm> norms;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (!tensors[i].is_trained || frozen_->is_frozen(i)) continue;
+      // After a fault, any of the integers may be wrong.
+      const double square = fixed_point_ != nullptr && !is_finite(whole) ? whole : squares[i];
+      const double norm = divisor > 0 ? std::sqrt(square) / divisor : 0;
+      norms.push_back({tensors[i].name, norm});
+      for (const std::string& alias : tensors[i].aliases) norms.push_back({alias, norm});
+    }
+    return norms;
+  }
+
+ private:
+  [[nodiscard]] MemorySpace space() const { return context_.backend->space(); }
+
+  /// Calls `use` with this rank's piece of each reduced gradient that counts.
+  void for_each_own(FunctionRef<void(const Bucket&, const Slot&, const Array&)> use) const {
+    for (const Bucket& bucket : context_.buckets()) {
+      for (const Slot& slot : bucket.slots) {
+        const Array own = reduced_piece(context_, *gradients_, slot);
+        if (own.size > 0 && !frozen_->is_frozen(slot.tensor)) use(bucket, slot, own);
+      }
+    }
+  }
+
+  /// The kernels need whole granules, and the padding of a bucket is zero.
+  static Segments padded(const Array& own) {
+    return Segments::of(nullptr, own.data, round_up(own.size, granule));
+  }
+
+  void sum_over_shards(const Memory& numbers) const {
+    if (context_.stage.shards_state)
+      context_.queue->run({Collective::Kind::sum_norm, numbers.as<std::byte>()});
+  }
+
+  void square_each() const {
+    const std::span<std::byte> all = by_tensor_.as<std::byte>();
+    const DataType type = context_.layout->formats().front().wide;
+    clear(*context_.backend, {all.data(), std::ssize(all) / type.bytes, type});
+    for_each_own([&](const Bucket& /*bucket*/, const Slot& slot, const Array& own) {
+      context_.backend->sum_squares(padded(own), own.type, &by_tensor_.as<double>()[slot.tensor],
+                                    Store::assign);
+    });
+    sum_over_shards(by_tensor_);
+  }
+
+  void square_each_exactly() const {
+    const std::span<ExactSum> sums = exact_.as<ExactSum>();
+    for_each_own([&](const Bucket& /*bucket*/, const Slot& slot, const Array& own) {
+      context_.backend->sum_squares_exactly(padded(own), &sums[slot.tensor]);
+    });
+    sum_over_shards(exact_);
+    for (std::size_t i = 0; i < sums.size(); ++i)
+      context_.backend->close(&sums[i], &by_tensor_.as<double>()[i]);
+  }
+
+  StepContext context_;
+  const GradientStore* gradients_;
+  const FrozenTensors* frozen_;
+  const FixedPointSum* fixed_point_;
+  PerKind<SegmentTable> tables_;
+  Memory total_;
+  Memory by_tensor_;  // This and the next are made on the first request.
+  Memory exact_;
+};
+
+}  // namespace ddp::detail
