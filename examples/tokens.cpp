@@ -1,6 +1,8 @@
 // Distributes one epoch of two token files over three ranks, and counts what each rank gets.
+// Then it mixes the two files by weight, and switches the first one off halfway.
 #include <unistd.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -28,14 +30,34 @@ std::size_t count_targets(ddp::World& world, const std::string& folder) {
   return world.sum(targets);
 }
 
+std::size_t count_mixed_targets(ddp::World& world, const std::string& folder) {
+  const std::array sets{ddp::TokenDataset{folder + "/train_1.bin", {.length = 64}},
+                        ddp::TokenDataset{folder + "/train_2.bin", {.length = 64}}};
+  ddp::Sampler sampler{
+      world, {.global_batch = 8}, {{sets[0].samples(), 0.75}, {sets[1].samples(), 0.25}}};
+  std::size_t from_second = 0;
+  for (int step = 0; step < 20; ++step) {
+    if (step == 10) sampler.set_weights({0, 1});
+    for (const std::int64_t id : sampler.next()) {
+      const auto [set, sample] = sampler.locate(id);
+      const ddp::TokenBatch batch = sets[set].batch(std::array{sample});
+      if (set == 1) from_second += batch.targets.size();
+    }
+  }
+  return world.sum(from_second);
+}
+
 int main() {
   const std::filesystem::path folder =
       std::filesystem::temp_directory_path() / ("ddp-tokens-" + std::to_string(::getpid()));
   std::filesystem::create_directory(folder);
   write_tokens(folder / "train_1.bin", std::vector<std::uint16_t>(1000, 7));
   write_tokens(folder / "train_2.bin", std::vector<std::uint16_t>(281, 9));
-  const int status = ddp::launch(
-      3, [&](ddp::World& world) { return count_targets(world, folder) == 1280 ? 0 : 1; });
+  const int status = ddp::launch(3, [&](ddp::World& world) {
+    const std::size_t targets = count_targets(world, folder);
+    const std::size_t mixed = count_mixed_targets(world, folder);  // 10 steps of 2, and 10 of 8.
+    return targets == 1280 && mixed == 6400 ? 0 : 1;
+  });
   std::filesystem::remove_all(folder);
   return status;
 }

@@ -10,6 +10,7 @@
 #include "ddp/count.hpp"
 #include "ddp/data/batch_controller.hpp"
 #include "ddp/data/loader.hpp"
+#include "ddp/data/mixture.hpp"
 #include "ddp/data/sampler.hpp"
 #include "ddp/data/seed.hpp"
 #include "ddp/data/token_dataset.hpp"

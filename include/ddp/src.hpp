@@ -14,6 +14,7 @@
 #include "ddp/checkpoint/impl/state_dict.ipp"
 #include "ddp/data/impl/batch_controller.ipp"
 #include "ddp/data/impl/loader.ipp"
+#include "ddp/data/impl/mixture.ipp"
 #include "ddp/data/impl/sampler.ipp"
 #include "ddp/data/impl/token_dataset.ipp"
 #include "ddp/detail/impl/clock.ipp"

@@ -65,6 +65,12 @@ TEST_CASE("options keep their order, types and defaults") {
       .next<bool>(&ddp::SamplerOptions::shuffle, true)
       .next<bool>(&ddp::SamplerOptions::drop_last, false)
       .next<Count>(&ddp::SamplerOptions::micro_batch, 1);
+  fields<ddp::WeightedSet>()
+      .next<Count>(&ddp::WeightedSet::samples, 0)
+      .next<double>(&ddp::WeightedSet::weight, 1);
+  fields<ddp::SampleLocation>()
+      .next<std::size_t>(&ddp::SampleLocation::set, 0)
+      .next<std::int64_t>(&ddp::SampleLocation::sample, 0);
   fields<ddp::NoiseOptions>()
       .next<Count>(&ddp::NoiseOptions::window, 100)
       .next<Count>(&ddp::NoiseOptions::every_steps, 1)

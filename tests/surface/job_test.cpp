@@ -76,6 +76,17 @@ TEST_CASE("samplers and loaders") {
   static_assert(ddp::derive_seed(1, 2) != ddp::derive_seed(2, 1));
 }
 
+TEST_CASE("mixtures") {
+  ddp::launch_threads(1, [](ddp::World& world) {
+    ddp::Sampler sampler{
+        world, {.global_batch = 2, .shuffle = false}, {ddp::WeightedSet{5, 0.5}, {3, 0.5}}};
+    CHECK(sampler.next() == Ids{0, 5});
+    CHECK(sampler.locate(6) == ddp::SampleLocation{1, 1});
+    sampler.set_weights({0, 1});
+    CHECK((sampler.weights() == std::vector{0.0, 1.0} && sampler.dealt() == Ids{1, 1}));
+  });
+}
+
 TEST_CASE("token files") {
   const test::Scratch scratch;
   const std::string file = scratch / "tokens.bin";

@@ -81,6 +81,46 @@ TEST_CASE("what a program changes before a step and after it is done exactly onc
     CHECK(run_with_changes(fatal, fatal % 2 == 0) == unbroken);
 }
 
+/// Changes a mixture's weights after step 2 and before step 4, and prints a sum that depends on
+/// each step's samples. Rank 2 dies in step `fatal`.
+int train_on_mixture(ddp::World& world, std::int64_t fatal) {
+  Model model{{1}};
+  ddp::Trainer<Model, ddp::Sgd, ddp::Reproducible> trainer{model, world, ddp::Sgd{.lr = 1}};
+  ddp::Sampler sampler{
+      world, {.global_batch = 7, .micro_batch = 2}, {{9, 0.7}, {5, 0.2}, {3, 0.1}}};
+  ddp::Loader loader{sampler, [](const auto& /*ids*/, const ddp::BatchContext& context) {
+                       return context.micro_batches();
+                     }};
+  const ddp::LiveState live{trainer, sampler};
+  while (trainer.steps() < 6) {
+    if (trainer.steps() == 4) sampler.set_weights({1, sampler.weights()[1] / 2, 0});
+    const std::vector<ddp::MicroBatch> batches = loader.next();
+    if (world.rank() == 2 && trainer.steps() == fatal) die();
+    for (const ddp::MicroBatch& batch : batches) {
+      trainer.accumulate([&](ddp::Backward& /*pass*/) {
+        for (const std::int64_t id : batch.ids)
+          model.grad(0)[0] += static_cast<float>((id + 1) * (batch.index + 1)) / 64;
+        return ddp::Loss{.count = batch.ids.size()};
+      });
+    }
+    trainer.step();
+    if (trainer.steps() == 2) sampler.set_weights({0, 1, 3});
+  }
+  if (world.rank() == 0) std::cerr << ddp::detail::concat("end ", model.values()[0], "\n");
+  return 0;
+}
+
+TEST_CASE("a step that runs again has the weights of the mixture that it had before") {
+  const auto run = [](std::int64_t fatal) {
+    const test::JobResult job = test::on_processes(
+        three, [&](ddp::World& world) { return train_on_mixture(world, fatal); });
+    REQUIRE_MESSAGE(job.status == 0, job.errors);
+    return job.errors.substr(job.errors.rfind("end "));
+  };
+  const std::string unbroken = run(-1);
+  for (const std::int64_t fatal : {2, 3, 4}) CHECK(run(fatal) == unbroken);
+}
+
 TEST_CASE("a batch size that follows the world does so after a regrouping too") {
   const test::JobResult job = test::on_processes(three, [](ddp::World& world) {
     SmallRun run{world};

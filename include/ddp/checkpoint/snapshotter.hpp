@@ -220,7 +220,9 @@ class Snapshotter final : public StateListener {
     last_commit_.commits = snapshot_->commits;
     is_pending_ = !snapshot_->at_next_step.empty();
     if (is_pending_) {
-      samplers().repeat_batch_sizes(decode<Positions>(split_frames(snapshot_->at_next_step)[1]));
+      const auto frames = split_frames(snapshot_->at_next_step);
+      samplers().repeat_batch_sizes(decode<Positions>(frames[1]));
+      samplers().repeat_weights(decode<std::vector<std::int64_t>>(frames[3]));
     } else {
       *snapshot_ = {};
     }
@@ -266,11 +268,15 @@ class Snapshotter final : public StateListener {
     }
   }
 
-  /// Copies the state as a step begins. Two frames with the trainer and the samplers come first.
+  /// Copies the state as a step begins. Two frames with the trainer and the samplers come first,
+  /// and then two with the weights of mixtures, since an index takes the frames in pairs.
   void copy_at_step(std::int32_t trainer) {
     Bytes& copy = last_commit_.at_next_step;
     samplers().list_positions(committed_batches_, positions_);
-    for (const auto part : {bytes_of(trainer), std::as_bytes(std::span{positions_})})
+    samplers().list_weights(committed_batches_, weights_);
+    for (const auto part :
+         {bytes_of(trainer), std::as_bytes(std::span{positions_}),
+          std::as_bytes(std::span<const char>{"mixtures"}), std::as_bytes(std::span{weights_})})
       copy_bytes(part, add_frame(copy, part.size()));
     state_->for_each_entry(Traversal::commit,
                            [&](const Entry& entry) { append_copy(entry, copy); });
@@ -328,6 +334,7 @@ class Snapshotter final : public StateListener {
   ElasticSnapshot last_commit_;  // It lacks the trained tensors.
   std::int64_t committed_batches_ = 0;
   Positions positions_;
+  std::vector<std::int64_t> weights_;
   std::atomic<std::int64_t>* steps_reached_ = nullptr;
   std::shared_ptr<StateListener* const> link_ = std::make_shared<StateListener* const>(this);
   /// Whether `snapshot_` is to be replayed when the program reaches the step at which it was taken.

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -12,6 +14,7 @@
 #include <vector>
 
 #include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/text.hpp"
 
 namespace ddp::detail {
 
@@ -30,12 +33,30 @@ struct SamplerPosition {
   friend bool operator==(const SamplerPosition&, const SamplerPosition&) = default;
 };
 
+/// Returns the numbers with slashes between them, as in "0.7/0.2/0.1".
+template <class Number>
+std::string list_numbers(const std::vector<Number>& numbers) {
+  std::string text;
+  for (const Number number : numbers) text += concat(text.empty() ? "" : "/", number);
+  return text;
+}
+
+/// What a mixture adds to a batch. The lists are empty for a sampler of a single data set.
+struct MixtureBatch {
+  /// A hash of what the mixture was built with, which includes its first weights.
+  std::int64_t identity = 0;
+  std::vector<double> weights{};
+  /// The number of samples that each data set has supplied so far.
+  std::vector<std::int64_t> dealt{};
+};
+
 /// A sampler's last batch.
 struct SamplerBatch {
   SamplerPosition position;
   std::int64_t micro_batch = 1;
   /// The index of this rank's first micro-batch within the global batch.
   std::int64_t first_micro_batch = 0;
+  MixtureBatch mixture{};
 };
 
 /// What the registry knows of one sampler. The sampler owns it.
@@ -63,9 +84,9 @@ class SamplerRegistry {
     return record;
   }
 
-  void note_batch(SamplerRecord& record, const SamplerBatch& batch) {
+  void note_batch(SamplerRecord& record, SamplerBatch batch) {
     const std::lock_guard lock{mutex_};
-    record.last = batch;
+    record.last = std::move(batch);
     record.serial = ++batches_;
     record.thread = std::this_thread::get_id();
   }
@@ -111,10 +132,46 @@ class SamplerRegistry {
     return found ? std::optional{found.mapped()} : std::nullopt;
   }
 
+  /// Replaces `words` by the weights of the mixtures among the samplers that `list_positions`
+  /// lists. Each has its identity, the number of its weights, and then their bits.
+  void list_weights(std::int64_t since, std::vector<std::int64_t>& words) const {
+    words.clear();
+    for_each([&](const SamplerRecord& record, bool is_in_step) {
+      const MixtureBatch& mixture = record.last.mixture;
+      if (!is_in_step || record.serial <= since || mixture.weights.empty()) return;
+      words.push_back(mixture.identity);
+      words.push_back(std::ssize(mixture.weights));
+      for (const double weight : mixture.weights)
+        words.push_back(std::bit_cast<std::int64_t>(weight));
+    });
+  }
+
+  /// Gives the next batch of each of these mixtures the weights that it had before a regrouping.
+  void repeat_weights(std::span<const std::int64_t> words) {
+    const std::lock_guard lock{mutex_};
+    while (!words.empty()) {
+      const auto count = static_cast<std::size_t>(words[1]);
+      std::vector<double>& weights = next_weights_[words[0]];
+      weights.clear();
+      for (const std::int64_t bits : words.subspan(2, count))
+        weights.push_back(std::bit_cast<double>(bits));
+      words = words.subspan(2 + count);
+    }
+  }
+
+  /// Returns and forgets the weights that a mixture must repeat. A mixture that is now built with
+  /// other weights has none.
+  [[nodiscard]] std::optional<std::vector<double>> take_weights(std::int64_t identity) {
+    const std::lock_guard lock{mutex_};
+    const auto found = next_weights_.extract(identity);
+    return found ? std::optional{std::move(found.mapped())} : std::nullopt;
+  }
+
  private:
   mutable std::mutex mutex_;
   std::vector<std::weak_ptr<SamplerRecord>> records_;
   std::map<std::pair<std::int64_t, std::int64_t>, std::int64_t> next_batch_sizes_;
+  std::map<std::int64_t, std::vector<double>> next_weights_;
   std::int64_t batches_ = 0;
 };
 

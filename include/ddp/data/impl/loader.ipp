@@ -43,7 +43,7 @@ class Prefetcher {
       threads_.reserve(threads_.size() + 1);
       threads_.push_back(start_helper_thread("ddp-loader", [this] { work(); }));
     }
-    sampler_->repeat_batch_size();
+    sampler_->repeat_batch_settings();
     Supervisor& supervisor = supervisor_of(*sampler_->world_);
     std::unique_lock lock{mutex_};
     if (!queue_.empty() && queue_.front()->before != *sampler_) queue_.clear();

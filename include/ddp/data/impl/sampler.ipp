@@ -22,10 +22,36 @@ DDP_DECL Sampler::Sampler(const World& world, const SamplerOptions& options)
       options.shuffle ? "" : ", unshuffled", options.drop_last ? ", with drop_last" : ""));
 }
 
+DDP_DECL Sampler::Sampler(const World& world, const SamplerOptions& options,
+                          const std::vector<WeightedSet>& sets)
+    : world_{&world},
+      options_{options},
+      initial_batch_{options.global_batch},
+      mixture_{sets, options.seed, options.shuffle} {
+  if (options.samples != 0)
+    detail::throw_error("a mixture takes its sizes from its data sets, so leave 'samples' out");
+  if (options.drop_last)
+    detail::throw_error("a mixture has no short batches, so leave 'drop_last' out");
+  detail::require_at_least(1, options.micro_batch, "a sampler", "micro_batch");
+  options_.samples = mixture_.samples();
+  set_global_batch(options.global_batch);
+  link_.record = detail::supervisor_of(*world_).samplers().add(detail::concat(
+      "a mixture of ", detail::list_numbers(mixture_.sizes()), " samples with the seed ",
+      options.seed, options.shuffle ? "" : ", unshuffled"));
+}
+
 DDP_DECL std::vector<std::int64_t> Sampler::next() {
-  repeat_batch_size();
+  repeat_batch_settings();
   const std::int64_t first = part_start(world_->rank());
   const std::int64_t last = part_start(world_->rank() + 1);
+
+  if (!mixture_.empty()) {
+    mixture_.skip(first - position_);
+    std::vector<std::int64_t> part = mixture_.take(last - first);
+    mixture_.skip(position_ + batch_size() - last);
+    finish_batch();
+    return part;
+  }
 
   const detail::Permutation order{static_cast<std::uint64_t>(options_.samples),
                                   detail::mix_bits(static_cast<std::uint64_t>(options_.seed)) +
@@ -42,7 +68,7 @@ DDP_DECL std::vector<std::int64_t> Sampler::next() {
 }
 
 DDP_DECL std::vector<MicroBatch> Sampler::next_micro_batches() {
-  repeat_batch_size();
+  repeat_batch_settings();
   const std::uint64_t first = over_all_epochs(part_start(world_->rank()));
   std::vector<MicroBatch> pieces;
   for (std::uint64_t place = first; const std::int64_t id : next()) {
@@ -64,7 +90,33 @@ DDP_DECL void Sampler::set_global_batch(Count samples) {
   end_epoch_if_exhausted();
 }
 
+DDP_DECL std::vector<double> Sampler::weights() const {
+  require_mixture("weights");
+  return mixture_.weights();
+}
+
+DDP_DECL void Sampler::set_weights(const std::vector<double>& weights) {
+  require_mixture("set_weights");
+  mixture_.set_weights(weights);
+}
+
+DDP_DECL std::vector<std::int64_t> Sampler::dealt() const {
+  require_mixture("dealt");
+  return mixture_.dealt();
+}
+
+DDP_DECL SampleLocation Sampler::locate(std::int64_t id) const {
+  require_mixture("locate");
+  return mixture_.locate(id);
+}
+
+DDP_DECL void Sampler::require_mixture(const char* function) const {
+  if (mixture_.empty())
+    detail::throw_error(function, "() needs a sampler that was built with a list of data sets");
+}
+
 DDP_DECL void Sampler::visit_state(const StateVisitor& visit) {
+  mixture_.visit_state(visit);  // It comes first, since it can say which data set has changed.
   visit.expect("samples", options_.samples);
   visit.expect("seed", options_.seed);
   visit.expect("shuffle", options_.shuffle ? 1 : 0);
@@ -87,26 +139,36 @@ DDP_DECL std::uint64_t Sampler::over_all_epochs(std::int64_t position) const {
          static_cast<std::uint64_t>(position);
 }
 
-DDP_DECL void Sampler::repeat_batch_size() {
+DDP_DECL void Sampler::repeat_batch_settings() {
   if (!link_.record) return;
-  if (const auto size =
-          detail::supervisor_of(*world_).samplers().take_batch_size(*link_.record, initial_batch_))
+  detail::SamplerRegistry& registry = detail::supervisor_of(*world_).samplers();
+  if (const auto size = registry.take_batch_size(*link_.record, initial_batch_))
     set_global_batch(*size);
+  if (mixture_.empty()) return;
+  if (const auto repeated = registry.take_weights(mixture_.identity())) set_weights(*repeated);
 }
 
 DDP_DECL void Sampler::advance() {
+  if (!mixture_.empty()) mixture_.skip(batch_size());
+  finish_batch();
+}
+
+DDP_DECL void Sampler::finish_batch() {
   const std::int64_t before = (part_start(world_->rank()) - position_) / options_.micro_batch;
   position_ += batch_size();
   end_epoch_if_exhausted();
   if (!link_.record) return;
+  const bool is_as_new = mixture_.empty() && !options_.shuffle && position_ == 0;
   detail::supervisor_of(*world_).samplers().note_batch(
       *link_.record, {{link_.record->order, static_cast<std::int64_t>(over_all_epochs(position_)),
-                       global_batch(), !options_.shuffle && position_ == 0 ? 1 : 0, initial_batch_},
+                       global_batch(), is_as_new ? 1 : 0, initial_batch_},
                       options_.micro_batch,
-                      before});
+                      before,
+                      {mixture_.identity(), mixture_.weights(), mixture_.dealt()}});
 }
 
 DDP_DECL std::int64_t Sampler::batch_size() const {
+  if (!mixture_.empty()) return options_.global_batch;
   return std::min<std::int64_t>(options_.global_batch, options_.samples - position_);
 }
 
@@ -118,6 +180,11 @@ DDP_DECL std::int64_t Sampler::part_start(std::int64_t rank) const {
 }
 
 DDP_DECL void Sampler::end_epoch_if_exhausted() {
+  if (!mixture_.empty()) {
+    epoch_ += position_ / options_.samples;
+    position_ %= options_.samples;
+    return;
+  }
   if (options_.samples - position_ >= (options_.drop_last ? global_batch() : 1)) return;
   position_ = 0;
   ++epoch_;
@@ -126,6 +193,7 @@ DDP_DECL void Sampler::end_epoch_if_exhausted() {
 DDP_DECL EvaluationPass Sampler::evaluation_pass() const {
   Sampler start = *this;
   start.options_.shuffle = start.options_.drop_last = false;
+  start.mixture_ = {};
   start.epoch_ = start.position_ = 0;
   return EvaluationPass{start};
 }

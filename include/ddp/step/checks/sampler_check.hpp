@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -24,9 +25,13 @@ class SamplerCheck {
   [[nodiscard]] std::uint64_t fingerprint() const {
     std::uint64_t all = 0;
     registry_->for_each([&](const Record& record, bool is_in_step) {
-      const auto& [position, micro_batch, first] = record.last;
+      const auto& [position, micro_batch, first, mixture] = record.last;
       all = derive_seed(all, record.order);
-      if (is_in_step) all = derive_seed(all, position.passed, position.global_batch, micro_batch);
+      if (!is_in_step) return;
+      all = derive_seed(all, position.passed, position.global_batch, micro_batch);
+      for (std::size_t set = 0; set < mixture.weights.size(); ++set)
+        all =
+            derive_seed(all, std::bit_cast<std::int64_t>(mixture.weights[set]), mixture.dealt[set]);
     });
     return all;
   }
@@ -35,11 +40,15 @@ class SamplerCheck {
   [[nodiscard]] std::string describe() const {
     std::string text;
     registry_->for_each([&](const Record& record, bool is_in_step) {
-      const auto& [position, micro_batch, first] = record.last;
+      const auto& [position, micro_batch, first, mixture] = record.last;
       text += record.options;
       if (is_in_step) {
         text += concat(", which has dealt ", position.passed, " of them, at a global batch of ",
                        position.global_batch, " and a micro-batch of ", micro_batch);
+      }
+      if (is_in_step && !mixture.weights.empty()) {
+        text += concat(", with the weights ", list_numbers(mixture.weights), " and ",
+                       list_numbers(mixture.dealt), " samples from its data sets");
       }
       text += '\n';
     });
