@@ -9,7 +9,6 @@
 #include "examples/policies/inverse_root.hpp"
 #include "examples/policies/lion.hpp"
 #include "examples/policies/top_k.hpp"
-#include "examples/policies/weight_average.hpp"
 
 struct Model {
   ddp::Parameter<float> w{{64}};
@@ -23,16 +22,15 @@ int main() {
     ddp::testing::check_policy(world, compressor, {.lossy = true});
 
     Model model;
-    ddp::Trainer trainer{model,         world,     Lion{.lr = 0.05},           compressor(),
-                         InverseRoot{}, ByLayer{}, WeightAverage{model, 0.99F}};
+    ddp::Trainer trainer{model,         world,     Lion{.lr = 0.05},       compressor(),
+                         InverseRoot{}, ByLayer{}, ddp::Ema{.decay = 0.99}};
     while (trainer.steps() < 1000) {
       trainer.step([&](ddp::Backward&) {  // The loss is lowest when each value is 1.
         for (std::size_t i = 0; i < 64; ++i) model.w.grad()[i] += model.w.value()[i] - 1;
         return ddp::Loss{.count = 1};
       });
     }
-    Model average;
-    trainer.observer<WeightAverage<Model>>().copy_to(average);
-    return std::abs(average.w.value()[0] - 1) < 0.01 ? 0 : 1;
+    const float average = trainer.with_average([&] { return model.w.value()[0]; });
+    return std::abs(average - 1) < 0.01 ? 0 : 1;
   });
 }

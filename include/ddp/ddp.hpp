@@ -22,6 +22,7 @@
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/selector.hpp"
 #include "ddp/model/storage.hpp"
+#include "ddp/policy/averaging.hpp"
 #include "ddp/policy/buckets.hpp"
 #include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/communicator/host.hpp"

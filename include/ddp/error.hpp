@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "ddp/detail/annotations.hpp"
+#include "ddp/detail/core_check.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/text.hpp"
 

@@ -3,8 +3,9 @@
 /// file. CMake's `ddp::compiled` and Bazel's `@ddp//:compiled` take the place of both steps.
 #pragma once
 
-#if !defined(DDP_SEPARATE_COMPILATION)
-#error "ddp: <ddp/src.hpp> needs DDP_SEPARATE_COMPILATION, defined for every file of the program."
+#if !defined(DDP_SEPARATE_COMPILATION) || defined(DDP_HEADER_ONLY)
+#error \
+    "ddp: <ddp/src.hpp> needs DDP_SEPARATE_COMPILATION, defined before any include in every file."
 #else
 
 #include "ddp/checkpoint/impl/checkpoints.ipp"

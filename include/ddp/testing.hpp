@@ -39,9 +39,9 @@ template <Optimizer P>
 void check_optimizer(const PolicyChecker& checker, const P& optimizer) {
   const auto& names = P::state_names;
   for (const std::string_view name : names) {
-    checker.require(
-        !name.empty() && name != "master" && std::count(names.begin(), names.end(), name) == 1,
-        "the state name '", name, "' is empty, repeated or the library's own");
+    checker.require(!name.empty() && name != "master" && name != "ema" &&
+                        std::count(names.begin(), names.end(), name) == 1,
+                    "the state name '", name, "' is empty, repeated or the library's own");
   }
   const auto first = optimizer.coefficients(UpdateContext{1, optimizer.lr, true});
   for (const std::int64_t step : {2L, 1000L, 1'000'000'000'000L}) {

@@ -138,6 +138,14 @@ class Trainer {
     }
   }
 
+  /// Collective, between steps. Returns `function()`, during which the model has the averaged
+  /// weights and buffers of `Ema`. It may evaluate and export them, and what it writes is undone.
+  template <std::invocable Function>
+  std::invoke_result_t<Function&> with_average(Function function) {
+    static_assert(PolicySet::averages, "ddp: with_average() needs the policy ddp::Ema.");
+    return detail::result_within(function, [&](auto body) { core_.with_average(body); });
+  }
+
   /// Collective, between steps. Writes all that training needs to go on, and the extras: samplers,
   /// models, other trainers, or anything with `visit_state`. The checkpoint replaces any that is in
   /// `directory` atomically. If that fails, every rank throws, and training can go on.

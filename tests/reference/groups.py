@@ -1,9 +1,10 @@
-"""Runs of 20 steps with several optimizers, frozen tensors and Muon."""
+"""Runs of 20 steps with several optimizers, frozen tensors, an average and Muon."""
 
 from collections.abc import Callable, Iterator, Sequence
 from unittest import mock
 
 import torch
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from tests.reference.noise import noise
 from tests.reference.optimizers import Lamb
@@ -41,12 +42,18 @@ def mixed_rows() -> Iterator[Row]:
         torch.optim.SGD([tensors[1]], lr=0.02, momentum=0.9),
         Lamb([tensors[3]], lr=0.05, betas=(0.9, 0.999), eps=1e-6, weight_decay=0.2),
     ]
+    model = torch.nn.ParameterList(torch.nn.Parameter(tensor, False) for tensor in tensors)
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9))
+
+    def step() -> None:
+        for optimizer in optimizers:
+            optimizer.step()
+        average.update_parameters(model)
+
     yield from run(
-        "groups",
-        tensors,
-        lambda: [optimizer.step() for optimizer in optimizers],
-        lambda step, i: (i >= 2 and step < 5) or (i == 0 and 8 <= step < 12),
+        "groups", tensors, step, lambda n, i: (i >= 2 and n < 5) or (i == 0 and 8 <= n < 12)
     )
+    yield "groups.average", torch.cat(list(average.parameters())).tolist(), 17
 
 
 def muon_rows(name: str, **options: object) -> Iterator[Row]:

@@ -2,6 +2,7 @@ load("//tests:defs.bzl", "ddp_test", "ddp_tests")
 
 # These know their device only through tests/support/platform.hpp.
 ON_ANY_DEVICE = [
+    "average_test",
     "gradient_check_test",
     "groups_test",
     "misuse_test",

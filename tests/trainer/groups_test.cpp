@@ -36,7 +36,11 @@ std::vector<float> noise_by_tensor(std::int64_t stream) {
 template <class Stage, class Buckets = ddp::SizedBuckets>
 struct GroupsRun {
   explicit GroupsRun(ddp::World& world, const Buckets& buckets = {})
-      : trainer{model, world, ddp::ClipNorm{3}, buckets,
+      : trainer{model,
+                world,
+                ddp::ClipNorm{3},
+                buckets,
+                ddp::Ema{.decay = 0.9},
                 Groups{ddp::group("0.*", ddp::AdamW{.lr = 0.03, .beta1 = 0.8}),
                        ddp::group("1.w", ddp::Sgd{.lr = 0.02, .momentum = 0.9}),
                        ddp::group(is_large, test::StagedLamb{{.lr = 0.05, .weight_decay = 0.2}}),
@@ -67,15 +71,17 @@ struct GroupsRun {
 
   void finish() {
     follow_until(20);
-    CHECK(test::distance(trainer.with_values([&] { return model.values(); }),
-                         test::reference("optimizers.txt", "groups.values")) < 1e-6);
+    const auto values = [&] { return trainer.with_values([&] { return model.values(); }); };
+    CHECK(test::distance(trainer.with_average(values),
+                         test::reference("optimizers.txt", "groups.average")) < 1e-6);
+    CHECK(test::distance(values(), test::reference("optimizers.txt", "groups.values")) < 1e-6);
   }
 
   Model model{{19, 3, 5, 40}, Stage::shards_gradients};
-  ddp::Trainer<Model, test::Communicator, Groups, ddp::ClipNorm, Buckets, Stage> trainer;
+  ddp::Trainer<Model, test::Communicator, Groups, ddp::ClipNorm, Buckets, ddp::Ema, Stage> trainer;
 };
 
-TEST_CASE("groups and frozen tensors follow PyTorch, across a resume at another stage and size") {
+TEST_CASE("groups, frozen tensors and their average follow PyTorch, across resumes at any stage") {
   // At step 3 two tensors have no state, and at step 10 one that has state is frozen.
   for (const std::int64_t steps : {0, 3, 10}) {
     const test::Scratch scratch;
@@ -129,6 +135,7 @@ TEST_CASE("a tensor has only the state of its own optimizer, and none until it t
     CHECK(floats() == 2 * 32 + 16);
     run.follow_until(5);
     CHECK(floats() == 2 * 32 + 16);
+    CHECK(run.trainer.memory().average == 4 * (32 + 16));
     run.follow_until(10);
     CHECK(floats() == 2 * 32 + 16 + 2 * 16 + 2 * 48);
   });

@@ -115,8 +115,9 @@ std::vector<float> train_mixed(int ranks, const std::string& path, int from, int
   std::vector<float> values;
   test::on_threads(ranks, [&](ddp::World& world) {
     Mixed model;
-    ddp::Trainer trainer{model,       world,   with_adamw({.lr = 0.02}),   ddp::Reproducible{},
-                         ddp::Bf16{}, Stage{}, ddp::SizedBuckets{300, 300}};
+    ddp::Trainer trainer{
+        model,         world,   with_adamw({.lr = 0.02}),   ddp::Reproducible{}, ddp::Bf16{},
+        ddp::Ema{0.8}, Stage{}, ddp::SizedBuckets{300, 300}};
     if (from > 0) trainer.load(path);
     while (trainer.steps() < steps) {
       for (int batch = world.rank(); batch < 3; batch += ranks) {
@@ -132,12 +133,14 @@ std::vector<float> train_mixed(int ranks, const std::string& path, int from, int
       trainer.step();
     }
     trainer.save(path);
-    trainer.with_values([&] {
+    const auto read = [&] {
       if (world.rank() != 0) return;
       for (auto& tensor : model.narrow)
         values.insert(values.end(), tensor.value().begin(), tensor.value().end());
       values.insert(values.end(), model.wide.value().begin(), model.wide.value().end());
-    });
+    };
+    trainer.with_average([&] { trainer.with_values(read); });
+    trainer.with_values(read);
   });
   return values;
 }

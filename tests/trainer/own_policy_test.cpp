@@ -11,7 +11,6 @@
 #include "examples/policies/lamb.hpp"
 #include "examples/policies/scaled_wire.hpp"
 #include "examples/policies/top_k.hpp"
-#include "examples/policies/weight_average.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"
 #include "tests/support/layers.hpp"
@@ -111,22 +110,23 @@ TEST_CASE("ByLayer joins the neighbours whose names differ only after the last d
   CHECK(ByLayer::plan({gradients}) == ddp::BucketPlan{{0}, {1, 2}, {3}});
 }
 
-TEST_CASE("WeightAverage follows the updates under Zero3, and goes into a checkpoint") {
-  const test::Scratch scratch;
-  test::on_threads(3, [&](ddp::World& world) {
-    using Average = WeightAverage<Model>;
-    Model model{{2, 1}, /*only_parameters=*/true};
-    ddp::Trainer trainer{model, world, unit_sgd, ddp::Zero3{}, Average{model, 0.75F}};
-    trainer.step(model.adding({1, 2, 3}));
-    trainer.step();
-    trainer.step(model.adding({4, 4, 8}));
-    trainer.save(scratch.path(), trainer.observer<Average>());
+struct Reader {
+  using Role = ddp::role::Observer;
 
-    Model copy{{2, 1}};
-    Average loaded{copy, 0.75F};
-    trainer.load(scratch.path(), loaded);
-    loaded.copy_to(copy);
-    CHECK(copy.values() == Floats{-2, -3, -5});
+  Model* model = nullptr;
+  Floats values{};
+
+  void after_step(const ddp::FinishedStep& step) {
+    values = step.with_values([&] { return model->values(); });
+  }
+};
+
+TEST_CASE("an observer can read the weights under Zero3") {
+  test::on_threads(3, [&](ddp::World& world) {
+    Model model{{2, 1}, /*only_parameters=*/true};
+    ddp::Trainer trainer{model, world, unit_sgd, ddp::Zero3{}, Reader{&model}};
+    trainer.step(model.adding({1, 2, 3}));
+    CHECK(trainer.observer<Reader>().values == Floats{-1, -2, -3});
   });
 }
 
@@ -155,32 +155,6 @@ TEST_CASE("LAMB works on a 16-bit model's master weights, alike at each stage an
     for (std::size_t i = 0; i < start.size(); ++i)
       moved += start[i] > 0.5 && values[i] != start[i] ? 1 : 0;
     CHECK(moved > 50);
-  });
-}
-
-struct WithStatistics {
-  void visit_parameters(auto&& visit) {
-    visit("", tensors);
-    visit("mean", ddp::buffer(mean));
-    visit("batches", ddp::buffer(batches));
-  }
-
-  Model tensors{{1}};
-  float mean = 0;
-  int batches = 0;
-};
-
-TEST_CASE("WeightAverage takes in the buffers that the weights depend on") {
-  test::on_threads(1, [](ddp::World& world) {
-    WithStatistics model;
-    ddp::Trainer trainer{model, world, unit_sgd, WeightAverage{model, 0.75F}};
-    for (const float mean : {4.0F, 8.0F}) {
-      model.mean = mean;
-      trainer.step(model.tensors.adding({1}));
-    }
-    WithStatistics average;
-    trainer.observer<WeightAverage<WithStatistics>>().copy_to(average);
-    CHECK(average.mean == 5);
   });
 }
 

@@ -27,4 +27,5 @@
 #define DDP_DECL
 #else
 #define DDP_DECL inline
+#define DDP_HEADER_ONLY
 #endif

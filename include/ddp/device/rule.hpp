@@ -67,6 +67,10 @@ struct UpdateJob {
   /// 16-bit values, one more follows: the master weights, of which the values are rounded copies.
   void* state = nullptr;
   std::int64_t state_pitch = 0;
+  /// If this is set, it is laid out as a state array is, and becomes `value + (average - value) *
+  /// decay`. That happens for untouched tensors too.
+  void* average = nullptr;
+  double decay = 0;
 };
 
 /// The arguments of an optimizer's kernel. All addresses are the device's.

@@ -21,6 +21,8 @@ struct Clipping {};
 struct Schedule {};
 /// The policy chooses how gradients are added.
 struct Summation {};
+/// The policy keeps an average of the weights.
+struct Averaging {};
 /// The policy names the CUDA stream on which closures compute.
 struct Stream {};
 /// This is the only role that several policies of one trainer may have.

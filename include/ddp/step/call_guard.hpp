@@ -48,6 +48,18 @@ class CallGuard {
     --with_values_depth_;
   }
 
+  /// Runs the user's function of `with_average`, inside a call. That function may only read.
+  void run_with_average(FunctionRef<void()> function) {
+    is_busy_ = false;
+    is_averaged_ = true;
+    function();
+    is_averaged_ = false;
+  }
+
+  void require_outside_with_average(const auto& action) const {
+    if (is_averaged_) throw_error(action, " cannot run inside with_average()");
+  }
+
   [[nodiscard]] bool is_busy() const { return is_busy_; }
 
   void require_idle() const {
@@ -67,6 +79,7 @@ class CallGuard {
   Supervisor* supervisor_;
   CollectiveQueue* queue_;
   int with_values_depth_ = 0;
+  bool is_averaged_ = false;
   std::atomic<bool> is_busy_ = false;
 };
 

@@ -16,6 +16,7 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/policy/averaging.hpp"
 #include "ddp/policy/buckets.hpp"
 #include "ddp/policy/clipping/clip_norm.hpp"
 #include "ddp/policy/communicator/host.hpp"
@@ -47,11 +48,12 @@ struct WithDefaults {
   using Clipping = For<role::Clipping, NoClipping>;
   using Schedule = For<role::Schedule, ConstantRate>;
   using Summation = For<role::Summation, Fastest>;
+  using Averaging = For<role::Averaging, NoAveraging>;
   using Observers = typename SelectAll<role::Observer, TypeList<>, Policies...>::type;
 
   /// The policies that must be the same on every rank. Ranks may have different observers.
   using Common = TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping,
-                          Schedule, Summation, Stream>;
+                          Schedule, Summation, Averaging, Stream>;
 };
 
 template <class Chosen, class Observers = typename Chosen::Observers>
@@ -75,6 +77,7 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
       TypedCommunicator<typename Chosen::Communicator, Value, Wire, Stage::shards_state>;
 
   static constexpr bool sees_whole_tensors = Groups::sees_whole_tensors;
+  static constexpr bool averages = std::same_as<typename Chosen::Averaging, Ema>;
   static constexpr bool has_observers = sizeof...(Observers) > 0;
   static constexpr bool tunes_buckets = LearningBucketPolicy<typename Chosen::BucketPolicy>;
 
@@ -94,19 +97,22 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   /// Turns the policies that never change into plain values and function pointers.
   template <class... Given>
   static TrainerSetup setup(ModelRef model, World& world, Given&&... given) {
-    return {.model = model,
-            .policy_names = names_of(typename Chosen::Common{}),
-            .formats = formats_of<Value, Wire>(),
-            .stage = {Stage::shards_state, Stage::shards_gradients, Stage::shards_values},
-            .loss_scaling = loss_scaling_of(take_policy<Precision, Given...>(world, given...)),
-            .reproducible = is_reproducible ? std::optional{take_policy<Reproducible, Given...>(
-                                                  world, given...)}
-                                            : std::nullopt,
-            .optimizers = kernels_of(typename Groups::Optimizers{}),
-            .stream = take_policy<Stream, Given...>(world, given...),
-            .make_backend = Device::template make_backend<Value, Wire>,
-            .make_store = &make_store<Stage>,
-            .has_observers = has_observers};
+    return {
+        .model = model,
+        .policy_names = names_of(typename Chosen::Common{}),
+        .formats = formats_of<Value, Wire>(),
+        .stage = {Stage::shards_state, Stage::shards_gradients, Stage::shards_values},
+        .loss_scaling = loss_scaling_of(take_policy<Precision, Given...>(world, given...)),
+        .reproducible = is_reproducible
+                            ? std::optional{take_policy<Reproducible, Given...>(world, given...)}
+                            : std::nullopt,
+        .average_decay = averages ? std::optional{take_policy<Ema, Given...>(world, given...).decay}
+                                  : std::nullopt,
+        .optimizers = kernels_of(typename Groups::Optimizers{}),
+        .stream = take_policy<Stream, Given...>(world, given...),
+        .make_backend = Device::template make_backend<Value, Wire>,
+        .make_store = &make_store<Stage>,
+        .has_observers = has_observers};
   }
   // NOLINTEND(*-missing-std-forward)
 

@@ -119,7 +119,7 @@ class Replica {
   std::span<const OptimizerKernels> groups_;
   std::unique_ptr<FixedPointSum> fixed_point_;
   std::unique_ptr<ParameterStore> store_;
-  OptimizerSet optimizers_{context_, groups_, *store_, state_->frozen()};
+  OptimizerSet optimizers_{context_, groups_, *store_, state_->frozen(), state_->averages()};
   GradientNorms norms_{context_, store_->gradients(), state_->frozen(), fixed_point_.get()};
   std::unique_ptr<WholeTensorUpdater> tensor_updater_;
   Reducer reducer_{context_, *store_, *state_, fixed_point_.get()};

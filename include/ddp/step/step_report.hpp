@@ -30,10 +30,13 @@ struct MemoryReport {
   std::int64_t accumulator = 0;
   /// Whole buckets on their way, under `Zero2` and `Zero3`.
   std::int64_t in_flight = 0;
+  /// The average of the weights, under `Ema`.
+  std::int64_t average = 0;
 
   /// Returns the sum of all the fields.
   [[nodiscard]] std::int64_t total() const {
-    return values + gradients + master_weights + optimizer_state + accumulator + in_flight;
+    return values + gradients + master_weights + optimizer_state + accumulator + in_flight +
+           average;
   }
 };
 

@@ -33,16 +33,19 @@ class StepState {
   /// Throws if a setting is out of range. `tensors` must outlive it.
   StepState(const TrainerSetup& setup, std::span<const TensorInfo> tensors)
       : groups_{setup.optimizers},
+        average_decay_{setup.average_decay},
         loss_scale_{setup.loss_scaling},
         frozen_{tensors},
         unused_{tensors, groups_, frozen_} {
     loss_scale_.validate();
+    if (average_decay_) require_fraction("the decay of ddp::Ema", *average_decay_);
     if (setup.reproducible) reproducible_.emplace(*setup.reproducible).validate();
   }
 
   /// Returns the settings that must be alike on every rank, as lines of text.
   [[nodiscard]] std::string describe() const {
-    return loss_scale_.describe() + (reproducible_ ? reproducible_->describe() : "");
+    return loss_scale_.describe() + (reproducible_ ? reproducible_->describe() : "") +
+           (average_decay_ ? concat("an average with the decay ", *average_decay_, "\n") : "");
   }
 
   /// Returns the number of updates so far.
@@ -69,6 +72,7 @@ class StepState {
   [[nodiscard]] const ReproducibleSum* reproducible() const {
     return reproducible_ ? &*reproducible_ : nullptr;
   }
+  [[nodiscard]] bool averages() const { return average_decay_.has_value(); }
   [[nodiscard]] FrozenTensors& frozen() { return frozen_; }
   [[nodiscard]] UnusedTensors& unused() { return unused_; }
   [[nodiscard]] const StepPlan& plan() const { return plan_; }
@@ -142,6 +146,7 @@ class StepState {
 
  private:
   std::span<const OptimizerKernels> groups_;
+  std::optional<double> average_decay_;
   std::int64_t steps_ = 0;
   std::int64_t closures_ = 0;
   int non_finite_steps_ = 0;

@@ -24,6 +24,7 @@
 
 namespace ddp::detail {
 
+class Average;
 class BucketLayout;
 class BucketTuner;
 class Buffers;
@@ -102,6 +103,7 @@ class TrainerCore {
   DDP_DECL void set_frozen(const Selector& selector, bool is_frozen);
   [[nodiscard]] DDP_DECL std::map<std::string, double> gradient_norms();
   DDP_DECL void with_values(ValueGatherer::List list, FunctionRef<void()> body);
+  DDP_DECL void with_average(FunctionRef<void()> body);
   [[nodiscard]] DDP_DECL std::int64_t steps() const;
   [[nodiscard]] DDP_DECL MemoryReport memory() const;
   [[nodiscard]] DDP_DECL AnyCommunicator& communicator() const;
@@ -148,6 +150,7 @@ class TrainerCore {
   StateHooks hooks_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Buffers> buffers_;
+  std::unique_ptr<Average> average_;  // It exists only under `Ema`.
   std::unique_ptr<StepChecks> checks_;
   std::unique_ptr<BucketTuner> tuner_;  // It exists only while the bucket policy is learning.
 

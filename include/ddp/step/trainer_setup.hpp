@@ -95,6 +95,8 @@ struct TrainerSetup {  // NOLINT(*-pro-type-member-init): a ModelRef has no defa
   ZeroStage stage;
   std::optional<LossScaling> loss_scaling;
   std::optional<Reproducible> reproducible;
+  /// It is set under `Ema`.
+  std::optional<double> average_decay;
   /// One for each group of tensors.
   std::span<const OptimizerKernels> optimizers;
   Stream stream;

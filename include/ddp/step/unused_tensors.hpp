@@ -39,7 +39,7 @@ class UnusedTensors {
         frozen_{&frozen},
         marks_(tensors.size()),
         missed_(tensors.size()),
-        row_of_(tensors.size()) {
+        row_of_(tensors.size() + 1, CoefficientTable::untouched) {
     list_tensors();
   }
 
@@ -153,7 +153,7 @@ class UnusedTensors {
   // These have an element for each tensor.
   std::vector<std::size_t> marks_;
   std::vector<std::int64_t> missed_;
-  std::vector<std::int32_t> row_of_;
+  std::vector<std::int32_t> row_of_;  // It has one more, which is always untouched.
 };
 
 }  // namespace ddp::detail

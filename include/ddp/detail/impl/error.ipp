@@ -4,6 +4,14 @@
 
 namespace ddp::detail {
 
+#if defined(DDP_SEPARATE_COMPILATION)
+// NOLINTNEXTLINE(misc-definitions-in-headers)
+bool link_the_compiled_core_and_build_it_with(Containers /*containers*/,
+                                              const std::string* /*strings*/) noexcept {
+  return true;
+}
+#endif
+
 DDP_DECL void throw_joined(std::initializer_list<TextPart> parts) {
   throw Error{printable(join(parts))};
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -32,6 +33,8 @@ struct UpdateKernel {
     const Grad* grad;
     T* state;
     std::size_t state_pitch;
+    T* average;
+    Number decay;
     Number grad_factor;
     Number coefficients[Rule::coefficients];  // NOLINT(*-avoid-c-arrays): see `Element`.
 
@@ -55,6 +58,10 @@ struct UpdateKernel {
       }
     }
 
+    DDP_INLINE void update_average(std::size_t at, const Number& now) const {
+      (now + (Number::load(average + at) - now) * decay).store(average + at);
+    }
+
     /// Only the values can end within a vector, since the trainer's own arrays are padded.
     DDP_INLINE void update(std::size_t at, std::size_t values) const {
       typename Rule::template ElementOf<Number> element{
@@ -69,6 +76,9 @@ struct UpdateKernel {
       if constexpr (Narrow<Value>) element.value.store(array(Rule::states) + at);
       DDP_UNROLL
       for (std::size_t k = 0; k != Rule::states; ++k) element.state[k].store(array(k) + at);
+      if (average == nullptr) return;
+      prefetch_ahead(average + at);
+      update_average(at, element.value);
     }
   };
 
@@ -76,19 +86,28 @@ struct UpdateKernel {
   DDP_INLINE void update(const Segment& segment) const {
     const UpdateJob& job = arguments.job;
     const std::int32_t row = arguments.rows[segment.tensor];
-    if (row == CoefficientTable::untouched) return;
-    Loop<Number> loop{static_cast<Value*>(segment.target),
-                      static_cast<const Grad*>(segment.source),
-                      job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
-                      static_cast<std::size_t>(job.state_pitch),
-                      arguments.decision->grad_factor,
-                      {}};
+    if (row == CoefficientTable::untouched && job.average == nullptr) return;
+    Loop<Number> loop{
+        static_cast<Value*>(segment.target),
+        static_cast<const Grad*>(segment.source),
+        job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
+        static_cast<std::size_t>(job.state_pitch),
+        job.average != nullptr ? static_cast<T*>(job.average) + segment.offset : nullptr,
+        job.decay,
+        arguments.decision->grad_factor,
+        {}};
+    const auto size = static_cast<std::size_t>(segment.size);
+    if (row == CoefficientTable::untouched) {
+      for (std::size_t at = 0; at < size; at += Number::lanes)
+        loop.update_average(at,
+                            loop.load_value(at, std::min<std::size_t>(+Number::lanes, size - at)));
+      return;
+    }
     const auto first = static_cast<std::size_t>(row);
     DDP_UNROLL
     for (std::size_t k = 0; k != Rule::coefficients; ++k)
       loop.coefficients[k] = static_cast<const double*>(arguments.coefficients)[first + k];
 
-    const auto size = static_cast<std::size_t>(segment.size);
     std::size_t at = 0;
     for (; at + Number::lanes <= size; at += Number::lanes) {
       loop.prefetch(at);

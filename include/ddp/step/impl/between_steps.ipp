@@ -9,6 +9,7 @@
 
 #include "ddp/step/call_guard.hpp"
 #include "ddp/step/checks/step_checks.hpp"
+#include "ddp/step/optimizer/average.hpp"
 #include "ddp/step/optimizer/saved_tensors.hpp"
 #include "ddp/step/optimizer/selection.hpp"
 #include "ddp/step/replica.hpp"
@@ -71,6 +72,36 @@ DDP_DECL void TrainerCore::with_values(ValueGatherer::List list, FunctionRef<voi
   guard_->run([&] { replica_->store().with_values(list, [&] { guard_->run_with_values(body); }); });
 }
 
+DDP_DECL void TrainerCore::with_average(FunctionRef<void()> body) {
+  guard_->run([&] {
+    meet_between_steps("with_average");
+    guard_->require_outside_with_values("with_average()");
+    if (!average_->has_begun()) return guard_->run_with_average(body);
+
+    const OptimizerSet& optimizers = replica_->optimizers();
+    replica_->store().refresh_shard();
+    buffers_->save();
+    const std::vector<Memory> kept = optimizers.swap_in_average();
+    const auto swap_out = [&] {
+      table_->require_unmoved();
+      wait_for_framework();
+      optimizers.swap_out_average(kept);
+      buffers_->restore();
+    };
+    try {
+      average_->write_buffers();
+      replica_->publish_values();
+      guard_->run_with_average(body);
+    } catch (...) {
+      // An elastic job goes on from these values. A sharded trainer cannot gather them any more.
+      stage_.shards_state ? table_->mark_torn() : swap_out();
+      throw;
+    }
+    swap_out();
+    replica_->publish_values();
+  });
+}
+
 DDP_DECL void TrainerCore::for_each_shard_handle(
     FunctionRef<void(const ShardHandle&)> action) const {
   for (const TensorInfo& tensor : table_->tensors()) {
@@ -106,18 +137,21 @@ DDP_DECL void TrainerCore::emit_state(const Scope& scope,
     if (state_->is_accumulating())
       throw_error("this must come between steps, not after accumulate() or reduce()");
     guard_->require_outside_with_values("a save or a load");
+    if (!scope.is_for_weights() || !scope.is_saving())
+      guard_->require_outside_with_average("a save, a load or an import");
     table_->require_unmoved();
     wait_for_framework();
   }
 
   const Scope own = scope.in_section(Section::optimizer).child("trainer");
   const std::vector<bool> has_state = state_->frozen().emit(own);
+  const bool has_average = average_ && !scope.is_for_weights() && average_->emit(own);
 
   // A load writes only the elements that this rank updates, and gets the others as after an update.
   const auto emit_all_tensors = [&] {
     table_->require_unmoved();
     replica_->store().refresh_shard();
-    emit_tensors(scope, replica_->context(), replica_->optimizers(), has_state);
+    emit_tensors(scope, replica_->context(), replica_->optimizers(), has_state, has_average);
     if (!scope.is_loading()) return;
     replica_->optimizers().reset_all_but(has_state);
     replica_->publish_values();
@@ -141,6 +175,7 @@ DDP_DECL void TrainerCore::wait_for_framework() const {
 
 /// Collective. Checks that all ranks make the same call, and that no step is open.
 DDP_DECL void TrainerCore::meet_between_steps(CallName name) {
+  guard_->require_outside_with_average(call(name));
   if (state_->is_accumulating())
     throw_error(call(name), " must come between steps, not after accumulate() or reduce()");
   table_->require_unmoved();

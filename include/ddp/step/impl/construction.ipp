@@ -15,6 +15,7 @@
 #include "ddp/step/call_guard.hpp"
 #include "ddp/step/checks/model_checks.hpp"
 #include "ddp/step/checks/step_checks.hpp"
+#include "ddp/step/optimizer/average.hpp"
 #include "ddp/step/optimizer/selection.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/store/buffers.hpp"
@@ -72,7 +73,9 @@ DDP_DECL TrainerCore::TrainerCore(World& world, const AnyPolicies& policies,
     const StepContext context{world_,       object_,      stage_,       &queue_->backend(),
                               queue_.get(), table_.get(), layout_.get()};
     replica_ = std::make_unique<Replica>(context, *state_, setup.make_store, setup.optimizers);
-    buffers_ = std::make_unique<Buffers>(world, *queue_, *table_);
+    buffers_ = std::make_unique<Buffers>(world, *queue_, *table_, state_->averages());
+    if (setup.average_decay)
+      average_ = std::make_unique<Average>(*setup.average_decay, *table_, *buffers_);
     checks_ = std::make_unique<StepChecks>(world, *state_);
   });
 

@@ -13,6 +13,7 @@
 #include "ddp/detail/numeric.hpp"
 #include "ddp/step/call_guard.hpp"
 #include "ddp/step/checks/step_checks.hpp"
+#include "ddp/step/optimizer/average.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/store/buffers.hpp"
 #include "ddp/step/trainer_core.hpp"
@@ -29,6 +30,7 @@ DDP_DECL void TrainerCore::within_step(Activity activity, FunctionRef<void()> ph
     guard_->run([&] {
       const ScopedTimer timer{activity};
       guard_->require_outside_with_values("a step");
+      guard_->require_outside_with_average("a step");
       const GpuStep only_one{queue_->backend().space()};
       phases();
     });
@@ -165,9 +167,12 @@ DDP_DECL void TrainerCore::run_update(FunctionRef<void(const CoefficientTable&)>
   is_updating_shards_ = stage_.shards_state;
   queue_->timeline().time(StepEvent::Kind::update, [&] {
     replica_->store().refresh_shard();
+    if (average_) average_->read_buffers();
+    const double decay = average_ ? average_->next_decay() : 0;
     const CoefficientTable coefficients = decide();
-    replica_->optimizers().update();
+    replica_->optimizers().update(decay);
     after_kernels(coefficients);
+    replica_->optimizers().average_whole_tensors(decay);
   });
 }
 
@@ -180,6 +185,7 @@ DDP_DECL void TrainerCore::finish_update() {
   replica_->store().publish_shard();
   decision_ = queue_->synchronize();
   is_updating_shards_ = false;
+  if (average_ && decision_.update) average_->end_update();
   checks_->require_gradient(state_->report(decision_));
   if (!is_finite(decision_.grad_norm)) handle_non_finite_step();
 }

@@ -19,20 +19,22 @@
 
 namespace ddp::detail {
 
-/// Owns the optimizers' state and the master weights that this rank keeps, and runs the fused
+/// Owns the optimizers' state, master weights and average that this rank keeps, and runs the fused
 /// updates. Each tensor belongs to one group, which has an optimizer and so a kernel.
 ///
-/// Each tensor has numbered arrays: its optimizer's states, then `masters()`, then `values()`.
+/// Each tensor has numbered arrays: its optimizer's states, then `masters()`, `average()` and
+/// `values()`.
 /// Checkpoints, snapshots, new buckets and whole-tensor optimizers all reach them by `slice_of`.
 /// They are sharded as the buckets are, but a `TensorOptimizer`'s states lie whole at their owner.
 class OptimizerSet {
  public:
   OptimizerSet(const StepContext& context, std::span<const OptimizerKernels> groups,
-               const ParameterStore& store, const FrozenTensors& frozen)
+               const ParameterStore& store, const FrozenTensors& frozen, bool averages)
       : context_{context},
         groups_{groups},
         store_{&store},
         frozen_{&frozen},
+        averages_{averages},
         owners_{context.table->tensors(), groups, context.layout->shard().shards},
         places_(context.table->tensors().size()) {
     std::size_t coefficients = 0;
@@ -48,7 +50,7 @@ class OptimizerSet {
     }
     // Each tensor may come to have coefficients of its own.
     context.backend->prepare(
-        {std::max(largest, owned), places_.size() * coefficients, places_.size()});
+        {std::max(largest, owned), places_.size() * coefficients, places_.size() + 1});
   }
 
   [[nodiscard]] const TensorOwners& owners() const { return owners_; }
@@ -56,11 +58,19 @@ class OptimizerSet {
     return groups_[context_.tensor(slot).group];
   }
 
-  /// Gives zeroed state and master weights to the wanted tensors that have none yet.
+  /// Gives their arrays to the wanted tensors that have none yet. The states start at zero, and the
+  /// master weights and the average at the values.
   void allocate(FunctionRef<bool(std::size_t tensor)> is_wanted) {
-    for (std::size_t group = 0; group < groups_.size(); ++group) {
-      for (std::size_t kind = 0; kind < context_.layout->formats().size(); ++kind)
-        add_block(group, kind, is_wanted);
+    const std::size_t kinds = context_.layout->formats().size();
+    std::vector<std::vector<Slot>> members(groups_.size() * kinds);
+    for (const Bucket& bucket : context_.buckets()) {
+      for (const Slot& slot : bucket.slots) {
+        if (!places_[slot.tensor].block && is_wanted(slot.tensor))
+          members[context_.tensor(slot).group * kinds + bucket.kind].push_back(slot);
+      }
+    }
+    for (std::size_t i = 0; i < members.size(); ++i) {
+      if (!members[i].empty()) add_block(groups_[i / kinds], i % kinds, members[i]);
     }
   }
 
@@ -74,23 +84,55 @@ class OptimizerSet {
     for (std::size_t tensor = 0; tensor < places_.size(); ++tensor) {
       if (has_state[tensor] || !places_[tensor].block) continue;
       has_reset = true;
-      for (std::size_t array = 0; array < values(); ++array) {
-        const TensorSlice own = slice_of(array, context_.layout->slot_of(tensor));
-        clear(*context_.backend, {own.data, own.size, context_.layout->formats().front().wide});
-      }
+      const Slot& slot = context_.layout->slot_of(tensor);
+      for (std::size_t array = 0; array < average(); ++array)
+        clear(*context_.backend, array_of(array, slot));
+      start_average(slot);
     }
     if (has_reset) reconcile_masters();
   }
 
   /// Makes the step's second pass, which scales the gradient, clips it and applies each
-  /// element-wise optimizer's rule.
-  void update() const {
+  /// element-wise optimizer's rule. The same pass updates the average, if there is one.
+  void update(double decay) const {
     for (const Block& block : blocks_) {
-      if (block.group->sees_whole_tensors) continue;
-      context_.backend->update(
-          block.group->update[block.kind],
-          {block.updating.all(), block.sharded.as<std::byte>().data(), block.pitch()});
+      if (!block.group->sees_whole_tensors) run_kernel(block, decay);
     }
+  }
+
+  /// Updates the average of the tensors that a `TensorOptimizer` has just updated.
+  void average_whole_tensors(double decay) const {
+    for (const Block& block : blocks_) {
+      if (averages_ && block.group->sees_whole_tensors) run_kernel(block, decay);
+    }
+  }
+
+  /// Puts the average in place of the values that this rank owns. Returns those, by tensor.
+  [[nodiscard]] std::vector<Memory> swap_in_average() const {
+    std::vector<Memory> kept(places_.size());
+    std::size_t bytes = 0;
+    for_each_allocated([&](const Slot& slot) {
+      bytes += round_up(array_of(values(), slot).bytes().size(), Memory::alignment);
+    });
+    const Memory all = space().allocate(bytes);
+    std::span<std::byte> rest = all.as<std::byte>();
+    for_each_allocated([&](const Slot& slot) {
+      const Array own = array_of(values(), slot);
+      kept[slot.tensor] = all.share(rest.first(own.bytes().size()));
+      transfer(*context_.backend, own, {rest.data(), own.size, own.type});
+      transfer(*context_.backend, array_of(average(), slot), own);
+      rest = rest.subspan(round_up(own.bytes().size(), Memory::alignment));
+    });
+    return kept;
+  }
+
+  /// Undoes `swap_in_average`.
+  void swap_out_average(const std::vector<Memory>& kept) const {
+    for_each_allocated([&](const Slot& slot) {
+      const Array own = array_of(values(), slot);
+      transfer(*context_.backend, {kept[slot.tensor].as<std::byte>().data(), own.size, own.type},
+               own);
+    });
   }
 
   /// Sets each master weight whose value the program has written to that value. `update` does this
@@ -102,15 +144,17 @@ class OptimizerSet {
   }
 
   [[nodiscard]] std::size_t masters() const { return most_states_; }
-  [[nodiscard]] std::size_t values() const { return most_states_ + 1; }
+  [[nodiscard]] std::size_t average() const { return most_states_ + 1; }
+  [[nodiscard]] std::size_t values() const { return most_states_ + 2; }
 
   /// Returns the type of the elements of a tensor's array, which has no bytes if the tensor's
   /// optimizer or format lacks that array.
   [[nodiscard]] DataType type_of(std::size_t array, const Slot& slot) const {
     const Format& format = context_.buckets()[slot.bucket].format;
     if (array == values()) return format.value;
-    const bool exists =
-        array == masters() ? format.has_master() : array < group_of(slot).state_names.size();
+    const bool exists = array < group_of(slot).state_names.size() ||
+                        (array == masters() && format.has_master()) ||
+                        (array == average() && averages_);
     return exists ? format.wide : DataType{.bytes = 0};
   }
 
@@ -132,16 +176,25 @@ class OptimizerSet {
     const auto at = [&](const Memory& memory, std::int64_t first) {
       return TensorSlice{memory.as<std::byte>().data() + type.size_of(first), start, size, space()};
     };
+    if (array == average()) return at(block.average, place.offset);
+    if (is_at_owner(array, slot)) {
+      return at(block.whole,
+                place.whole_offset + round_up(size, granule) * static_cast<std::int64_t>(array));
+    }
     const auto index = static_cast<std::int64_t>(std::min(array, block.sharded_states()));
-    return is_at_owner(array, slot)
-               ? at(block.whole,
-                    place.whole_offset + round_up(size, granule) * static_cast<std::int64_t>(array))
-               : at(block.sharded, place.offset + block.pitch() * index);
+    return at(block.sharded, place.offset + block.pitch() * index);
+  }
+
+  /// Returns the same elements with their type.
+  [[nodiscard]] Array array_of(std::size_t array, const Slot& slot) const {
+    const TensorSlice own = slice_of(array, slot);
+    const Format& format = context_.buckets()[slot.bucket].format;
+    return {own.data, own.size, array == values() ? format.value : format.wide};
   }
 
   /// Frees the state early, to lower peak memory while the buckets are rebuilt.
   void free() {
-    for (Block& block : blocks_) block.sharded = block.whole = {};
+    for (Block& block : blocks_) block.sharded = block.whole = block.average = {};
   }
 
   /// It counts the state that the next step will allocate too.
@@ -149,10 +202,13 @@ class OptimizerSet {
     for (const Bucket& bucket : context_.buckets()) {
       for (const Slot& slot : bucket.slots) {
         if (!places_[slot.tensor].block && !frozen_->needs_state(slot.tensor)) continue;
-        for (std::size_t array = 0; array < values(); ++array) {
-          (array == masters() ? report.master_weights : report.optimizer_state) +=
-              type_of(array, slot).bytes * round_up(range_of(array, slot).size, granule);
-        }
+        const auto bytes_of = [&](std::size_t array) {
+          return type_of(array, slot).bytes * round_up(range_of(array, slot).size, granule);
+        };
+        for (std::size_t array = 0; array < masters(); ++array)
+          report.optimizer_state += bytes_of(array);
+        report.master_weights += bytes_of(masters());
+        report.average += bytes_of(average());
       }
     }
   }
@@ -163,7 +219,10 @@ class OptimizerSet {
   struct Block {
     const OptimizerKernels* group = nullptr;
     std::size_t kind = 0;
-    /// Leads from the reduced gradients to the values.
+    /// The elements in this rank's shard, with padding.
+    std::int64_t size = 0;
+    /// Leads from the reduced gradients to the values. For whole tensors, whose kernel only has
+    /// to average, it leads to the master weights if there are any, and is marked untouched.
     SegmentTable updating{};
     /// Leads from the values to the master weights.
     SegmentTable widening{};
@@ -171,12 +230,13 @@ class OptimizerSet {
     Memory sharded{};
     /// The states of the whole tensors that this rank owns.
     Memory whole{};
+    Memory average{};
 
     [[nodiscard]] std::size_t sharded_states() const {
       return group->sees_whole_tensors ? 0 : group->state_names.size();
     }
     /// The gap keeps the arrays of a model of round size from competing for the same cache sets.
-    [[nodiscard]] std::int64_t pitch() const { return updating.size() + 17 * granule; }
+    [[nodiscard]] std::int64_t pitch() const { return size + 17 * granule; }
   };
 
   /// Says where a tensor's arrays start in those of its block.
@@ -200,51 +260,70 @@ class OptimizerSet {
       context_.backend->move(block.widening.all(), format.wide, format.value, Store::reconcile);
   }
 
-  void add_block(std::size_t group, std::size_t kind, FunctionRef<bool(std::size_t)> is_wanted) {
-    Block block{&groups_[group], kind};
-    std::vector<std::pair<Segment, Place>> members;
-    std::int64_t whole_size = 0;
-    for (const Bucket& bucket : context_.buckets()) {
-      for (const Slot& slot : bucket.slots) {
-        if (bucket.kind != kind || context_.tensor(slot).group != group ||
-            places_[slot.tensor].block || !is_wanted(slot.tensor))
-          continue;
-        // A rank's shard starts at a granule, so the pieces of tensors in it do too.
-        const TensorSlice own = slice_of(values(), slot);
-        members.push_back({{own.data, reduced_piece(context_, store_->gradients(), slot).data,
-                            own.size, static_cast<std::int64_t>(slot.tensor)},
-                           {blocks_.size(), block.updating.size(), whole_size}});
-        block.updating.add(members.back().first);
-        if (is_at_owner(0, slot))
-          whole_size +=
-              round_up(range_of(0, slot).size, granule) * std::ssize(block.group->state_names);
-      }
-    }
-    if (members.empty()) return;
+  void run_kernel(const Block& block, double decay) const {
+    context_.backend->update(
+        block.group->update[block.kind],
+        {block.updating.all(), block.sharded.as<std::byte>().data(), block.pitch(),
+         averages_ ? block.average.as<std::byte>().data() : nullptr, decay});
+  }
 
-    const Format& format = context_.layout->formats()[kind];
-    const std::size_t array_bytes = format.wide.size_of(block.pitch());
-    block.updating.upload(space());
-    block.whole = space().allocate(format.wide.size_of(whole_size));
-    block.sharded =
-        space().allocate(array_bytes * (block.sharded_states() + (format.has_master() ? 1 : 0)));
-    for (const auto& [segment, place] : members) {
-      if (!format.has_master()) break;
-      block.widening.add({block.sharded.as<std::byte>().data() +
-                              array_bytes * block.sharded_states() +
-                              format.wide.size_of(place.offset),
-                          segment.target, segment.size});
+  void start_average(const Slot& slot) const {
+    if (averages_) transfer(*context_.backend, array_of(values(), slot), array_of(average(), slot));
+  }
+
+  void for_each_allocated(FunctionRef<void(const Slot&)> use) const {
+    for (std::size_t tensor = 0; tensor < places_.size(); ++tensor) {
+      if (places_[tensor].block) use(context_.layout->slot_of(tensor));
     }
+  }
+
+  void add_block(const OptimizerKernels& group, std::size_t kind, std::span<const Slot> slots) {
+    std::vector<Place> places;
+    Place end{blocks_.size()};
+    for (const Slot& slot : slots) {
+      places.push_back(end);
+      // A rank's shard starts at a granule, so the pieces of tensors in it do too.
+      end.offset += round_up(range_of(values(), slot).size, granule);
+      if (group.sees_whole_tensors)
+        end.whole_offset +=
+            round_up(range_of(0, slot).size, granule) * std::ssize(group.state_names);
+    }
+    const Format& format = context_.layout->formats()[kind];
+    const auto allocate = [&](std::int64_t size) {
+      return space().allocate(format.wide.size_of(size));
+    };
+    Block made{&group, kind, end.offset};
+    const auto arrays =
+        static_cast<std::int64_t>(made.sharded_states()) + (format.has_master() ? 1 : 0);
+    made.sharded = allocate(made.pitch() * arrays);
+    made.whole = allocate(end.whole_offset);
+    made.average = allocate(averages_ ? made.size : 0);
+
+    Block& block = blocks_.emplace_back(std::move(made));
+    for (std::size_t i = 0; const Slot& slot : slots) {
+      places_[slot.tensor] = places[i++];
+      const Array own = array_of(values(), slot);
+      const Array master = array_of(masters(), slot);
+      Segment segment{own.data, reduced_piece(context_, store_->gradients(), slot).data, own.size,
+                      static_cast<std::int64_t>(slot.tensor)};
+      if (group.sees_whole_tensors) {
+        segment.target = format.has_master() ? master.data : own.data;
+        segment.tensor = std::ssize(places_);
+      }
+      block.updating.add(segment);
+      block.widening.add({master.data, own.data, master.size});
+      start_average(slot);
+    }
+    block.updating.upload(space());
     block.widening.upload(space());
-    reconcile(blocks_.emplace_back(std::move(block)));
-    for (const auto& [segment, place] : members)
-      places_[static_cast<std::size_t>(segment.tensor)] = place;
+    reconcile(block);
   }
 
   StepContext context_;
   std::span<const OptimizerKernels> groups_;
   const ParameterStore* store_;
   const FrozenTensors* frozen_;
+  bool averages_;
   TensorOwners owners_;
   std::size_t most_states_ = 0;
   std::vector<Place> places_;  // One for each tensor.

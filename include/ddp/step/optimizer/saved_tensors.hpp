@@ -50,7 +50,7 @@ inline void emit_buffers(const Scope& scope, const ParameterTable& table, bool w
 /// Emits a trainer's tensors as the entries of a `StateDict`. Each rank gives the elements that it
 /// updates, so the entries do not show how they were bucketed or sharded.
 inline void emit_tensors(const Scope& scope, const StepContext& context, OptimizerSet& optimizers,
-                         const std::vector<bool>& has_state) {
+                         const std::vector<bool>& has_state, bool has_average) {
   const Scope model = scope.in_section(Section::model);
   if (!scope.wants_trained_tensors())
     return emit_buffers(model, *context.table, /*wants_constants=*/false);
@@ -62,12 +62,16 @@ inline void emit_tensors(const Scope& scope, const StepContext& context, Optimiz
   emit_buffers(model, *context.table, /*wants_constants=*/true);
   if (!scope.is_for_weights()) {
     const Scope optimizer = scope.in_section(Section::optimizer);
-    for (std::size_t array = 0; array < optimizers.values(); ++array) {
+    for (std::size_t array = 0; array < optimizers.average(); ++array) {
       emit_array(optimizer, context, optimizers, array, has_state, [&](const Slot& slot) {
         const bool is_master = array == optimizers.masters();
         return concat(own_name(slot), ".",
                       is_master ? "master" : optimizers.group_of(slot).state_names[array]);
       });
+    }
+    if (has_average) {
+      emit_array(optimizer, context, optimizers, optimizers.average(), has_state,
+                 [&](const Slot& slot) { return concat(own_name(slot), ".ema"); });
     }
   } else if (scope.is_loading()) {
     // An import reads the values into the master weights too, which keep the digits that 16 bits

@@ -99,9 +99,8 @@ class WholeTensorUpdater {
 
   /// Returns this rank's piece of the master weights or, without any, of the values.
   [[nodiscard]] Array own_values(const Slot& slot) const {
-    const TensorSlice piece = optimizers_->slice_of(
+    return optimizers_->array_of(
         bucket_of(slot).format.has_master() ? optimizers_->masters() : optimizers_->values(), slot);
-    return {piece.data, piece.size, wide_};
   }
 
   /// Writes out the clipped mean of this rank's piece of a gradient, from `offset` on.
@@ -116,7 +115,7 @@ class WholeTensorUpdater {
             const Array& values, const Array& gradient) const {
     const TensorInfo& tensor = context_.tensor(slot);
     const auto state = [&](std::size_t array) {
-      return std::span{optimizers_->slice_of(array, slot).data, wide_.size_of(slot.size)};
+      return optimizers_->array_of(array, slot).bytes();
     };
     update_tensor({tensor.group, tensor.name, tensor.shape, tensor.order, values.bytes(),
                    gradient.bytes(), state,
@@ -125,10 +124,9 @@ class WholeTensorUpdater {
   }
 
   void round_masters(const Slot& slot) const {
-    const Format& format = bucket_of(slot).format;
-    if (!format.has_master()) return;
-    const TensorSlice values = optimizers_->slice_of(optimizers_->values(), slot);
-    transfer(*context_.backend, own_values(slot), {values.data, values.size, format.value});
+    if (bucket_of(slot).format.has_master())
+      transfer(*context_.backend, own_values(slot),
+               optimizers_->array_of(optimizers_->values(), slot));
   }
 
   void update_at_owners(std::int64_t round_size, ForEachPlace places, const CoefficientTable& table,

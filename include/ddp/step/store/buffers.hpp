@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
@@ -25,12 +26,18 @@ namespace ddp::detail {
 /// array, so that any number of them costs one broadcast. A step spends nothing on constants.
 class Buffers {
  public:
-  Buffers(World& world, CollectiveQueue& queue, const ParameterTable& table)
+  /// `is_read` allows `read` and `rewrite`.
+  Buffers(World& world, CollectiveQueue& queue, const ParameterTable& table, bool is_read)
       : world_{&world},
         queue_{&queue},
         backend_{&queue.backend()},
         table_{&table},
+        is_read_{is_read},
         are_any_{std::any_of(table.tensors().begin(), table.tensors().end(), takes_part)} {}
+
+  static bool takes_part(const TensorInfo& tensor) {
+    return !tensor.is_trained && !tensor.is_constant && tensor.bytes() > 0;
+  }
 
   [[nodiscard]] bool are_any() const { return are_any_; }
 
@@ -79,6 +86,37 @@ class Buffers {
     queue_->await_decision();
   }
 
+  /// Calls `use` with a copy on the host of each buffer, in order. It waits for the device.
+  void read(FunctionRef<void(std::span<std::byte>)> use) {
+    if (!are_any_) return;
+    locate();
+    for (const Side& side : sides_) copy(side, side.sent.to_array);
+    queue_->await_decision();
+    for (Side& side : sides_) {
+      const std::span<std::byte> all = side.sent.memory.as<std::byte>();
+      if (side.on_host.as<std::byte>().size() != all.size())
+        side.on_host = allocate_on_host(all.size());
+      MemorySpace{}.copy(all, side.on_host.as<std::byte>().data(), space_of(side));
+    }
+    std::array<std::byte*, 2> next{sides_[0].on_host.as<std::byte>().data(),
+                                   sides_[1].on_host.as<std::byte>().data()};
+    for (const Place& place : places_) {
+      std::byte*& start = next.at(is_on_device(place) ? 0 : 1);
+      use({std::exchange(start, start + round_up(place.bytes, granule)),
+           static_cast<std::size_t>(place.bytes)});
+    }
+  }
+
+  /// Does the same, and then writes the copies back.
+  void rewrite(FunctionRef<void(std::span<std::byte>)> use) {
+    read(use);
+    for (const Side& side : sides_) {
+      space_of(side).copy(side.on_host.as<std::byte>(), side.sent.memory.as<std::byte>().data(),
+                          {});
+      copy(side, side.sent.from_array);
+    }
+  }
+
  private:
   struct Place {
     std::byte* data = nullptr;
@@ -99,6 +137,7 @@ class Buffers {
     bool is_on_device = true;
     Copy saved{};
     Copy sent{};
+    Memory on_host{};  // It is a copy of `sent`, for `read`.
   };
 
   static void require_same_size(const TensorInfo& known, const Tensor& now) {
@@ -106,8 +145,12 @@ class Buffers {
       throw_error("the buffer '", known.name, "' has changed its size since the trainer was built");
   }
 
-  static bool takes_part(const TensorInfo& tensor) {
-    return !tensor.is_trained && !tensor.is_constant && tensor.bytes() > 0;
+  [[nodiscard]] bool is_on_device(const Place& place) const {
+    return backend_->gpu_of(place.data, place.is_on_gpu) == backend_->space().gpu();
+  }
+
+  [[nodiscard]] MemorySpace space_of(const Side& side) const {
+    return side.is_on_device ? backend_->space() : MemorySpace{};
   }
 
   /// Lists the copies anew if a buffer has moved, which a buffer may do.
@@ -122,13 +165,10 @@ class Buffers {
     places_ = now_;
     for (Side& side : sides_) {
       std::vector<Place> own = places_;
-      std::erase_if(own, [&](const Place& place) {
-        return (backend_->gpu_of(place.data, place.is_on_gpu) == backend_->space().gpu()) !=
-               side.is_on_device;
-      });
-      const MemorySpace space = side.is_on_device ? backend_->space() : MemorySpace{};
-      list(side.saved, own, space);
-      if (world_->size() > 1) list(side.sent, own, space);
+      std::erase_if(own,
+                    [&](const Place& place) { return is_on_device(place) != side.is_on_device; });
+      list(side.saved, own, space_of(side));
+      if (world_->size() > 1 || is_read_) list(side.sent, own, space_of(side));
     }
   }
 
@@ -156,6 +196,7 @@ class Buffers {
   CollectiveQueue* queue_;
   Backend* backend_;
   const ParameterTable* table_;
+  bool is_read_;
   bool are_any_;
   std::array<Side, 2> sides_{Side{true}, Side{false}};
   std::vector<Place> places_;

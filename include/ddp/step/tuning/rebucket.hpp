@@ -33,8 +33,7 @@ inline std::vector<Memory> copy_to_host(Replica& replica, std::size_t array,
       if (context.stage.shards_state && !optimizers.is_at_owner(array, slot)) {
         moving.push_back(slot);
       } else {
-        const TensorSlice own = optimizers.slice_of(array, slot);
-        keep(slot, {own.data, own.size, type});
+        keep(slot, optimizers.array_of(array, slot));
       }
     }
     if (moving.empty() || bucket.size == 0) continue;

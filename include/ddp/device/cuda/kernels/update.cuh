@@ -11,6 +11,20 @@
 
 namespace ddp::detail {
 
+template <class T, int Lanes>
+__device__ void update_average(const UpdateJob& job, std::int64_t offset,
+                               const Chunk<T, Lanes>& value) {
+  T* const place = static_cast<T*>(job.average) + offset;
+  const Rounded<T> decay = job.decay;
+  Chunk<T, Lanes> average = Chunk<T, Lanes>::load(place);
+#pragma unroll
+  for (int i = 0; i < Lanes; ++i) {
+    const Rounded<T> now = value.lane[i];
+    average.lane[i] = (now + (average.lane[i] - now) * decay).number();
+  }
+  average.store(place);
+}
+
 /// Unscales, divides by the count, clips, applies the rule and narrows, in one pass over memory.
 template <class Rule, class Value, class Grad>
 __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments arguments) {
@@ -29,12 +43,13 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
       return static_cast<T*>(job.state) + k * job.state_pitch + at.offset();
     };
     const std::int64_t index = arguments.rows[at.tensor()];
-    if (index == CoefficientTable::untouched) return;
-    const T* row = static_cast<const T*>(arguments.coefficients) + index;
+    if (index == CoefficientTable::untouched && job.average == nullptr) return;
     Numbers value =
         Narrow<Value> ? Numbers::load(array(states)) : Numbers::load(at.target<T>(), count);
     if constexpr (Narrow<Value>)
       value.reconcile_with(Chunk<Value, lanes>::load(at.target<Value>(), count));
+    if (index == CoefficientTable::untouched) return update_average(job, at.offset(), value);
+    const T* row = static_cast<const T*>(arguments.coefficients) + index;
     const Numbers grad = Chunk<Grad, lanes>::load(at.source<Grad>()).template as<T>();
     Numbers state[states > 0 ? states : 1];  // NOLINT(*-avoid-c-arrays)
     Number coefficients[coefficient_count];  // NOLINT(*-avoid-c-arrays)
@@ -59,6 +74,7 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
     if constexpr (Narrow<Value>) value.store(array(states));
 #pragma unroll
     for (int k = 0; k < states; ++k) state[k].store(array(k));
+    if (job.average != nullptr) update_average(job, at.offset(), value);
   });
 }
 
