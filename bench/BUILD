@@ -65,6 +65,11 @@ cc_library(
             ["//:eigen"],
         ),
         (
+            "optimizers",
+            NATIVE,
+            ["//:eigen"],
+        ),
+        (
             "save",
             [],
             [],

@@ -139,6 +139,30 @@ def step(flags: Flags) -> None:
         print_pair(name, results, name, peer)
 
 
+def optimizers(flags: Flags) -> None:
+    works = {
+        "One optimizer": "one",
+        "Three groups": "groups",
+        "reduce and step": "halves",
+        "Ema": "ema",
+    }
+    contenders = {name: ddp("optimizers", work, 1024) for name, work in works.items()}
+    results = take_turns(contenders, flags.repeats)
+    print_pairs_head()
+    for name in list(works)[1:]:
+        print_pair(name, results, name, "One optimizer")
+
+    contenders = {
+        "ddp": ddp("optimizers", "muon", 512),
+        "One rank": ddp("optimizers", "muon", 512, ranks=1),
+        "PyTorch in float": pytorch("muon_in_float", 512),
+        "PyTorch in bfloat16": pytorch("muon", 512),
+    }
+    results = take_turns(contenders, flags.repeats)
+    for peer in list(contenders)[1:]:
+        print_pair("Muon under Zero1", results, "ddp", peer)
+
+
 def gpt(flags: Flags) -> None:
     words = ["gpt", str(flags.steps), str(flags.text)]
     ours = ddp_gpt(flags.text, flags.steps, ranks=2, sequences=12)
@@ -184,7 +208,7 @@ def growth(flags: Flags) -> None:
 
 def main() -> None:
     every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
-    parts = {part.__name__: part for part in [*every, libtorch, llama, saves, growth]}
+    parts = {part.__name__: part for part in [*every, optimizers, libtorch, llama, saves, growth]}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", help="a text for the GPT and the Llama [the project's own]")
     parser.add_argument("--steps", type=positive, default=200, help="of the GPT [200]")

@@ -7,6 +7,7 @@ SMALL_EXAMPLES = [
     "linear",
     "model_forms",
     "observers",
+    "optimizers",
     "own_policies",
     "plain_vectors",
     "resume",

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, cast
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -69,6 +70,30 @@ def step(elements: int) -> float:
         update()
 
     return median_seconds(lambda: gradient.fill_(0.5), work)
+
+
+def muon(width: int) -> float:
+    """The step of bench/optimizers.cpp. As under DDP, each rank updates every matrix."""
+    tensors = [torch.zeros(width, width) for _ in range(16)]
+    gradients = torch.empty(16, width, width)
+    for tensor, gradient in zip(tensors, gradients, strict=True):
+        tensor.grad = gradient
+    optimizer = torch.optim.Muon(tensors)
+    noise = torch.randn(width, width)
+
+    def work() -> None:
+        dist.all_reduce(gradients)
+        torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
+        optimizer.step()
+        gradients.zero_()
+
+    return median_seconds(lambda: gradients.copy_(noise), work, trials=5)
+
+
+def muon_in_float(width: int) -> float:
+    """PyTorch names bfloat16 for its iteration, so this replaces that name."""
+    with mock.patch.object(torch, "bfloat16", torch.float32):
+        return muon(width)
 
 
 def mlp(rows: int) -> float:
@@ -158,7 +183,8 @@ def run_rank(rank: int, meeting: str, work: str, *arguments: str) -> None:
     if work == "gpt":
         results = [gpt(int(arguments[0]), Path(arguments[1]))]
     else:
-        measure = {"all_reduce": all_reduce, "step": step, "mlp": mlp, "save": save}[work]
+        works = [all_reduce, step, muon, muon_in_float, mlp, save]
+        measure = {function.__name__: function for function in works}[work]
         results = [measure(int(size)) for size in arguments]
     if rank == 0:
         print(*results, sep="\n")

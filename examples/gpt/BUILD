@@ -64,6 +64,7 @@ cc_binary(
         ":flags",
         ":model",
         "//:compiled",
+        "//:eigen",
         "//examples/common:training",
     ],
 )

@@ -1,6 +1,7 @@
 // Trains a GPT on a text or on token files across processes. Run it with --help for the flags.
 #include <algorithm>
 #include <array>
+#include <concepts>
 #include <cstdint>
 #include <cstdlib>
 #include <iostream>
@@ -10,6 +11,7 @@
 #include <string>
 
 #include <ddp/ddp.hpp>
+#include <ddp/muon.hpp>
 
 #include "examples/common/batch.hpp"
 #include "examples/common/corpus.hpp"
@@ -56,17 +58,30 @@ struct Alphabet {
   std::string bytes;
 };
 
+using WithMuon = ddp::ParameterGroups<ddp::Muon, ddp::AdamW>;
+
+/// Muon takes the blocks' matrices, and scales its steps so that one rate serves both optimizers.
+template <class Optimizer>
+Optimizer make_optimizer(double lr) {
+  if constexpr (std::same_as<Optimizer, WithMuon>) {
+    const ddp::Muon muon{.lr = lr, .adjust_lr_fn = ddp::MuonRate::match_rms_adamw};
+    return WithMuon{ddp::group("h.*.c_*.weight", muon), recipe::optimizer(lr)};
+  } else {
+    return recipe::optimizer(lr);
+  }
+}
+
 /// Returns false if a signal has stopped the training early.
-template <class... Policies>
+template <class Optimizer, class... Policies>
 bool train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
-  ddp::Trainer<Gpt, Policies..., ddp::ClipNorm, ddp::Cosine, ddp::TunedBuckets, Monitors> trainer{
-      model,
-      world,
-      recipe::optimizer(flags.lr),
-      recipe::clipping,
-      recipe::schedule(flags.steps),
-      ddp::TunedBuckets{.steps = flags.tune_buckets ? 5 : 0, .log = &std::cerr},
-      Monitors{world, flags, flags.noise_scale || flags.max_batch > 0}};
+  ddp::Trainer<Gpt, Optimizer, Policies..., ddp::ClipNorm, ddp::Cosine, ddp::TunedBuckets, Monitors>
+      trainer{model,
+              world,
+              make_optimizer<Optimizer>(flags.lr),
+              recipe::clipping,
+              recipe::schedule(flags.steps),
+              ddp::TunedBuckets{.steps = flags.tune_buckets ? 5 : 0, .log = &std::cerr},
+              Monitors{world, flags, flags.noise_scale || flags.max_batch > 0}};
   auto& monitors = trainer.template observer<Monitors>();
   State state{flags.sizes.heads, {data, flags, world}};
   ddp::Sampler& sampler = state.batches.sampler;
@@ -102,15 +117,19 @@ bool train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::Wor
   return true;
 }
 
-template <class... Policies>
-constexpr std::array by_sharding{train<Policies..., ddp::Replicated>,
-                                 train<Policies..., ddp::Zero1>, train<Policies..., ddp::Zero2>,
-                                 train<Policies..., ddp::Zero3>};
+template <class Optimizer, class... Policies>
+constexpr std::array by_sharding{
+    train<Optimizer, Policies..., ddp::Replicated>, train<Optimizer, Policies..., ddp::Zero1>,
+    train<Optimizer, Policies..., ddp::Zero2>, train<Optimizer, Policies..., ddp::Zero3>};
+
+template <class Optimizer, class Summation>
+constexpr std::array by_precision{by_sharding<Optimizer, Summation, ddp::Fp32>,
+                                  by_sharding<Optimizer, Summation, ddp::Bf16>,
+                                  by_sharding<Optimizer, Summation, ddp::Fp16>};
 
 template <class Summation>
-constexpr std::array by_precision{by_sharding<Summation, ddp::Fp32>,
-                                  by_sharding<Summation, ddp::Bf16>,
-                                  by_sharding<Summation, ddp::Fp16>};
+constexpr std::array by_optimizer{by_precision<ddp::AdamW, Summation>,
+                                  by_precision<WithMuon, Summation>};
 
 double training_bytes(const Flags& flags, const ddp::World& world) {
   // Each rank initializes all the weights before they are sharded, so it needs room for all of them
@@ -132,11 +151,13 @@ bool run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world
               << ", on " << world.size() << (world.size() == 1 ? " rank\n" : " ranks\n");
   }
   const auto& trainers =
-      flags.reproducible ? by_precision<ddp::Reproducible> : by_precision<ddp::Fastest>;
+      flags.reproducible ? by_optimizer<ddp::Reproducible> : by_optimizer<ddp::Fastest>;
   // NOLINTNEXTLINE(misc-const-correctness): the call through a pointer writes to it.
   Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
             static_cast<Precision>(flags.precision)};
-  return trainers.at(flags.precision).at(flags.sharding)(model, data, flags, world);
+  return trainers.at(flags.optimizer)
+      .at(flags.precision)
+      .at(flags.sharding)(model, data, flags, world);
 }
 
 std::unique_ptr<const common::Dataset> open_data(const Flags& flags) {

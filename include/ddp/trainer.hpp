@@ -107,7 +107,7 @@ class Trainer {
   }
 
   /// Collective, between steps. Stops training the selected tensors. They no longer count in the
-  /// norm, and one that has never been trained needs no optimizer state.
+  /// norm, and one that is frozen from the start has no optimizer state until it trains.
   void freeze(const Selector& selector) { core_.set_frozen(selector, true); }
 
   /// Collective, between steps. Trains the selected tensors again.
@@ -139,7 +139,8 @@ class Trainer {
   }
 
   /// Collective, between steps. Returns `function()`, during which the model has the averaged
-  /// weights and buffers of `Ema`. It may evaluate and export them, and what it writes is undone.
+  /// weights and buffers of `Ema`. It may evaluate and export them. What it writes to buffers is
+  /// undone.
   template <std::invocable Function>
   std::invoke_result_t<Function&> with_average(Function function) {
     static_assert(PolicySet::averages, "ddp: with_average() needs the policy ddp::Ema.");

@@ -6,6 +6,8 @@ compiler_test(
     data = ["mistakes.cpp"],
 )
 
+compiler_test(name = "core_check_test")
+
 compiler_test(name = "old_libtorch_test")
 
 VENDORS = [

@@ -95,37 +95,43 @@ struct Empty {
 void train(Model& model, ddp::World& world) {
 #if defined(UNKNOWN)  // this type is not a policy
   ddp::Trainer trainer{model, world, 0.01};
-#elif defined(UNKNOWN_SPELLED)  // this type is not a policy
+#elif defined(UNKNOWN_SPELLED)    // this type is not a policy
   ddp::Trainer<Model, ddp::Sampler> trainer{model, world};
-#elif defined(REPEATED_ROLE)    // two policies have the same role
+#elif defined(REPEATED_ROLE)      // two policies have the same role
   ddp::Trainer trainer{model, world, ddp::Sgd{}, ddp::ClipNorm{}, ddp::AdamW{}};
-#elif defined(REPEATED_POLICY)  // two policies have the same role
+#elif defined(REPEATED_POLICY)    // two policies have the same role
   ddp::Trainer trainer{model, world, ddp::Sgd{}, ddp::Sgd{}};
-#elif defined(REPEATED_VALUE)   // two values for one policy
+#elif defined(REPEATED_VALUE)     // two values for one policy
   ddp::Trainer<Model, ddp::Sgd> trainer{model, world, ddp::Sgd{}, ddp::Sgd{}};
-#elif defined(UNLISTED_VALUE)   // Add that policy to Trainer
+#elif defined(UNLISTED_VALUE)     // Add that policy to Trainer
   ddp::Trainer<Model, ddp::Sgd> trainer{model, world, ddp::ClipNorm{}};
-#elif defined(NO_VALUE)         // this policy has no default
+#elif defined(NO_VALUE)           // this policy has no default
   ddp::Trainer<Model, ddp::Schedule> trainer{model, world};
-#elif defined(FLOAT_ONLY)       // does not take the type of the gradients
+#elif defined(FLOAT_ONLY)         // does not take the type of the gradients
   ddp::Trainer trainer{model, world, Communicator{}, ddp::Fp64{}};
-#elif defined(COPIED_HOST)      // use std::move
+#elif defined(COPIED_HOST)        // use std::move
   ddp::Host host{world};
   ddp::Trainer trainer{model, world, host};
-#elif defined(BAD_BUCKETS)      // a bucket policy needs
+#elif defined(BAD_BUCKETS)        // a bucket policy needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::BucketPolicy>{}};
-#elif defined(BAD_SCHEDULE)     // a schedule needs
+#elif defined(BAD_SCHEDULE)       // a schedule needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Schedule>{}};
-#elif defined(BAD_CLIPPING)     // a clipping policy needs
+#elif defined(BAD_CLIPPING)       // a clipping policy needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Clipping>{}};
-#elif defined(BAD_PRECISION)    // a precision needs
+#elif defined(BAD_PRECISION)      // a precision needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Precision>{}};
-#elif defined(BAD_OBSERVER)     // an observer needs
+#elif defined(BAD_OBSERVER)       // an observer needs
   ddp::Trainer trainer{model, world, Empty<ddp::role::Observer>{}};
-#elif defined(BAD_SHARDING)     // the sharding must be
+#elif defined(BAD_SHARDING)       // the sharding must be
   ddp::Trainer trainer{model, world, Empty<ddp::role::Sharding>{}};
-#elif defined(BAD_SUMMATION)    // the summation must be
+#elif defined(BAD_SUMMATION)      // the summation must be
   ddp::Trainer trainer{model, world, Empty<ddp::role::Summation>{}};
+#elif defined(BAD_AVERAGING)      // the averaging must be
+  ddp::Trainer trainer{model, world, Empty<ddp::role::Averaging>{}};
+#elif defined(CLIPPING_AS_GROUP)  // Give other policies to the trainer
+  ddp::Trainer trainer{model, world, ddp::ParameterGroups{ddp::Sgd{}, ddp::ClipNorm{}}};
+#elif defined(BAD_GROUP)          // an optimizer needs a member `double lr`
+  ddp::Trainer trainer{model, world, ddp::ParameterGroups{Empty<ddp::role::Optimizer>{}}};
 #elif defined OTHER_DEVICE || defined NO_TENSOR_DEVICE
   ddp::Trainer trainer{model, world, Whole{}};
 #else
@@ -145,5 +151,7 @@ void train(Model& model, ddp::World& world) {
   trainer.load("run", epoch);
 #elif defined(TEMPORARY_EXTRA)  // cannot load into a temporary
   trainer.load("run", trainer.steps());
+#elif defined(NO_EMA)           // needs the policy ddp::Ema
+  trainer.with_average([] {});
 #endif
 }

@@ -55,7 +55,7 @@ TEST_CASE(
 struct MergedLater {
   using Role = ddp::role::BucketPolicy;
 
-  static std::int64_t learning_steps() { return 1; }
+  static std::int64_t learning_steps() { return 2; }
   static ddp::BucketPlan plan(const ddp::BucketContext& context) {
     if (!context.cost) return ddp::BucketPerTensor::plan(context);
     cuda_model::counts().peak_bytes = 0;
@@ -68,8 +68,11 @@ TEST_CASE("a move to other buckets needs no second copy of anything on the GPU")
     constexpr std::int64_t size = 4096;
     test::Layers<float> model{{size, size}};
     ddp::Trainer<decltype(model), ddp::Nccl, MergedLater> trainer{model, world};
+    const auto closure = [](ddp::Backward&) { return ddp::Loss{.count = 1}; };
+    trainer.step(closure);
+    world.barrier();
     const std::int64_t before = cuda_model::counts().bytes;
-    trainer.step([](ddp::Backward&) { return ddp::Loss{.count = 1}; });
+    trainer.step(closure);
     if (world.rank() != 0) return;
     CHECK(cuda_model::counts().peak_bytes > before / 2);
     CHECK(cuda_model::counts().peak_bytes < before + 4 * size);

@@ -1,5 +1,6 @@
 // The kernels against the CPU's.
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstddef>
@@ -29,6 +30,8 @@
 namespace {
 
 using namespace ddp::detail;
+
+constexpr std::array<std::int32_t, 1> first_row{};
 
 template <class Device, class Value = float, class Wire = Value>
 std::unique_ptr<Backend> backend_on(ddp::World& world) {
@@ -142,7 +145,7 @@ std::vector<double> exact_update(ddp::World& world) {
   device->sum_squares_exactly(updating.all(), exact);
   device->close(exact, sum.as<double>().data());
   const auto coefficients = ddp::AdamW{}.coefficients({1, 0.01, true});
-  device->decide(sum.as<double>().data(), 0x3p46, 2, {coefficients});
+  device->decide(sum.as<double>().data(), 0x3p46, 2, {coefficients, first_row});
   device->update(DeviceTraits<D>::template update<RuleOf<ddp::AdamW>, Value, Fixed>,
                  {updating.all(), state.as<T>().data(), capacity});
   const Decision decision = device->synchronize();
@@ -219,7 +222,7 @@ TEST_CASE("offsets and indices beyond 2^32 reach the right elements") {
     gpu->prepare({0, RuleOf<ddp::Sgd>::coefficients});
     gpu->move(tail, data_type_of<float>(), data_type_of<float>(), Store::assign);
     const auto coefficients = ddp::Sgd{}.coefficients({.lr = 3});
-    gpu->decide(sum.span().data(), 1, 1, {coefficients});
+    gpu->decide(sum.span().data(), 1, 1, {coefficients, first_row});
     gpu->update(launch_update<RuleOf<ddp::Sgd>, float, float>, {tail, start_of(velocity)});
     gpu->synchronize();
     CHECK(test::read(value.span()) == std::vector<float>(21, 2 - 3 * 2));

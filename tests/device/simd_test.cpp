@@ -26,6 +26,8 @@ namespace {
 
 using namespace ddp::detail;
 
+constexpr std::array<std::int32_t, 1> first_row{};
+
 using test::on_each_path;
 
 /// The oracle: a number that goes through memory after each operation, so that no compiler flag
@@ -89,7 +91,7 @@ void check_rule(const Optimizer& optimizer) {
       const Segments segments{&segment, 1, 0, padded};
       double sum = 0;
       cpu.sum_squares(segments, data_type_of<T>(), &sum, Store::assign);
-      cpu.decide(&sum, 3, 2, {coefficients});
+      cpu.decide(&sum, 3, 2, {coefficients, first_row});
       cpu.update(update_on_cpu<Rule, T, T>, {segments, state.data(), padded});
 
       const IeeeMode mode;

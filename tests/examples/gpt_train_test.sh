@@ -55,6 +55,10 @@ for precision in fp32 bf16 fp16; do
 done
 [[ $(hash_with --precision=fp16 --seed=1) != "$alone" ]] || fail "the hash ignores the weights"
 
+muon=$(hash_with --precision=fp16 --optimizer=muon --ranks=1)
+hash=$(hash_with --precision=fp16 --optimizer=muon --ranks=3 --sharding=zero2 --tune-buckets 2>/dev/null)
+[[ $hash == "$muon" && $muon != "$alone" ]] || fail "Muon: $hash against $muon, and $alone for AdamW"
+
 # Nor does one change when it is watched, and moves to other buckets.
 watch=(--metrics "out/m ü.jsonl" --tensorboard out/board --trace out/trace.json --noise-scale --tune-buckets)
 for sharding in replicated zero3; do

@@ -13,5 +13,8 @@ ddp_test(
     name = "surface_test",
     srcs = glob(["*_test.cpp"]),
     tags = ["unsanitized"],
-    deps = [":fields"],
+    deps = [
+        ":fields",
+        "//:eigen",
+    ],
 )

@@ -95,7 +95,9 @@ TEST_CASE("options keep their order, types and defaults") {
       .next<Count>(&ddp::TunedBuckets::steps, 5)
       .next<std::ostream*>(&ddp::TunedBuckets::log, nullptr);
   fields<ddp::ClipNorm>().next<double>(&ddp::ClipNorm::max, 1);
-  fields<ddp::MetricsOptions>().next<Count>(&ddp::MetricsOptions::every_steps, 1);
+  fields<ddp::MetricsOptions>()
+      .next<Count>(&ddp::MetricsOptions::every_steps, 1)
+      .next<bool>(&ddp::MetricsOptions::gradient_norms, false);
   fields<ddp::ProgressOptions>()
       .next<Count>(&ddp::ProgressOptions::total_steps, 0)
       .next<std::string>(&ddp::ProgressOptions::unit, "samples")
@@ -193,7 +195,11 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<Seconds>(&ddp::StepTimes::update);
   fields<ddp::StepNeeds>()
       .next<bool>(&ddp::StepNeeds::first_gradient, false)
-      .next<bool>(&ddp::StepNeeds::events, false);
+      .next<bool>(&ddp::StepNeeds::events, false)
+      .next<bool>(&ddp::StepNeeds::gradient_norms, false);
+  fields<ddp::TensorNorm>()
+      .next<std::string_view>(&ddp::TensorNorm::name)
+      .next<double>(&ddp::TensorNorm::norm, 0);
   fields<ddp::FirstGradient>()
       .next<double>(&ddp::FirstGradient::count, 0)
       .next<double>(&ddp::FirstGradient::norm, 0);
@@ -261,7 +267,8 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<std::int64_t>(&ddp::MemoryReport::master_weights, 0)
       .next<std::int64_t>(&ddp::MemoryReport::optimizer_state, 0)
       .next<std::int64_t>(&ddp::MemoryReport::accumulator, 0)
-      .next<std::int64_t>(&ddp::MemoryReport::in_flight, 0);
+      .next<std::int64_t>(&ddp::MemoryReport::in_flight, 0)
+      .next<std::int64_t>(&ddp::MemoryReport::average, 0);
 }
 
 TEST_CASE("the planner's descriptions keep their fields") {

@@ -149,6 +149,7 @@ struct AllObservers {
     board.log(step.steps, "loss", step.report.loss);
     CHECK(step.with_values([&] { return step.checksums(); }).size() == 1);
     CHECK((step.world.size() == 1 && step.first_gradient && !step.events.empty()));
+    CHECK(step.gradient_norms.empty());
   }
 
   ddp::Progress progress{ddp::ProgressOptions{.log = nullptr}};

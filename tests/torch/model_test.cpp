@@ -111,7 +111,7 @@ TEST_CASE("autocast's copies of the weights are never stale, and never cut a gra
     torch::nn::Linear net{torch::nn::LinearOptions{1, 1}.bias(false)};
     torch::nn::init::ones_(net->weight);
     ddp::TorchModel model{net};
-    Trainer<> trainer{model, world, ddp::Sgd{.lr = 0.25}};
+    ddp::Trainer trainer{model, world, ddp::Sgd{.lr = 0.25}, ddp::Ema{.decay = 0.5}};
     const auto square = [&] {
       at::autocast::set_autocast_enabled(torch::kCPU, true);
       const torch::Tensor output = net(torch::ones({1, 1}));
@@ -123,6 +123,11 @@ TEST_CASE("autocast's copies of the weights are never stale, and never cut a gra
       const torch::NoGradGuard evaluating;
       CHECK(square().item<double>() == weight * weight);
     }
+    const torch::NoGradGuard evaluating;
+    CHECK(trainer.with_average(square).item<double>() == 0.25 * 0.25);
+    CHECK(square().item<double>() == 0.125 * 0.125);
+    trainer.freeze("*");
+    CHECK(trainer.step([](ddp::Backward&) { return ddp::Loss{.count = 1}; }).grad_norm == 0);
   });
 }
 

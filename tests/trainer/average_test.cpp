@@ -65,6 +65,7 @@ void check_average(int ranks) {
     Model model;
     Averaging<Stage> trainer{model, world, unit_sgd, ddp::Ema{.decay = 0.75}};
     const auto averaged = [&] { return trainer.with_average([&] { return model.state(); }); };
+    trainer.with_average([&] { model.batches = 99; });
     CHECK(averaged() == model.state());
     trainer.step(model.closure({1, 2, 3}, 4));
     CHECK(averaged() == model.state());
@@ -76,7 +77,6 @@ void check_average(int ranks) {
     trainer.save(scratch.path() + "/run");
     trainer.with_average([&] {
       trainer.export_weights(scratch.path() + "/average.safetensors");
-      test::write(model.value(1), {99});
       model.on_host = 99;
     });
     CHECK(model.state() == latest);
@@ -124,6 +124,7 @@ TEST_CASE("a checkpoint without an average starts one, and a trainer without one
 
     Model model;
     Averaging<> trainer{model, world, unit_sgd};
+    test::write(model.value(0), {infinity, -infinity});  // The new average must forget these.
     trainer.step(model.closure({7, 7, 7}, 7));
     trainer.load(scratch.path());
     trainer.step(model.closure({1, 2, 3}, 8));

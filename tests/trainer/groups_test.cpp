@@ -161,7 +161,7 @@ TwoGroups two_groups(const ddp::Selector& first = "0.w", const ddp::Selector& se
   return TwoGroups{ddp::group(first, ddp::Sgd{.lr = 1}), ddp::group(second, ddp::Sgd{.lr = 2})};
 }
 
-TEST_CASE("a load restores each group's settings and what was frozen, unless the program changed") {
+TEST_CASE("a load restores each group's settings and what was frozen, unless told otherwise") {
   const test::Scratch scratch;
   test::on_threads(1, [&](ddp::World& world) {
     Model model{{1, 1}};
@@ -172,10 +172,30 @@ TEST_CASE("a load restores each group's settings and what was frozen, unless the
       trainer.optimizer().group<1>().lr = 8;
       trainer.save(scratch.path());
     }
-    TwoTrainer trainer{model, world, two_groups()};  // This program no longer freezes.
-    trainer.load(scratch.path());
+    for (const bool unfreezes : {false, true}) {
+      TwoTrainer trainer{model, world, two_groups()};
+      if (unfreezes) trainer.unfreeze("*");
+      trainer.load(scratch.path());
+      trainer.step(model.adding({1, 1}));
+      CHECK(model.values() == std::vector<float>{unfreezes ? -1.0F : 0.0F, -10});
+    }
+  });
+}
+
+TEST_CASE("an import of floats leaves the state to the first step, and never resets it") {
+  const test::Scratch scratch;
+  test::on_threads(1, [&](ddp::World& world) {
+    Model model{{1, 1}};
+    TwoTrainer trainer{model, world, two_groups()};
+    trainer.optimizer().group<1>().momentum = 0.5;
+    trainer.export_weights(scratch / "zeros");
+    trainer.import_weights(scratch / "zeros");
+    trainer.freeze("0.w");
     trainer.step(model.adding({1, 1}));
-    CHECK(model.values() == std::vector<float>{-1, -10});
+    CHECK(trainer.memory().optimizer_state == 4 * 16);
+    trainer.import_weights(scratch / "zeros");
+    trainer.step(model.adding({1, 1}));
+    CHECK(model.values() == std::vector<float>{0, -3});
   });
 }
 

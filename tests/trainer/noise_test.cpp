@@ -227,6 +227,33 @@ TEST_CASE("a resumed run that asks for another batch or another rate gets a pair
   });
 }
 
+TEST_CASE("the controller scales the rate of every group, and frozen gradients are no noise") {
+  test::on_threads(2, [](ddp::World& world) {
+    test::Tensors<> model{{1, 1}};
+    ddp::Trainer trainer{
+        model, world, ddp::NoiseScale{{.log = nullptr}},
+        ddp::ParameterGroups{ddp::group("0.w", ddp::Sgd{.lr = 1}), ddp::Sgd{.lr = 3}}};
+    ddp::Sampler sampler{world, {.samples = 100, .global_batch = 2}};
+    ddp::BatchController controller{
+        sampler,
+        trainer.optimizer(),
+        trainer.observer<ddp::NoiseScale>(),
+        {.max_batch = 4, .rule = ddp::RateRule::linear, .every_steps = 10}};
+    const auto train = [&](const std::vector<float>& gradient) {
+      for (int step = 0; step < 100; ++step)
+        controller.after_step(trainer.step(model.adding(gradient)));
+    };
+    const float noise = world.rank() == 0 ? 100 : -100;
+    trainer.freeze("1.w");
+    train({1, noise});
+    CHECK(sampler.global_batch() == 2);
+    trainer.unfreeze("1.w");
+    train({1, noise});
+    CHECK(sampler.global_batch() == 4);
+    CHECK((trainer.optimizer().group<0>().lr == 2 && trainer.optimizer().group<1>().lr == 6));
+  });
+}
+
 TEST_CASE("the batch doubles when the gradient is lost in the noise") {
   test::on_threads(2, [](ddp::World& world) {
     Growing run{world, {.max_batch = 1000, .every_steps = 10}};

@@ -112,6 +112,20 @@ TEST_CASE("skipping a gradient that overflowed lowers the loss scale, and the no
   });
 }
 
+TEST_CASE("the metrics have each tensor's norm of the mean gradient, and no rank's own") {
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    Model model{{1, 1}};
+    ddp::Trainer<Model, test::Communicator, ddp::Sgd, ddp::JsonLines> trainer{
+        model, world,
+        ddp::JsonLines{world, scratch / "log", {.every_steps = 2, .gradient_norms = true}}};
+    for (const float x : {1.0F, 2.0F})
+      trainer.step(model.adding({x, world.rank() == 0 ? x : 4 * x}));
+  });
+  test::check_mentions(test::read_file(scratch / "log"),
+                       {R"("grad_norm/0.w":2,"grad_norm/1.w":5})"});
+}
+
 struct Counting : Model {
   using Model::Model;
 
@@ -171,7 +185,25 @@ TEST_CASE("each mistake around reduce fails the job, and names its cause") {
       test::write(model.grad(tensor), {0.5F});
       trainer.step();
     });
+    check("a gradient changed", [&](Plain& trainer, Model& model, int) {
+      for (int step = 0; step < 5; ++step) {
+        trainer.step();
+        trainer.reduce(model.adding({1, 1}));
+      }
+      test::write(model.grad(tensor), {0.5F});
+      trainer.step();
+    });
   }
+}
+
+TEST_CASE("a sharded gradient cannot be read after reduce, when it would be zero") {
+  test::on_threads(2, [](ddp::World& world) {
+    Model model{{1}};
+    ddp::Trainer<Model, test::Communicator, ddp::Sgd, ddp::Zero2> trainer{model, world};
+    trainer.reduce(model.adding({1}));
+    test::check_mentions(test::error_of([&] { model.grad(0); }), {"'0.w'", "after reduce()"});
+    CHECK(trainer.step().updated);
+  });
 }
 
 TEST_CASE("a loop that skips every step is an error") {

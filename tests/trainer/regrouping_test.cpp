@@ -29,6 +29,12 @@ using Model = test::Tensors<>;
 
 void die() { ::kill(::getpid(), SIGKILL); }
 
+/// Returns the line that a job printed at its end. The launcher may report a death after that.
+std::string result_of(const test::JobResult& job) {
+  const std::string rest = job.errors.substr(job.errors.rfind("end "));
+  return rest.substr(0, rest.find('\n') + 1);
+}
+
 constexpr ddp::LaunchOptions three{.ranks = 3, .min_ranks = 1};
 
 /// Changes its weights, extras, rate and batch on both sides of each step, and prints what it ends
@@ -71,7 +77,7 @@ std::string run_with_changes(std::int64_t fatal, bool is_in_closure) {
       three, [&](ddp::World& world) { return train_with_changes(world, fatal, is_in_closure); });
   CHECK_MESSAGE(job.status == 0, job.errors);
   CHECK(job.errors.find("taken back") == std::string::npos);
-  return job.errors.substr(job.errors.rfind("end "));
+  return result_of(job);
 }
 
 TEST_CASE("what a program changes before a step and after it is done exactly once") {
@@ -79,6 +85,47 @@ TEST_CASE("what a program changes before a step and after it is done exactly onc
   CHECK(unbroken.ends_with(" 34 8\n"));
   for (std::int64_t fatal = 0; fatal < 8; ++fatal)
     CHECK(run_with_changes(fatal, fatal % 2 == 0) == unbroken);
+}
+
+/// Freezes, skips and averages, and prints what it ends with. Rank 2 dies at the `fatal`th of the
+/// places that it passes.
+int train_selectively(ddp::World& world, int fatal) {
+  Model model{{1, 1}};
+  ddp::Trainer trainer{model, world, ddp::Reproducible{}, ddp::Ema{.decay = 0.5},
+                       ddp::Sgd{.lr = 1, .momentum = 0.5}};
+  trainer.freeze("1.w");
+  int batch = 0;
+  const ddp::LiveState live{trainer, batch};
+  const auto may_die = [&, passed = 0]() mutable {
+    if (world.rank() == 2 && passed++ == fatal) die();
+  };
+  const auto average = [&] { return may_die(), world.barrier(), model.values(); };
+  while (trainer.steps() < 4) {
+    if (batch == 1) trainer.unfreeze("1.w");
+    const auto gradient = static_cast<float>(++batch);
+    may_die();
+    trainer.reduce(model.adding({gradient, gradient}));
+    may_die();
+    batch == 3 ? trainer.skip() : trainer.step();
+    if (batch == 3) may_die(), trainer.freeze("0.w");
+    if (batch != 3) trainer.with_average(average);
+  }
+  const std::vector<float> averaged = trainer.with_average(average);
+  if (world.rank() == 0) {
+    std::cerr << ddp::detail::concat("end ", model.values()[0], " ", model.values()[1], " ",
+                                     averaged[0], " ", averaged[1], "\n");
+  }
+  return 0;
+}
+
+TEST_CASE("frozen tensors, skipped steps and the average survive a death at any place") {
+  for (int fatal = -1; fatal < 16; ++fatal) {
+    const test::JobResult job = test::on_processes(
+        three, [&](ddp::World& world) { return train_selectively(world, fatal); });
+    CHECK_MESSAGE(job.status == 0, job.errors);
+    // The updates are (1, 0), (2.5, 2), (0, 5) and (0, 7.5).
+    CHECK_MESSAGE(result_of(job) == "end -3.5 -14.5 -3.1875 -9.25\n", fatal);
+  }
 }
 
 /// Changes a mixture's weights after step 2 and before step 4, and prints a sum that depends on
@@ -115,7 +162,7 @@ TEST_CASE("a step that runs again has the weights of the mixture that it had bef
     const test::JobResult job = test::on_processes(
         three, [&](ddp::World& world) { return train_on_mixture(world, fatal); });
     REQUIRE_MESSAGE(job.status == 0, job.errors);
-    return job.errors.substr(job.errors.rfind("end "));
+    return result_of(job);
   };
   const std::string unbroken = run(-1);
   for (const std::int64_t fatal : {2, 3, 4}) CHECK(run(fatal) == unbroken);

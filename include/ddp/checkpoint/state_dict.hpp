@@ -131,6 +131,7 @@ class Scope {
   [[nodiscard]] bool is_saving() const { return traversal_ < Traversal::validate; }
   [[nodiscard]] bool is_loading() const { return traversal_ > Traversal::validate; }
   [[nodiscard]] bool is_attaching() const { return traversal_ == Traversal::attach; }
+  [[nodiscard]] bool is_committing() const { return traversal_ == Traversal::commit; }
   [[nodiscard]] bool is_snapshotting() const { return traversal_ == Traversal::snapshot; }
   [[nodiscard]] bool is_replaying() const { return traversal_ == Traversal::replay; }
   [[nodiscard]] bool wants_trained_tensors() const {

@@ -68,7 +68,7 @@ struct UpdateJob {
   void* state = nullptr;
   std::int64_t state_pitch = 0;
   /// If this is set, it is laid out as a state array is, and becomes `value + (average - value) *
-  /// decay`. That happens for untouched tensors too.
+  /// decay`, or the value if `decay` is 0. That happens for untouched tensors too.
   void* average = nullptr;
   double decay = 0;
 };

@@ -184,7 +184,7 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   }
 
   void notify_observers([[maybe_unused]] const FinishedStep& step) {
-    (run_observer(step.world, [&] { std::get<Observers>(observers_).after_step(step); }), ...);
+    (defer_regrouping(step.world, [&] { std::get<Observers>(observers_).after_step(step); }), ...);
   }
 
   /// Saves or loads the hyperparameters, and the state of each policy that has `visit_state`.

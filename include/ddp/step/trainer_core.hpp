@@ -41,9 +41,9 @@ template <class Stage>
 std::unique_ptr<ParameterStore> make_store(const StepContext& context,
                                            const FixedPointSum* fixed_point);
 
-/// Runs an observer's `after_step`. The step has been made and must return, so a change of ranks is
-/// left for the program's next call to throw.
-DDP_DECL void run_observer(World& world, FunctionRef<void()> after_step);
+/// Runs the rest of a call that has had its effect and must return, such as an observer's
+/// `after_step`. A change of ranks is left for the program's next call to throw.
+DDP_DECL void defer_regrouping(World& world, FunctionRef<void()> rest);
 
 /// All of a `Trainer` that does not depend on the types of its model and its policies.
 /// `Trainer::finish_step` calls the phases of a step in their order.

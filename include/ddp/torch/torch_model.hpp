@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
@@ -215,6 +216,8 @@ class TorchModel final : private detail::FrameworkHook {
   }
 
   void synchronize(OnStream on_stream) override {
+    // The trainer may be about to write the values, of which autocast keeps copies.
+    at::autocast::clear_cache();
     detail::on_current_stream(leaves().front().tensor, on_stream, [] {});
   }
 

@@ -59,7 +59,7 @@ struct UpdateKernel {
     }
 
     DDP_INLINE void update_average(std::size_t at, const Number& now) const {
-      (now + (Number::load(average + at) - now) * decay).store(average + at);
+      select(decay > 0, now + (Number::load(average + at) - now) * decay, now).store(average + at);
     }
 
     /// Only the values can end within a vector, since the trainer's own arrays are padded.

@@ -19,6 +19,7 @@
 #include "ddp/step/checks/check_level.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/step/store/gradient_store.hpp"
 #include "ddp/step/unused_tensors.hpp"
 
 namespace ddp::detail {
@@ -120,23 +121,26 @@ class GradientCheck {
   // These are called after a step's closures.
 
   /// Called when `reduce` returns to the program.
-  void note_handed_back() {
-    if (!is_full_check_) return;
-    clear_words(first_of_tensors, words_.size() - first_of_tensors);
-    for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
+  void note_handed_back(const GradientStore& gradients) {
+    clear_words(change, is_full_check_ ? words_.size() - change : 1);
+    sample_all(gradients, -1);
+    if (is_full_check_) for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
   }
 
   /// Throws if the program has written a gradient since `note_handed_back`. What the update reads
   /// depends on the storage and the stage, so such a write would count only by chance.
-  void require_unchanged() {
-    if (!is_full_check_) return;
-    for_each_own_gradient([&](std::size_t tensor) { take(tensor, ended); });
+  void require_unchanged(const GradientStore& gradients) {
+    constexpr const char* fault =
+        " changed between reduce() and step(); write it only inside a closure, and clip with "
+        "ddp::ClipNorm";
+    sample_all(gradients, 1);
+    if (is_full_check_) for_each_own_gradient([&](std::size_t tensor) { take(tensor, ended); });
     read_words();
-    for_each_own_gradient([&](std::size_t tensor) {
-      if (words_[index_of(tensor, found)] == words_[index_of(tensor, ended)]) return;
-      throw_error("the gradient of '", table_->tensors()[tensor].name,
-                  "' changed between reduce() and step(); write it only inside a closure");
-    });
+    for (std::size_t tensor = 0; is_full_check_ && tensor < notes_.size(); ++tensor) {
+      if (words_[index_of(tensor, found)] != words_[index_of(tensor, ended)])
+        throw_error("the gradient of '", table_->tensors()[tensor].name, "'", fault);
+    }
+    if (words_[change] != 0) throw_error("a gradient", fault);
   }
 
   /// After a full check, returns a number for each tensor: 1 if a gradient was not zero, plus 2
@@ -242,6 +246,14 @@ class GradientCheck {
     backend_->fingerprint({gradients, first_places_[bucket.index], sampling_, word(change), factor,
                            word(non_finite), exponent_bits(bucket.format.value)},
                           bucket.format.value.bytes);
+  }
+
+  void sample_all(const GradientStore& gradients, std::int64_t factor) const {
+    for (const Bucket& bucket : layout_->buckets()) {
+      backend_->fingerprint(
+          {gradients.local(bucket), first_places_[bucket.index], sampling_, word(change), factor},
+          bucket.format.value.bytes);
+    }
   }
 
   void verify_tensor(std::size_t index) {

@@ -64,7 +64,7 @@ class StepChecks {
       throw CommonError{
           "a step has a loss but no count; return ddp::Loss{.sum = ..., .count = the number of "
           "samples}"};
-    if (count == 0 || !are_all_unused()) return;
+    if (count == 0 || !are_all_unused() || state_->unused().trained_tensors() == 0) return;
     for (FrameworkHook* hook : context.table->hooks()) {
       if (hook->is_frozen()) continue;
       throw_error(

@@ -57,14 +57,18 @@ DDP_DECL void TrainerCore::broadcast_buffers() {
 
 DDP_DECL void TrainerCore::set_frozen(const Selector& selector, bool is_frozen) {
   const CallName name = is_frozen ? CallName{"freeze"} : CallName{"unfreeze"};
-  guard_->run([&] {
-    meet_between_steps(name);
-    std::string names;
-    for (const std::size_t tensor : select_tensors(selector, table_->tensors())) {
-      state_->frozen().set(tensor, is_frozen);
-      names += concat(call(name), " of ", Quoted{table_->tensors()[tensor].name}, "\n");
-    }
-    require_same_text(*world_, call(name), names);
+  // The change comes before any wait, so that it has had its effect even if a peer is lost.
+  defer_regrouping(*world_, [&] {
+    guard_->run_after_effect([&] {
+      std::string names;
+      for (const std::size_t tensor : select_tensors(selector, table_->tensors())) {
+        state_->frozen().set(tensor, is_frozen);
+        names += concat(call(name), " of ", Quoted{table_->tensors()[tensor].name}, "
+");
+      }
+      meet_between_steps(name);
+      require_same_text(*world_, call(name), names);
+    });
   });
 }
 
@@ -76,20 +80,19 @@ DDP_DECL void TrainerCore::with_average(FunctionRef<void()> body) {
   guard_->run([&] {
     meet_between_steps("with_average");
     guard_->require_outside_with_values("with_average()");
-    if (!average_->has_begun()) return guard_->run_with_average(body);
-
     const OptimizerSet& optimizers = replica_->optimizers();
     replica_->store().refresh_shard();
     buffers_->save();
-    const std::vector<Memory> kept = optimizers.swap_in_average();
+    const std::vector<Memory> kept =
+        average_->has_begun() ? optimizers.swap_in_average() : std::vector<Memory>{};
     const auto swap_out = [&] {
       table_->require_unmoved();
       wait_for_framework();
-      optimizers.swap_out_average(kept);
+      if (average_->has_begun()) optimizers.swap_out_average(kept);
       buffers_->restore();
     };
     try {
-      average_->write_buffers();
+      if (average_->has_begun()) average_->write_buffers();
       replica_->publish_values();
       guard_->run_with_average(body);
     } catch (...) {
@@ -153,7 +156,7 @@ DDP_DECL void TrainerCore::emit_state(const Scope& scope,
     replica_->store().refresh_shard();
     emit_tensors(scope, replica_->context(), replica_->optimizers(), has_state, has_average);
     if (!scope.is_loading()) return;
-    replica_->optimizers().reset_all_but(has_state);
+    if (!scope.is_for_weights()) replica_->optimizers().reset_all_but(has_state);
     replica_->publish_values();
     ++rewrites_;
   };

@@ -1,6 +1,7 @@
 /// The phases of a step, in their order.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -102,15 +103,19 @@ DDP_DECL void TrainerCore::agree_on_plan(CallName name) {
     // The program may have changed the rate since `reduce`, and all ranks must have chosen alike.
     table_->require_unmoved();
     wait_for_framework();
-    replica_->reducer().check().require_unchanged();
+    replica_->reducer().check().require_unchanged(replica_->store().gradients());
+    replica_->store().gradients().refuse_use(false);
     return state_->agree(*world_, call(name), {});
   }
   // Only the first step is checked, since a tensor that has converged may well have a tiny
   // gradient.
   if (const ReproducibleSum* sum = state_->reproducible();
       sum != nullptr && steps() == 0 && checks_->level().is_full_check()) {
-    sum->require_resolved(*world_, call(name), replica_->reducer().check().nonzero_gradients(),
-                          table_->tensors());
+    std::vector<std::uint8_t> nonzero = replica_->reducer().check().nonzero_gradients();
+    for (std::size_t tensor = 0; tensor < nonzero.size(); ++tensor) {
+      if (state_->frozen().is_frozen(tensor)) nonzero[tensor] = 0;
+    }
+    sum->require_resolved(*world_, call(name), nonzero, table_->tensors());
   }
   state_->agree(*world_, call(name), checks_->take_fingerprints(*replica_));
   checks_->verify(*replica_);
@@ -118,7 +123,8 @@ DDP_DECL void TrainerCore::agree_on_plan(CallName name) {
 
 DDP_DECL StepReport TrainerCore::hand_back() {
   queue_->timeline().time(StepEvent::Kind::update, [&] { decide(); });
-  replica_->reducer().check().note_handed_back();
+  replica_->reducer().check().note_handed_back(replica_->store().gradients());
+  replica_->store().gradients().refuse_use(true);
   decision_ = queue_->synchronize();
   decision_.update = false;
   state_->set_reduced();
@@ -241,9 +247,9 @@ DDP_DECL void TrainerCore::observe(const StepReport& report,
   });
 }
 
-DDP_DECL void run_observer(World& world, FunctionRef<void()> after_step) {
+DDP_DECL void defer_regrouping(World& world, FunctionRef<void()> rest) {
   try {
-    after_step();
+    rest();
   } catch (const Regrouped&) {
     if (!supervisor_of(world).abort_state().is_regrouping()) throw;
   }

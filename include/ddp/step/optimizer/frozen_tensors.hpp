@@ -29,7 +29,10 @@ class FrozenTensors {
 
   void set(std::size_t tensor, bool is_frozen) {
     flags_[tensor].is_frozen = is_frozen;
-    if (!has_begun_) flags_[tensor].began_frozen = is_frozen;
+    if (!has_begun_) {
+      flags_[tensor].began_frozen = is_frozen;
+      flags_[tensor].was_set = true;
+    }
     is_in_use_ = has_changed_ = true;
   }
 
@@ -45,9 +48,14 @@ class FrozenTensors {
   /// tensor whether the checkpoint has its state.
   std::vector<bool> emit(const Scope& scope) {
     if (scope.is_for_weights()) return without_flags(scope);
+    // A snapshot must have all the state that its commit has promised.
+    if (scope.is_committing()) keep_state();
+    // A commit always has this entry, so that a regrouping notices if it takes a first freeze back.
+    const bool has_entry =
+        is_in_use_ || !scope.is_saving() || scope.is_committing() || scope.is_snapshotting();
     const bool is_saved =
-        (is_in_use_ || !scope.is_saving()) &&
-        scope.save_or_load_optional("has_frozen_tensors", scope.is_saving() ? 1 : 0) != 0;
+        has_entry && scope.save_or_load_optional("has_frozen_tensors",
+                                                 scope.is_saving() && is_in_use_ ? 1 : 0) != 0;
     const Scope words = scope.child("frozen");
     std::vector<bool> has_state(flags_.size());
     for (std::size_t tensor = 0; tensor < flags_.size(); ++tensor) {
@@ -70,6 +78,8 @@ class FrozenTensors {
     /// Whether it was frozen before the trainer's first step or load.
     bool began_frozen = false;
     bool has_state = false;
+    /// Whether this program has set `began_frozen`. It is not saved.
+    bool was_set = false;
   };
 
   /// Makes each tensor that needs state now keep it, even if it is frozen later.
@@ -78,13 +88,14 @@ class FrozenTensors {
       flags_[tensor].has_state = needs_state(tensor);
   }
 
-  /// A file of weights has no flags. An import fills the master weights, which must then stay.
+  /// A file of weights has no flags. An import needs only the master weights, which must then stay.
   std::vector<bool> without_flags(const Scope& scope) {
-    if (scope.is_loading()) keep_state();
-    std::vector<bool> has_state(flags_.size());
-    for (std::size_t tensor = 0; tensor < flags_.size(); ++tensor)
-      has_state[tensor] = needs_state(tensor);
-    return has_state;
+    std::vector<bool> has_masters(flags_.size());
+    for (std::size_t tensor = 0; tensor < flags_.size(); ++tensor) {
+      has_masters[tensor] = needs_state(tensor) && tensors_[tensor].type.bytes < sizeof(float);
+      if (has_masters[tensor] && scope.is_loading()) flags_[tensor].has_state = true;
+    }
+    return has_masters;
   }
 
   [[nodiscard]] std::int64_t encode(std::size_t tensor) const {
@@ -96,10 +107,12 @@ class FrozenTensors {
     return {word % 2 == 1, word / 2 % 2 == 1, word / 4 == 0};
   }
 
-  /// As with a hyperparameter, a change during the run comes back, unless the program now begins
-  /// otherwise.
+  /// The saved flags come back, unless this program has said otherwise than the one that saved.
   static void adopt(Flags& own, const Flags& saved, bool is_replay) {
-    if (is_replay || own.began_frozen == saved.began_frozen) own = saved;
+    if (is_replay || !own.was_set || own.began_frozen == saved.began_frozen) {
+      own.is_frozen = saved.is_frozen;
+      own.began_frozen = saved.began_frozen;
+    }
     own.has_state = saved.has_state;
   }
 

@@ -45,6 +45,8 @@ class GradientStore {
 
   /// Tells a `Parameter` where its gradient is.
   virtual void bind(const Slot& slot, ParameterMemory& memory) const = 0;
+  /// Makes it an error to ask for a gradient that has no memory, between `reduce` and `step`.
+  virtual void refuse_use(bool /*refuses*/) {}
   /// Frees gradients that the program asked for between steps, as `for_each_parameter` does.
   virtual void free_stray_gradients() {}
   /// Frees the buffers early, to lower peak memory while the buckets are rebuilt.

@@ -105,6 +105,8 @@ class ShardedGradients final : public GradientStore {
       guard_pages_.emplace();
   }
 
+  void refuse_use(bool refuses) override { is_between_passes_ = refuses; }
+
   void free_stray_gradients() override {
     const std::lock_guard lock{mutex_};
     if (passes_ > 0) return;
@@ -184,8 +186,8 @@ class ShardedGradients final : public GradientStore {
       }
       if (self->is_between_passes_) {
         throw_error("the gradient of '", self->context_.tensor(slot).name,
-                    "' was used between two closures of a step, when it is sharded; use it only "
-                    "inside a closure");
+                    "' was used between two closures of a step, or after reduce(), when it is "
+                    "sharded; use it only inside a closure");
       }
       self->open(self->context_.buckets()[slot.bucket]);
     }

@@ -20,7 +20,7 @@ __device__ void update_average(const UpdateJob& job, std::int64_t offset,
 #pragma unroll
   for (int i = 0; i < Lanes; ++i) {
     const Rounded<T> now = value.lane[i];
-    average.lane[i] = (now + (average.lane[i] - now) * decay).number();
+    average.lane[i] = select(decay > 0, now + (average.lane[i] - now) * decay, now).number();
   }
   average.store(place);
 }
