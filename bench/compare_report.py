@@ -155,8 +155,7 @@ def optimizers(flags: Flags) -> None:
     contenders = {
         "ddp": ddp("optimizers", "muon", 512),
         "One rank": ddp("optimizers", "muon", 512, ranks=1),
-        "PyTorch in float": pytorch("muon_in_float", 512),
-        "PyTorch in bfloat16": pytorch("muon", 512),
+        "PyTorch": pytorch("muon", 512),
     }
     results = take_turns(contenders, flags.repeats)
     for peer in list(contenders)[1:]:

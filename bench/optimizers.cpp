@@ -32,7 +32,7 @@ struct Matrices {
 };
 
 /// Returns the work that times a step with these policies, less its closure.
-bench::Work step_with(bool has_halves, std::size_t trials, auto... policies) {
+bench::Work step_with(bool has_halves, std::size_t trials, const auto&... policies) {
   return [=](ddp::World& world, std::size_t width) {
     Matrices model{width};
     ddp::Trainer trainer{model, world, ddp::ClipNorm{}, policies...};

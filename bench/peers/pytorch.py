@@ -87,13 +87,9 @@ def muon(width: int) -> float:
         optimizer.step()
         gradients.zero_()
 
-    return median_seconds(lambda: gradients.copy_(noise), work, trials=5)
-
-
-def muon_in_float(width: int) -> float:
-    """PyTorch names bfloat16 for its iteration, so this replaces that name."""
+    # PyTorch names bfloat16 for its iteration, which is very slow on a CPU without that type.
     with mock.patch.object(torch, "bfloat16", torch.float32):
-        return muon(width)
+        return median_seconds(lambda: gradients.copy_(noise), work, trials=5)
 
 
 def mlp(rows: int) -> float:
@@ -183,7 +179,7 @@ def run_rank(rank: int, meeting: str, work: str, *arguments: str) -> None:
     if work == "gpt":
         results = [gpt(int(arguments[0]), Path(arguments[1]))]
     else:
-        works = [all_reduce, step, muon, muon_in_float, mlp, save]
+        works = [all_reduce, step, muon, mlp, save]
         measure = {function.__name__: function for function in works}[work]
         results = [measure(int(size)) for size in arguments]
     if rank == 0:

@@ -46,11 +46,12 @@ class Trainer {
   using Communicator = typename Chosen::Communicator;
   using Optimizer = typename Chosen::Optimizer;
 
+  // NOLINTBEGIN(bugprone-use-after-move): each use of `given` takes only its own policies.
   /// Collective. Takes values for any of the policies, and builds the others. Checks that the
   /// ranks are alike, then gives them all rank 0's values and buffers.
   template <class... Given>
   Trainer(M& model, World& world, Given&&... given)
-      : policies_{world, std::forward<Given>(given)...},  // Each takes only its own policies.
+      : policies_{world, std::forward<Given>(given)...},
         core_{world, policies_,
               PolicySet::setup(detail::ModelRef{model}, world, std::forward<Given>(given)...),
               [&]() -> std::unique_ptr<detail::AnyCommunicator> {
@@ -61,6 +62,7 @@ class Trainer {
     detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::Common{},
                                                         detail::TypeList<Policies...>{});
   }
+  // NOLINTEND(bugprone-use-after-move)
 
   /// Runs a micro-batch, and keeps its gradient for the next `step`. Ranks may run different
   /// numbers of them. It communicates only under `Zero2` and `Zero3`.

@@ -8,10 +8,21 @@
 #include "ddp/ddp.hpp"
 #include "ddp/muon.hpp"
 
+#include "tests/surface/fields.hpp"
+
 namespace {
 
 static_assert(std::same_as<ddp::Ema::Role, ddp::role::Averaging> &&
               std::same_as<ddp::NoAveraging::Role, ddp::role::Averaging>);
+
+static_assert(std::same_as<ddp::Muon::Role, ddp::ParameterGroups<ddp::Muon>::Role> &&
+              std::same_as<ddp::Muon::Device, ddp::Cpu>);
+static_assert(requires(ddp::WholeTensor<float, 1, 11>& tensor, ddp::JsonLines& lines,
+                       ddp::TensorBoard& board) {
+  ddp::Muon{}.update_tensor(tensor);
+  lines.needs(0);
+  board.needs(0);
+});
 
 struct Net {
   std::array<float, 5> w{}, dw{};
@@ -32,11 +43,16 @@ TEST_CASE("selectors and views") {
 }
 
 TEST_CASE("Muon alone") {
-  const auto [lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn,
-              flatten] = ddp::Muon{};
-  CHECK((lr == 1e-3 && weight_decay == 0.1 && momentum == 0.95 && nesterov && eps == 1e-7));
-  CHECK((ns_coefficients[0] == 3.4445 && ns_steps == 5 && !flatten));
-  CHECK(adjust_lr_fn == ddp::MuonRate::original);
+  test::fields<ddp::Muon>()
+      .next<double>(&ddp::Muon::lr, 1e-3)
+      .next<double>(&ddp::Muon::weight_decay, 0.1)
+      .next<double>(&ddp::Muon::momentum, 0.95)
+      .next<bool>(&ddp::Muon::nesterov, true)
+      .next<std::array<double, 3>>(&ddp::Muon::ns_coefficients, {3.4445, -4.775, 2.0315})
+      .next<double>(&ddp::Muon::eps, 1e-7)
+      .next<ddp::Count>(&ddp::Muon::ns_steps, 5)
+      .next<ddp::MuonRate>(&ddp::Muon::adjust_lr_fn, ddp::MuonRate::original)
+      .next<bool>(&ddp::Muon::flatten, false);
   CHECK(ddp::MuonRate::match_rms_adamw != ddp::MuonRate::spectral_unclamped);
   CHECK(ddp::Muon{}.coefficients({.lr = 2}).front() == 2);
   CHECK(ddp::Muon::state_names.size() == 1);
@@ -56,7 +72,8 @@ TEST_CASE("groups") {
       net.dw.fill(1);
       return ddp::Loss{.count = 1};
     };
-    CHECK(trainer.reduce(closure).grad_norm == trainer.gradient_norms().at("bias"));
+    const double norm = trainer.reduce(closure).grad_norm;
+    CHECK(norm == trainer.gradient_norms().at("bias"));
     trainer.step();
     trainer.reduce();
     CHECK(!trainer.skip().updated);

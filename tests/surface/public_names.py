@@ -1,5 +1,6 @@
 """Finds the library's public names in a parsed translation unit, and the uses of them."""
 
+import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,6 +36,12 @@ class Name:
     needs_comment: bool
     """Whether it is a class, a function or a concept."""
     has_comment: bool
+
+
+def has_comment(cursor: Cursor) -> bool:
+    """libclang finds no comment for a function with an `auto` parameter, so this reads the file."""
+    above = linecache.getline(str(cursor.location.file), cursor.location.line - 1)
+    return bool(cursor.raw_comment) or above.lstrip().startswith("///")
 
 
 def place_of(cursor: Cursor) -> str:
@@ -87,7 +94,7 @@ def names_in(scope: Cursor, path: tuple[str, ...] = ()) -> Iterator[Name]:
         if cursor.kind in CLASSES | FUNCTIONS | OTHERS:
             own = (*path, cursor.spelling.split("<")[0])
             needs_comment = cursor.kind in CLASSES | FUNCTIONS | {CursorKind.CONCEPT_DECL}
-            yield Name(own, place_of(cursor), needs_comment, bool(cursor.raw_comment))
+            yield Name(own, place_of(cursor), needs_comment, has_comment(cursor))
             if cursor.kind in CLASSES or cursor.kind == CursorKind.ENUM_DECL:
                 yield from names_in(cursor, own)
     for base in bases_in_detail(scope):

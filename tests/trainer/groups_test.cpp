@@ -116,7 +116,7 @@ struct Regrouping {
 
   [[nodiscard]] std::int64_t learning_steps() const { return steps; }
   static ddp::BucketPlan plan(const ddp::BucketContext& context) {
-    return context.cost ? ddp::BucketPerTensor{}.plan(context) : ddp::OneBucket{}.plan(context);
+    return context.cost ? ddp::BucketPerTensor::plan(context) : ddp::OneBucket::plan(context);
   }
 };
 

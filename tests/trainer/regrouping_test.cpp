@@ -96,7 +96,8 @@ int train_selectively(ddp::World& world, int fatal) {
   trainer.freeze("1.w");
   int batch = 0;
   const ddp::LiveState live{trainer, batch};
-  const auto may_die = [&, passed = 0]() mutable {
+  int passed = 0;
+  const auto may_die = [&] {
     if (world.rank() == 2 && passed++ == fatal) die();
   };
   const auto average = [&] { return may_die(), world.barrier(), model.values(); };

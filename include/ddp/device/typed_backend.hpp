@@ -12,6 +12,8 @@
 
 namespace ddp::detail {
 
+// NOLINTBEGIN(misc-redundant-expression): the two types are one in some precisions.
+
 /// Completes a `CpuBackend` or a `CudaBackend` with the kernels of one precision, by turning the
 /// types that a `Backend` is given as values back into static ones. A precision has at most two:
 /// `Short`, and the `Long` that it is computed in. Only a `Fixed` wire gets the integer kernels.
@@ -104,5 +106,7 @@ class TypedBackend : public Device {
                       : Device::template run_encode<From, Store::assign>(segments, encoding);
   }
 };
+
+// NOLINTEND(misc-redundant-expression)
 
 }  // namespace ddp::detail

@@ -15,7 +15,7 @@ namespace ddp {
 
 namespace detail {
 
-class Reducer;
+class Reducer;  // NOLINT(*-virtual-class-destructor): it is final.
 class ShardedStore;
 
 /// The side of `Reducer` (step/reducer.hpp) that a `Backward` calls. It is an interface so that a

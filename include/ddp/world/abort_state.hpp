@@ -9,7 +9,7 @@
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/clock.hpp"
 
-struct pollfd;
+struct pollfd;  // NOLINT(readability-identifier-naming): it is POSIX's.
 
 namespace ddp::detail {
 

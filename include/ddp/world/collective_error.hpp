@@ -39,7 +39,7 @@ auto run_on_all_ranks(World& world, const Call& call, Make make) {
     std::optional<std::invoke_result_t<Make>> result;
     const auto store = [&] { result.emplace(make()); };
     run_on_all_ranks(world, call, FunctionRef<void()>{store});
-    return std::move(result).value();
+    return std::move(result).value();  // NOLINT(*-optional-access): a failure has thrown.
   }
 }
 

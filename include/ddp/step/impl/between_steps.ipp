@@ -63,8 +63,7 @@ DDP_DECL void TrainerCore::set_frozen(const Selector& selector, bool is_frozen) 
       std::string names;
       for (const std::size_t tensor : select_tensors(selector, table_->tensors())) {
         state_->frozen().set(tensor, is_frozen);
-        names += concat(call(name), " of ", Quoted{table_->tensors()[tensor].name}, "
-");
+        names += concat(call(name), " of ", Quoted{table_->tensors()[tensor].name}, "\n");
       }
       meet_between_steps(name);
       require_same_text(*world_, call(name), names);

@@ -34,8 +34,8 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
   ShardedStore(const StepContext& context, std::unique_ptr<ShardedGradients> sharded)
       : ParameterStore{std::move(sharded)},
         context_{context},
-        handles_{static_cast<ShardedGradients&>(gradients())
-                     .handles()},  // NOLINT(*-static-cast-downcast)
+        // NOLINTNEXTLINE(*-static-cast-downcast): the base has just taken it.
+        handles_{static_cast<ShardedGradients&>(gradients()).handles()},
         values_{context, handles_},
         holders_(handles_.size()) {}
 

@@ -11,9 +11,26 @@
 
 namespace ddp::detail {
 
+/// Loads the master weights if there are any. A 16-bit value that the program has written overrides
+/// its master weight.
+template <class Value, int Lanes>
+__device__ Chunk<Wide<Value>, Lanes> load_value(const Cursor& at, int count,
+                                                const Wide<Value>* master) {
+  const auto own = Chunk<Value, Lanes>::load(at.target<Value>(), count);
+  if constexpr (Narrow<Value>) {
+    auto wide = Chunk<Wide<Value>, Lanes>::load(master);
+    wide.reconcile_with(own);
+    return wide;
+  } else {
+    return own;
+  }
+}
+
+/// Does nothing if the job has no average.
 template <class T, int Lanes>
 __device__ void update_average(const UpdateJob& job, std::int64_t offset,
                                const Chunk<T, Lanes>& value) {
+  if (job.average == nullptr) return;
   T* const place = static_cast<T*>(job.average) + offset;
   const Rounded<T> decay = job.decay;
   Chunk<T, Lanes> average = Chunk<T, Lanes>::load(place);
@@ -44,10 +61,7 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
     };
     const std::int64_t index = arguments.rows[at.tensor()];
     if (index == CoefficientTable::untouched && job.average == nullptr) return;
-    Numbers value =
-        Narrow<Value> ? Numbers::load(array(states)) : Numbers::load(at.target<T>(), count);
-    if constexpr (Narrow<Value>)
-      value.reconcile_with(Chunk<Value, lanes>::load(at.target<Value>(), count));
+    Numbers value = load_value<Value, lanes>(at, count, array(states));
     if (index == CoefficientTable::untouched) return update_average(job, at.offset(), value);
     const T* row = static_cast<const T*>(arguments.coefficients) + index;
     const Numbers grad = Chunk<Grad, lanes>::load(at.source<Grad>()).template as<T>();
@@ -74,7 +88,7 @@ __global__ void __launch_bounds__(block_threads) update_kernel(UpdateArguments a
     if constexpr (Narrow<Value>) value.store(array(states));
 #pragma unroll
     for (int k = 0; k < states; ++k) state[k].store(array(k));
-    if (job.average != nullptr) update_average(job, at.offset(), value);
+    update_average(job, at.offset(), value);
   });
 }
 
