@@ -33,8 +33,6 @@ struct UpdateKernel {
     const Grad* grad;
     T* state;
     std::size_t state_pitch;
-    T* average;
-    Number decay;
     Number grad_factor;
     Number coefficients[Rule::coefficients];  // NOLINT(*-avoid-c-arrays): see `Element`.
 
@@ -58,10 +56,6 @@ struct UpdateKernel {
       }
     }
 
-    DDP_INLINE void update_average(std::size_t at, const Number& now) const {
-      select(decay > 0, now + (Number::load(average + at) - now) * decay, now).store(average + at);
-    }
-
     /// Only the values can end within a vector, since the trainer's own arrays are padded.
     DDP_INLINE void update(std::size_t at, std::size_t values) const {
       typename Rule::template ElementOf<Number> element{
@@ -76,9 +70,6 @@ struct UpdateKernel {
       if constexpr (Narrow<Value>) element.value.store(array(Rule::states) + at);
       DDP_UNROLL
       for (std::size_t k = 0; k != Rule::states; ++k) element.state[k].store(array(k) + at);
-      if (average == nullptr) return;
-      prefetch_ahead(average + at);
-      update_average(at, element.value);
     }
   };
 
@@ -86,34 +77,54 @@ struct UpdateKernel {
   DDP_INLINE void update(const Segment& segment) const {
     const UpdateJob& job = arguments.job;
     const std::int32_t row = arguments.rows[segment.tensor];
-    if (row == CoefficientTable::untouched && job.average == nullptr) return;
-    Loop<Number> loop{
-        static_cast<Value*>(segment.target),
-        static_cast<const Grad*>(segment.source),
-        job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
-        static_cast<std::size_t>(job.state_pitch),
-        job.average != nullptr ? static_cast<T*>(job.average) + segment.offset : nullptr,
-        job.decay,
-        arguments.decision->grad_factor,
-        {}};
-    const auto size = static_cast<std::size_t>(segment.size);
-    if (row == CoefficientTable::untouched) {
-      for (std::size_t at = 0; at < size; at += Number::lanes)
-        loop.update_average(at,
-                            loop.load_value(at, std::min<std::size_t>(+Number::lanes, size - at)));
-      return;
+    const bool is_touched = row != CoefficientTable::untouched;
+    Loop<Number> loop{static_cast<Value*>(segment.target),
+                      static_cast<const Grad*>(segment.source),
+                      job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
+                      static_cast<std::size_t>(job.state_pitch),
+                      arguments.decision->grad_factor,
+                      {}};
+    if (is_touched) {
+      const double* const own = static_cast<const double*>(arguments.coefficients) + row;
+      DDP_UNROLL
+      for (std::size_t k = 0; k != Rule::coefficients; ++k) loop.coefficients[k] = own[k];
     }
-    const auto first = static_cast<std::size_t>(row);
-    DDP_UNROLL
-    for (std::size_t k = 0; k != Rule::coefficients; ++k)
-      loop.coefficients[k] = static_cast<const double*>(arguments.coefficients)[first + k];
 
-    std::size_t at = 0;
-    for (; at + Number::lanes <= size; at += Number::lanes) {
+    // The average has a loop of its own, since the rule needs all registers. That loop follows the
+    // rule tile by tile, so it finds the values in the cache.
+    const auto size = static_cast<std::size_t>(segment.size);
+    const std::size_t tile = job.average != nullptr ? 128 : size;
+    for (std::size_t start = 0; start < size; start += tile) {
+      const std::size_t stop = std::min(start + tile, size);
+      if (is_touched) apply_rule(loop, start, stop);
+      if (job.average != nullptr)
+        update_average(loop, static_cast<T*>(job.average) + segment.offset, start, stop);
+    }
+  }
+
+  template <class Number>
+  DDP_INLINE static void apply_rule(const Loop<Number>& loop, std::size_t at, std::size_t stop) {
+    for (; at + Number::lanes <= stop; at += Number::lanes) {
       loop.prefetch(at);
       loop.update(at, Number::lanes);
     }
-    if (at < size) loop.update(at, size - at);
+    if (at < stop) loop.update(at, stop - at);
+  }
+
+  template <class Number>
+  DDP_INLINE void update_average(const Loop<Number>& loop, T* average, std::size_t at,
+                                 std::size_t stop) const {
+    const Number decay = arguments.job.decay;
+    for (; at + Number::lanes <= stop; at += Number::lanes) {
+      prefetch_ahead(average + at);
+      blend(average + at, loop.load_value(at, Number::lanes), decay);
+    }
+    if (at < stop) blend(average + at, loop.load_value(at, stop - at), decay);
+  }
+
+  template <class Number>
+  DDP_INLINE static void blend(T* average, const Number& now, const Number& decay) {
+    select(decay > 0, now + (Number::load(average) - now) * decay, now).store(average);
   }
 };
 
