@@ -35,6 +35,7 @@ struct Model {
 void train(Model& model, ddp::World& world) { ddp::Trainer<Model, ddp::Nccl, OPTIMIZER>{model, world}; }'
 compile cpp -I. -DOPTIMIZER=ddp::AdamW <<<"$trainer"
 refuses "an element-wise optimizer of your own becomes a CUDA kernel" cpp -I. -DOPTIMIZER=Lion <<<"$trainer"
+compile cu -I. -DOPTIMIZER=Lion <<<"$trainer"
 
 rule='
 #include <ddp/device/cuda/kernels/launch.cuh>

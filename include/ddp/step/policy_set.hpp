@@ -231,7 +231,7 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
     check_same_device<O, typename Chosen::Communicator::Device>();
     using Rule = KernelRuleOf<O>;
     using Target = std::conditional_t<TensorOptimizer<O>, Wide<Value>, Value>;
-    static constexpr auto names = [] {
+    static const auto names = [] {  // nvcc does not take this loop for a constant expression.
       std::array<std::string_view, RuleOf<O>::states> all{};
       for (std::size_t i = 0; std::string_view & name : all) name = O::state_names[i++];
       return all;
