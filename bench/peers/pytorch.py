@@ -84,7 +84,7 @@ def muon(width: int) -> float:
     def work() -> None:
         dist.all_reduce(gradients)
         torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
-        optimizer.step()
+        optimizer.step()  # type: ignore[no-untyped-call]
         gradients.zero_()
 
     # PyTorch names bfloat16 for its iteration, which is very slow on a CPU without that type.
