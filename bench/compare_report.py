@@ -197,6 +197,10 @@ def llama(flags: Flags) -> None:
     llama_report.report(flags.text, flags.repeats)
 
 
+def fsdp(flags: Flags) -> None:
+    llama_report.report_zero3(flags.text, flags.repeats)
+
+
 def saves(flags: Flags) -> None:
     gigabyte = 10**9 // 12
     blocking, background, copy = (ddp("save", w, gigabyte) for w in ("blocking", "stall", "memcpy"))
@@ -212,7 +216,7 @@ def growth(flags: Flags) -> None:
 def main() -> None:
     every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
     every += [optimizers, muon]
-    parts = {part.__name__: part for part in [*every, libtorch, llama, saves, growth]}
+    parts = {part.__name__: part for part in [*every, libtorch, llama, fsdp, saves, growth]}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", help="a text for the GPT and the Llama [the project's own]")
     parser.add_argument("--steps", type=positive, default=200, help="of the GPT [200]")

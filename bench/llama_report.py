@@ -1,9 +1,12 @@
-"""Fine-tunes SmolLM2-135M on two CPU ranks, beside transformers under PyTorch DDP."""
+"""Fine-tunes SmolLM2-135M on two CPU ranks, beside transformers under DDP and FSDP2."""
 
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 
@@ -12,39 +15,64 @@ from bench.runs import output_of, print_spreads
 
 TOKENS_A_RANK = 256
 STEPS = 10
+PROGRAM = example("bazel-bin/examples/llama/train")
 # PyTorch is fastest with huge pages and with a malloc that keeps what is freed, as the example's.
 TUNED = ["env", "THP_MEM_ALLOC_ENABLE=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
 
 
-def report(text: Path, repeats: int) -> None:
+Flags = dict[str, Any]
+
+
+@contextmanager
+def smollm2_on(text: Path) -> Iterator[Flags]:
     model = snapshot_download("HuggingFaceTB/SmolLM2-135M")
-    ours = example("bazel-bin/examples/llama/train")
-    peers = {"eager": [*TUNED, *peer()], "torch.compile": [*TUNED, *peer(), "--compile"]}
     with tempfile.TemporaryDirectory() as folder:
         tokens = f"{folder}/tokens.npy"
         output_of([sys.executable, "examples/llama/make_tokens.py", model, str(text), tokens])
         flags = {"init": model, "tokens": tokens, "context": TOKENS_A_RANK, "steps": STEPS}
-        flags |= {"ranks": 2, "batch": 2}
+        yield flags | {"ranks": 2, "batch": 2}
 
-        def take_turn() -> dict[str, float]:
-            run = train(ours, None, **flags)
-            own = statistics.median(
-                1 - step["seconds/compute"] / step["seconds/step"] for step in run.steps
-            )
-            figures = {
-                "ddp, tokens/s": 2 * TOKENS_A_RANK / run.seconds(),
-                "Its step outside the closure, %": 100 * own,
-            }
-            for name, command in peers.items():
-                seconds = train(command, None, **flags).seconds()
-                figures[f"PyTorch DDP, {name}, tokens/s"] = 2 * TOKENS_A_RANK / seconds
-                figures[f"ddp / {name}"] = seconds / run.seconds()
-            return figures
 
-        print()
-        print_spreads("SmolLM2-135M", [take_turn() for _ in range(repeats)], digits=2)
-        # PyTorch needs the least memory with its default malloc.
-        peaks = [train(command, host_bytes, **flags).peak_bytes / 1e9 for command in (ours, peer())]
-        print(
-            f"\nBoth ranks together peak at {peaks[0]:.2f} GB, and PyTorch's at {peaks[1]:.2f} GB."
+def compare(peers: dict[str, list[str]], flags: Flags, repeats: int) -> None:
+    """`peers` has the further words of each peer's command."""
+
+    def take_turn() -> dict[str, float]:
+        run = train(PROGRAM, None, **flags)
+        own = statistics.median(
+            1 - step["seconds/compute"] / step["seconds/step"] for step in run.steps
         )
+        figures = {
+            "ddp, tokens/s": 2 * TOKENS_A_RANK / run.seconds(),
+            "Its step outside the closure, %": 100 * own,
+        }
+        for name, words in peers.items():
+            seconds = train([*TUNED, *peer(), *words], None, **flags).seconds()
+            figures[f"{name}, tokens/s"] = 2 * TOKENS_A_RANK / seconds
+            figures[f"ddp / {name}"] = seconds / run.seconds()
+        return figures
+
+    print()
+    print_spreads("SmolLM2-135M", [take_turn() for _ in range(repeats)], digits=2)
+    # PyTorch needs the least memory with its default malloc.
+    short = flags | {"steps": 4}
+    peaks = [train(command, host_bytes, **short).peak_bytes / 1e9 for command in (PROGRAM, peer())]
+    print(f"\nBoth ranks together peak at {peaks[0]:.2f} GB, and PyTorch's at {peaks[1]:.2f} GB.")
+
+
+def report(text: Path, repeats: int) -> None:
+    with smollm2_on(text) as flags:
+        compare({"PyTorch DDP": [], "The same with torch.compile": ["--compile"]}, flags, repeats)
+
+
+def report_zero3(text: Path, repeats: int) -> None:
+    with smollm2_on(text) as flags:
+        flags["sharding"] = "zero3"
+        compare({"FSDP2": []}, flags, repeats)
+        run = train([*PROGRAM, "--recompute"], host_bytes, **flags | {"steps": 4})
+        print(f"With --recompute they peak at {run.peak_bytes / 1e9:.2f} GB.")
+
+        # So short a context needs next to no activations.
+        four = flags | {"ranks": 4, "batch": 4, "context": 4, "steps": 3}
+        run = train(PROGRAM, host_bytes, **four)
+        line = next(line for line in run.output.splitlines() if "of state" in line)
+        print(f"On four ranks, {line}. It peaks at {run.peak_bytes / 4e6:.0f} MB in all.")

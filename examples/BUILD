@@ -54,6 +54,18 @@ cc_binary(
     ],
 )
 
+# tools/llama_check compares it with PyTorch.
+cc_binary(
+    name = "torchscript",
+    srcs = ["torchscript.cpp"],
+    copts = ["-O0"],
+    deps = [
+        "//:compiled",
+        "//:torch",
+        "@ddp_cli11//:cli11",
+    ],
+)
+
 filegroup(
     name = "sources",
     srcs = glob([

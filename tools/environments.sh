@@ -55,6 +55,13 @@ python_environment() {
   cached_environment python "$(<tools/requirements.txt)" install_python_packages
 }
 
+# A folder for PYTHONPATH. Only the check of a published ResNet needs it.
+timm_environment() {
+  local python packages=(timm==1.0.32 torchvision==0.29.2)
+  python=$(python_environment) &&
+    cached_environment timm "${packages[*]}" "$python/bin/pip" install --quiet --no-deps "${packages[@]}" --target
+}
+
 # The libtorch inside the PyTorch package.
 torch_environment() {
   local python

@@ -1,4 +1,4 @@
-"""Trains transformers' Llama under PyTorch DDP, as //examples/llama:train does with --no-shuffle.
+"""Trains transformers' Llama under DDP or FSDP2, as the Llama example does with --no-shuffle.
 
 It takes the example's flags, and writes the loss and the time of each step as the example does.
 """
@@ -15,6 +15,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.multiprocessing.spawn import start_processes
 
 from examples.gpt import reference
@@ -29,7 +31,13 @@ def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[di
     loaded = transformers.LlamaForCausalLM.from_pretrained(flags.init, dtype=torch.float32)
     model = cast(torch.nn.Module, loaded).to(device).train()
 
-    replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    replica = model
+    if flags.sharding == "zero3":
+        mesh = init_device_mesh(device.type, (flags.ranks,))
+        for part in *loaded.model.layers, model:
+            fully_shard(part, mesh=mesh)
+    else:
+        replica = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = reference.optimizer(model, fused=True, lr=flags.lr)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: reference.rate_factor(done, flags.steps)
@@ -81,6 +89,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--threads", type=int, default=0)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--sharding", choices=["replicated", "zero3"], default="replicated")
     parser.add_argument("--autocast", action="store_true", help="multiplies in bf16")
     parser.add_argument("--compile", action="store_true", help="uses torch.compile")
     flags = parser.parse_args()

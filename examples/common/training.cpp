@@ -35,22 +35,6 @@ std::vector<Batch> held_out_batches(const Dataset& data, std::span<const std::in
   return batches;
 }
 
-/// The ranks divide the windows among them and add up their losses and counts, so no token is
-/// padded or counted twice.
-double validation_loss(const Dataset& data, const ddp::Sampler& sampler, ddp::World& world,
-                       const std::function<ddp::Loss(const Batch&)>& loss_of) {
-  ddp::Loss own;
-  for (const std::vector<std::int64_t>& ids : sampler.evaluation_pass()) {
-    for (const Batch& batch : held_out_batches(data, ids)) {
-      const ddp::Loss loss = loss_of(batch);
-      own.sum += loss.sum;
-      own.count += loss.count;
-    }
-  }
-  const double total = world.sum(own.sum);
-  return total / world.sum(own.count);
-}
-
 }  // namespace
 
 Batches::Batches(const Dataset& data, const TrainingFlags& flags, ddp::World& world)
@@ -68,13 +52,26 @@ Batches::Batches(const Dataset& data, const TrainingFlags& flags, ddp::World& wo
                return batches;
              }} {}
 
-double report_validation_loss(const Dataset& data, const TrainingFlags& flags, ddp::World& world,
-                              std::int64_t at_once,
-                              const std::function<ddp::Loss(const Batch&)>& loss_of) {
+ddp::Loss held_out_loss(const Dataset& data, const TrainingFlags& flags, const ddp::World& world,
+                        std::int64_t at_once,
+                        const std::function<ddp::Loss(const Batch&)>& loss_of) {
   std::int64_t windows = data.held_out_windows();
   if (flags.evaluate > 0) windows = std::min(windows, (flags.evaluate - 1) / flags.context + 1);
   const ddp::Sampler sampler{world, {.samples = windows, .global_batch = at_once * world.size()}};
-  const double loss = validation_loss(data, sampler, world, loss_of);
+  ddp::Loss own;
+  for (const std::vector<std::int64_t>& ids : sampler.evaluation_pass()) {
+    for (const Batch& batch : held_out_batches(data, ids)) {
+      const ddp::Loss loss = loss_of(batch);
+      own.sum += loss.sum;
+      own.count += loss.count;
+    }
+  }
+  return own;
+}
+
+double report_validation_loss(const ddp::Loss& own, ddp::World& world) {
+  const double total = world.sum(own.sum);
+  const double loss = total / world.sum(own.count);
   if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
   if (world.rank() == 0)
     std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n';

@@ -69,11 +69,15 @@ bool run_steps(auto& trainer, const TrainingFlags& flags, const ddp::World& worl
   return true;
 }
 
-/// Prints and returns the mean loss of the held-out tokens. All ranks must call it. `loss_of` gets
-/// up to `at_once` windows in a batch. Throws if the loss is not finite.
-double report_validation_loss(const Dataset& data, const TrainingFlags& flags, ddp::World& world,
-                              std::int64_t at_once,
-                              const std::function<ddp::Loss(const Batch&)>& loss_of);
+/// Returns the loss of this rank's part of the held-out tokens, in which no token is padded or
+/// counted twice. `loss_of` gets up to `at_once` windows in a batch.
+ddp::Loss held_out_loss(const Dataset& data, const TrainingFlags& flags, const ddp::World& world,
+                        std::int64_t at_once,
+                        const std::function<ddp::Loss(const Batch&)>& loss_of);
+
+/// Collective. Prints and returns the mean of the ranks' held-out losses. Throws if it is not
+/// finite.
+double report_validation_loss(const ddp::Loss& own, ddp::World& world);
 
 /// A run exits with this status after it has saved and stopped on a signal, so that `train && next`
 /// stops too. It is `EX_TEMPFAIL` from `<sysexits.h>`, which asks the caller to retry.

@@ -31,8 +31,7 @@ ddp::LaunchOptions TrainingFlags::launch_options() const {
           .replacements = replacements};
 }
 
-void add_training_flags(CLI::App& app, TrainingFlags& flags,
-                        std::span<const std::string_view> stages) {
+void add_training_flags(CLI::App& app, TrainingFlags& flags) {
   constexpr std::int64_t any = std::numeric_limits<std::int64_t>::max();
   add_path(app, "--data", "FILE", flags.data,
            "a text of up to 1 GiB, whose distinct bytes are the tokens; under Bazel, the project's "
@@ -61,7 +60,7 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags,
   add_choice(app, "--optimizer", flags.optimizer, optimizers,
              "muon updates the blocks' matrices, and leaves the rest to AdamW");
   add_choice(app, "--precision", flags.precision, precisions, "of the weights and gradients");
-  add_choice(app, "--sharding", flags.sharding, stages, "the stage of ZeRO");
+  add_choice(app, "--sharding", flags.sharding, shardings, "the stage of ZeRO");
 
   add_path(app, "--checkpoint", "DIR", flags.checkpoint, "where to save, and to resume from");
   add_integer(app, "--save-every", flags.save_every, 0, any,

@@ -64,8 +64,7 @@ struct TrainingFlags {
   }
 };
 
-/// Adds a flag for each field. `stages` is the part of `shardings` that the program supports.
-void add_training_flags(CLI::App& app, TrainingFlags& flags,
-                        std::span<const std::string_view> stages = shardings);
+/// Adds a flag for each field.
+void add_training_flags(CLI::App& app, TrainingFlags& flags);
 
 }  // namespace common

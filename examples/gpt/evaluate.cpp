@@ -28,7 +28,9 @@ std::uint64_t hash_of(Gpt& model) {
 
 double evaluate(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
   const double loss = common::report_validation_loss(
-      data, flags, world, 1, [&](const common::Batch& batch) { return model.loss(batch); });
+      common::held_out_loss(data, flags, world, 1,
+                            [&](const common::Batch& batch) { return model.loss(batch); }),
+      world);
   if (world.rank() != 0) return loss;
   if (flags.reproducible)
     std::cout << "weights hash " << std::hex << hash_of(model) << std::dec << '\n';

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <string>
 
 #include "examples/common/command_line.hpp"
@@ -31,8 +30,9 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
                "keeps the weights in fp32, and multiplies in the type of --precision");
   common::add_integer(app, "--threads", flags.threads, 0, 4096,
                       "of each rank; 0 divides the cores among the ranks");
-  // ddp::Zero3 does not take a libtorch module.
-  common::add_training_flags(app, flags, std::span{common::shardings}.first(3));
+  app.add_flag("--recompute", flags.recompute,
+               "saves memory by computing each layer's activations again in the backward pass");
+  common::add_training_flags(app, flags);
   app.get_option("--ranks")->description("processes to train on; on cuda, 1 by default");
   if (!common::parse(app, arguments)) return std::nullopt;
 

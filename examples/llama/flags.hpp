@@ -24,6 +24,7 @@ struct Flags : common::TrainingFlags {
   std::size_t device = 0;
   /// With autocast, the weights stay `float`, and only the matrix products use `precision`.
   bool autocast = false;
+  bool recompute = false;
   /// A value of 0 divides a machine's cores among its ranks.
   std::int64_t threads = 0;
   /// This is the folder that `--init` names. Without that flag, its path is empty.

@@ -26,7 +26,7 @@ constexpr bool has_cuda = false;
 double state_bytes(const Flags& flags, const ddp::World& world) {
   // A parameter takes 16 bytes. Every rank holds `whole` of them, and the rest are sharded.
   const double weight = flags.precision_of_weights() == 0 ? 4 : 2;
-  const double whole = std::array{16.0, 2 * weight, weight}.at(flags.sharding);
+  const double whole = std::array{16.0, 2 * weight, weight, 0.0}.at(flags.sharding);
   return (whole * world.size() + 16 - whole) * flags.init.config.parameters();
 }
 

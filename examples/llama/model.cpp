@@ -1,13 +1,15 @@
 #include "examples/llama/model.hpp"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/autocast_mode.h>
 #include <torch/utils.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
+
+#include <ddp/torch.hpp>
 
 namespace llama {
 namespace {
@@ -16,9 +18,8 @@ using torch::Tensor;
 using torch::TensorOptions;
 using torch::nn::Module;
 
-/// Unlike `torch::nn::Linear`, this layer is created directly on its device and in its type, and is
-/// left uninitialized. A large model would otherwise first fill the host's memory with floats, once
-/// for each rank.
+/// Unlike `torch::nn::Linear`, this layer can be created on the meta device, where it needs no
+/// memory.
 struct Linear : Module {
   Linear(std::int64_t inputs, std::int64_t outputs, bool has_bias, TensorOptions options)
       : weight{register_parameter("weight", torch::empty({outputs, inputs}, options))} {
@@ -121,8 +122,6 @@ struct SwiGlu : Module {
   std::shared_ptr<Linear> gate, up, down;
 };
 
-/// The submodules are registered in their order of use, since gradients are reduced in the reverse
-/// order of registration.
 struct Block : Module {
   Block(const Config& config, TensorOptions options)
       : attention_norm{add<RmsNorm>(*this, "input_layernorm", config, options)},
@@ -164,13 +163,13 @@ class Autocast {
 /// The decoder is the whole model except its output head.
 class Decoder : public Module {
  public:
-  Decoder(const Config& config, std::int64_t context, TensorOptions options,
-          torch::ScalarType compute)
+  Decoder(const Config& config, const Llama::Options& settings, TensorOptions options)
       : embedding{add<Module>(*this, "embed_tokens")
                       ->register_parameter(
                           "weight", torch::empty({config.vocabulary, config.width}, options))},
         padding_token_{config.padding_token.value_or(-1)},
-        rotary_{config, context, options.dtype(compute)} {
+        recomputes_{settings.recomputes},
+        rotary_{config, settings.context, settings.weights.dtype(settings.compute)} {
     const auto layers = add<Module>(*this, "layers");
     for (std::int64_t i = 0; i < config.layers; ++i)
       blocks_.push_back(add<Block>(*layers, std::to_string(i), config, options));
@@ -180,44 +179,51 @@ class Decoder : public Module {
   Tensor operator()(const Tensor& tokens) const {
     // A sparse gradient saves the CPU a pass over the whole table. On a GPU it would force a
     // synchronization.
-    Tensor x = torch::embedding(embedding, tokens, padding_token_, /*scale_grad_by_freq=*/false,
-                                /*sparse=*/tokens.is_cpu());
-    for (const auto& block : blocks_) x = (*block)(x, rotary_);
-    return (*norm_)(x);
+    const auto embed = [&](const Tensor& table) {
+      return torch::embedding(table, tokens, padding_token_, /*scale_grad_by_freq=*/false,
+                              /*sparse=*/tokens.is_cpu());
+    };
+    Tensor x = ddp::run_block(embed, embedding);
+    for (const auto& block : blocks_) {
+      x = recomputes_ ? ddp::recompute(block, x, std::cref(rotary_))
+                      : ddp::run_block(block, x, rotary_);
+    }
+    return ddp::run_block(norm_, x);
   }
 
   Tensor embedding;
 
  private:
   std::int64_t padding_token_;
+  bool recomputes_;
   Rotary rotary_;
   std::vector<std::shared_ptr<Block>> blocks_;
   std::shared_ptr<RmsNorm> norm_;
 };
 
-Llama::Llama(const Config& config, std::int64_t context, TensorOptions weights,
-             torch::ScalarType compute)
+Llama::Llama(const Config& config, const Options& options)
     : config_{config},
-      compute_{compute},
-      decoder_{add<Decoder>(*this, "model", config, context, weights, compute)},
+      compute_{options.compute},
+      decoder_{add<Decoder>(*this, "model", config, options, options.weights.device(torch::kMeta))},
       head_{add<Module>(*this, "lm_head")
                 ->register_parameter("weight", config.is_head_tied
                                                    ? decoder_->embedding
                                                    : torch::empty_like(decoder_->embedding))} {}
 
-void Llama::randomize(std::uint64_t seed) {
-  const torch::NoGradGuard no_grad;
-  const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(seed);
-  for (const Tensor& tensor : parameters()) {
-    if (tensor.dim() == 2)
-      tensor.copy_(torch::empty(tensor.sizes()).normal_(0, config_.initial_deviation, generator));
-  }
-  if (config_.padding_token) decoder_->embedding[*config_.padding_token].zero_();
+void Llama::randomize(const std::string& name, const Tensor& parameter) const {
+  if (name.ends_with("norm.weight")) parameter.fill_(1);
+  // The numbers are drawn as floats, so that a seed gives the same ones in every precision.
+  if (parameter.dim() == 2)
+    parameter.copy_(torch::empty(parameter.sizes()).normal_(0, config_.initial_deviation));
+  if (config_.padding_token && name.ends_with("embed_tokens.weight"))
+    parameter[*config_.padding_token].zero_();
 }
 
 Tensor Llama::loss(const Tensor& inputs, const Tensor& targets) const {
   const Autocast autocast{head_.device().type(), compute_, compute_ != head_.scalar_type()};
-  const Tensor logits = torch::linear((*decoder_)(inputs), head_).to(torch::kFloat);
+  const Tensor x = (*decoder_)(inputs);
+  const auto project = [&](const Tensor& head) { return torch::linear(x, head); };
+  const Tensor logits = ddp::run_block(project, head_).to(torch::kFloat);
   return torch::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {}, at::Reduction::Sum);
 }
 

@@ -1,5 +1,5 @@
-/// A Llama in plain libtorch. It knows nothing of ddp, and its tensors have the names that they
-/// have in `transformers.LlamaForCausalLM`.
+/// A Llama in plain libtorch. Of ddp, it uses only the call around each block. Its tensors have the
+/// names that they have in `transformers.LlamaForCausalLM`.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 
 #include "examples/llama/config.hpp"
 
@@ -16,13 +17,21 @@ class Decoder;
 
 class Llama : public torch::nn::Module {
  public:
-  /// The parameters have no values until they are imported, or `randomize` is called. `weights`
-  /// gives their device and type. With a `compute` type that differs, the model uses autocast.
-  Llama(const Config& config, std::int64_t context, torch::TensorOptions weights,
-        torch::ScalarType compute);
+  struct Options {
+    std::int64_t context = 0;
+    /// These give the device and the type of the weights.
+    torch::TensorOptions weights;
+    /// If this differs from the type of the weights, the model uses autocast.
+    torch::ScalarType compute = torch::kFloat;
+    /// If set, the backward pass computes each layer's activations again.
+    bool recomputes = false;
+  };
 
-  /// Initialises as `transformers` does. A seed gives the same values on every device.
-  void randomize(std::uint64_t seed);
+  /// The parameters are on the meta device until a trainer gives them memory.
+  Llama(const Config& config, const Options& options);
+
+  /// Initialises one parameter as `transformers` does. It must hold zeros.
+  void randomize(const std::string& name, const torch::Tensor& parameter) const;
 
   /// Returns the sum of the tokens' cross-entropies. Both tensors are [sequences, length].
   [[nodiscard]] torch::Tensor loss(const torch::Tensor& inputs, const torch::Tensor& targets) const;

@@ -7,6 +7,7 @@
 #include <bit>
 #include <concepts>
 #include <cstdint>
+#include <iostream>
 #include <string>
 #include <vector>
 
@@ -72,7 +73,11 @@ bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
   const auto decay_only_matrices = [](const std::string& /*name*/, const torch::Tensor& tensor) {
     return ddp::ParameterOptions{.weight_decay = tensor.dim() > 1};
   };
-  ddp::TorchModel model{llama, {.parameter_options = decay_only_matrices}};
+  const auto initialize = [&](const std::string& name, const torch::Tensor& tensor) {
+    if (!flags.init.has_weights) llama.randomize(name, tensor);
+  };
+  ddp::TorchModel model{llama,
+                        {.parameter_options = decay_only_matrices, .initialize = initialize}};
   ddp::Trainer<ddp::TorchModel, Communicator, Precision, Sharding, Optimizer, ddp::ClipNorm,
                ddp::Cosine, common::Monitors>
       trainer{model,
@@ -96,6 +101,10 @@ bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
   const auto take_step = [&] { common::step(trainer, state.batches.loader.next(), backward); };
   if (!common::run_steps(trainer, flags, world, start, take_step, state)) return false;
 
+  if (const ddp::MemoryReport memory = trainer.memory(); world.rank() == 0 && flags.sharding != 0) {
+    std::cout << "a rank holds " << (memory.total() - memory.in_flight) / 1'000'000
+              << " MB of state, and " << memory.in_flight / 1'000'000 << " MB in flight\n";
+  }
   if (!flags.export_to.empty()) {
     trainer.export_weights(flags.export_to + "/model.safetensors", {.metadata = job.metadata});
     if (world.rank() == 0)
@@ -105,18 +114,21 @@ bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
   const torch::NoGradGuard no_grad;
   const std::int64_t at_once =
       flags.micro_batch > 0 ? flags.micro_batch : (flags.batch - 1) / world.size() + 1;
-  const double loss = common::report_validation_loss(
-      *job.data, flags, world, at_once, [&](const common::Batch& batch) {
-        const auto sum = loss_of(llama, batch, device).item<double>();
-        return ddp::Loss{.sum = sum, .count = batch.targets.size()};
-      });
+  const ddp::Loss own = trainer.evaluate([&] {
+    return common::held_out_loss(*job.data, flags, world, at_once, [&](const common::Batch& batch) {
+      const auto sum = loss_of(llama, batch, device).item<double>();
+      return ddp::Loss{.sum = sum, .count = batch.targets.size()};
+    });
+  });
+  const double loss = common::report_validation_loss(own, world);
   trainer.template observer<common::Monitors>().log(trainer.steps(), "validation_loss", loss);
   return true;
 }
 
 template <class... Policies>
 constexpr std::array by_sharding{train<Policies..., ddp::Replicated>,
-                                 train<Policies..., ddp::Zero1>, train<Policies..., ddp::Zero2>};
+                                 train<Policies..., ddp::Zero1>, train<Policies..., ddp::Zero2>,
+                                 train<Policies..., ddp::Zero3>};
 
 template <class Communicator, class Precision>
 constexpr std::array by_optimizer{by_sharding<Communicator, ddp::AdamW, Precision>,
@@ -128,8 +140,9 @@ bool train_on(torch::Device device, const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;
   const torch::ScalarType weights = types.at(flags.precision_of_weights());
   const torch::ScalarType compute = types.at(flags.precision);
-  Llama llama{flags.init.config, flags.context, torch::dtype(weights).device(device), compute};
-  if (!flags.init.has_weights) llama.randomize(static_cast<std::uint64_t>(flags.seed));
+  Llama llama{flags.init.config,
+              {flags.context, torch::dtype(weights).device(device), compute, flags.recompute}};
+  torch::manual_seed(static_cast<std::uint64_t>(flags.seed));
 
   auto trainers = by_optimizer<Communicator, ddp::Fp32>;
   if (compute == torch::kHalf) trainers = by_optimizer<Communicator, ScaledFp32>;

@@ -124,8 +124,8 @@ class Trainer {
   void broadcast_buffers() { core_.broadcast_buffers(); }
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under
-  /// `Zero3`: those of `parts`, which are `Parameter`s and sub-models, or else all. It may write
-  /// them. This costs nothing at the other stages.
+  /// `Zero3`: those of `parts`, which are `Parameter`s, sub-models, or libtorch's modules and
+  /// tensors, or else all. It may write them. This costs nothing at the other stages.
   template <std::invocable Function, class... Modules>
   std::invoke_result_t<Function&> with_values(
       Function function,
@@ -138,6 +138,18 @@ class Trainer {
                               : detail::for_each_shard_handle(action, parts...);
       };
       return detail::result_within(function, [&](auto body) { core_.with_values(list, body); });
+    }
+  }
+
+  /// Collective, between steps. Returns `function()`, during which `run_block` gathers the weights
+  /// of one block at a time under `Zero3`. Ranks may run different blocks, or none, but the
+  /// function must make no other collective call. This costs nothing at the other stages.
+  template <std::invocable Function>
+  std::invoke_result_t<Function&> evaluate(Function function) {
+    if constexpr (!Chosen::Sharding::shards_values) {
+      return function();
+    } else {
+      return detail::result_within(function, [&](auto body) { core_.evaluate(body); });
     }
   }
 
@@ -227,7 +239,8 @@ class Trainer {
       // One pass over memory finds the norm. A second divides by the count, clips and updates.
       if constexpr (PolicySet::sees_whole_tensors) {
         core_.update_with_tensors(
-            [&](const detail::AnyWholeTensor& any) { policies_.update_tensor(any); });
+            [&](const detail::AnyWholeTensor& any) { policies_.update_tensor(core_, any); },
+            [&] { policies_.finish_tensors(core_); });
       } else {
         core_.update();
       }

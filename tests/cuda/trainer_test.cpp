@@ -114,8 +114,8 @@ class Framework final : private ddp::detail::FrameworkHook {
  private:
   void rebind(std::weak_ptr<const void> /*trainer*/) override {}
   bool is_frozen() override { return false; }
-  void synchronize(OnStream on_stream) override {
-    on_stream(stream_.get(), [] {});
+  void run_on_stream(OnStream on_stream, ddp::detail::FunctionRef<void()> task) override {
+    on_stream(stream_.get(), task);
   }
 
   void run_closure(ddp::Backward& pass, Seed /*seed*/, OnStream on_stream,

@@ -155,7 +155,7 @@ class TinyLlama(Case):
     def test_a_model_of_bf16_shards_with_every_setting_follows_pytorch(self):
         model = save_model(self.scratch / "m", UNUSUAL, dtype=torch.bfloat16, max_shard_size="30KB")
         self.assertTrue((model / "model.safetensors.index.json").exists())
-        self.check_fine_tuning(model, 2e-4, batch=4, lr=3e-3)
+        self.check_fine_tuning(model, 2e-4, batch=4, lr=3e-3, sharding="zero3")
 
         next(model.glob("model-00002-*")).unlink()
         self.refuses("model-00002-", *self.words(model))
@@ -177,7 +177,11 @@ class TinyLlama(Case):
         for words, tolerance in [
             ("--sharding=zero1", 1e-4),
             ("--sharding=zero2 --micro-batch=4", 1e-4),
+            ("--sharding=zero3", 1e-4),
+            ("--sharding=zero3 --recompute --micro-batch=1", 1e-4),
+            ("--recompute", 1e-4),
             ("--precision=bf16 --sharding=zero2", 0.05),
+            ("--precision=bf16 --autocast --sharding=zero3 --recompute", 0.05),
             ("--precision=bf16 --autocast --micro-batch=1", 0.05),
             ("--precision=fp16 --sharding=zero1", 0.01),
             ("--precision=fp16 --autocast", 0.01),
@@ -195,7 +199,7 @@ class TinyLlama(Case):
         muon = train(example(PROGRAM), **flags | {"optimizer": "muon", "ranks": 1})
         self.assertLess(validation_loss(muon.output), before - 0.02)
         self.assertGreater(largest_difference(muon, train(example(PROGRAM), **flags)), 1e-2)
-        for sharding in "zero1", "zero2":
+        for sharding in "zero1", "zero3":
             with self.subTest(sharding):
                 layout = {"optimizer": "muon", "ranks": 3, "sharding": sharding}
                 other = train(example(PROGRAM), **flags | layout)
@@ -206,10 +210,10 @@ class TinyLlama(Case):
         flags |= {"steps": 6, "context": 32, "batch": 2}
         verdicts = Verdicts()
         gpu_stage.check_losses(verdicts, PROGRAM, flags)
-        self.assertEqual(verdicts.counts, {"passed": 4, "failed": 0, "skipped": 0})
+        self.assertEqual(verdicts.counts, {"passed": 5, "failed": 0, "skipped": 0})
         # Only a benchmark may judge speed, so this asks for a result and not for a good one.
         gpu_stage.check_cost(verdicts, PROGRAM, flags, host_bytes)
-        self.assertEqual(sum(verdicts.counts.values()), 6)
+        self.assertEqual(sum(verdicts.counts.values()), 7)
 
     def test_an_export_has_the_type_of_its_weights(self):
         tuned = self.scratch / "tuned"
@@ -306,7 +310,7 @@ class TinyLlama(Case):
         self.refuses("name the folder", f"--init={self.model}/config.json")
         self.refuses("config.json': No such file", f"--init={self.scratch}")
         self.refuses("--tokens requires --init", f"--tokens={self.tokens}")
-        self.refuses("not 'zero3'", *words, "--sharding=zero3")
+        self.refuses("not 'zero4'", *words, "--sharding=zero4")
         self.refuses("--autocast needs", *words, "--autocast")
         self.refuses("at most 2048", *words, "--context=4096")
         self.refuses("would overwrite", *words, f"--export={self.model}/")

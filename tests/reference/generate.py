@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from examples.gpt import reference
 from tests.reference.conv_net import conv_net_rows
 from tests.reference.groups import group_rows
+from tests.reference.libtorch import libtorch_rows
 from tests.reference.noise import noise
 from tests.reference.optimizers import optimizer_rows
 
@@ -92,5 +93,6 @@ if __name__ == "__main__":
     write("optimizers.txt", [*optimizer_rows(), *group_rows()])
     write("gpt.txt", gpt_rows())
     write("conv_net.txt", conv_net_rows())
+    write("libtorch.txt", libtorch_rows())
     save_file(weights(), Path(__file__).with_name("weights.safetensors"), {"note": 'a "b"\n'})
     write_tokens()

@@ -3,8 +3,15 @@ load("//tests:defs.bzl", "ddp_test")
 # tools/gpu_check builds cuda_test.cu.
 ddp_test(
     name = "torch_test",
-    srcs = glob(["*.cpp"]) + ["support.hpp"],
-    data = ["//tests/reference:conv_net.txt"],
+    srcs = glob([
+        "*.cpp",
+        "*.hpp",
+    ]),
+    copts = ["-O0"],  # The work is libtorch's, and this compiles fastest.
+    data = [
+        "//tests/reference:conv_net.txt",
+        "//tests/reference:libtorch.txt",
+    ],
     tags = ["unsanitized"],
     deps = [
         "//:torch",

@@ -61,6 +61,92 @@ TEST_CASE_TEMPLATE("an LSTM keeps cuDNN's storage, and trains as on the CPU, on 
   });
 }
 
+/// Returns the weights and the buffers after three steps, with dropout only if `drops` is set.
+template <class Communicator, class Sharding, bool UsesTorchOptim = false>
+torch::Tensor train_blocks(ddp::World& world, torch::Device device, bool recomputes,
+                           bool drops = false) {
+  namespace nn = torch::nn;
+  nn::Sequential first{nn::Linear{8, 8}, nn::Tanh{}, ddp::SyncBatchNorm{world, 8},
+                       nn::Dropout{drops ? 0.5 : 0}};
+  nn::Linear second{8, 8};
+  nn::ModuleList net{first, second};
+  for (std::int64_t stream = 0; const torch::Tensor& tensor : net->parameters())
+    tensor.detach().copy_(noise_tensor(stream++, tensor.sizes()));
+  net->to(device);
+  torch::optim::SGD sgd{net->parameters(), 0.01};
+  const auto optimizer = [&] {
+    if constexpr (UsesTorchOptim) {
+      return ddp::TorchOptimizer{sgd};
+    } else {
+      return ddp::Sgd{.lr = 0.01};
+    }
+  };
+  ddp::TorchModel model{net};
+  ddp::Trainer<ddp::TorchModel, Communicator, Sharding, decltype(optimizer()), ddp::BucketPerTensor>
+      trainer{model, world, optimizer()};
+  while (trainer.steps() < 3) {
+    trainer.step([&](ddp::Backward& /*pass*/) {
+      for (std::int64_t pass = 0; pass < 2; ++pass) {
+        torch::Tensor x = noise_tensor(100 + pass, {5, 8}).to(device);
+        x = recomputes ? ddp::recompute(first, x) : ddp::run_block(first, x);
+        ddp::run_block(second, x).tanh().sum().backward();
+      }
+      return ddp::Loss{.count = 10};
+    });
+  }
+  return trainer.with_values(
+      [&] { return nn::utils::parameters_to_vector(net->parameters()).detach().cpu(); });
+}
+
+TEST_CASE(
+    "Zero3, recompute, torch::optim and a second backward pass give the CPU's result, on any "
+    "stream") {
+  test::on_threads(1, [](ddp::World& world) {
+    const torch::Device gpu{torch::kCUDA, static_cast<torch::DeviceIndex>(ddp::select_gpu(world))};
+    const torch::Tensor expected =
+        train_blocks<ddp::Host, ddp::Replicated>(world, torch::kCPU, false);
+    const auto check_all = [&] {
+      for (const bool recomputes : {false, true})
+        CHECK(train_blocks<ddp::Nccl, ddp::Zero3>(world, gpu, recomputes)
+                  .allclose(expected, 0, 1e-4));
+      CHECK(train_blocks<ddp::Nccl, ddp::Replicated, true>(world, gpu, true)
+                .allclose(expected, 0, 1e-4));
+      const torch::Tensor dropped = train_blocks<ddp::Nccl, ddp::Zero3>(world, gpu, false, true);
+      CHECK(train_blocks<ddp::Nccl, ddp::Zero3>(world, gpu, true, true).allclose(dropped, 0, 1e-6));
+    };
+    check_all();
+    const c10::StreamGuard side{
+        c10::impl::VirtualGuardImpl{torch::kCUDA}.getStreamFromGlobalPool(gpu)};
+    check_all();
+  });
+}
+
+TEST_CASE("the world's calls and SyncBatchNorm take tensors on a GPU, which two ranks may share") {
+  test::on_threads(2, [](ddp::World& world) {
+    const torch::Tensor own =
+        torch::full({1, 1}, 2.0 * world.rank(), torch::kCUDA).requires_grad_();
+    CHECK(world.sum(own).is_cuda());
+    CHECK(world.sum(own).item<double>() == 2);
+    ddp::SyncBatchNorm norm{world, torch::nn::BatchNormOptions{1}.eps(0)};
+    norm->to(torch::kCUDA);
+    CHECK(norm(own).item<double>() == 2 * world.rank() - 1);
+  });
+}
+
+TEST_CASE("Nccl takes tensors on its GPU, and refuses those on the CPU") {
+  test::on_threads(1, [](ddp::World& world) {
+    ddp::Nccl nccl{world};
+    const torch::Tensor grid = torch::arange(6.0F).view({2, 3}).t();
+    const torch::Tensor own = grid.to(torch::kCUDA);
+    nccl.all_reduce(own);
+    nccl.all_gather(own);
+    nccl.broadcast(own);
+    CHECK(nccl.reduce_scatter(own).cpu().equal(grid.flatten()));
+    test::check_mentions(test::error_of([&] { nccl.send(grid, 0); }), {"ddp::Host"});
+    test::check_mentions(test::error_of([&] { nccl.receive(grid, 0); }), {"ddp::Host"});
+  });
+}
+
 // This comes last, since libtorch keeps the memory.
 TEST_CASE("the library gets memory that libtorch has freed and still caches") {
   test::on_threads(1, [](ddp::World& world) {

@@ -212,14 +212,15 @@ TEST_CASE("what cannot be trained is refused by name") {
   check_mentions(error_of([] { ddp::TorchModel{torch::nn::Linear{nullptr}}; }), {"null"});
 }
 
-TEST_CASE("Zero3 is refused, since autograd keeps the values that it has seen") {
-  test::check_all_throw(2,
-                        [](ddp::World& world) {
-                          Pair pair;
-                          ddp::TorchModel model{pair};
-                          ddp::Trainer{model, world, ddp::Zero3{}};
-                        },
-                        {"Zero3", "'a'"});
+TEST_CASE("a graph that is kept across an update is refused, as in PyTorch") {
+  on_threads(1, [](ddp::World& world) {
+    Pair pair;
+    ddp::TorchModel model{pair};
+    Trainer trainer{model, world};
+    const torch::Tensor stale = pair.b.square().sum();
+    trainer.step(descending([&] { return pair.b.sum(); }));
+    CHECK_THROWS_WITH(stale.backward(), doctest::Contains("modified by an inplace operation"));
+  });
 }
 
 }  // namespace

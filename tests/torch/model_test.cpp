@@ -1,6 +1,7 @@
 // What ddp::TorchModel makes of a module's tensors, and of what autograd does to them.
 #include <atomic>
 #include <chrono>
+#include <concepts>
 #include <memory>
 #include <string>
 #include <thread>
@@ -237,23 +238,85 @@ TEST_CASE("tied parameters stay one, whether they are one tensor or two on the s
   }
 }
 
-TEST_CASE("a second backward pass is refused by name, unless overlap is off") {
-  const auto twice = [](ddp::World& world, bool overlap) {
+TEST_CASE("changing grad() after a backward pass is refused by name, unless overlap is off") {
+  const auto clear_between = [](ddp::World& world, bool overlap) {
     Pair pair;
     ddp::TorchModel model{pair, {.overlap = overlap}};
     Trainer<> trainer{model, world, unit_sgd};
     trainer.step([&](ddp::Backward& /*pass*/) {
       pair.a.sum().backward();
+      pair.zero_grad();
       pair.a.sum().backward();
       pair.a.mutable_grad() *= 3;
       pair.b.mutable_grad() = torch::tensor({5.0F});
       return ddp::Loss{.count = 1};
     });
-    CHECK(pair.values() == Doubles{-5, -4, -2});
+    CHECK(pair.values() == Doubles{-2, -1, -2});
   };
-  on_threads(2, [&](ddp::World& world) { twice(world, false); });
-  test::check_all_throw(2, [&](ddp::World& world) { twice(world, true); },
+  on_threads(2, [&](ddp::World& world) { clear_between(world, false); });
+  test::check_all_throw(2, [&](ddp::World& world) { clear_between(world, true); },
                         {"the gradient of 'a' changed", ".overlap = false"});
+}
+
+TEST_CASE_TEMPLATE(
+    "a second backward pass adds up on the wire's type, beside hand-written gradients", Policy,
+    ddp::Bf16, ddp::Reproducible, ddp::Zero1) {
+  on_threads(2, [](ddp::World& world) {
+    Pair pair;
+    if (std::same_as<Policy, ddp::Bf16>) pair.to(torch::kBFloat16);
+    ddp::TorchModel module{pair};
+    std::vector<float> w{1, 1};
+    std::vector<float> dw(2);
+    test::InlineModel model{[&](auto& visit) {
+      visit("module", module);
+      visit("used", w[0], dw[0]);
+      visit("unused", w[1], dw[1]);
+    }};
+    ddp::Trainer trainer{model, world, ddp::Sgd{.lr = 1, .weight_decay = 1}, Policy{}};
+    const auto closure = [&](ddp::Backward& pass) {
+      pair.a.sum().backward();
+      dw[0] += 2;
+      pass.ready(dw[0]);
+      pass.unused(dw[1]);
+      if (world.rank() == 1) (4 * pair.a.sum() + 8 * pair.b.sum()).backward();
+      return ddp::Loss{.count = 1};
+    };
+    // The decay cancels the old weights, so each step leaves minus the mean gradient.
+    for (int step = 0; step < 3; ++step) {
+      if (step > 0) trainer.accumulate(closure);
+      trainer.step(closure);
+      CHECK(pair.values() == Doubles{-3, -3, -4});
+      CHECK(w == std::vector<float>{-2, 1});
+    }
+  });
+}
+
+TEST_CASE(
+    "buckets leave in the order in which they are complete, and an unused one holds up none") {
+  on_threads(2, [](ddp::World& world) {
+    Pair pair;
+    const torch::Tensor last = pair.register_parameter("last", torch::ones(1));
+    pair.register_parameter("unused", torch::ones(1));
+    ddp::TorchModel model{pair};
+    Trainer<> trainer{model, world, ddp::Sgd{.lr = 0}};
+    // The plan has the order unused, last, b, a. The gradient of `last` waits for some of those.
+    int expected = 1;
+    last.register_hook([&](const torch::Tensor& /*gradient*/) {
+      const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds{30};
+      while (*trainer.communicator().buckets < expected &&
+             std::chrono::steady_clock::now() < deadline)
+        std::this_thread::yield();
+      CHECK(*trainer.communicator().buckets == expected);
+    });
+    const auto closure = descending([&] {
+      torch::Tensor x = last.exp();
+      x = x * pair.b;
+      return (x * pair.a).sum();
+    });
+    trainer.step(closure);
+    expected = 4 + 3;
+    trainer.step(closure);
+  });
 }
 
 TEST_CASE("a gradient penalty, which differentiates twice, adds only the outer gradient") {

@@ -175,6 +175,11 @@ class Scope {
   /// `print` then writes that text again.
   DDP_DECL void save_or_load_text(FunctionRef<void(std::ostream&)> print,
                                   FunctionRef<void(std::istream&)> parse) const;
+  /// Saves the bytes that `write` returns, or gives the saved ones to `read`. They stand for a
+  /// state that is equal on all ranks and changes only in an update, although its encoding may
+  /// differ.
+  DDP_DECL void save_or_load_archive(FunctionRef<std::string()> write,
+                                     FunctionRef<void(const std::string&)> read) const;
   /// Saves `setting`. While validating or loading, it throws if another value was saved.
   DDP_DECL void expect(std::string_view part, std::int64_t setting) const;
 

@@ -31,8 +31,12 @@ class FrameworkHook {
   /// expires when that trainer is destroyed.
   virtual void rebind(std::weak_ptr<const void> trainer) = 0;
 
-  /// Orders the work that the framework has enqueued so far before the trainer's.
-  virtual void synchronize(OnStream on_stream) = 0;
+  /// Runs `task`, and orders all that the framework has enqueued by its end with the trainer's
+  /// work.
+  virtual void run_on_stream(OnStream on_stream, FunctionRef<void()> task) = 0;
+
+  /// Learns that the trainer has written the values.
+  virtual void note_values_written() {}
 
   /// Returns whether the program has switched off the gradients of all parameters for now.
   [[nodiscard]] virtual bool is_frozen() = 0;
@@ -40,6 +44,10 @@ class FrameworkHook {
   /// Runs `closure`, and reports the gradients that it makes to `pass`.
   virtual void run_closure(Backward& pass, Seed seed, OnStream on_stream,
                            FunctionRef<void()> closure) = 0;
+
+  /// Returns whether the last closure has made gradients for tensors that it had announced already,
+  /// as a second backward pass does. The next `run_closure` reports them.
+  [[nodiscard]] virtual bool has_late_gradients() const { return false; }
 
   /// Makes it an error to read the framework's own gradients, between `reduce` and `step`.
   virtual void refuse_gradient_use(bool /*refuses*/) {}

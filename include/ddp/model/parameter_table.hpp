@@ -89,7 +89,7 @@ class ParameterTable {
   /// Moves a `Parameter` to new memory, which must already hold its values.
   void set_memory(std::size_t index, ParameterMemory memory) {
     TensorInfo& tensor = tensors_[index];
-    if (!tensor.is_value_movable()) {
+    if (!tensor.is_value_movable() && !memory.is_value_sharded()) {
       memory.value = Memory{}.share(tensor.value);
       memory.is_value_fixed = true;
     }
@@ -99,6 +99,11 @@ class ParameterTable {
     tensor.grad = memory.grad.as<std::byte>();
     tensor.shard = memory.shard.get();
     *tensor.memory = std::move(memory);
+  }
+
+  /// Tells the frameworks that the trainer has written the values.
+  void note_values_written() const {
+    for (FrameworkHook* hook : hooks_) hook->note_values_written();
   }
 
   /// Records that a failure has interrupted an update of the values.

@@ -19,6 +19,8 @@ class World;
 
 namespace detail {
 
+class ValueGatherer;
+
 /// Links a `Parameter` to a trainer that gives it memory only while it is in use: for its gradient
 /// under `Zero2`, and for its value too under `Zero3`. The two share ownership of the handle.
 class ShardHandle {
@@ -51,8 +53,18 @@ class ShardHandle {
   void set_recovery(Recovery recover) { recover_ = std::move(recover); }
 
   /// The trainer passes null to these when it takes the memory back.
-  void set_value(std::byte* start) { value_ = start; }
+  void set_value(std::byte* start) {
+    value_ = start;
+    if (follower_) (*follower_)(start);
+  }
   void set_grad(std::byte* start) { grad_ = start; }
+
+  /// A framework's tensor reads its value without asking, so it follows each `set_value`.
+  void set_follower(std::optional<FunctionRef<void(std::byte*)>> follower) { follower_ = follower; }
+
+  /// Returns what gathers the value, or null outside a closure and an evaluation.
+  [[nodiscard]] ValueGatherer* gatherer() const { return gatherer_; }
+  void set_gatherer(ValueGatherer* gatherer) { gatherer_ = gatherer; }
 
   void attach(GradientAllocator allocator) { allocate_grad_ = allocator; }
   DDP_DECL void detach();
@@ -63,6 +75,8 @@ class ShardHandle {
   std::size_t bytes_;
   bool covers_value_;
   std::optional<GradientAllocator> allocate_grad_;
+  std::optional<FunctionRef<void(std::byte*)>> follower_;
+  ValueGatherer* gatherer_ = nullptr;
   std::atomic<std::byte*> value_ = nullptr;
   std::atomic<std::byte*> grad_ = nullptr;
   std::mutex mutex_;

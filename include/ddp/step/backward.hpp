@@ -41,6 +41,11 @@ class ValueGatherer {
   virtual std::uint64_t gather(List list) = 0;
   virtual void release(std::uint64_t use) noexcept = 0;
 
+  /// Lets the next `gather` release the values. Until then, `resume` gets them back at no cost.
+  virtual void pause(std::uint64_t use) = 0;
+  /// Returns false if the values have been released.
+  virtual bool resume(std::uint64_t use) = 0;
+
  protected:
   ValueGatherer() = default;
   ValueGatherer(const ValueGatherer&) = default;

@@ -35,6 +35,13 @@ struct StepContext {
   [[nodiscard]] bool is_parameter(const Slot& slot) const { return tensor(slot).memory != nullptr; }
   [[nodiscard]] Call call(CallName name) const { return {.name = name, .object = object}; }
 
+  /// Orders the work that the frameworks have enqueued on their streams with the trainer's.
+  void order_with_frameworks() const {
+    for (FrameworkHook* hook : table->hooks())
+      hook->run_on_stream([&](auto stream, auto task) { backend->compute_on(stream, task); },
+                          [] {});
+  }
+
   /// Allocates an array for each bucket, with the size and the type that `shape` returns.
   [[nodiscard]] BucketArrays allocate(FunctionRef<Array(const Bucket&)> shape) const {
     return {*layout, shape, [&](std::size_t bytes) { return backend->space().allocate(bytes); }};

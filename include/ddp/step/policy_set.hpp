@@ -177,11 +177,23 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   }
 
   /// Gives one tensor to the `TensorOptimizer` of its group.
-  void update_tensor(const AnyWholeTensor& any) {
-    Groups::for_each(optimizer_, [&]<class O>([[maybe_unused]] std::size_t index, O& optimizer) {
-      if constexpr (TensorOptimizer<O>) {
-        if (index == any.group) update_tensor_with(optimizer, any);
+  void update_tensor(const TrainerCore& core, const AnyWholeTensor& any) {
+    Groups::for_each(optimizer_, [&]<class O>(std::size_t index, [[maybe_unused]] O& optimizer) {
+      if (index != any.group) return;
+      if constexpr (FrameworkOptimizer<O>) {
+        core.run_in_framework([&] { update_tensor_with(optimizer, any); });
+      } else if constexpr (TensorOptimizer<O>) {
+        update_tensor_with(optimizer, any);
       }
+    });
+  }
+
+  /// Lets each `FrameworkOptimizer` apply the gradients that it has been given.
+  void finish_tensors(const TrainerCore& core) {
+    Groups::for_each(optimizer_, [&]<class O>(std::size_t /*index*/,
+                                              [[maybe_unused]] O& optimizer) {
+      if constexpr (FrameworkOptimizer<O>)
+        core.run_in_framework([&] { optimizer.apply_gradients(schedule_.factor(core.steps())); });
     });
   }
 
@@ -240,6 +252,13 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   template <class O>
   static OptimizerKernels kernels_of() {
     check_same_device<O, typename Chosen::Communicator::Device>();
+    static_assert(!FrameworkOptimizer<O> || !Stage::shards_state,
+                  "ddp: a torch::optim optimizer cannot be sharded. Use ddp::Replicated, or one of "
+                  "ddp's optimizers, such as ddp::AdamW.");
+    static_assert(
+        !FrameworkOptimizer<O> || !Narrow<Value>,
+        "ddp: a torch::optim optimizer keeps no master weights. Use float parameters with "
+        "autocast, or one of ddp's optimizers, such as ddp::AdamW.");
     using Rule = KernelRuleOf<O>;
     using Target = std::conditional_t<TensorOptimizer<O>, Wide<Value>, Value>;
     static const auto names = [] {  // nvcc does not take this loop for a constant expression.
@@ -247,7 +266,8 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
       for (std::size_t i = 0; std::string_view & name : all) name = O::state_names[i++];
       return all;
     }();
-    OptimizerKernels kernels{names, RuleOf<O>::coefficients, TensorOptimizer<O>};
+    OptimizerKernels kernels{names, RuleOf<O>::coefficients, TensorOptimizer<O>,
+                             FrameworkOptimizer<O>};
     kernels.update[0] = Device::template update<Rule, Target, Wire, averages>;
     if constexpr (Narrow<Value>)
       kernels.update[1] = Device::template update<Rule, float, FloatWire<Value, Wire>, averages>;

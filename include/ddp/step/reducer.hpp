@@ -10,12 +10,14 @@
 #include "ddp/model/framework_hook.hpp"
 #include "ddp/step/announcements.hpp"
 #include "ddp/step/backward.hpp"
+#include "ddp/step/bucket_order.hpp"
 #include "ddp/step/checks/first_norm.hpp"
 #include "ddp/step/checks/gradient_check.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/step_state.hpp"
 #include "ddp/step/store/fixed_point_sum.hpp"
 #include "ddp/step/store/parameter_store.hpp"
+#include "ddp/step/store/saved_sums.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
 
@@ -26,6 +28,9 @@ namespace ddp::detail {
 ///
 /// Whole gradients are reduced in a step's last closure. Sharded ones are reduced in every closure,
 /// so a rank with fewer closures than its peers runs empty ones beside theirs.
+///
+/// Autograd may add to a gradient that has been announced, in a second backward pass. Such *late*
+/// gradients get a pass of their own after the closure.
 class Reducer final : private ReadyListener {
  public:
   using Closure = FunctionRef<Loss(Backward&)>;
@@ -42,6 +47,7 @@ class Reducer final : private ReadyListener {
 
   [[nodiscard]] GradientCheck& check() { return check_; }
   [[nodiscard]] FirstNorm& first_norm() { return first_norm_; }
+  void add_to(MemoryReport& report) const { report.accumulator += earlier_sums_.bytes(); }
 
   /// Learns the gradients' addresses. Call it once the `Parameter`s have moved into the store.
   void index_gradients() {
@@ -58,7 +64,13 @@ class Reducer final : private ReadyListener {
     const float loss_scale = state_->loss_scale().value();
     if (fixed_point_ != nullptr) fixed_point_->set_factor(state_->gradient_scale() / loss_scale);
     if (is_sharded()) does_any_rank_run(true);
-    return run_pass({closure, is_last, /*is_user_closure=*/true, loss_scale, seed});
+    last_loss_ = run_pass({closure, is_last, /*is_user_closure=*/true, loss_scale, seed});
+    // After a last closure whose gradients are whole, `finish` runs that pass with the other ranks.
+    if (has_late_gradients() && (is_sharded() || !is_last)) {
+      if (is_sharded()) does_any_rank_run(true);
+      run_late_pass(is_last);
+    }
+    return last_loss_;
   }
 
   /// Collective, after this rank's closures. Later compute sees the gradients summed over all
@@ -70,12 +82,20 @@ class Reducer final : private ReadyListener {
     } else if (!has_run_last) {
       run_pass({nothing});
     }
+    bool is_any_late = false;
+    if (!context_.table->hooks().empty()) {
+      timeline().time(StepEvent::Kind::waiting, [&] {
+        is_any_late = order_.agree(*context_.world, context_.call("step"), has_late_gradients());
+      });
+    }
     supervisor_of(*context_.world).enter(context_.call("step"));
+    if (is_any_late) reduce_late_gradients(has_run_last);
     timeline().time(StepEvent::Kind::waiting, [&] {
       gradients_->complete();
+      if (is_any_late) earlier_sums_.add_back(context_, *gradients_);
       if (fixed_point_ != nullptr) fixed_point_->sum_faults();
     });
-    if (!is_sharded()) verify_after_reduction(has_run_last);
+    if (!is_sharded()) verify_after_reduction(has_run_last && !is_any_late);
   }
 
  private:
@@ -93,7 +113,8 @@ class Reducer final : private ReadyListener {
     announcements_.add(gradient, is_used, [&](std::size_t tensor, bool is_any_used) {
       if (!is_any_used) state_->unused().mark_unused(tensor);
       if (context_.table->tensors()[tensor].is_tied()) return;
-      --pending_[context_.layout->slot_of(tensor).bucket];
+      const std::size_t bucket = context_.layout->slot_of(tensor).bucket;
+      if (--pending_[bucket] == 0 && notes_order_) order_.note_complete(bucket);
       timeline().note_ready(tensor);
       check_.note_ready(tensor);
     });
@@ -107,14 +128,13 @@ class Reducer final : private ReadyListener {
     // Sharded gradients have no room for all buckets at once, so each waits only for the next.
     const std::size_t count = holds_back ? 2 : 1;
     if (count > pending_.size() - next_bucket_) return false;
-    const auto waiting = std::span{pending_}.subspan(next_bucket_, count);
-    return std::all_of(waiting.begin(), waiting.end(), [](std::size_t left) { return left == 0; });
+    return pending_[order_[next_bucket_]] == 0 && pending_[order_[next_bucket_ + count - 1]] == 0;
   }
 
   void finish_bucket() {
-    const Bucket& bucket = context_.buckets()[next_bucket_++];
+    const Bucket& bucket = context_.buckets()[order_[next_bucket_++]];
     check_.note_final(bucket, gradients_->local(bucket));
-    if (reduces_ && !store_->defer_reduction()) start_reduction(bucket);
+    if (reduces_ && !store_->defer_reduction(bucket)) start_reduction(bucket);
   }
 
   /// Every bucket's reduction starts here. It runs on the communication stream, beside the closure.
@@ -157,8 +177,40 @@ class Reducer final : private ReadyListener {
     state_->unused().end_closure(loss);
     context_.table->require_unmoved();
     end_pass(pass);
-    first_norm_.end_pass(loss);
+    // Without its late gradients, the norm of this closure would be wrong, so it is not reported.
+    first_norm_.end_pass(has_late_gradients() ? Loss{} : loss);
     return loss;
+  }
+
+  [[nodiscard]] bool has_late_gradients() const {
+    const std::span<FrameworkHook* const> hooks = context_.table->hooks();
+    return std::any_of(hooks.begin(), hooks.end(),
+                       [](const FrameworkHook* hook) { return hook->has_late_gradients(); });
+  }
+
+  /// Runs a pass in which only the frameworks add gradients, for the closure that has just
+  /// returned.
+  void run_late_pass(bool is_last) {
+    const bool has_any = has_late_gradients();
+    if (has_any) state_->add_late_pass();
+    const auto mark_others_unused = [&](Backward& /*pass*/) {
+      for (std::size_t index = 0; const TensorInfo& tensor : context_.table->tensors()) {
+        while (tensor.hook == nullptr && !state_->unused().is_marked(index))
+          state_->unused().mark_unused(index);
+        ++index;
+      }
+      return has_any ? last_loss_ : Loss{};
+    };
+    run_pass({mark_others_unused, is_last});
+  }
+
+  /// Collective. Sets the sums of the whole gradients aside, and starts to reduce the late ones.
+  void reduce_late_gradients(bool has_run_last) {
+    timeline().time(StepEvent::Kind::waiting, [&] { gradients_->complete(); });
+    verify_after_reduction(has_run_last);
+    check_.forget_gradients();
+    earlier_sums_.take(context_, *gradients_);
+    run_late_pass(/*is_last=*/true);
   }
 
   void begin_pass(const Pass& pass) {
@@ -166,6 +218,11 @@ class Reducer final : private ReadyListener {
     announcements_.begin_pass();
     pending_ = gradient_counts_;
     next_bucket_ = 0;
+    notes_order_ = pass.is_user_closure && !context_.table->hooks().empty();
+    order_.begin_pass();
+    for (std::size_t bucket = 0; notes_order_ && bucket < pending_.size(); ++bucket) {
+      if (pending_[bucket] == 0) order_.note_complete(bucket);
+    }
     check_.before_zeroing();
     gradients_->begin_pass(check_.holds_buckets_back());
     for (const Bucket& bucket : context_.buckets()) {
@@ -234,7 +291,11 @@ class Reducer final : private ReadyListener {
   // For each bucket, the number of its gradients that are not empty.
   std::vector<std::size_t> gradient_counts_;
   std::vector<std::size_t> pending_;  // How many of those this pass has yet to announce.
-  std::size_t next_bucket_ = 0;
+  BucketOrder order_{context_};
+  std::size_t next_bucket_ = 0;  // It is a position in `order_`.
+  bool notes_order_ = false;
+  Loss last_loss_;
+  SavedSums earlier_sums_;
   bool reduces_ = false;  // Whether this pass reduces its gradients.
 };
 

@@ -86,6 +86,7 @@ class Replica {
     store_->publish_shard();
     context_.queue->await_all();
     context_.queue->synchronize();
+    context_.table->note_values_written();
   }
 
   /// Frees all but the shards that `Zero2` and `Zero3` need until the next replica is bound. Whole
@@ -108,6 +109,7 @@ class Replica {
     MemoryReport report;
     store_->add_to(report);
     store_->gradients().add_to(report);
+    reducer_.add_to(report);
     optimizers_.add_to(report);
     if (tensor_updater_) tensor_updater_->add_to(report);
     return report;

@@ -28,7 +28,7 @@ struct MemoryReport {
   std::int64_t optimizer_state = 0;
   /// The `float` sums of 16-bit gradients over micro-batches.
   std::int64_t accumulator = 0;
-  /// Whole buckets on their way, under `Zero2` and `Zero3`.
+  /// Whole buckets on their way under `Zero2` and `Zero3`, and the arrays that stage collectives.
   std::int64_t in_flight = 0;
   /// The average of the weights, under `Ema`.
   std::int64_t average = 0;

@@ -90,6 +90,11 @@ class StepState {
     loss_.count += loss.count;
   }
 
+  /// Counts a pass for a closure's late gradients, which add a term to each fixed-point sum.
+  void add_late_pass() {
+    if (reproducible_) reproducible_->add({});
+  }
+
   /// Asks the policies for this rank's settings of the next update. Throws if one is bad.
   void propose(const AnyPolicies& policies) { plan_.propose(steps_, policies, groups_, unused_); }
 

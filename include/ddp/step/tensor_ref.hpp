@@ -52,12 +52,22 @@ void for_each_tensor_ref(T& argument, FunctionRef<void(const TensorRef&)> action
   }
 }
 
+/// An adapter specialises it for a framework's modules and tensors, with a function
+/// `for_each(part, action)`.
+template <class Part>
+struct ShardHandlesOf {
+  static void for_each(auto& part, FunctionRef<void(const ShardHandle&)> action) {
+    for_each_tensor_ref(part, [&](const TensorRef& named) {
+      if (named.shard != nullptr && named.shard->covers_value()) action(*named.shard);
+    });
+  }
+};
+
 /// Calls `action` with the handle of each sharded value among the arguments.
-void for_each_shard_handle(FunctionRef<void(const ShardHandle&)> action, auto&... arguments) {
-  [[maybe_unused]] const auto filter = [&](const TensorRef& named) {
-    if (named.shard != nullptr && named.shard->covers_value()) action(*named.shard);
-  };
-  (for_each_tensor_ref(arguments, filter), ...);
+template <class... Parts>
+void for_each_shard_handle([[maybe_unused]] FunctionRef<void(const ShardHandle&)> action,
+                           Parts&... parts) {
+  (ShardHandlesOf<std::remove_const_t<Parts>>::for_each(parts, action), ...);
 }
 
 }  // namespace ddp::detail

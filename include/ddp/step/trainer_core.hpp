@@ -75,8 +75,12 @@ class TrainerCore {
   DDP_DECL void agree_on_plan(CallName name);
   /// Collective. Computes the norm, and runs the optimizers' fused kernels on this rank's shard.
   DDP_DECL void update();
-  /// Collective. Takes the place of `update` if a group has a `TensorOptimizer`.
-  DDP_DECL void update_with_tensors(FunctionRef<void(const AnyWholeTensor&)> update_tensor);
+  /// Collective. Takes the place of `update` if a group has a `TensorOptimizer`. If the step is
+  /// not skipped, `finish` follows the last tensor.
+  DDP_DECL void update_with_tensors(FunctionRef<void(const AnyWholeTensor&)> update_tensor,
+                                    FunctionRef<void()> finish);
+  /// Runs a framework's optimizer, whose work goes on the framework's stream.
+  DDP_DECL void run_in_framework(FunctionRef<void()> task) const;
   /// Collective. Gathers the shards if the stage of ZeRO needs that, and waits for the device.
   DDP_DECL void finish_update();
 
@@ -104,6 +108,7 @@ class TrainerCore {
   DDP_DECL void set_frozen(const Selector& selector, bool is_frozen);
   [[nodiscard]] DDP_DECL std::map<std::string, double> gradient_norms();
   DDP_DECL void with_values(ValueGatherer::List list, FunctionRef<void()> body);
+  DDP_DECL void evaluate(FunctionRef<void()> body);
   DDP_DECL void with_average(FunctionRef<void()> body);
   [[nodiscard]] DDP_DECL std::int64_t steps() const;
   [[nodiscard]] DDP_DECL MemoryReport memory() const;

@@ -65,6 +65,8 @@ struct OptimizerKernels {
   std::size_t coefficients = 0;
   /// Whether it is a `TensorOptimizer`. Its kernels then only write out the mean gradient.
   bool sees_whole_tensors = false;
+  /// Whether it is a `FrameworkOptimizer`.
+  bool is_frameworks = false;
   PerKind<UpdateFunction> update{};
 };
 

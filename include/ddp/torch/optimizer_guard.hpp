@@ -18,7 +18,8 @@ class OptimizerGuard : public std::enable_shared_from_this<OptimizerGuard> {
  public:
   static constexpr const char* advice =
       "The trainer makes the update, so remove any torch::optim optimizer, and give the trainer "
-      "one such as ddp::AdamW";
+      "one such as ddp::AdamW, or give it yours in a ddp::TorchOptimizer and do not call its "
+      "step()";
 
   /// Says what `grad()` holds.
   enum class Phase : std::uint8_t {
@@ -26,7 +27,7 @@ class OptimizerGuard : public std::enable_shared_from_this<OptimizerGuard> {
     real,
     /// It holds placeholders for the gradients that have been sent.
     overlapping,
-    /// It is empty, until the program writes to it.
+    /// It is empty, or holds what a `TorchOptimizer` has applied, until the program writes to it.
     after_closure,
     /// It is empty between `reduce` and `step`, where libtorch's clipping would silently skip it.
     reduced,
@@ -96,7 +97,7 @@ class OptimizerGuard : public std::enable_shared_from_this<OptimizerGuard> {
           advice);
     }
     if (phase_ == Phase::after_closure)
-      throw_error("a parameter's grad() was read after its closure, when it is empty. ", advice);
+      throw_error("a parameter's grad() was read with autograd off after its closure. ", advice);
     if (phase_ == Phase::overlapping && gradient.defined()) {
       throw_error("a parameter's grad() was read after backward() had started to reduce it. ",
                   advice, ". To read or change it, give the ddp::TorchModel {.overlap = false}");

@@ -14,6 +14,7 @@
 #include <string_view>
 #include <utility>
 
+#include "ddp/data/seed.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/cpu/streaming.hpp"
@@ -21,6 +22,7 @@
 #include "ddp/error.hpp"
 #include "ddp/half.hpp"
 #include "ddp/model/framework_hook.hpp"
+#include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
 #include "ddp/model/storage.hpp"
 
@@ -46,10 +48,11 @@ inline std::optional<Order> order_of(const at::Tensor& tensor) {
   return std::nullopt;
 }
 
+/// Without `has_elements`, the result has only the tensor's shape and order.
 template <class T>
-Storage<T> storage_as(const at::Tensor& tensor) {
+Storage<T> storage_as(const at::Tensor& tensor, bool has_elements = true) {
   const std::optional<Order> order = order_of(tensor);
-  return {.data = static_cast<T*>(tensor.data_ptr()),
+  return {.data = has_elements ? static_cast<T*>(tensor.data_ptr()) : nullptr,
           .shape = Shape::of({tensor.sizes().data(), tensor.sizes().size()}),
           .order = order.value_or(Order::row_major),
           .is_dense = order.has_value(),
@@ -57,12 +60,13 @@ Storage<T> storage_as(const at::Tensor& tensor) {
 }
 
 /// Calls `use` with the tensor's `Storage`.
-void with_floating_storage(std::string_view name, const at::Tensor& tensor, const auto& use) {
+void with_floating_storage(std::string_view name, const at::Tensor& tensor, const auto& use,
+                           bool has_elements = true) {
   const at::ScalarType type = tensor.scalar_type();
-  if (type == at::kFloat) return use(storage_as<float>(tensor));
-  if (type == at::kDouble) return use(storage_as<double>(tensor));
-  if (type == at::kBFloat16) return use(storage_as<bfloat16>(tensor));
-  if (type == at::kHalf) return use(storage_as<float16>(tensor));
+  if (type == at::kFloat) return use(storage_as<float>(tensor, has_elements));
+  if (type == at::kDouble) return use(storage_as<double>(tensor, has_elements));
+  if (type == at::kBFloat16) return use(storage_as<bfloat16>(tensor, has_elements));
+  if (type == at::kHalf) return use(storage_as<float16>(tensor, has_elements));
   throw_error("'", name, "' holds ", c10::toString(type), ", which ddp has no type for");
 }
 
@@ -77,15 +81,28 @@ void with_any_storage(std::string_view name, const at::Tensor& tensor, const aut
   with_floating_storage(name, tensor, use);
 }
 
-/// Returns a tensor at `start` that has the layout of `pattern`, and that keeps `owner` alive.
-inline at::Tensor tensor_like(const at::Tensor& pattern, std::byte* start, Memory owner = {}) {
-  return at::from_blob(
-      start, pattern.sizes(), pattern.strides(), [kept = std::move(owner)](void* /*start*/) {},
-      pattern.options());
+inline at::Device device_of(const MemorySpace& space) {
+  if (space.gpu() == MemorySpace::host) return at::kCPU;
+  return {at::kCUDA, static_cast<c10::DeviceIndex>(space.gpu())};
 }
 
-inline at::Tensor tensor_like(const at::Tensor& pattern, const Memory& memory) {
-  return tensor_like(pattern, memory.as<std::byte>().data(), memory);
+/// Returns a tensor at `start` that has the layout and the device of `pattern`.
+inline at::Tensor tensor_like(const at::Tensor& pattern, std::byte* start) {
+  return at::from_blob(start, pattern.sizes(), pattern.strides(), pattern.options());
+}
+
+/// Returns a tensor with the layout of `pattern` on a parameter's values, which it keeps alive.
+inline at::Tensor tensor_like(const at::Tensor& pattern, const ParameterMemory& memory) {
+  return at::from_blob(
+      memory.value.as<std::byte>().data(), pattern.sizes(), pattern.strides(),
+      [kept = memory.value](void* /*start*/) {}, pattern.options().device(device_of(memory.space)));
+}
+
+/// Returns a hash that is the same on every platform.
+inline std::uint64_t hash_of(std::string_view text) {
+  std::uint64_t hash = 0;
+  for (const char character : text) hash = mix_bits(hash ^ static_cast<unsigned char>(character));
+  return hash;
 }
 
 /// Returns whether `memcpy` can copy one of the tensors to the other. libtorch may record only in
@@ -116,17 +133,22 @@ inline void overwrite(const at::Tensor& to, const at::Tensor& from) {
 // The functions below neither include nor link libtorch's CUDA back end, so the same code builds
 // against a libtorch without one.
 
-/// Runs `task`, and orders its work on libtorch's current stream with the trainer's work.
-inline void on_current_stream(const at::Tensor& tensor, FrameworkHook::OnStream on_stream,
-                              FunctionRef<void()> task) {
-  if (!tensor.is_cuda()) return task();
+/// Returns libtorch's current stream on the tensor's GPU, or null for a tensor on the CPU.
+inline CUstream_st* current_stream(const at::Tensor& tensor) {
+  if (!tensor.is_cuda()) return nullptr;
   void* stream = nullptr;
   // This function of libtorch's stable C interface exists only if libtorch has CUDA.
   static const auto get = reinterpret_cast<std::int32_t (*)(std::int32_t gpu, void** stream)>(
       find_symbol("aoti_torch_get_current_cuda_stream"));
   if (get == nullptr || get(tensor.device().index(), &stream) != 0)
     throw_error("cannot find libtorch's current stream; link the program with libtorch_cuda.so");
-  on_stream(static_cast<CUstream_st*>(stream), task);
+  return static_cast<CUstream_st*>(stream);
+}
+
+/// Runs `task`, and orders its work on libtorch's current stream with the trainer's work.
+inline void on_current_stream(const at::Tensor& tensor, FrameworkHook::OnStream on_stream,
+                              FunctionRef<void()> task) {
+  tensor.is_cuda() ? on_stream(current_stream(tensor), task) : task();
 }
 
 /// This is the `FrameworkAllocator` for libtorch.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <torch/nn/module.h>
@@ -13,7 +12,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -31,55 +29,41 @@
 #include "ddp/model/visitor.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/torch/autograd_pass.hpp"
+#include "ddp/torch/generators.hpp"
+#include "ddp/torch/modules.hpp"
 #include "ddp/torch/optimizer_guard.hpp"
+#include "ddp/torch/parameters.hpp"
 #include "ddp/torch/tensors.hpp"
 
 namespace ddp {
-namespace detail {
-
-/// Returns the seed that the program last gave to libtorch.
-inline std::uint64_t torch_seed() { return at::detail::getDefaultCPUGenerator().current_seed(); }
-
-/// While it lives, libtorch's default generators for the CPU and for `device` draw from `seed`.
-/// Afterwards they continue from their earlier states.
-class SeededGenerators {
- public:
-  SeededGenerators(at::Device device, std::uint64_t seed) {
-    set(at::detail::getDefaultCPUGenerator(), seed);
-    if (!device.is_cpu()) set(at::globalContext().defaultGenerator(device), seed);
-  }
-
-  SeededGenerators(const SeededGenerators&) = delete;
-  SeededGenerators& operator=(const SeededGenerators&) = delete;
-
-  ~SeededGenerators() {  // NOLINT(bugprone-exception-escape): each state is known to be valid.
-    for (auto& [generator, state] : saved_) {
-      const std::lock_guard lock{generator.mutex()};
-      generator.set_state(state);
-    }
-  }
-
- private:
-  void set(at::Generator generator, std::uint64_t seed) {
-    const std::lock_guard lock{generator.mutex()};
-    saved_.emplace_back(generator, generator.get_state());
-    generator.set_current_seed(seed);
-  }
-
-  std::vector<std::pair<at::Generator, at::Tensor>> saved_;
-};
-
-}  // namespace detail
 
 /// The options of a `TorchModel`.
 struct TorchOptions {
   /// Replaces PyTorch's parameter groups. It must always give a tensor the same answer.
   std::function<ParameterOptions(const std::string& name, const at::Tensor& parameter)>
       parameter_options{};
-  /// If set, a gradient is sent as soon as autograd has computed it. If not, a closure may call
-  /// `backward()` more than once, and read and change its own part of the gradient in `grad()`.
+  /// If set, a gradient is sent as soon as autograd has computed it. If not, a closure may read and
+  /// change its own part of the gradient in `grad()`.
   bool overlap = true;
+  /// Fills a parameter that is on the meta device, when the first trainer is built. It is given one
+  /// tensor of zeros at a time, on the CPU.
+  std::function<void(const std::string& name, const at::Tensor& parameter)> initialize{};
 };
+
+/// Frees the values of a module's trained parameters, by moving those to the meta device. A model
+/// that is too large for one rank can so be built block by block.
+inline void to_meta(torch::nn::Module& module) {
+  std::unordered_map<const void*, at::Tensor> tied;
+  const std::vector<at::Tensor> parameters = module.parameters();
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.is_meta() || !parameter.requires_grad() || parameter.numel() == 0) continue;
+    at::Tensor& meta = tied[detail::identity_of(parameter)];
+    if (!meta.defined()) meta = at::empty_like(parameter, at::device(at::kMeta));
+    detail::replace_data(parameter, meta.sizes() == parameter.sizes()
+                                        ? meta
+                                        : meta.as_strided(parameter.sizes(), parameter.strides()));
+  }
+}
 
 /// Makes a libtorch module a model. A closure only has to call `backward()` on its summed loss.
 ///
@@ -101,11 +85,17 @@ class TorchModel final : private detail::FrameworkHook {
 
   /// Shares ownership of the module. Throws if it is null.
   explicit TorchModel(std::shared_ptr<torch::nn::Module> module, TorchOptions options = {})
-      : module_{std::move(module)}, options_{std::move(options)} {
-    if (!module_) detail::throw_error("a ddp::TorchModel needs a module, but was given null");
-    make_contiguous();
-    detail::framework_allocator() = detail::allocate_through_libtorch;
-  }
+      : TorchModel{std::move(options), [kept = std::move(module)](detail::TensorRole role) {
+                     if (!kept)
+                       detail::throw_error("a ddp::TorchModel needs a module, but was given null");
+                     return detail::named_tensors(*kept, role);
+                   }} {}
+
+  /// Shares ownership of a TorchScript module.
+  explicit TorchModel(const torch::jit::Module& module, TorchOptions options = {})
+      : TorchModel{std::move(options), [module](detail::TensorRole role) {
+                     return detail::named_tensors(module, role);
+                   }} {}
 
   TorchModel(const TorchModel&) = delete;
   TorchModel& operator=(const TorchModel&) = delete;
@@ -115,30 +105,35 @@ class TorchModel final : private detail::FrameworkHook {
 
   /// Visits the parameters and then the buffers, under the names that they have in a `state_dict`.
   void visit_parameters(auto&& visit) {
-    for (const auto& item : module_->named_parameters()) {
-      if (detail::ParameterMemory* memory = memory_of(item.key(), item.value())) {
-        visit_trained(visit, {item.key(), item.value(), memory});
+    for (const auto& [name, tensor] : tensors_(detail::TensorRole::parameter)) {
+      if (detail::ParameterMemory* memory = parameters_.memory_of(name, tensor)) {
+        visit_trained(visit, {name, tensor, memory});
       } else {
-        visit_buffer(visit, item.key(), item.value(), /*is_constant=*/true);
+        visit_buffer(visit, name, tensor, /*is_constant=*/true);
       }
     }
-    for (const auto& item : module_->named_buffers())
-      visit_buffer(visit, item.key(), item.value(), /*is_constant=*/false);
+    for (const auto& [name, tensor] : tensors_(detail::TensorRole::buffer))
+      visit_buffer(visit, name, tensor, /*is_constant=*/false);
   }
 
  private:
-  static bool is_adopted(const detail::ParameterMemory& memory) {
-    return !memory.value.as<std::byte>().empty();
-  }
+  using ListTensors = std::function<detail::NamedTensors(detail::TensorRole)>;
+  using Phase = detail::OptimizerGuard::Phase;
 
-  static bool shares_storage(const at::Tensor& tensor) {
-    return tensor.storage().nbytes() > tensor.nbytes() || tensor.storage().use_count() > 1;
+  TorchModel(TorchOptions options, ListTensors tensors)
+      : tensors_{std::move(tensors)},
+        options_{std::move(options)},
+        parameters_{options_.initialize} {
+    make_contiguous();
+    detail::framework_allocator() = detail::allocate_through_libtorch;
   }
 
   /// Makes each strided tensor contiguous, unless it shares its storage with another tensor.
   void make_contiguous() const {
-    std::vector<at::Tensor> all = module_->parameters();
-    for (const at::Tensor& buffer : module_->buffers()) all.push_back(buffer);
+    std::vector<at::Tensor> all;
+    for (const auto role : {detail::TensorRole::parameter, detail::TensorRole::buffer}) {
+      for (const auto& named : tensors_(role)) all.push_back(named.second);
+    }
     for (const at::Tensor& tensor : all) {
       if (!tensor.has_storage() || detail::order_of(detail::as_real(tensor))) continue;
       const auto is_alias = [&](const at::Tensor& other) {
@@ -149,23 +144,8 @@ class TorchModel final : private detail::FrameworkHook {
     }
   }
 
-  /// Returns null for a parameter that is not trained.
-  detail::ParameterMemory* memory_of(std::string_view name, const at::Tensor& parameter) {
-    detail::require_plain(name, parameter);
-    if (parameter.numel() == 0) return nullptr;
-    auto& memory = memories_[parameter.data_ptr()];
-    if (!memory) memory = std::make_unique<detail::ParameterMemory>();
-    if (!is_adopted(*memory) && shares_storage(parameter)) memory->is_value_fixed = true;
-    return parameter.requires_grad() || is_adopted(*memory) ? memory.get() : nullptr;
-  }
-
   std::vector<detail::TorchLeaf> leaves() {
-    std::vector<detail::TorchLeaf> found;
-    for (const auto& item : module_->named_parameters()) {
-      if (detail::ParameterMemory* memory = memory_of(item.key(), item.value()))
-        found.push_back({item.key(), item.value(), memory});
-    }
-    return found;
+    return parameters_.leaves_among(tensors_(detail::TensorRole::parameter));
   }
 
   void visit_trained(const auto& visit, const detail::TorchLeaf& leaf) {
@@ -179,7 +159,8 @@ class TorchModel final : private detail::FrameworkHook {
       grad.data = leaf.memory->grad.as<T>().data();
       visit(leaf.name, detail::VisitedParameter<T>{value, grad, options, leaf.memory, this});
     };
-    detail::with_floating_storage(leaf.name, detail::as_real(leaf.tensor), use);
+    detail::with_floating_storage(leaf.name, detail::as_real(leaf.tensor), use,
+                                  detail::has_elements(leaf.tensor));
   }
 
   static void visit_buffer(const auto& visit, std::string_view name, const at::Tensor& tensor,
@@ -194,32 +175,28 @@ class TorchModel final : private detail::FrameworkHook {
   void rebind(std::weak_ptr<const void> trainer) override {
     guard_ = std::make_shared<detail::OptimizerGuard>(std::move(trainer));
     if (!first_seed_) first_seed_ = detail::torch_seed();
-    Memories moved;  // It leaves out the tensors that are frozen or gone.
-    for (const auto& [name, tensor, memory] : leaves()) {
-      Memories::node_type entry = memories_.extract(tensor.data_ptr());
-      tensor.mutable_grad().reset();
-      guard_->watch(tensor);
-      if (!memory->is_value_fixed) {
-        if (shares_storage(tensor)) {
-          detail::throw_error(
-              "'", name,
-              "' must move to new memory, but a view or a graph still uses "
-              "the old; take views before the first trainer is built, or where you use them");
-        }
-        tensor.set_data(detail::tensor_like(tensor, memory->value));
-      }
-      if (entry.empty()) continue;  // The parameter is tied to an earlier one.
-      entry.key() = tensor.data_ptr();
-      moved.insert(std::move(entry));
+    late_.clear();
+    bound_ = leaves();
+    for (const detail::TorchLeaf& leaf : bound_) {
+      leaf.tensor.mutable_grad().reset();
+      guard_->watch(leaf.tensor);
     }
-    memories_ = std::move(moved);
+    parameters_.rebind(bound_);
   }
 
-  void synchronize(OnStream on_stream) override {
-    // The trainer may be about to write the values, of which autocast keeps copies.
-    at::autocast::clear_cache();
-    detail::on_current_stream(leaves().front().tensor, on_stream, [] {});
+  void run_on_stream(OnStream on_stream, detail::FunctionRef<void()> task) override {
+    detail::on_current_stream(bound_.empty() ? leaves().front().tensor : bound_.front().tensor,
+                              on_stream, task);
   }
+
+  /// Autograd then refuses a graph that has saved the old values, and autocast drops its copies.
+  void note_values_written() override {
+    for (const detail::TorchLeaf& leaf : bound_) leaf.tensor.unsafeGetTensorImpl()->bump_version();
+    at::autocast::clear_cache();
+    if (std::exchange(is_in_step_, false)) guard_->enter(Phase::after_closure);
+  }
+
+  [[nodiscard]] bool has_late_gradients() const override { return !late_.empty(); }
 
   [[nodiscard]] bool is_frozen() override {
     return std::ranges::none_of(
@@ -230,28 +207,28 @@ class TorchModel final : private detail::FrameworkHook {
                    detail::FunctionRef<void()> closure) override {
     const std::vector<detail::TorchLeaf> all = leaves();
     for (const detail::TorchLeaf& leaf : all) {
-      if (is_adopted(*leaf.memory)) continue;
+      if (detail::TorchParameters::is_adopted(*leaf.memory)) continue;
       detail::throw_error("'", leaf.name,
                           "' was frozen when the trainer was built, and is not now. Build a new "
                           "trainer, or freeze it only after building one");
     }
-    std::optional<detail::SeededGenerators> generators;
+    std::optional<detail::GeneratorGuard> generators;
     if (const std::uint64_t own = detail::torch_seed(); !seed.is_reproducible || own == first_seed_)
       generators.emplace(all.front().tensor.device(), derive_seed(own, seed.key));
 
     // Without overlap an optimizer finds real gradients, so only changed values reveal it.
-    const bool compares_values = !options_.overlap && closures_++ < 2;
+    const bool compares_values =
+        !options_.overlap && closures_++ < 2 && !all.front().memory->is_value_sharded();
     const at::Tensor before = compares_values ? squares_of(all) : at::Tensor{};
-    using Phase = detail::OptimizerGuard::Phase;
+    is_in_step_ = true;
     guard_->enter(options_.overlap ? Phase::overlapping : Phase::real);
-    detail::AutogradPass{all, pass, on_stream, options_.overlap}.run(closure);
+    detail::AutogradPass{all, late_, pass, on_stream, options_.overlap}.run(closure);
     if (guard_->enter(Phase::after_closure) && compares_values &&
         !at::allclose(before, squares_of(all), 0, 0, /*equal_nan=*/true))
       detail::throw_error("a closure has changed the parameters. ", detail::OptimizerGuard::advice);
   }
 
   void refuse_gradient_use(bool refuses) override {
-    using Phase = detail::OptimizerGuard::Phase;
     guard_->enter(refuses ? Phase::reduced : Phase::after_closure);
   }
 
@@ -263,15 +240,15 @@ class TorchModel final : private detail::FrameworkHook {
     return at::stack(sums);
   }
 
-  /// The key is the address of the values, so that tied parameters share an entry.
-  using Memories = std::unordered_map<const void*, std::unique_ptr<detail::ParameterMemory>>;
-
-  std::shared_ptr<torch::nn::Module> module_;
+  ListTensors tensors_;
   TorchOptions options_;
-  Memories memories_;
+  detail::TorchParameters parameters_;
+  std::vector<detail::TorchLeaf> bound_;  // The leaves that the latest trainer has taken.
+  detail::LateGradients late_;
   std::shared_ptr<detail::OptimizerGuard> guard_;
   std::optional<std::uint64_t> first_seed_;  // It is the seed when the first trainer was built.
   std::int64_t closures_ = 0;
+  bool is_in_step_ = false;
 };
 
 }  // namespace ddp

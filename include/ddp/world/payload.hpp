@@ -30,6 +30,15 @@ concept PlainValue = SelfContained<T> && !std::ranges::range<T>;
 template <class T>
 concept Payload = PlainValue<T> || PlainArray<T>;
 
+/// An adapter specialises it to let the collectives take a framework's tensors.
+template <class T>
+struct TensorAdapter {
+  static constexpr bool exists = false;
+};
+
+template <class T>
+concept FrameworkTensor = TensorAdapter<T>::exists;
+
 template <Payload T>
 auto elements_of(const T& payload) {
   if constexpr (PlainArray<T>) {

@@ -33,6 +33,9 @@ DDP_DECL Supervisor& supervisor_of(const World& world);
 DDP_DECL ControlPlane& control_plane_of(World& world);
 /// The first call is collective, because the ranks then start to listen and exchange addresses.
 DDP_DECL ConnectionPool& connection_pool_of(World& world);
+/// Collective. Replaces `numbers` by their sums over the ranks, in a call that errors know as
+/// `name`.
+DDP_DECL void sum_in_place(World& world, CallName name, std::span<double> numbers);
 
 }  // namespace detail
 
@@ -114,6 +117,30 @@ class World {
     gather_bytes(detail::call_on_any_length("all_gather", x), std::as_bytes(detail::elements_of(x)),
                  [&](ByteSpan part) { gathered.push_back(detail::decode<T>(part)); });
     return gathered;
+  }
+
+  /// Returns the sum of a libtorch tensor, on that tensor's device.
+  template <detail::FrameworkTensor T>
+  [[nodiscard]] T sum(const T& x) {
+    return detail::TensorAdapter<T>::sum(*this, x);
+  }
+
+  /// Returns the element-wise maximum of a libtorch tensor, on that tensor's device.
+  template <detail::FrameworkTensor T>
+  [[nodiscard]] T max(const T& x) {
+    return detail::TensorAdapter<T>::max(*this, x);
+  }
+
+  /// Returns the libtorch tensor of rank `root`. On the other ranks, `x` gives only the device.
+  template <detail::FrameworkTensor T>
+  [[nodiscard]] T broadcast(const T& x, Count root = 0) {
+    return detail::TensorAdapter<T>::broadcast(*this, x, root);
+  }
+
+  /// Returns every rank's libtorch tensor, on the device of `x`. They may differ in shape.
+  template <detail::FrameworkTensor T>
+  [[nodiscard]] std::vector<T> all_gather(const T& x) {
+    return detail::TensorAdapter<T>::all_gather(*this, x);
   }
 
   /// Returns a world of the ranks that give the same `color`, ordered by `key` and then by their

@@ -188,6 +188,25 @@ DDP_DECL void Scope::save_or_load_text(FunctionRef<void(std::ostream&)> print,
               " is the state of another type, or of another standard library's");
 }
 
+DDP_DECL void Scope::save_or_load_archive(FunctionRef<std::string()> write,
+                                          FunctionRef<void(const std::string&)> read) const {
+  // Like the main trainer's tensors, it is left out of a commit, and added by the snapshot.
+  if (is_attaching() || (is_committing() && section_ != Section::extras)) return;
+  const bool is_for_file = traversal_ == Traversal::save;
+  if (is_for_file && state_->world->rank() != 0) return;
+  std::string bytes = is_saving() ? write() : std::string{};
+  const auto resize = [&](std::size_t length) {
+    bytes.resize(length);
+    return reinterpret_cast<std::byte*>(bytes.data());
+  };
+  emit({.type = data_type_of<std::uint8_t>(),
+        .shape = {bytes.size()},
+        .distribution = is_for_file ? Distribution::per_rank : Distribution::replicated,
+        .slice = {resize(bytes.size()), 0, std::ssize(bytes)},
+        .resize = resize});
+  if (is_loading()) read(bytes);
+}
+
 DDP_DECL void Scope::expect(std::string_view part, std::int64_t setting) const {
   if (const std::int64_t saved = save_or_load(part, setting); saved != setting) {
     throw_error(Quoted{child(part).name_}, " was saved as ", saved, " in ", file_name_of(section_),

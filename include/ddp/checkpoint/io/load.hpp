@@ -163,7 +163,7 @@ class Load {
       throw_error(Quoted{source.path()}, " has no tensor ", Quoted{entry.name},
                   is_new ? "; to add an extra to a run, wrap it in ddp::named" : "",
                   entry.section == Section::optimizer
-                      ? "; the saved run may have given it another optimizer or precision"
+                      ? "; the saved run may have had another optimizer, precision or other policy"
                       : "");
     }
     is_used_[entry.section][*index] = true;

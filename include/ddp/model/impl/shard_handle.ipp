@@ -16,7 +16,7 @@ DDP_DECL std::span<std::byte> ShardHandle::value(const MemorySpace& space) {
     if (value_ == nullptr) {
       own_value_ = space.allocate(bytes_);
       recover_(own_value_.as<std::byte>().data(), space, nullptr);
-      value_ = own_value_.as<std::byte>().data();
+      set_value(own_value_.as<std::byte>().data());
     }
   }
   return {value_.load(), bytes_};
@@ -39,7 +39,9 @@ DDP_DECL void ShardHandle::transfer_value(std::byte* to, const MemorySpace& spac
 
 DDP_DECL void ShardHandle::detach() {
   allocate_grad_.reset();
-  value_ = grad_ = nullptr;
+  gatherer_ = nullptr;
+  set_value(nullptr);
+  set_grad(nullptr);
 }
 
 }  // namespace ddp::detail

@@ -30,7 +30,8 @@ template <std::ranges::contiguous_range Array>
 /// One bucket of this rank's gradients, to be replaced by the sum over all ranks.
 template <class T>
 struct GradientBucket {
-  /// The bucket's position in the order of reduction. Within a `layout`, it identifies the tensors.
+  /// The bucket's position in the plan. Within a `layout`, it identifies the tensors. Buckets come
+  /// in this order, except that those of a libtorch model come as autograd completes them.
   std::size_t index = 0;
   std::span<T> gradients{};
   /// On CUDA, the communicator enqueues its work on this stream.

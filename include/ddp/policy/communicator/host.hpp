@@ -85,6 +85,49 @@ class HostCollectives {
     run_send(call_on<ElementOf<Array>>(send_name, bytes.size()), bytes, to);
   }
 
+  /// Sums a libtorch tensor.
+  template <FrameworkTensor T>
+  void all_reduce(const T& tensor) {
+    TensorAdapter<T>::template add<Device>(tensor,
+                                           [&](auto data, Stream /*stream*/) { all_reduce(data); });
+  }
+
+  /// Sums this rank's shard of a flattened libtorch tensor, and returns it.
+  template <FrameworkTensor T>
+  T reduce_scatter(const T& tensor) {
+    TensorAdapter<T>::template add<Device>(
+        tensor, [&](auto data, Stream /*stream*/) { reduce_scatter(data); });
+    return TensorAdapter<T>::shard(tensor, rank_, ranks_);
+  }
+
+  /// Gathers the shards of a flattened libtorch tensor.
+  template <FrameworkTensor T>
+  void all_gather(const T& tensor) {
+    TensorAdapter<T>::template write<Device>(
+        tensor, [&](auto data, Stream /*stream*/) { all_gather(data); });
+  }
+
+  /// Copies the libtorch tensor of rank `root` to all ranks.
+  template <FrameworkTensor T>
+  void broadcast(const T& tensor, Count root = 0) {
+    TensorAdapter<T>::template write<Device>(
+        tensor, [&](auto data, Stream /*stream*/) { broadcast(data, root); });
+  }
+
+  /// Sends a libtorch tensor.
+  template <FrameworkTensor T>
+  void send(const T& tensor, Count to) {
+    TensorAdapter<T>::template read<Device>(tensor,
+                                            [&](auto data, Stream /*stream*/) { send(data, to); });
+  }
+
+  /// Fills a libtorch tensor.
+  template <FrameworkTensor T>
+  void receive(const T& tensor, Count from) {
+    TensorAdapter<T>::template write<Device>(
+        tensor, [&](auto data, Stream /*stream*/) { receive(data, from); });
+  }
+
   /// Returns zeroed memory on which the collectives are fastest.
   [[nodiscard]] DDP_DECL Memory allocate(Count bytes);
 

@@ -167,6 +167,49 @@ class Nccl {
     });
   }
 
+  /// Sums a libtorch tensor. Its work goes on libtorch's current stream.
+  template <detail::FrameworkTensor T>
+  void all_reduce(const T& tensor) {
+    detail::TensorAdapter<T>::template add<Device>(
+        tensor, [&](auto data, Stream stream) { all_reduce(data, stream); });
+  }
+
+  /// Sums this rank's shard of a flattened libtorch tensor, and returns it.
+  template <detail::FrameworkTensor T>
+  T reduce_scatter(const T& tensor) {
+    detail::TensorAdapter<T>::template add<Device>(
+        tensor, [&](auto data, Stream stream) { reduce_scatter(data, stream); });
+    return detail::TensorAdapter<T>::shard(tensor, world_->rank(), world_->size());
+  }
+
+  /// Gathers the shards of a flattened libtorch tensor.
+  template <detail::FrameworkTensor T>
+  void all_gather(const T& tensor) {
+    detail::TensorAdapter<T>::template write<Device>(
+        tensor, [&](auto data, Stream stream) { all_gather(data, stream); });
+  }
+
+  /// Copies the libtorch tensor of rank `root` to all ranks.
+  template <detail::FrameworkTensor T>
+  void broadcast(const T& tensor, Count root = 0) {
+    detail::TensorAdapter<T>::template write<Device>(
+        tensor, [&](auto data, Stream stream) { broadcast(data, root, stream); });
+  }
+
+  /// Sends a libtorch tensor.
+  template <detail::FrameworkTensor T>
+  void send(const T& tensor, Count to) {
+    detail::TensorAdapter<T>::template read<Device>(
+        tensor, [&](auto data, Stream stream) { send(data, to, stream); });
+  }
+
+  /// Fills a libtorch tensor.
+  template <detail::FrameworkTensor T>
+  void receive(const T& tensor, Count from) {
+    detail::TensorAdapter<T>::template write<Device>(
+        tensor, [&](auto data, Stream stream) { receive(data, from, stream); });
+  }
+
   /// Returns zeroed memory on this rank's GPU.
   [[nodiscard]] Memory allocate(Count bytes) const {
     if (bytes < 0) detail::throw_error("cannot allocate ", bytes, " bytes");

@@ -115,6 +115,13 @@ concept Optimizer = ElementwiseOptimizer<P> || TensorOptimizer<P>;
 
 namespace detail {
 
+/// A framework's own optimizer. Its `update_tensor` only collects the gradients, and it then
+/// applies them all at once, with its rates multiplied by the schedule's factor.
+template <class P>
+concept FrameworkOptimizer = TensorOptimizer<P> && requires(P& optimizer, double factor) {
+  optimizer.apply_gradients(factor);
+};
+
 inline void require_non_negative(std::string_view name, double value) {
   if (!is_non_negative(value)) throw_error(name, " must be finite and at least 0, not ", value);
 }

@@ -118,6 +118,12 @@ class GradientCheck {
       verify_tensor(tensor);
   }
 
+  /// Called before a pass that follows a reduction, which has replaced the gradients by their sums.
+  void forget_gradients() {
+    is_first_closure_ = true;
+    for (Notes& notes : notes_) notes.last_ended = 0;
+  }
+
   // These are called after a step's closures.
 
   /// Called when `reduce` returns to the program.

@@ -35,11 +35,11 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerS
                   "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a "
                   "ddp::Parameter");
     }
-    // A framework reads its tensors without asking, so their values must always exist.
-    if (setup.stage.shards_values && tensor.hook != nullptr) {
+    if (setup.optimizers[tensor.group].is_frameworks &&
+        (tensor.hook == nullptr || tensor.options != ParameterOptions{})) {
       throw_error("'", tensor.name,
-                  "' belongs to libtorch, which cannot work with the values that ddp::Zero3 has "
-                  "sharded; use ddp::Zero2");
+                  "' has a torch::optim optimizer, so it must be in a ddp::TorchModel, "
+                  "without parameter_options; use that optimizer's parameter groups");
     }
   }
 }

@@ -44,6 +44,7 @@ DDP_DECL void TrainerCore::share_values_of_rank_0() {
   replica_->optimizers().reconcile_masters();
   queue_->await_all();
   queue_->synchronize();
+  table_->note_values_written();
 }
 
 DDP_DECL void TrainerCore::broadcast_buffers() {
@@ -75,6 +76,21 @@ DDP_DECL void TrainerCore::with_values(ValueGatherer::List list, FunctionRef<voi
   guard_->run([&] { replica_->store().with_values(list, [&] { guard_->run_with_values(body); }); });
 }
 
+DDP_DECL void TrainerCore::evaluate(FunctionRef<void()> body) {
+  guard_->run([&] {
+    guard_->require_outside_with_values("evaluate()");
+    if (state_->is_accumulating())
+      throw_error("evaluate() must come between steps, not after accumulate() or reduce()");
+    control_plane_of(*world_).barrier(call("evaluate"));
+    const auto no_reduction = [](const Bucket& /*bucket*/) {};
+    replica_->store().begin_pass(no_reduction);
+    body();
+    replica_->store().end_pass();
+    queue_->await_all();
+    queue_->synchronize();
+  });
+}
+
 DDP_DECL void TrainerCore::with_average(FunctionRef<void()> body) {
   guard_->run([&] {
     meet_between_steps("with_average");
@@ -88,6 +104,7 @@ DDP_DECL void TrainerCore::with_average(FunctionRef<void()> body) {
       wait_for_framework();
       optimizers.restore_values(kept);
       buffers_->restore();
+      table_->note_values_written();
     };
     try {
       if (average_->has_begun()) {
@@ -173,8 +190,7 @@ DDP_DECL void TrainerCore::emit_state(const Scope& scope,
 
 /// Must be called before the values or the buffers are read outside a closure.
 DDP_DECL void TrainerCore::wait_for_framework() const {
-  for (FrameworkHook* hook : table_->hooks())
-    hook->synchronize([&](auto stream, auto task) { queue_->backend().compute_on(stream, task); });
+  replica_->context().order_with_frameworks();
 }
 
 /// Collective. Checks that all ranks make the same call, and that no step is open.

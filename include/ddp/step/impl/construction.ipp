@@ -92,9 +92,9 @@ DDP_DECL TrainerCore::~TrainerCore() = default;
 /// Does all that needs neither another rank nor the device. Throws if a setting is wrong.
 DDP_DECL void TrainerCore::plan_locally(const TrainerSetup& setup) {
   table_ = std::make_unique<ParameterTable>(setup.model);
-  require_suitable(table_->tensors(), setup);
   model_checksum_ = crc32c(table_->describe());
   group_checksums_ = assign_groups(*table_, *policies_);
+  require_suitable(table_->tensors(), setup);
   state_ = std::make_unique<StepState>(setup, table_->tensors());
 
   const GradientList gradients{table_->tensors(), setup.formats};

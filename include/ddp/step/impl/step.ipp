@@ -167,12 +167,18 @@ DDP_DECL void TrainerCore::update() {
 }
 
 DDP_DECL void TrainerCore::update_with_tensors(
-    FunctionRef<void(const AnyWholeTensor&)> update_tensor) {
+    FunctionRef<void(const AnyWholeTensor&)> update_tensor, FunctionRef<void()> finish) {
   run_update([&](const CoefficientTable& coefficients) {
     replica_->optimizers().reconcile_masters(/*only_for_whole_tensors=*/true);
-    if (replica_->tensor_updater() != nullptr && queue_->await_decision().update)
-      replica_->tensor_updater()->update(coefficients, update_tensor);
+    if (replica_->tensor_updater() == nullptr || !queue_->await_decision().update) return;
+    replica_->tensor_updater()->update(coefficients, update_tensor);
+    finish();
   });
+}
+
+DDP_DECL void TrainerCore::run_in_framework(FunctionRef<void()> task) const {
+  table_->hooks().front()->run_on_stream(
+      [&](auto stream, auto own) { queue_->backend().compute_on(stream, own); }, task);
 }
 
 DDP_DECL void TrainerCore::run_update(FunctionRef<void(const CoefficientTable&)> after_kernels) {
@@ -197,6 +203,7 @@ DDP_DECL void TrainerCore::finish_update() {
   decision_ = queue_->synchronize();
   is_updating_shards_ = false;
   if (average_ && decision_.update) average_->end_update();
+  if (decision_.update) table_->note_values_written();
   checks_->require_gradient(state_->report(decision_));
   if (!is_finite(decision_.grad_norm)) handle_non_finite_step();
 }

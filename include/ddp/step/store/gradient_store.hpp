@@ -40,7 +40,7 @@ class GradientStore {
   /// Keeps a bucket's gradients for a later pass to reduce. The array that it returns is as `pack`
   /// would make it only if `needs_packed` is set or the bucket is in fixed point.
   virtual Array accumulate(const Bucket& /*bucket*/, bool /*needs_packed*/) { return {}; }
-  /// Returns a complete bucket as one array of the wire's type. Buckets come in order. The array is
+  /// Returns a complete bucket as one array of the wire's type. The array is
   /// empty if the bucket has `chunks_of`, and the gradients are then reduced where they are.
   virtual Array pack(const Bucket& bucket) = 0;
   [[nodiscard]] virtual std::span<const StagedChunk> chunks_of(const Bucket& /*bucket*/) const {

@@ -47,9 +47,9 @@ class ParameterStore {
   virtual void take_from_model() {}
   /// Returns what serves `Backward::use`. `start` must live until `end_pass`.
   virtual ValueGatherer* begin_pass(StartReduction /*start*/) { return nullptr; }
-  /// Takes note that the next bucket is complete. Returns true if the store will start its
+  /// Takes note that a bucket is complete. Returns true if the store will start its
   /// reduction, at a point that all ranks agree on.
-  virtual bool defer_reduction() { return false; }
+  virtual bool defer_reduction(const Bucket& /*bucket*/) { return false; }
   /// Collective.
   virtual void end_pass() {}
   /// Collective. Runs `body` while the listed values exist, and keeps what rank 0 wrote to them.

@@ -80,10 +80,9 @@ class ShardedGradients final : public GradientStore {
   [[nodiscard]] std::optional<GradientPlace> place_of(const std::byte* address) const override {
     const std::lock_guard lock{mutex_};
     const std::less<> before;
-    for (std::size_t index = sent_; index < buffers_.size(); ++index) {
-      const Bucket& bucket = context_.buckets()[index];
+    for (const Bucket& bucket : context_.buckets()) {
       const Array whole = as_array(bucket);
-      if (whole.data == nullptr || before(address, whole.data) ||
+      if (buffers_[bucket.index].is_sent || whole.data == nullptr || before(address, whole.data) ||
           !before(address, whole.data + whole.bytes().size()))
         continue;
       const auto after =
@@ -126,7 +125,8 @@ class ShardedGradients final : public GradientStore {
     const std::lock_guard lock{mutex_};
     const Array whole = open(bucket);
     set_gradients(bucket, {});
-    ++sent_;
+    sent_.push_back(bucket.index);
+    buffers_[bucket.index].is_sent = true;
     if (bucket.format.wire == bucket.format.value) return whole;
     Memory& memory = buffers_[bucket.index].memory;
     Memory unconverted = std::exchange(memory, pool_.take(bucket.format.wire.size_of(bucket.size)));
@@ -145,13 +145,15 @@ class ShardedGradients final : public GradientStore {
     const std::lock_guard lock{mutex_};
     buffers_[bucket.index].work = work;
     // A late write to a bucket that is in flight would pass unseen.
-    if (sent_ - kept_ > (finds_late_writes_ ? 0 : max_in_flight)) keep_oldest();
+    if (sent_.size() - kept_ > (finds_late_writes_ ? 0 : max_in_flight)) keep_oldest();
   }
 
   void end_pass() override {
     const std::lock_guard lock{mutex_};
-    while (kept_ < sent_) keep_oldest();
-    sent_ = kept_ = 0;
+    while (kept_ < sent_.size()) keep_oldest();
+    for (Buffer& buffer : buffers_) buffer.is_sent = false;
+    sent_.clear();
+    kept_ = 0;
     ++passes_;
     is_between_passes_ = true;
   }
@@ -178,6 +180,7 @@ class ShardedGradients final : public GradientStore {
   struct Buffer {
     Memory memory;
     CollectiveQueue::Work work = 0;
+    bool is_sent = false;
   };
 
   /// Gives a bucket memory when a `Parameter`'s gradient is asked for, on any thread.
@@ -187,7 +190,7 @@ class ShardedGradients final : public GradientStore {
     void operator()(std::size_t tensor) const {
       const std::lock_guard lock{self->mutex_};
       const Slot& slot = self->context_.layout->slot_of(tensor);
-      if (slot.bucket < self->sent_) {
+      if (self->buffers_[slot.bucket].is_sent) {
         throw_error("the gradient of '", self->context_.tensor(slot).name,
                     "' was used after ready() had announced it");
       }
@@ -241,7 +244,7 @@ class ShardedGradients final : public GradientStore {
   /// second pass on, 16-bit shards are added as `float`s.
   void keep_oldest() {
     Backend& backend = *context_.backend;
-    const Bucket& bucket = context_.buckets()[kept_++];
+    const Bucket& bucket = context_.buckets()[sent_[kept_++]];
     Buffer& buffer = buffers_[bucket.index];
     context_.queue->await(buffer.work);
     const Array part =
@@ -272,9 +275,9 @@ class ShardedGradients final : public GradientStore {
   bool finds_late_writes_ = false;
   std::optional<GuardPages> guard_pages_;  // Set while late writes are looked for on the host.
   std::vector<Buffer> buffers_;
-  std::size_t sent_ = 0;     // The buckets that were packed in this pass.
-  std::size_t kept_ = 0;     // Those of them whose sums have been added.
-  std::int64_t passes_ = 0;  // Those that have ended in this step.
+  std::vector<std::size_t> sent_;  // The buckets that were packed in this pass, in that order.
+  std::size_t kept_ = 0;           // The number of those whose sums have been added.
+  std::int64_t passes_ = 0;        // Those that have ended in this step.
   std::atomic<bool> is_between_passes_ = false;
 };
 

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -24,8 +26,8 @@ namespace ddp::detail {
 /// Keeps the values under `Zero3`, and puts the gathers and the reductions into one order on all
 /// ranks, whatever their closures use.
 ///
-/// At each `use`, the ranks exchange a small message that says which buckets each needs and how
-/// many it has complete. Then all reduce the buckets that all have complete, and gather those that
+/// At each `use`, the ranks exchange a small message that says which buckets each needs and which
+/// it has complete. Then all reduce the buckets that all have complete, and gather those that
 /// any needs. A rank whose closure is over, or that has none, goes on exchanging these messages
 /// until no closure is left.
 class ShardedStore final : public ParameterStore, private ValueGatherer {
@@ -37,7 +39,8 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
         // NOLINTNEXTLINE(*-static-cast-downcast): the base has just taken it.
         handles_{static_cast<ShardedGradients&>(gradients()).handles()},
         values_{context, handles_},
-        holders_(handles_.size()) {}
+        holders_(handles_.size()),
+        complete_(divide_up(context.buckets().size(), word_bits)) {}
 
   [[nodiscard]] Memory value_memory(const Slot& /*slot*/) const override { return {}; }
   [[nodiscard]] void* value_at(const Slot& slot, std::int64_t index) const override {
@@ -50,18 +53,20 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
 
   ValueGatherer* begin_pass(StartReduction start) override {
     start_reduction_ = start;
-    complete_ = started_ = 0;
+    set_gatherer(this);
     return this;
   }
 
-  bool defer_reduction() override {
+  bool defer_reduction(const Bucket& bucket) override {
     const std::lock_guard lock{mutex_};
-    ++complete_;
+    complete_[bucket.index / word_bits] |= std::size_t{1} << bucket.index % word_bits;
     return true;
   }
 
   void end_pass() override {
     const std::lock_guard lock{mutex_};
+    set_gatherer(nullptr);
+    paused_.clear();
     release_if([](const Held& /*any*/) { return true; });
     while (agree_on_collectives(/*asks=*/false)) {
     }
@@ -76,6 +81,7 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
       context_.queue->await_all();
       context_.queue->synchronize();
       body();
+      context_.order_with_frameworks();
       values_.broadcast();
       context_.queue->await_all();
       context_.queue->synchronize();
@@ -91,12 +97,25 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
     std::size_t tensor;
   };
 
-  /// The words of a message. The indices of the buckets that are needed come last.
-  enum Word : std::uint8_t { is_asking, complete, first_needed };
+  static constexpr std::size_t word_bits = std::numeric_limits<std::size_t>::digits;
+
+  /// A message has a word that says whether the rank asks for values, then the words of
+  /// `complete_`, and from here on the indices of the buckets that are needed.
+  [[nodiscard]] std::size_t first_needed() const { return 1 + complete_.size(); }
+
+  void set_gatherer(ValueGatherer* gatherer) const {
+    for (const std::shared_ptr<ShardHandle>& handle : handles_) {
+      if (handle) handle->set_gatherer(gatherer);
+    }
+  }
 
   /// Collective, with `end_pass` on the ranks that use nothing more.
   std::uint64_t gather(List list) override {
     const std::lock_guard lock{mutex_};
+    release_if([&](const Held& held) {
+      return std::find(paused_.begin(), paused_.end(), held.use) != paused_.end();
+    });
+    paused_.clear();
     const std::uint64_t use = ++uses_;
     const std::size_t first = held_.size();
     list([&](const ShardHandle& handle) {
@@ -105,10 +124,25 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
       held_.push_back({use, handle.tensor()});
       ++holders_[handle.tensor()];
     });
+    context_.order_with_frameworks();  // A gather may reuse memory that they still read.
     agree_on_collectives(/*asks=*/true);
     for (const Held& held : std::span{held_}.subspan(first))
       handles_[held.tensor]->set_value(values_.value_of(context_.layout->slot_of(held.tensor)));
+    context_.order_with_frameworks();
     return use;
+  }
+
+  void pause(std::uint64_t use) override {
+    const std::lock_guard lock{mutex_};
+    context_.order_with_frameworks();
+    paused_.push_back(use);
+  }
+
+  bool resume(std::uint64_t use) override {
+    const std::lock_guard lock{mutex_};
+    if (std::erase(paused_, use) == 0) return false;
+    context_.order_with_frameworks();
+    return true;
   }
 
   /// The memory is freed when the ranks next agree.
@@ -125,46 +159,49 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
     });
   }
 
-  static void fold(Bytes& total, std::span<const std::byte> part) {
-    const auto merge = [&](Word word, auto choose) {
-      const std::size_t merged =
-          choose(read_as<std::size_t>(total, word), read_as<std::size_t>(part, word));
-      copy_bytes(bytes_of(merged), &total[word * sizeof merged]);
-    };
-    merge(is_asking, [](std::size_t a, std::size_t b) { return a | b; });
-    merge(complete, [](std::size_t a, std::size_t b) { return std::min(a, b); });
-    const std::span<const std::byte> needed = part.subspan(first_needed * sizeof(std::size_t));
-    total.insert(total.end(), needed.begin(), needed.end());
+  void fold(Bytes& total, std::span<const std::byte> part) const {
+    const std::size_t flags = first_needed() * sizeof(std::size_t);
+    for (std::size_t i = 0; i < flags; ++i)
+      total[i] = i < sizeof(std::size_t) ? total[i] | part[i] : total[i] & part[i];
+    total.insert(total.end(), part.subspan(flags).begin(), part.end());
   }
 
-  void sort_needed() {
-    std::sort(message_.begin() + first_needed, message_.end());
-    message_.erase(std::unique(message_.begin() + first_needed, message_.end()), message_.end());
+  /// Sorts the buckets that the message needs, and returns each once.
+  std::span<const std::size_t> sort_needed() {
+    const auto first = message_.begin() + static_cast<std::ptrdiff_t>(first_needed());
+    std::sort(first, message_.end());
+    message_.erase(std::unique(first, message_.end()), message_.end());
+    return std::span{message_}.subspan(first_needed());
   }
 
   /// Collective. Exchanges one message, and starts the gathers and the reductions that follow from
   /// it. Returns whether any rank has asked for values.
   bool agree_on_collectives(bool asks) {
-    message_.assign({asks ? 1U : 0U, complete_});
+    message_.assign(1, asks ? 1U : 0U);
+    message_.insert(message_.end(), complete_.begin(), complete_.end());
     for (const Held& held : held_) message_.push_back(context_.layout->slot_of(held.tensor).bucket);
     sort_needed();
     const std::span<const std::byte> agreed =
         control_plane_of(*context_.world)
             .combine(context_.call(start_reduction_ ? CallName{"use"} : CallName{"with_values"}),
                      std::as_bytes(std::span{message_}),
-                     [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+                     [&](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
                        fold(total, part);
                      });
     message_.resize(agreed.size() / sizeof(std::size_t));
     copy_bytes(agreed, message_.data());
-    sort_needed();
 
-    const auto needed = std::span<const std::size_t>{message_}.subspan(first_needed);
-    const bool any_asks = message_[is_asking] != 0;
+    const std::span<const std::size_t> needed = sort_needed();
+    const bool any_asks = message_.front() != 0;
     values_.keep_whole(
         needed, start_reduction_ && any_asks ? history_.advance(needed) : UseHistory::Buckets{});
-    while (start_reduction_ && started_ < message_[complete])
-      (*start_reduction_)(context_.buckets()[started_++]);
+    for (std::size_t word = 0; start_reduction_ && word < complete_.size(); ++word) {
+      complete_[word] &= ~message_[1 + word];
+      for (std::size_t bits = message_[1 + word]; bits != 0; bits &= bits - 1) {
+        const auto bit = static_cast<std::size_t>(std::countr_zero(bits));
+        (*start_reduction_)(context_.buckets()[word * word_bits + bit]);
+      }
+    }
     return any_asks;
   }
 
@@ -176,8 +213,8 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
   std::vector<Held> held_;
   std::vector<int> holders_;  // For each tensor, the number of its entries in `held_`.
   std::optional<StartReduction> start_reduction_;  // Set during a pass.
-  std::size_t complete_ = 0;
-  std::size_t started_ = 0;
+  std::vector<std::uint64_t> paused_;
+  std::vector<std::size_t> complete_;  // A bit for each bucket that awaits its reduction.
   std::vector<std::size_t> message_;
   UseHistory history_;
 };

@@ -127,6 +127,18 @@ DDP_DECL World World::split(Count color, Count key) {
   });
 }
 
+DDP_DECL void detail::sum_in_place(World& world, CallName name, std::span<double> numbers) {
+  const auto add = [](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
+    for (std::size_t i = 0; i < total.size() / sizeof(double); ++i) {
+      copy_bytes(bytes_of(read_as<double>(total, i) + read_as<double>(part, i)),
+                 &total[i * sizeof(double)]);
+    }
+  };
+  copy_bytes(control_plane_of(world).combine(call_on<double>(name, numbers.size_bytes()),
+                                             std::as_bytes(numbers), add),
+             numbers.data());
+}
+
 DDP_DECL World::ByteSpan World::reduce_bytes(const detail::Call& call, ByteSpan own,
                                              Accumulate accumulate) {
   return state_->control_plane.combine(
