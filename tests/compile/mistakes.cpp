@@ -68,6 +68,11 @@ struct Whole : Optimizer {
   static void update_tensor(auto& /*tensor*/) {}
 };
 
+/// It stands in for ddp::TorchOptimizer, which needs libtorch.
+struct OfFramework : Whole {
+  static void apply_gradients(double /*factor*/) {}
+};
+
 struct Communicator {
   using Role = ddp::role::Communicator;
 #if !defined(NO_DEVICE)  // a communicator needs `using Device
@@ -132,6 +137,10 @@ void train(Model& model, ddp::World& world) {
   ddp::Trainer trainer{model, world, ddp::ParameterGroups{ddp::Sgd{}, ddp::ClipNorm{}}};
 #elif defined(BAD_GROUP)          // an optimizer needs a member `double lr`
   ddp::Trainer trainer{model, world, ddp::ParameterGroups{Empty<ddp::role::Optimizer>{}}};
+#elif defined(SHARDED_TORCH)      // a torch::optim optimizer cannot be sharded
+  ddp::Trainer trainer{model, world, OfFramework{}, ddp::Zero1{}};
+#elif defined(NARROW_TORCH)       // keeps no master weights
+  ddp::Trainer trainer{model, world, OfFramework{}, ddp::Bf16{}};
 #elif defined OTHER_DEVICE || defined NO_TENSOR_DEVICE
   ddp::Trainer trainer{model, world, Whole{}};
 #else

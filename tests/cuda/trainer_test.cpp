@@ -3,8 +3,10 @@
 #include <atomic>
 #include <memory>
 #include <ranges>
+#include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <doctest/doctest.h>
@@ -99,29 +101,36 @@ TEST_CASE("Lion conforms on a GPU") {
 class Framework final : private ddp::detail::FrameworkHook {
  public:
   void visit_parameters(auto&& visit) {
-    const ddp::detail::Storage<float> value{.data = w.value().data(), .shape = w.shape()};
-    ddp::detail::Storage<float> grad = value;
-    grad.data = w.grad().data();
     ddp::detail::ParameterMemory& memory = ddp::detail::ParameterAccess::memory(w);
+    const ddp::detail::Storage<float> value{.data = memory.value.as<float>().data(),
+                                            .shape = w.shape()};
+    ddp::detail::Storage<float> grad = value;
+    grad.data = memory.grad.as<float>().data();
     visit("w", ddp::detail::VisitedParameter<float>{value, grad, {}, &memory, this});
   }
 
   void overwrite(const Floats& values) { test::write(w.value(), values, stream_.get()); }
+  Floats read() { return test::read(w.value(), stream_.get()); }
 
+  /// A closure sets it, as a second backward pass would.
+  Floats late;
   Parameters storage{{ddp::Parameter<float>{{2}}}};
   ddp::Parameter<float>& w = storage.all.front();  // NOLINT(*-ref-data-members)
 
  private:
   void rebind(std::weak_ptr<const void> /*trainer*/) override {}
   bool is_frozen() override { return false; }
+  [[nodiscard]] bool has_late_gradients() const override { return !late.empty(); }
   void run_on_stream(OnStream on_stream, ddp::detail::FunctionRef<void()> task) override {
     on_stream(stream_.get(), task);
   }
 
   void run_closure(ddp::Backward& pass, Seed /*seed*/, OnStream on_stream,
                    ddp::detail::FunctionRef<void()> closure) override {
+    const Floats gradient = late.empty() ? Floats{1, 2} : std::exchange(late, {});
     closure();
-    on_stream(stream_.get(), [&] { test::write(w.grad(), {1, 2}, stream_.get()); });
+    const std::span<float> target = w.grad();
+    on_stream(stream_.get(), [&] { test::write(target, gradient, stream_.get()); });
     pass.ready(w);
   }
 
@@ -142,6 +151,27 @@ TEST_CASE("a framework's stream comes after the zeroing, and before a reduction 
     model.overwrite(Floats(2, static_cast<float>(world.rank() + 7)));
     trainer.values_changed();
     CHECK(test::read(model.w.value()) == Floats{7, 7});
+  });
+}
+
+TEST_CASE_TEMPLATE(
+    "a framework's stream comes after a gather, and its late gradients are summed too", Stage,
+    ddp::Zero1, ddp::Zero3) {
+  test::on_threads(2, [](ddp::World& world) {
+    Framework model;
+    {
+      const Trainer<Parameters> first{model.storage, world};
+    }
+    ddp::Trainer<Framework, test::Communicator, ddp::Sgd, Stage> trainer{model, world,
+                                                                         ddp::Sgd{.lr = 1}};
+    for (const float steps : {0.0F, 1.0F, 2.0F}) {
+      trainer.step([&](ddp::Backward& pass) {
+        const ddp::ValueGuard guard = pass.use(model.w);
+        CHECK(model.read() == Floats{-11 * steps, -22 * steps});
+        model.late = {10, 20};
+        return ddp::Loss{.count = 1};
+      });
+    }
   });
 }
 

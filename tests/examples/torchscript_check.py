@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.jit._script import script  # PyTorch 2.16 no longer exports it from torch.jit.
 
 
 def striped_images(side):
@@ -55,8 +56,8 @@ class Case(unittest.TestCase):
     def check_fine_tuning(self, backbone, side, tolerance):
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
         images = striped_images(side)
-        torch.jit.script(backbone).save(folder / "backbone.pt")
-        torch.jit.script(images).save(folder / "images.pt")
+        script(backbone).save(folder / "backbone.pt")
+        script(images).save(folder / "images.pt")
         words = [folder / "backbone.pt", folder / "images.pt", "--checkpoint", folder / "run"]
         output = subprocess.run(
             [os.environ["TORCHSCRIPT"], *words], check=True, stdout=subprocess.PIPE

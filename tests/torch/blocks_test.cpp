@@ -272,6 +272,8 @@ TEST_CASE("what recompute cannot repeat is an error") {
     return inputs[calls++].sum();
   };
   std::size_t calls = 0;
+  const auto capturing = [&] { return x.sum(); };
+  static_assert(!ddp::detail::CapturesNothing<decltype(capturing)>);
   check_mentions(error_of([&] { ddp::recompute(in_place, x * 2); }), {"changed in place"});
   check_mentions(
       error_of([&] { ddp::recompute(either, std::vector{x, x * 2}, std::ref(calls)).backward(); }),

@@ -23,6 +23,9 @@ using test::TiedNet;
 using Trainer = ddp::Trainer<ddp::TorchModel, ddp::TorchOptimizer, ddp::ClipNorm>;
 constexpr ddp::ClipNorm clipping{1};
 
+// tests/compile/mistakes.cpp has the compile errors for such an optimizer.
+static_assert(ddp::detail::FrameworkOptimizer<ddp::TorchOptimizer>);
+
 std::unique_ptr<optim::Optimizer> make_optimizer(const std::string& name, TiedNet& net) {
   std::vector<torch::Tensor> all = net.parameters();
   all.pop_back();  // LBFGS would count the head as a parameter whose gradient is zero.

@@ -184,6 +184,11 @@ class RecomputeBackward final : public AutogradNode {
   std::vector<std::size_t> outputs_;
 };
 
+template <class Block>
+concept CapturesNothing =
+    ModuleLike<Block> || std::is_empty_v<Block> ||
+    std::is_function_v<std::remove_pointer_t<Block>> || std::is_member_function_pointer_v<Block>;
+
 /// A module is kept by reference, and anything else as a copy unless it comes in a `std::ref`.
 template <class T>
 using Kept = std::conditional_t<std::derived_from<std::remove_cvref_t<T>, torch::nn::Module> &&
@@ -215,9 +220,7 @@ std::vector<at::Tensor> outputs_in(auto&& result) {
 /// nothing, since it is called after its scope has ended.
 template <class Block, class... Arguments>
 auto recompute(Block&& block, Arguments&&... arguments) {
-  using Plain = std::decay_t<Block>;
-  static_assert(detail::ModuleLike<Block> || std::is_empty_v<Plain> || std::is_pointer_v<Plain> ||
-                    std::is_member_function_pointer_v<Plain>,
+  static_assert(detail::CapturesNothing<std::decay_t<Block>>,
                 "ddp: recompute calls its function again in the backward pass, so the function "
                 "cannot capture anything. Pass modules and tensors as arguments.");
   using Call = std::tuple<detail::Kept<Block>, detail::Kept<Arguments>...>;
