@@ -105,6 +105,16 @@ TEST_CASE("ranks evaluate different numbers of batches, and weights that are awa
   });
 }
 
+TEST_CASE("a write to the weights inside a block is refused, since it would be lost") {
+  const auto body = [](ddp::World& world) {
+    nn::Embedding table{nn::EmbeddingOptions{2, 2}.max_norm(1e-3)};
+    ddp::TorchModel model{table};
+    Trainer<ddp::Zero3> trainer{model, world, clipping};
+    trainer.step(descending([&] { return ddp::run_block(table, torch::arange(2)).sum(); }));
+  };
+  test::check_all_throw(2, body, {"has written to the weights 'weight'", "with_values"});
+}
+
 TEST_CASE("a view from before the trainer cannot be sharded") {
   const auto body = [](ddp::World& world) {
     test::Pair pair;
@@ -124,13 +134,13 @@ TEST_CASE("a model is built on the meta device, and a rank holds its share and a
     nn::ModuleList blocks;
     for (std::int64_t i = 0; i < layers; ++i) {
       blocks->push_back(nn::Linear{nn::LinearOptions{width, width}.bias(false)});
-      ddp::to_meta(*blocks);
+      ddp::to_meta(blocks);
     }
     return blocks;
   };
   const auto identity = [](const std::string& /*name*/, const Tensor& tensor) {
-    nn::init::eye_(const_cast<Tensor&>(tensor));
-  };  // NOLINT(*-const-cast)
+    tensor.set_data(torch::eye(width, torch::kDouble));
+  };
   on_threads(4, [&](ddp::World& world) {
     const nn::ModuleList blocks = build();
     REQUIRE(blocks->parameters().front().is_meta());
@@ -264,6 +274,18 @@ TEST_CASE("a recomputed block frees its activations, and takes any arguments and
   CHECK(elements_of({x.grad()}) == Doubles{78, 292});
 }
 
+TEST_CASE("a recomputed block keeps no copy of a large buffer that it only reads") {
+  nn::Module module;
+  const Tensor mask = module.register_buffer("mask", torch::ones(100'000));
+  std::vector<const void*> seen;
+  const auto block = [](const nn::Module& own, const Tensor& x, std::vector<const void*>& places) {
+    places.push_back(own.buffers().front().data_ptr());
+    return (x * own.buffers().front()).sum();
+  };
+  ddp::recompute(block, module, torch::ones({}, torch::requires_grad()), std::ref(seen)).backward();
+  CHECK(seen == std::vector<const void*>(2, mask.data_ptr()));
+}
+
 TEST_CASE("what recompute cannot repeat is an error") {
   const Tensor x = torch::ones(2, torch::requires_grad());
   const auto square = [](const Tensor& input) { return input.square().sum(); };
@@ -280,6 +302,18 @@ TEST_CASE("what recompute cannot repeat is an error") {
       {"another path"});
   check_mentions(error_of([&] { ddp::recompute(square, x).backward({}, true, true); }),
                  {"differentiated twice"});
+
+  // The block stands in for a loader's thread that draws during only one of the two runs.
+  const auto disturbed = [](const Tensor& input, std::size_t& runs, bool drops) {
+    if (runs++ == 0) torch::rand(3);
+    return torch::dropout(input.repeat(100), 0.5, drops);
+  };
+  for (const bool drops : {false, true}) {
+    calls = 0;
+    check_mentions(
+        error_of([&] { ddp::recompute(disturbed, x, std::ref(calls), drops).sum().backward(); }),
+        {drops ? "another thread draws" : "no error"});
+  }
 
   const Tensor input = x * 2;
   const Tensor loss = ddp::recompute(square, input);

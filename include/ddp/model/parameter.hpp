@@ -99,8 +99,9 @@ struct ParameterAccess {
 /// A row-major tensor and its gradient, both zero at first.
 ///
 /// They start on the host. A trainer moves them into its flat arrays, on its device, so that a step
-/// copies nothing. Using a host span from before that ends the process, with a message. The
-/// parameter shares in owning those arrays, and so stays valid after the trainer is gone.
+/// copies no bucket that has only `Parameter`s. Using a host span from before that ends the
+/// process, with a message. The parameter shares in owning those arrays, and so stays valid after
+/// the trainer is gone.
 ///
 /// A copy is deep, is on the same device, and belongs to no trainer. Copy assignment writes in
 /// place if the shapes agree, so `model = saved` works under a trainer. Move assignment does the

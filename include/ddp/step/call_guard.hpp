@@ -76,7 +76,9 @@ class CallGuard {
 
  private:
   [[noreturn]] static void throw_busy() {
-    throw_error("a closure cannot call its own trainer, and two threads cannot call one at once");
+    throw_error(
+        "a closure cannot call its own trainer, nor can the function of evaluate(), and two "
+        "threads cannot call one at once");
   }
 
   Supervisor* supervisor_;

@@ -118,7 +118,7 @@ class Reducer final : private ReadyListener {
       timeline().note_ready(tensor);
       check_.note_ready(tensor);
     });
-    while (reduces_ && is_next_bucket_due()) finish_bucket();
+    while (reduces_ && is_next_bucket_due()) submit_next_bucket();
   }
 
   /// Returns whether the next bucket is complete, and so are any that a full check waits for.
@@ -131,7 +131,7 @@ class Reducer final : private ReadyListener {
     return pending_[order_[next_bucket_]] == 0 && pending_[order_[next_bucket_ + count - 1]] == 0;
   }
 
-  void finish_bucket() {
+  void submit_next_bucket() {
     const Bucket& bucket = context_.buckets()[order_[next_bucket_++]];
     check_.note_final(bucket, gradients_->local(bucket));
     if (reduces_ && !store_->defer_reduction(bucket)) start_reduction(bucket);
@@ -248,7 +248,7 @@ class Reducer final : private ReadyListener {
     // A reduction may wait for a peer that is in a call of the world, which must then be noticed.
     if (is_sharded() && !context_.stage.shards_values)
       supervisor_of(*context_.world).enter(context_.call("the end of a closure"));
-    while (next_bucket_ < pending_.size()) finish_bucket();
+    while (next_bucket_ < pending_.size()) submit_next_bucket();
     if (is_sharded()) {
       timeline().time(StepEvent::Kind::waiting, [&] {
         store_->end_pass();

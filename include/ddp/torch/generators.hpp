@@ -22,6 +22,11 @@ class GeneratorStates {
     if (!device.is_cpu()) add(at::globalContext().defaultGenerator(device));
   }
 
+  /// Returns whether the device's generator is where it was in `other`.
+  [[nodiscard]] bool matches_on_device(const GeneratorStates& other) const {
+    return states_.back().second.equal(other.states_.back().second);
+  }
+
   void restore() {
     for (auto& [generator, state] : states_) {
       const std::lock_guard lock{generator.mutex()};

@@ -65,7 +65,11 @@ class TorchParameters {
 
   /// Returns null for a parameter that is not trained.
   ParameterMemory* memory_of(const std::string& name, const at::Tensor& parameter) {
-    if (!parameter.is_meta() || !parameter.requires_grad()) require_plain(name, parameter);
+    if (parameter.is_meta() && !parameter.requires_grad())
+      throw_error(
+          "'", name,
+          "' is frozen, so it cannot be on the meta device; freeze it once the trainer is built");
+    if (!parameter.is_meta()) require_plain(name, parameter);
     if (parameter.numel() == 0) return nullptr;
     auto& memory = memories_[identity_of(parameter)];
     if (!memory) memory = std::make_unique<ParameterMemory>();
@@ -125,7 +129,12 @@ class TorchParameters {
       const at::NoGradGuard no_grad;
       const GeneratorGuard seeded{at::kCPU, derive_seed(torch_seed(), hash_of(name))};
       const at::Tensor values = at::zeros_like(form, at::device(at::kCPU));
-      initialize(name, values);
+      const at::Tensor given = values.variable_data();
+      initialize(name, given);
+      // The function may have replaced the tensor's memory, as `set_data` does.
+      if (given.sizes() != form.sizes())
+        throw_error("the function .initialize has changed the shape of '", name, "'");
+      if (!given.is_set_to(values)) values.copy_(given.clone());
       space.copy({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()}, to, {});
     });
     return handle;

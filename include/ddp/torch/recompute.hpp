@@ -1,6 +1,5 @@
 #pragma once
 
-#include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
@@ -9,9 +8,7 @@
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
-#include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <functional>
 #include <memory>
 #include <span>
@@ -23,69 +20,13 @@
 #include <vector>
 
 #include "ddp/error.hpp"
-#include "ddp/torch/generators.hpp"
+#include "ddp/torch/block_state.hpp"
 #include "ddp/torch/graph.hpp"
 #include "ddp/torch/modules.hpp"
 #include "ddp/torch/run_block.hpp"
 
 namespace ddp {
 namespace detail {
-
-/// What a block reads besides its arguments' values: the generators, autocast's settings and the
-/// modules' buffers. A second call sees them as the first did, and leaves them as it finds them.
-class BlockState {
- public:
-  explicit BlockState(const auto& call) {
-    for_each_tensor_in(call, [&](const at::Tensor& tensor, TensorRole role) {
-      if (!tensor.is_cpu()) device_ = tensor.device();
-      if (role == TensorRole::buffer) {
-        buffers_.emplace_back(tensor, tensor.detach().clone());
-      } else if (!tensor.is_inference()) {
-        // A view may make its node only now, which must not count as the block's.
-        static_cast<void>(tensor.grad_fn());
-        versions_.emplace_back(tensor, tensor._version());
-      }
-    });
-    generators_ = GeneratorStates{device_};
-  }
-
-  [[nodiscard]] at::Device device() const { return device_; }
-
-  void require_unchanged() const {
-    for (const auto& [tensor, version] : versions_) {
-      if (tensor._version() != version)
-        throw_error(
-            "an argument or a weight of ddp::recompute has been changed in place, so the block "
-            "cannot run again");
-    }
-  }
-
-  /// Calls `backward` with what `forward` returns when it runs again.
-  void replay(FunctionRef<std::vector<at::Tensor>()> forward,
-              FunctionRef<void(const std::vector<at::Tensor>&)> backward) {
-    require_unchanged();
-    std::vector<at::Tensor> latest;
-    latest.reserve(buffers_.size());
-    for (const auto& [buffer, first] : buffers_) latest.push_back(buffer.variable_data());
-    const auto put_back = c10::make_scope_exit([&] {
-      for (std::size_t i = 0; i < latest.size(); ++i) buffers_[i].first.set_data(latest[i]);
-    });
-    for (const auto& [buffer, first] : buffers_) buffer.set_data(first.clone());
-    backward([&] {
-      const GeneratorGuard guard{device_};
-      generators_.restore();
-      const at::ThreadLocalStateGuard settings{settings_};
-      return forward();
-    }());
-  }
-
- private:
-  at::Device device_ = at::kCPU;
-  GeneratorStates generators_{at::kCPU};
-  at::ThreadLocalState settings_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
-  std::vector<std::pair<at::Tensor, std::int64_t>> versions_;
-};
 
 /// Stands in autograd's graph for all the nodes of one call of a block, and has the edges that left
 /// them. So a weight gets one gradient, however many blocks share it, and its hooks run once.
@@ -236,7 +177,7 @@ auto recompute(Block&& block, Arguments&&... arguments) {
   detail::BlockState state{*call};
   const detail::GraphRegion region;
   auto result = run();
-  state.require_unchanged();
+  state.note_first_run(detail::outputs_in(result));
 
   const at::Device device = state.device();
   const auto node = detail::make_node<detail::RecomputeBackward>(

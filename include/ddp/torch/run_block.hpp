@@ -17,6 +17,8 @@
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/quoted.hpp"
+#include "ddp/error.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/tensor_ref.hpp"
 #include "ddp/torch/graph.hpp"
@@ -50,7 +52,7 @@ class BlockWeights : public std::enable_shared_from_this<BlockWeights> {
       if (block->storages_.contains(storage)) return;
     }
     storages_.insert(storage);
-    owners_.push_back(tensor.storage());
+    weights_.push_back({tensor.detach(), storage, tensor._version()});
   }
 
   /// Runs `forward`, which returns its outputs, while the weights exist.
@@ -67,10 +69,23 @@ class BlockWeights : public std::enable_shared_from_this<BlockWeights> {
       throw;
     }
     end_forward();
+    for (const auto& [tensor, storage, version] : weights_) {
+      if (tensor._version() != version && gatherer() != nullptr) {
+        throw_error("a block has written to the weights ", Quoted{storage->name()},
+                    ", of which it has only a copy under "
+                    "ddp::Zero3; write them inside trainer.with_values()");
+      }
+    }
     hook_nodes(region, outputs);
   }
 
  private:
+  struct Weight {
+    at::Tensor tensor;  // It keeps the storage alive, and shares the parameter's version.
+    const ShardedStorage* storage;
+    std::int64_t version;
+  };
+
   /// A backward pass that builds a graph adds nodes that need the weights too, so each pair of
   /// hooks notes the region that its node creates.
   struct NodeRun {
@@ -124,9 +139,7 @@ class BlockWeights : public std::enable_shared_from_this<BlockWeights> {
   void acquire() {
     const std::lock_guard lock{mutex_};
     if (ValueGatherer* from = gatherer(); from == nullptr) {
-      for (const c10::Storage& owner : owners_)
-        static_cast<ShardedStorage*>(owner.unsafeGetStorageImpl())
-            ->require_values();  // NOLINT(*-static-cast-downcast)
+      for (const Weight& weight : weights_) weight.storage->require_values();
     } else if (users_ == 0 && !from->resume(use_)) {
       use_ = from->gather([&](auto action) {
         for (const ShardedStorage* storage : storages_) action(*storage->handle());
@@ -151,7 +164,7 @@ class BlockWeights : public std::enable_shared_from_this<BlockWeights> {
 
   const BlockWeights* enclosing_ = running;  // It is valid during the forward pass.
   std::unordered_set<const ShardedStorage*> storages_;
-  std::vector<c10::Storage> owners_;
+  std::vector<Weight> weights_;
   std::mutex mutex_;
   int users_ = 0;  // Autograd may run nodes on a CPU's thread and a GPU's at once.
   std::uint64_t use_ = 0;

@@ -61,6 +61,7 @@ class ShardedStorage final : public c10::StorageImpl {
     follower_(nullptr);
   }
 
+  [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::shared_ptr<ShardHandle>& handle() const { return handle_; }
   [[nodiscard]] const MemorySpace& space() const { return space_; }
 

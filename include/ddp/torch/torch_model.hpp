@@ -52,10 +52,11 @@ struct TorchOptions {
 
 /// Frees the values of a module's trained parameters, by moving those to the meta device. A model
 /// that is too large for one rank can so be built block by block.
-inline void to_meta(torch::nn::Module& module) {
+template <detail::ModuleLike M>
+void to_meta(const M& module) {
   std::unordered_map<const void*, at::Tensor> tied;
-  const std::vector<at::Tensor> parameters = module.parameters();
-  for (const at::Tensor& parameter : parameters) {
+  for (const auto& [name, parameter] :
+       detail::named_tensors(detail::module_in(module), detail::TensorRole::parameter)) {
     if (parameter.is_meta() || !parameter.requires_grad() || parameter.numel() == 0) continue;
     at::Tensor& meta = tied[detail::identity_of(parameter)];
     if (!meta.defined()) meta = at::empty_like(parameter, at::device(at::kMeta));
@@ -177,10 +178,9 @@ class TorchModel final : private detail::FrameworkHook {
     if (!first_seed_) first_seed_ = detail::torch_seed();
     late_.clear();
     bound_ = leaves();
-    for (const detail::TorchLeaf& leaf : bound_) {
-      leaf.tensor.mutable_grad().reset();
-      guard_->watch(leaf.tensor);
-    }
+    for (const auto& named : tensors_(detail::TensorRole::parameter))
+      named.second.mutable_grad().reset();
+    for (const detail::TorchLeaf& leaf : bound_) guard_->watch(leaf.tensor);
     parameters_.rebind(bound_);
   }
 

@@ -26,7 +26,7 @@
 namespace ddp::detail {
 
 /// Holds a host copy of what one rank saves, so that training can go on while it is written.
-class StagingBuffer {
+class SaveBuffer {
  public:
   /// Touches the pages now, since page faults during a save would cost more than the copy.
   void reserve(std::size_t bytes) {
@@ -141,7 +141,7 @@ class Saver {
   const StateDict* state_;
   History* history_;
   std::int64_t keep_;
-  StagingBuffer staging_;
+  SaveBuffer staging_;
   std::unique_ptr<Save> save_;  // It is null once the save is confirmed.
   std::optional<StateVersion> version_;
   bool has_failed_ = false;

@@ -26,7 +26,7 @@ namespace ddp::detail {
 
 /// Finds closures whose gradients do not match what they told the trainer, by fingerprints that the
 /// device takes along the way. The host reads those only in a full check, after a closure
-/// without a count, and after a step that was not finite.
+/// without a count, after `reduce`, and after a step that was not finite.
 class GradientCheck {
  public:
   GradientCheck(Backend& backend, const ParameterTable& table, const BucketLayout& layout)

@@ -18,7 +18,7 @@ struct GradientPlace {
 };
 
 /// Keeps a rank's gradients: all of them (`WholeGradients`), or its shards (`ShardedGradients`).
-/// A pass is one call of a closure. The `Reducer` calls the functions in the order given here.
+/// A pass is one call of a closure. The functions stand in the order in which a step needs them.
 class GradientStore {
  public:
   GradientStore() = default;

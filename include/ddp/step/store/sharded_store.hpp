@@ -183,7 +183,8 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
     sort_needed();
     const std::span<const std::byte> agreed =
         control_plane_of(*context_.world)
-            .combine(context_.call(start_reduction_ ? CallName{"use"} : CallName{"with_values"}),
+            .combine(context_.call(start_reduction_ ? CallName{"use or run_block"}
+                                                    : CallName{"with_values"}),
                      std::as_bytes(std::span{message_}),
                      [&](Bytes& total, int /*rank*/, std::span<const std::byte> part) {
                        fold(total, part);
