@@ -10,23 +10,25 @@
 
 namespace ddp::detail {
 
-/// Reuses memory for whole buckets. It holds no more blocks than were ever in use at once, and
-/// allocates none after the first steps.
+/// Reuses memory for whole buckets. It holds no more blocks of similar size than were ever in use
+/// at once, and allocates none after the first steps.
 class BufferPool {
  public:
   explicit BufferPool(const MemorySpace& space) : space_{space} {}
 
   /// Returns the smallest free block that is large enough, or a new one. Its contents are
-  /// undefined.
+  /// undefined. A far larger block stays free, or a bucket such as an embedding's would need a
+  /// second.
   Memory take(std::size_t bytes) {
     if (bytes == 0) return {};
+    constexpr std::size_t slack = std::size_t{32} << 20U;
     const auto fitting = first_with(bytes);
-    if (fitting != free_.end()) {
+    if (fitting != free_.end() && size_of(*fitting) <= 2 * bytes + slack) {
       Memory block = std::move(*fitting);
       free_.erase(fitting);
       return block;
     }
-    if (!free_.empty()) drop_largest();
+    if (fitting != free_.begin() && 2 * size_of(fitting[-1]) + slack >= bytes) drop(fitting - 1);
     Memory block = space_.allocate(bytes);
     bytes_ += bytes;
     return block;
@@ -42,7 +44,7 @@ class BufferPool {
 
   /// Frees the blocks that are not in use.
   void trim() {
-    while (!free_.empty()) drop_largest();
+    while (!free_.empty()) drop(free_.end() - 1);
   }
 
   [[nodiscard]] std::int64_t bytes() const { return static_cast<std::int64_t>(bytes_); }
@@ -55,9 +57,9 @@ class BufferPool {
                                 [&](const Memory& block) { return size_of(block) < bytes; });
   }
 
-  void drop_largest() {
-    bytes_ -= size_of(free_.back());
-    free_.pop_back();
+  void drop(std::vector<Memory>::iterator block) {
+    bytes_ -= size_of(*block);
+    free_.erase(block);
   }
 
   MemorySpace space_;
