@@ -17,8 +17,10 @@ DDP_DECL SharedBlock share_memory(World& world, const Group& machine, std::size_
                                   bool reads_all) {
   const Call call{.name = "allocate", .count = static_cast<std::int64_t>(bytes)};
   const std::size_t ranks = machine.ranks.size();
-  const std::size_t stride = round_up(std::max<std::size_t>(bytes, 1),
-                                      bytes >= huge_page_bytes ? huge_page_bytes : page_bytes());
+  std::size_t stride = round_up(std::max<std::size_t>(bytes, 1),
+                                bytes >= huge_page_bytes ? huge_page_bytes : page_bytes());
+  // On AMD's processors, parts that lie a large power of two apart evict each other from the cache.
+  if (stride % (8 * huge_page_bytes) == 0) stride += huge_page_bytes;
 
   std::optional<MemoryFile> file;
   const std::vector<std::string> paths = world.all_gather(run_on_all_ranks(world, call, [&] {
