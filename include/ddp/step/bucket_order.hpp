@@ -22,9 +22,10 @@ class BucketOrder {
  public:
   explicit BucketOrder(const StepContext& context)
       : is_own_{context.stage.shards_values && !context.table->hooks().empty()},
-        agreed_(context.buckets().size()) {
+        agreed_(context.buckets().size()),
+        own_(agreed_.size()) {
     std::iota(agreed_.begin(), agreed_.end(), 0);
-    own_ = agreed_;
+    std::iota(own_.begin(), own_.end(), 0);
   }
 
   [[nodiscard]] std::size_t operator[](std::size_t position) const {

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <cstddef>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -148,12 +149,13 @@ class AutogradPass {
 
   /// It goes through the leaves as a backward pass would, so that sharded buckets can leave early.
   void report_late_gradients() {
-    for (auto leaf = leaves_.rbegin(); leaf != leaves_.rend(); ++leaf) {
-      if (const auto late = late_->extract(leaf->memory)) {
-        add(*leaf, late.mapped());
-        announce(*leaf);
-      } else if (may_announce(*leaf)) {
-        leave_unused(*leaf);
+    for (std::size_t i = leaves_.size(); i-- > 0;) {
+      const TorchLeaf& leaf = leaves_[i];
+      if (const auto late = late_->extract(leaf.memory)) {
+        add(leaf, late.mapped());
+        announce(leaf);
+      } else if (may_announce(leaf)) {
+        leave_unused(leaf);
       }
     }
   }

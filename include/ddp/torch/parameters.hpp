@@ -50,6 +50,19 @@ inline void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
   tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
 }
 
+/// Moves the trained ones to the meta device. Those that are tied stay so.
+inline void move_to_meta(const NamedTensors& parameters) {
+  std::unordered_map<const void*, at::Tensor> tied;
+  for (const auto& [name, parameter] : parameters) {
+    if (parameter.is_meta() || !parameter.requires_grad() || parameter.numel() == 0) continue;
+    at::Tensor& meta = tied[identity_of(parameter)];
+    if (!meta.defined()) meta = at::empty_like(parameter, at::device(at::kMeta));
+    replace_data(parameter, meta.sizes() == parameter.sizes()
+                                ? meta
+                                : meta.as_strided(parameter.sizes(), parameter.strides()));
+  }
+}
+
 /// Gives each of a module's trained parameters a `ParameterMemory`, and points the parameters at
 /// the memory that a trainer puts there.
 class TorchParameters {

@@ -19,29 +19,29 @@ struct Expose {
 /// libtorch 2.7 can make a storage refuse every access, but has no call that undoes that.
 struct RefusesAccess {
   using Pointer = bool c10::StorageImpl::*;
-  friend Pointer member(RefusesAccess);
+  friend Pointer member(RefusesAccess tag);
 };
 
 // libtorch's schedulers cannot be saved, and these members are their state.
 
 struct StepCount {
   using Pointer = unsigned torch::optim::LRScheduler::*;
-  friend Pointer member(StepCount);
+  friend Pointer member(StepCount tag);
 };
 
 struct Best {
   using Pointer = float Plateau::*;
-  friend Pointer member(Best);
+  friend Pointer member(Best tag);
 };
 
 struct BadEpochs {
   using Pointer = int Plateau::*;
-  friend Pointer member(BadEpochs);
+  friend Pointer member(BadEpochs tag);
 };
 
 struct Cooldown {
   using Pointer = int Plateau::*;
-  friend Pointer member(Cooldown);
+  friend Pointer member(Cooldown tag);
 };
 
 template struct Expose<RefusesAccess, RefusesAccess::Pointer,

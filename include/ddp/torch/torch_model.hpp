@@ -15,7 +15,6 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -54,16 +53,8 @@ struct TorchOptions {
 /// that is too large for one rank can so be built block by block.
 template <detail::ModuleLike M>
 void to_meta(const M& module) {
-  std::unordered_map<const void*, at::Tensor> tied;
-  for (const auto& [name, parameter] :
-       detail::named_tensors(detail::module_in(module), detail::TensorRole::parameter)) {
-    if (parameter.is_meta() || !parameter.requires_grad() || parameter.numel() == 0) continue;
-    at::Tensor& meta = tied[detail::identity_of(parameter)];
-    if (!meta.defined()) meta = at::empty_like(parameter, at::device(at::kMeta));
-    detail::replace_data(parameter, meta.sizes() == parameter.sizes()
-                                        ? meta
-                                        : meta.as_strided(parameter.sizes(), parameter.strides()));
-  }
+  detail::move_to_meta(
+      detail::named_tensors(detail::module_in(module), detail::TensorRole::parameter));
 }
 
 /// Makes a libtorch module a model. A closure only has to call `backward()` on its summed loss.
