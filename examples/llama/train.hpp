@@ -140,6 +140,7 @@ bool train_on(torch::Device device, const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;
   const torch::ScalarType weights = types.at(flags.precision_of_weights());
   const torch::ScalarType compute = types.at(flags.precision);
+  // NOLINTNEXTLINE(misc-const-correctness): the trainer writes it.
   Llama llama{flags.init.config,
               {flags.context, torch::dtype(weights).device(device), compute, flags.recompute}};
   torch::manual_seed(static_cast<std::uint64_t>(flags.seed));

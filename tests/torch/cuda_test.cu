@@ -73,7 +73,7 @@ torch::Tensor train_blocks(ddp::World& world, torch::Device device, bool recompu
   for (std::int64_t stream = 0; const torch::Tensor& tensor : net->parameters())
     tensor.detach().copy_(noise_tensor(stream++, tensor.sizes()));
   net->to(device);
-  torch::optim::SGD sgd{net->parameters(), 0.01};
+  torch::optim::SGD sgd{net->parameters(), 0.01};  // NOLINT(misc-const-correctness)
   const auto optimizer = [&] {
     if constexpr (UsesTorchOptim) {
       return ddp::TorchOptimizer{sgd};

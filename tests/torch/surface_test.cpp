@@ -1,7 +1,7 @@
 // The guard of compatibility for <ddp/torch.hpp>.
+#include <concepts>
 #include <functional>
 #include <string>
-#include <type_traits>
 
 #include "tests/torch/support.hpp"
 
@@ -9,6 +9,46 @@
 #include "tests/surface/fields.hpp"
 
 static_assert(requires(ddp::TorchModel model, void (&visit)()) { model.visit_parameters(visit); });
+
+static_assert(std::same_as<ddp::TorchOptimizer::Role, ddp::role::Optimizer>);
+static_assert(std::same_as<ddp::TorchOptimizer::Device, ddp::Cpu>);
+static_assert(ddp::TorchOptimizer::state_names.empty());
+static_assert(requires(ddp::TorchOptimizer policy, ddp::WholeTensor<float, 0, 1> tensor,
+                       ddp::StateVisitor visit) {
+  policy.coefficients(ddp::UpdateContext{});
+  policy.update_tensor(tensor);
+  policy.apply_gradients(1.0);
+  policy.visit_state(visit);
+});
+static_assert(requires(torch::Tensor tensor, torch::optim::StepLR steps,
+                       torch::optim::ReduceLROnPlateauScheduler plateau, ddp::StateVisitor visit) {
+  ddp::visit_state(tensor, visit);
+  ddp::visit_state(steps, visit);
+  ddp::visit_state(plateau, visit);
+});
+static_assert(requires(ddp::Trainer<ddp::TorchModel> trainer, int (&function)()) {
+  { trainer.evaluate(function) } -> std::same_as<int>;
+});
+static_assert(requires(ddp::Host host, torch::Tensor tensor) {
+  host.all_reduce(tensor);
+  host.reduce_scatter(tensor);
+  host.all_gather(tensor);
+  host.broadcast(tensor, 0);
+  host.send(tensor, 0);
+  host.receive(tensor, 0);
+});
+
+// Only a check of the whole surface has CUDA and libtorch together. cuda_test.cu runs these calls.
+#if defined(DDP_TEST_ON_CUDA)
+static_assert(requires(ddp::Nccl nccl, torch::Tensor tensor) {
+  nccl.all_reduce(tensor);
+  nccl.reduce_scatter(tensor);
+  nccl.all_gather(tensor);
+  nccl.broadcast(tensor, 0);
+  nccl.send(tensor, 0);
+  nccl.receive(tensor, 0);
+});
+#endif
 
 TEST_CASE("TorchModel's public names") {
   using Choose = std::function<ddp::ParameterOptions(const std::string&, const at::Tensor&)>;
@@ -32,7 +72,7 @@ TEST_CASE("TorchModel's public names") {
 
 TEST_CASE("the public names for blocks, optimizers and tensors") {
   static_assert(ddp::Optimizer<ddp::TorchOptimizer>);
-  static_assert(std::is_constructible_v<ddp::TorchModel, torch::jit::Module>);
+  const ddp::TorchModel scripted{torch::jit::Module{"Empty"}};
   test::on_threads(1, [](ddp::World& world) {
     ddp::SyncBatchNorm norm{world, 1};
     const torch::Tensor x = torch::tensor({{0.0F}, {2.0F}});
