@@ -128,4 +128,10 @@ void for_each_output(T& result, FunctionRef<void(at::Tensor&)> use) {
 
 // NOLINTEND(misc-no-recursion)
 
+std::vector<at::Tensor> outputs_in(auto&& result) {
+  std::vector<at::Tensor> outputs;
+  for_each_output(result, [&](at::Tensor& output) { outputs.push_back(output); });
+  return outputs;
+}
+
 }  // namespace ddp::detail

@@ -145,12 +145,6 @@ auto run_without_cache(auto& call) {
   return std::apply([](auto&... parts) { return run_block(parts...); }, call);
 }
 
-std::vector<at::Tensor> outputs_in(auto&& result) {
-  std::vector<at::Tensor> outputs;
-  for_each_output(result, [&](at::Tensor& output) { outputs.push_back(output); });
-  return outputs;
-}
-
 }  // namespace detail
 
 /// Works as `run_block` does, but keeps only the arguments, and runs the block again in the

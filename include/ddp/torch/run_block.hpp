@@ -201,12 +201,7 @@ auto run_block(Block&& block, Arguments&&... arguments) {  // NOLINT(*-missing-s
     weights->run([&] { return call(), std::vector<at::Tensor>{}; });
   } else {
     std::optional<decltype(call())> result;
-    weights->run([&] {
-      std::vector<at::Tensor> outputs;
-      detail::for_each_output(result.emplace(call()),
-                              [&](at::Tensor& output) { outputs.push_back(output); });
-      return outputs;
-    });
+    weights->run([&] { return detail::outputs_in(result.emplace(call())); });
     return *std::move(result);  // NOLINT(*-optional-access)
   }
 }
