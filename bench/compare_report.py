@@ -94,6 +94,10 @@ def shared_memory(flags: Flags) -> None:
     }
     results = take_turns(contenders, flags.repeats)
     print_by_size("Shared memory", FLOATS, results)
+    print_head("In a std::vector", "ddp", "Open MPI / ddp")
+    for i, size in enumerate(FLOATS):
+        ratio = ratio_text(results.ratios("Open MPI", i, over="ddp in a std::vector"))
+        print_row(bytes_text(size), time_text(results.median("ddp in a std::vector", i)), ratio)
     if not flags.plots:
         return
     with plot("all-reduce") as figure:
@@ -201,6 +205,10 @@ def fsdp(flags: Flags) -> None:
     llama_report.report_zero3(flags.text, flags.repeats)
 
 
+def tensor(flags: Flags) -> None:
+    llama_report.report_tensor(flags.text, flags.repeats)
+
+
 def saves(flags: Flags) -> None:
     gigabyte = 10**9 // 12
     blocking, background, copy = (ddp("save", w, gigabyte) for w in ("blocking", "stall", "memcpy"))
@@ -216,7 +224,7 @@ def growth(flags: Flags) -> None:
 def main() -> None:
     every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
     every += [optimizers, muon]
-    parts = {part.__name__: part for part in [*every, libtorch, llama, fsdp, saves, growth]}
+    parts = {part.__name__: part for part in [*every, libtorch, llama, fsdp, tensor, saves, growth]}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", help="a text for the GPT and the Llama [the project's own]")
     parser.add_argument("--steps", type=positive, default=200, help="of the GPT [200]")

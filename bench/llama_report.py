@@ -1,5 +1,6 @@
-"""Fine-tunes SmolLM2-135M on two CPU ranks, beside transformers under DDP and FSDP2."""
+"""Fine-tunes SmolLM2-135M on two CPU ranks, beside transformers under each of PyTorch's layouts."""
 
+import json
 import statistics
 import sys
 import tempfile
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers
 from huggingface_hub import snapshot_download
 
 from bench.llama_runs import example, host_bytes, peer, train
@@ -76,3 +79,29 @@ def report_zero3(text: Path, repeats: int) -> None:
         run = train(PROGRAM, host_bytes, **four)
         line = next(line for line in run.output.splitlines() if "of state" in line)
         print(f"On four ranks, {line}. It peaks at {run.peak_bytes / 4e6:.0f} MB in all.")
+
+
+def report_tensor(text: Path, repeats: int) -> None:
+    with smollm2_on(text) as flags, tempfile.TemporaryDirectory() as folder:
+        # PyTorch cannot split SmolLM2's three key heads over two ranks, so this Llama has four.
+        config = transformers.LlamaConfig.from_pretrained(
+            flags["init"], num_attention_heads=8, num_key_value_heads=4, head_dim=64
+        )
+        torch.manual_seed(0)
+        model = transformers.LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+        model.save_pretrained(folder)
+        flags |= {"init": folder, "tensor": 2}
+        compare({"PyTorch's tensor parallelism": []}, flags, repeats)
+
+        trace = Path(folder, "trace.json")
+        run = train(PROGRAM, None, **flags | {"steps": 2, "trace": trace})
+        line = next(line for line in run.output.splitlines() if "of state" in line)
+        print(f"The whole state has {16 * model.num_parameters() / 1e6:.0f} MB, and {line}.")
+        sizes = [
+            event["args"]["bytes"]
+            for event in json.loads(trace.read_text())["traceEvents"]
+            if event["name"] == "tensor group" and event["pid"] == 1 and event["args"]["step"] == 1
+        ]
+        # In an all-reduce on two ranks, each sends as many bytes as the array has.
+        formula = 8 * 2 * TOKENS_A_RANK * config.hidden_size // 2 * 4 * config.num_hidden_layers
+        print(f"A rank sends {sum(sizes)} bytes in {len(sizes)} sums; the layers need {formula}.")

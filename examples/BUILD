@@ -29,17 +29,20 @@ cc_binary(
     ],
 )
 
-cc_test(
-    name = "libtorch",
+[cc_test(
+    name = name,
     size = "small",
-    srcs = ["libtorch.cpp"],
+    srcs = [name + ".cpp"],
     copts = ["-O0"],  # The work is libtorch's, and this compiles fastest.
     tags = ["unsanitized"],
     deps = [
         "//:compiled",
         "//:torch",
     ],
-)
+) for name in [
+    "libtorch",
+    "split_libtorch",
+]]
 
 # tools/llama_check compares it with transformers.
 cc_binary(

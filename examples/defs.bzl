@@ -14,5 +14,6 @@ SMALL_EXAMPLES = [
     "resume",
     "scaling",
     "sharded",
+    "tensor_parallel",
     "tokens",
 ]

@@ -1,6 +1,7 @@
-"""Trains transformers' Llama under DDP or FSDP2, as the Llama example does with --no-shuffle.
+"""Trains transformers' Llama under DDP, FSDP2 or PyTorch's tensor parallelism.
 
-It takes the example's flags, and writes the loss and the time of each step as the example does.
+It takes the Llama example's flags, trains as that does with --no-shuffle, and writes the loss and
+the time of each step as it does.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import json
 import os
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import cast
 
@@ -17,22 +19,69 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.multiprocessing.spawn import start_processes
 
 from examples.gpt import reference
 
 
+def split_layers(model: transformers.LlamaForCausalLM, device: torch.device, ranks: int) -> None:
+    """Splits the same tensors as the example does. The logits stay split, for `loss_parallel`."""
+    plan: dict[str, ParallelStyle] = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
+    }
+    for name in "self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up":
+        plan[f"model.layers.*.{name}_proj"] = ColwiseParallel()
+    for name in "self_attn.o", "mlp.down":
+        plan[f"model.layers.*.{name}_proj"] = RowwiseParallel()
+    mesh = init_device_mesh(device.type, (ranks,))
+    parallelize_module(model, mesh, plan)
+    if model.config.tie_word_embeddings:
+        model.lm_head.weight = model.model.embed_tokens.weight
+
+
+def clip(model: torch.nn.Module) -> None:
+    """PyTorch's fused calls take either split tensors or plain ones, so each kind has its own."""
+    kinds = [
+        [tensor for tensor in model.parameters() if isinstance(tensor, DTensor) == is_split]
+        for is_split in (False, True)
+    ]
+    if not all(kinds):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        return
+    plain, split = (
+        torch.nn.utils.get_total_norm([t.grad for t in kind if t.grad is not None], foreach=True)
+        for kind in kinds
+    )
+    norm = torch.hypot(plain, cast(DTensor, split).full_tensor())
+    for kind in kinds:
+        torch.nn.utils.clip_grads_with_norm_(kind, 1.0, norm, foreach=True)
+
+
 def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[dict[str, float]]:
     tokens = torch.from_numpy(np.load(flags.tokens).astype(np.int64))
     windows = tokens.unfold(0, flags.context + 1, flags.context)
-    if flags.steps * flags.batch > len(windows) * 9 // 10 or flags.batch % flags.ranks != 0:
+    replicas = flags.ranks // flags.tensor
+    if flags.steps * flags.batch > len(windows) * 9 // 10 or flags.batch % replicas != 0:
         raise ValueError("the steps must fit in one epoch, and the ranks must divide the batch")
 
     loaded = transformers.LlamaForCausalLM.from_pretrained(flags.init, dtype=torch.float32)
     model = cast(torch.nn.Module, loaded).to(device).train()
 
     replica = model
-    if flags.sharding == "zero3":
+    if flags.tensor > 1:
+        if replicas != 1:
+            raise ValueError("a split model must have all ranks in one tensor group")
+        split_layers(loaded, device, flags.ranks)
+    elif flags.sharding == "zero3":
         mesh = init_device_mesh(device.type, (flags.ranks,))
         for part in *loaded.model.layers, model:
             fully_shard(part, mesh=mesh)
@@ -54,12 +103,14 @@ def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[di
     for batch in windows[: flags.steps * flags.batch].split(flags.batch):  # type: ignore[no-untyped-call]
         start = time.perf_counter()
         optimizer.zero_grad()
-        loss = loss_of(batch.chunk(flags.ranks)[rank].to(device))
-        loss.backward()  # type: ignore[no-untyped-call]
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        with loss_parallel() if flags.tensor > 1 else nullcontext():
+            loss = loss_of(batch.chunk(replicas)[rank // flags.tensor].to(device))
+            loss.backward()  # type: ignore[no-untyped-call]
+        clip(model)
         optimizer.step()
         schedule.step()
-        dist.all_reduce(total := loss.detach())
+        total = loss.detach()
+        dist.all_reduce(total := total.full_tensor() if isinstance(total, DTensor) else total)
         # Reading the loss waits for a GPU's work, so it comes before the clock.
         mean = total.item() / flags.ranks
         steps.append({"loss": mean, "seconds/step": time.perf_counter() - start})
@@ -87,6 +138,7 @@ def main() -> None:
     for name in "context", "batch", "steps", "ranks":
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--tensor", type=int, default=1)
     parser.add_argument("--threads", type=int, default=0)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--sharding", choices=["replicated", "zero3"], default="replicated")

@@ -69,11 +69,11 @@ ddp::Loss held_out_loss(const Dataset& data, const TrainingFlags& flags, const d
   return own;
 }
 
-double report_validation_loss(const ddp::Loss& own, ddp::World& world) {
-  const double total = world.sum(own.sum);
-  const double loss = total / world.sum(own.count);
+double report_validation_loss(const ddp::Loss& own, const ddp::Mesh& mesh) {
+  const double total = mesh.data().sum(own.sum);
+  const double loss = total / mesh.data().sum(own.count);
   if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
-  if (world.rank() == 0)
+  if (mesh.world().rank() == 0)
     std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n';
   return loss;
 }

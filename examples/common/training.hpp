@@ -20,7 +20,7 @@ struct Batches {
   using Step = std::vector<Batch>;
   using Fetch = std::function<Step(const std::vector<std::int64_t>&, const ddp::BatchContext&)>;
 
-  /// The arguments must outlive this object.
+  /// The arguments must outlive this object. On a mesh, `world` is the data group.
   Batches(const Dataset& data, const TrainingFlags& flags, ddp::World& world);
 
   ddp::Sampler sampler;
@@ -75,9 +75,9 @@ ddp::Loss held_out_loss(const Dataset& data, const TrainingFlags& flags, const d
                         std::int64_t at_once,
                         const std::function<ddp::Loss(const Batch&)>& loss_of);
 
-/// Collective. Prints and returns the mean of the ranks' held-out losses. Throws if it is not
+/// Collective. Prints and returns the mean of the data group's held-out losses. Throws if it is not
 /// finite.
-double report_validation_loss(const ddp::Loss& own, ddp::World& world);
+double report_validation_loss(const ddp::Loss& own, const ddp::Mesh& mesh);
 
 /// A run exits with this status after it has saved and stopped on a signal, so that `train && next`
 /// stops too. It is `EX_TEMPFAIL` from `<sysexits.h>`, which asks the caller to retry.

@@ -48,6 +48,8 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags) {
               "about how many held-out tokens to predict at most; 0 is all");
 
   add_integer(app, "--ranks", flags.ranks, 1, 256, "processes to train on");
+  add_integer(app, "--tensor", flags.tensor, 1, 256,
+              "ranks over which each layer is split; it divides --ranks");
   add_integer(app, "--steps", flags.steps, 0, 1'000'000'000, "updates to make; 0 only evaluates");
   add_integer(app, "--seed", flags.seed, 0, any, "decides all that is random");
   add_integer(app, "--context", flags.context, 1, 1 << 20, "tokens in a sequence");
@@ -81,7 +83,12 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags) {
   add_path(app, "--trace", "FILE", flags.trace,
            "where to write a timeline of the first 20 steps for Perfetto");
 
-  app.callback([&flags] {
+  app.callback([&app, &flags] {
+    if (app.count("--ranks") == 0)
+      flags.ranks = std::max(flags.tensor, flags.ranks - flags.ranks % flags.tensor);
+    if (flags.min_ranks > 0 && flags.tensor > 1)
+      throw UsageError{
+          "a job with --tensor cannot lose ranks; use --max-restarts, not --min-ranks"};
     if (flags.tokens.empty() && !flags.held_out.empty()) {
       if (flags.steps > 0) throw UsageError{"--held-out requires --tokens, or --steps 0"};
       flags.tokens = flags.held_out;

@@ -29,6 +29,7 @@ struct TrainingFlags {
   TrainingFlags();
 
   std::int64_t ranks;
+  std::int64_t tensor = 1;
   std::int64_t steps = 2000;
   std::int64_t seed = 0;
   std::int64_t batch = 12;

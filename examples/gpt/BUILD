@@ -35,6 +35,7 @@ cc_library(
         "weights.cpp",
     ],
     hdrs = [
+        "dimension.hpp",
         "generate.hpp",
         "layers.hpp",
         "matrix.hpp",

@@ -14,7 +14,7 @@
 namespace gpt {
 namespace {
 
-/// Returns the FNV-1a hash of the bytes of all weights.
+/// Returns the FNV-1a hash of the bytes of this rank's weights.
 std::uint64_t hash_of(Gpt& model) {
   std::uint64_t hash = 0xcbf2'9ce4'8422'2325;
   ddp::for_each_parameter(model, [&](const auto& parameter) {
@@ -26,19 +26,23 @@ std::uint64_t hash_of(Gpt& model) {
 
 }  // namespace
 
-double evaluate(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
+double evaluate(Gpt& model, const common::Dataset& data, const Flags& flags,
+                const ddp::Mesh& mesh) {
   const double loss = common::report_validation_loss(
-      common::held_out_loss(data, flags, world, 1,
+      common::held_out_loss(data, flags, mesh.data(), 1,
                             [&](const common::Batch& batch) { return model.loss(batch); }),
-      world);
-  if (world.rank() != 0) return loss;
-  if (flags.reproducible)
-    std::cout << "weights hash " << std::hex << hash_of(model) << std::dec << '\n';
+      mesh);
+  if (mesh.data().rank() != 0) return loss;
+  const bool prints = mesh.world().rank() == 0;
+  if (flags.reproducible) {
+    const std::uint64_t hash = mesh.tensor().sum(hash_of(model));
+    if (prints) std::cout << "weights hash " << std::hex << hash << std::dec << '\n';
+  }
   std::cout << std::flush;
   if (flags.sample == 0) return loss;
   const auto sample = generate(model, data.held_out_window(0).inputs, flags.sample,
                                static_cast<std::uint64_t>(flags.seed));
-  std::cout << '\n' << common::printable(data.decode(sample)) << '\n';
+  if (prints) std::cout << '\n' << common::printable(data.decode(sample)) << '\n';
   return loss;
 }
 

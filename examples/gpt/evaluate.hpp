@@ -1,6 +1,6 @@
 #pragma once
 
-#include <ddp/world/world.hpp>
+#include <ddp/world/mesh.hpp>
 
 #include "examples/common/dataset.hpp"
 #include "examples/gpt/flags.hpp"
@@ -10,6 +10,6 @@ namespace gpt {
 
 /// Prints the validation loss, the hash of the weights if the run is reproducible, and a sample.
 /// Returns that loss. All ranks must call it.
-double evaluate(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world);
+double evaluate(Gpt& model, const common::Dataset& data, const Flags& flags, const ddp::Mesh& mesh);
 
 }  // namespace gpt

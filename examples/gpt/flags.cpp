@@ -111,6 +111,9 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
   if (flags.reproducible && flags.micro_batch == 0) flags.micro_batch = 3;
   flags.sizes.context = flags.context;
   if (!flags.init.empty()) adopt_sizes_of_init(app, flags);
+  if (flags.tensor > flags.sizes.heads)
+    throw common::UsageError{"--tensor can be at most --heads, which is " +
+                             std::to_string(flags.sizes.heads)};
   if (flags.sizes.width % flags.sizes.heads != 0) {
     throw common::UsageError{"--width (" + std::to_string(flags.sizes.width) +
                              ") must be a multiple of --heads (" +

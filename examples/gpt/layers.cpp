@@ -62,7 +62,9 @@ const Matrix& Linear::forward(const Matrix& x) {
   const FloatView bias = bias_.value();
   y_.resize(x.rows(), bias.row.size());
   for (auto y : y_.rowwise()) y = bias.row;
+  if (inputs_.split && inputs_.split->offset() > 0) y_.setZero();  // One rank adds the bias.
   y_.noalias() += x * weight_.value().matrix;
+  inputs_.finish_sum(y_);
   return y_;
 }
 
@@ -71,6 +73,7 @@ void Linear::backward(const Matrix& dy, Matrix& dx) {
   FloatView dbias = bias_.grad();
   for (const auto dy_row : dy.rowwise()) dbias.row += dy_row;
   dx.noalias() = dy * weight_.value().matrix.transpose();
+  outputs_.finish_sum(dx);
 }
 
 const Matrix& LayerNorm::forward(const Matrix& x) {

@@ -12,6 +12,7 @@
 #include <ddp/model/parameter.hpp>
 
 #include "examples/common/batch.hpp"
+#include "examples/gpt/dimension.hpp"
 #include "examples/gpt/matrix.hpp"
 #include "examples/gpt/weights.hpp"
 
@@ -19,21 +20,27 @@ namespace gpt {
 
 inline constexpr ddp::ParameterOptions no_decay{.weight_decay = false};
 
-/// y = x W + b
+/// y = x W + b. Either the inputs or the outputs may be split. The others are then whole and equal
+/// on the tensor group, and so is their gradient.
 class Linear {
  public:
-  Linear(Eigen::Index inputs, Eigen::Index outputs, Precision precision)
-      : weight_{{inputs, outputs}, precision}, bias_{{outputs}, precision} {}
+  Linear(const Dimension& inputs, const Dimension& outputs, Precision precision)
+      : inputs_{inputs},
+        outputs_{outputs},
+        weight_{{inputs.size, outputs.size}, precision},
+        bias_{{outputs.size}, precision} {}
 
   void visit_parameters(auto&& visit) {
-    weight_.visit_as(visit, "weight");
-    bias_.visit_as(visit, "bias", no_decay);
+    weight_.visit_as(visit, "weight", {}, inputs_.split ? inputs_.mark(0) : outputs_.mark(1));
+    bias_.visit_as(visit, "bias", no_decay, outputs_.mark(0));
   }
 
   const Matrix& forward(const Matrix& x);
   void backward(const Matrix& dy, Matrix& dx);
 
  private:
+  Dimension inputs_;
+  Dimension outputs_;
   Weights weight_;
   Weights bias_;
   const Matrix* x_ = nullptr;

@@ -20,14 +20,14 @@
 
 namespace gpt {
 
-Block::Block(const Sizes& sizes, Precision precision)
+Block::Block(const Sizes& sizes, Precision precision, const Splitter& split)
     : attention_norm_{sizes.width, precision},
-      to_qkv_{sizes.width, 3 * sizes.width, precision},
-      attention_{sizes.heads},
-      from_attention_{sizes.width, sizes.width, precision},
+      to_qkv_{{sizes.width}, split(sizes.heads, sizes.width / sizes.heads, 3), precision},
+      attention_{split(sizes.heads).size},
+      from_attention_{split(sizes.heads, sizes.width / sizes.heads), {sizes.width}, precision},
       mlp_norm_{sizes.width, precision},
-      expand_{sizes.width, 4 * sizes.width, precision},
-      contract_{4 * sizes.width, sizes.width, precision} {}
+      expand_{{sizes.width}, split(4 * sizes.width), precision},
+      contract_{split(4 * sizes.width), {sizes.width}, precision} {}
 
 void Block::forward(Matrix& x, Eigen::Index length) {
   const Matrix& qkv = to_qkv_.forward(attention_norm_.forward(x));
@@ -51,11 +51,11 @@ void Block::backward(Matrix& dx, Scratch& d, ddp::Backward& pass) {
   pass.ready(from_attention_, to_qkv_, attention_norm_);
 }
 
-Gpt::Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision)
+Gpt::Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision, const ddp::Mesh* mesh)
     : sizes_{sizes},
       tokens_{sizes.vocabulary, sizes.width, precision},
       positions_{sizes.context, sizes.width, precision},
-      blocks_(static_cast<std::size_t>(sizes.layers), Block{sizes, precision}),
+      blocks_(static_cast<std::size_t>(sizes.layers), Block{sizes, precision, Splitter{mesh}}),
       final_norm_{sizes.width, precision} {
   std::mt19937_64 random{seed};
   std::normal_distribution<float> normal{0, 0.02F};
@@ -65,7 +65,14 @@ Gpt::Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision)
   ddp::for_each_parameter(*this, [&](const auto& parameter) {
     if (parameter.shape.extents().size() < 2) return;
     const float scale = parameter.name.ends_with("c_proj.weight") ? residual_scale : 1;
-    for (auto& weight : parameter.value) weight = scale * normal(random);
+    // A rank draws the numbers of the whole tensor, so that the weights do not depend on the mesh.
+    std::int64_t drawn = 0;
+    for (std::int64_t i = 0; auto& weight : parameter.value) {
+      for (const std::int64_t index = parameter.whole_index(i++); drawn <= index; ++drawn)
+        weight = scale * normal(random);
+    }
+    for (const std::int64_t all = parameter.whole_shape().size(); drawn < all; ++drawn)
+      normal(random);
   });
 }
 

@@ -28,7 +28,7 @@ struct Scratch {
 /// x += attention(norm(x)); x += mlp(norm(x))
 class Block {
  public:
-  Block(const Sizes& sizes, Precision precision);
+  Block(const Sizes& sizes, Precision precision, const Splitter& split);
 
   void visit_parameters(auto&& visit) {
     visit("ln_1", attention_norm_);
@@ -57,8 +57,10 @@ class Block {
 /// GPT-2's architecture, with its names for the parameters, and without dropout.
 class Gpt {
  public:
-  /// Initializes the weights as GPT-2 does.
-  Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision = Precision::fp32);
+  /// Initializes the weights as GPT-2 does. With a mesh, the heads and the hidden units of the
+  /// blocks are split over its tensor group, and this and every pass are collective.
+  Gpt(const Sizes& sizes, std::uint64_t seed, Precision precision = Precision::fp32,
+      const ddp::Mesh* mesh = nullptr);
 
   void visit_parameters(auto&& visit) {
     visit("wte", tokens_);

@@ -59,17 +59,18 @@ struct Alphabet {
 
 /// Returns false if a signal has stopped the training early.
 template <class Optimizer, class... Policies>
-bool train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::World& world) {
+bool train(Gpt& model, const common::Dataset& data, const Flags& flags, const ddp::Mesh& mesh) {
+  ddp::World& world = mesh.world();
   ddp::Trainer<Gpt, Optimizer, Policies..., ddp::ClipNorm, ddp::Cosine, ddp::TunedBuckets, Monitors>
       trainer{model,
-              world,
+              mesh,
               common::make_optimizer<Optimizer>(flags.lr, "h.*.c_*.weight"),
               recipe::clipping,
               recipe::schedule(flags.steps),
               ddp::TunedBuckets{.steps = flags.tune_buckets ? 5 : 0, .log = &std::cerr},
               Monitors{world, flags, flags.noise_scale || flags.max_batch > 0}};
   auto& monitors = trainer.template observer<Monitors>();
-  State state{flags.sizes.heads, {data, flags, world}};
+  State state{flags.sizes.heads, {data, flags, mesh.data()}};
   ddp::Sampler& sampler = state.batches.sampler;
   if (flags.max_batch > 0) {
     state.controller.emplace(sampler, trainer.optimizer(), *monitors.noise(),
@@ -98,7 +99,7 @@ bool train(Gpt& model, const common::Dataset& data, const Flags& flags, ddp::Wor
     trainer.export_weights(flags.export_to,
                            {.metadata = {{"heads", std::to_string(flags.sizes.heads)},
                                          {"alphabet", data.alphabet()}}});
-  const double loss = trainer.with_values([&] { return evaluate(model, data, flags, world); });
+  const double loss = trainer.with_values([&] { return evaluate(model, data, flags, mesh); });
   monitors.log(trainer.steps(), "validation_loss", loss);
   return true;
 }
@@ -117,21 +118,22 @@ template <class Summation>
 constexpr std::array by_optimizer{by_precision<ddp::AdamW, Summation>,
                                   by_precision<common::WithMuon, Summation>};
 
-double training_bytes(const Flags& flags, const ddp::World& world) {
+double training_bytes(const Flags& flags, const ddp::World& replicas) {
   // Each rank initializes all the weights before they are sharded, so it needs room for all of them
   // even under Zero3.
   const std::int64_t weight = static_cast<Precision>(flags.precision) == Precision::fp32 ? 4 : 2;
   const std::array<std::int64_t, 4> whole{16, 2 * weight, weight, weight};
   const std::int64_t batch = std::max(flags.batch, flags.max_batch);
   const std::int64_t at_once =
-      flags.micro_batch == 0 ? batch : std::min(batch, flags.micro_batch * world.size());
+      flags.micro_batch == 0 ? batch : std::min(batch, flags.micro_batch * replicas.size());
   const std::int64_t integers = flags.reproducible && flags.sharding < 2 ? 8 : 0;
-  return flags.sizes.training_bytes(world.size(), at_once, flags.context,
+  return flags.sizes.training_bytes(replicas.size(), at_once, flags.context,
                                     whole.at(flags.sharding) + integers);
 }
 
 bool run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world) {
-  common::require_memory(training_bytes(flags, world), world);
+  const ddp::Mesh mesh{world, {.tensor = flags.tensor}};
+  common::require_memory(training_bytes(flags, mesh.data()), world);
   if (world.rank() == 0 && world.restarts() == 0 && world.generation() == 0) {
     std::cout << "training " << flags.sizes.parameters() << " parameters on " << data.describe()
               << ", on " << world.size() << (world.size() == 1 ? " rank\n" : " ranks\n");
@@ -140,10 +142,10 @@ bool run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world
       flags.reproducible ? by_optimizer<ddp::Reproducible> : by_optimizer<ddp::Fastest>;
   // NOLINTNEXTLINE(misc-const-correctness): the call through a pointer writes to it.
   Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
-            static_cast<Precision>(flags.precision)};
+            static_cast<Precision>(flags.precision), &mesh};
   return trainers.at(flags.optimizer)
       .at(flags.precision)
-      .at(flags.sharding)(model, data, flags, world);
+      .at(flags.sharding)(model, data, flags, mesh);
 }
 
 std::unique_ptr<const common::Dataset> open_data(const Flags& flags) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <variant>
@@ -9,6 +10,7 @@
 
 #include "ddp/half.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/model/split.hpp"
 
 #include "examples/gpt/matrix.hpp"
 
@@ -40,8 +42,13 @@ class Weights {
  public:
   Weights(const ddp::Shape& shape, Precision precision, float fill = 0);
 
-  void visit_as(auto& visit, std::string_view name, const ddp::ParameterOptions& options = {}) {
-    std::visit([&](auto& parameter) { visit(name, parameter, options); }, parameter_);
+  void visit_as(auto& visit, std::string_view name, const ddp::ParameterOptions& options = {},
+                const std::optional<ddp::Mark>& mark = std::nullopt) {
+    std::visit(
+        [&](auto& parameter) {
+          mark ? visit(name, parameter, options, *mark) : visit(name, parameter, options);
+        },
+        parameter_);
   }
 
   [[nodiscard]] FloatView value();

@@ -33,12 +33,16 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
   app.add_flag("--recompute", flags.recompute,
                "saves memory by computing each layer's activations again in the backward pass");
   common::add_training_flags(app, flags);
-  app.get_option("--ranks")->description("processes to train on; on cuda, 1 by default");
+  app.add_flag("--sequence-parallel", flags.sequence_parallel,
+               "also splits the activations between the layers, by position")
+      ->needs("--tensor");
+  app.get_option("--ranks")->description(
+      "processes to train on; on cuda, those of --tensor by default");
   if (!common::parse(app, arguments)) return std::nullopt;
 
   if (flags.autocast && flags.precision == 0)
     throw common::UsageError{"--autocast needs --precision bf16 or fp16"};
-  if (flags.is_on_cuda() && app.count("--ranks") == 0) flags.ranks = 1;
+  if (flags.is_on_cuda() && app.count("--ranks") == 0) flags.ranks = flags.tensor;
   if (init.empty() && !flags.tokens.empty()) throw common::UsageError{"--tokens requires --init"};
   if (init.empty()) return flags;
 

@@ -25,6 +25,7 @@ struct Flags : common::TrainingFlags {
   /// With autocast, the weights stay `float`, and only the matrix products use `precision`.
   bool autocast = false;
   bool recompute = false;
+  bool sequence_parallel = false;
   /// A value of 0 divides a machine's cores among its ranks.
   std::int64_t threads = 0;
   /// This is the folder that `--init` names. Without that flag, its path is empty.

@@ -58,6 +58,12 @@ Job::Job(Flags given) : flags{std::move(given)} {
                                                 flags.token_options(model.config.vocabulary));
   }
 
+  if (flags.tensor > model.config.key_heads) {
+    throw common::UsageError{
+        "--tensor can be at most the model's 'num_key_value_heads', which is " +
+        std::to_string(model.config.key_heads)};
+  }
+
   const std::int64_t samples = data->training_samples();
   const common::Batch some =
       data->training_batch(std::vector{std::int64_t{0}, samples / 2, samples - 1});

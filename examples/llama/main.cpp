@@ -23,11 +23,11 @@ constexpr bool has_cuda = false;
 #endif
 
 /// Returns the bytes that the weights and the optimizer take on all ranks together.
-double state_bytes(const Flags& flags, const ddp::World& world) {
-  // A parameter takes 16 bytes. Every rank holds `whole` of them, and the rest are sharded.
+double state_bytes(const Flags& flags, const ddp::Mesh& mesh) {
+  // A parameter takes 16 bytes. Every replica holds `whole` of them, and the rest are sharded.
   const double weight = flags.precision_of_weights() == 0 ? 4 : 2;
   const double whole = std::array{16.0, 2 * weight, weight, 0.0}.at(flags.sharding);
-  return (whole * world.size() + 16 - whole) * flags.init.config.parameters();
+  return (whole * mesh.data().size() + 16 - whole) * flags.init.config.parameters();
 }
 
 /// libtorch has no caching allocator for the CPU, and `malloc` gives large blocks back to the
@@ -41,10 +41,11 @@ void keep_freed_memory() {
 
 bool run_rank(const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;
+  const ddp::Mesh mesh{world, {.tensor = flags.tensor}};
   const std::int64_t cores =
       std::max<std::int64_t>(1, common::allowed_cores() / world.local_size());
   at::set_num_threads(static_cast<int>(flags.threads > 0 ? flags.threads : cores));
-  if (!flags.is_on_cuda()) common::require_memory(state_bytes(flags, world), world);
+  if (!flags.is_on_cuda()) common::require_memory(state_bytes(flags, mesh), world);
   if (world.rank() == 0 && world.restarts() == 0 && world.generation() == 0) {
     std::cout << (flags.steps > 0 ? "training " : "evaluating ")
               << static_cast<std::int64_t>(flags.init.config.parameters())
@@ -53,9 +54,9 @@ bool run_rank(const Job& job, ddp::World& world) {
               << (world.size() == 1 ? " rank\n" : " ranks\n") << std::flush;
   }
   if constexpr (has_cuda) {
-    if (flags.is_on_cuda()) return train_on_cuda(job, world);
+    if (flags.is_on_cuda()) return train_on_cuda(job, mesh);
   }
-  return train_on<ddp::Host>(torch::kCPU, job, world);
+  return train_on<ddp::Host>(torch::kCPU, job, mesh);
 }
 
 int run(common::Arguments arguments) {

@@ -18,23 +18,70 @@ using torch::Tensor;
 using torch::TensorOptions;
 using torch::nn::Module;
 
-/// Unlike `torch::nn::Linear`, this layer can be created on the meta device, where it needs no
-/// memory.
-struct Linear : Module {
-  Linear(std::int64_t inputs, std::int64_t outputs, bool has_bias, TensorOptions options)
-      : weight{register_parameter("weight", torch::empty({outputs, inputs}, options))} {
-    if (has_bias) bias = register_parameter("bias", torch::zeros(outputs, options));
+/// What each layer is built from.
+struct Setup {
+  Config config;
+  ddp::TensorParallel parallel;
+  TensorOptions weights;
+
+  [[nodiscard]] ddp::Split split(std::int64_t count, std::int64_t width = 1) const {
+    return {parallel.mesh(), count, width};
   }
 
-  Tensor operator()(const Tensor& x) const { return torch::linear(x, weight, bias); }
+  /// Returns this rank's part of a parameter.
+  [[nodiscard]] Tensor part(torch::IntArrayRef whole, const ddp::Mark& mark) const {
+    return ddp::part_of(torch::empty(whole, weights), mark);
+  }
 
+  /// Returns a parameter that is applied between split layers. With sequence parallelism a rank
+  /// sees only its own positions there.
+  [[nodiscard]] Tensor unsplit(std::int64_t size) const {
+    return parallel.splits_sequences() ? part({size}, ddp::partial_gradient)
+                                       : torch::empty({size}, weights);
+  }
+};
+
+// Unlike `ddp::ColumnLinear` and `ddp::RowLinear`, these two layers are created on the meta device,
+// where they need no memory.
+
+struct ColumnLinear : Module {
+  ColumnLinear(const Setup& setup, const ddp::Split& outputs, bool has_bias)
+      : parallel{setup.parallel},
+        weight{register_parameter(
+            "weight", setup.part({outputs.whole_size(), setup.config.width}, outputs.along(0)))} {
+    if (has_bias)
+      bias = register_parameter("bias", setup.part({outputs.whole_size()}, outputs.along(0)));
+  }
+
+  Tensor operator()(const Tensor& x) const {
+    return torch::linear(parallel.share(x), weight, bias);
+  }
+
+  ddp::TensorParallel parallel;
+  Tensor weight, bias;
+};
+
+struct RowLinear : Module {
+  RowLinear(const Setup& setup, const ddp::Split& inputs, bool has_bias)
+      : parallel{setup.parallel},
+        weight{register_parameter(
+            "weight", setup.part({setup.config.width, inputs.whole_size()}, inputs.along(1)))} {
+    if (has_bias) bias = register_parameter("bias", setup.unsplit(setup.config.width));
+  }
+
+  Tensor operator()(const Tensor& x) const {
+    const Tensor y = parallel.sum(torch::linear(x, weight));
+    return bias.defined() ? y + bias.to(y.scalar_type()) : y;
+  }
+
+  ddp::TensorParallel parallel;
   Tensor weight, bias;
 };
 
 struct RmsNorm : Module {
-  RmsNorm(const Config& config, TensorOptions options)
-      : weight{register_parameter("weight", torch::ones(config.width, options))},
-        epsilon{config.norm_epsilon} {}
+  explicit RmsNorm(const Setup& setup)
+      : weight{register_parameter("weight", setup.unsplit(setup.config.width))},
+        epsilon{setup.config.norm_epsilon} {}
 
   Tensor operator()(const Tensor& x) const {
     return torch::rms_norm(x, weight.sizes(), weight, epsilon);
@@ -74,19 +121,22 @@ class Rotary {
 };
 
 struct Attention : Module {
-  Attention(const Config& config, TensorOptions options) : head_width{config.head_width} {
-    const std::int64_t queries = config.heads * head_width;
-    const std::int64_t keys = config.key_heads * head_width;
+  /// A rank has whole key heads, each with all the query heads that it serves.
+  explicit Attention(const Setup& setup) : head_width{setup.config.head_width} {
+    const Config& config = setup.config;
+    const ddp::Split queries =
+        setup.split(config.key_heads, config.heads / config.key_heads * head_width);
+    const ddp::Split keys = setup.split(config.key_heads, head_width);
     const bool bias = config.has_attention_bias;
-    query = add<Linear>(*this, "q_proj", config.width, queries, bias, options);
-    key = add<Linear>(*this, "k_proj", config.width, keys, bias, options);
-    value = add<Linear>(*this, "v_proj", config.width, keys, bias, options);
-    output = add<Linear>(*this, "o_proj", queries, config.width, bias, options);
+    query = add<ColumnLinear>(*this, "q_proj", setup, queries, bias);
+    key = add<ColumnLinear>(*this, "k_proj", setup, keys, bias);
+    value = add<ColumnLinear>(*this, "v_proj", setup, keys, bias);
+    output = add<RowLinear>(*this, "o_proj", setup, queries, bias);
   }
 
   /// `x` is [sequences, length, width].
   Tensor operator()(const Tensor& x, const Rotary& rotary) const {
-    const auto heads_of = [&](const Linear& layer) {
+    const auto heads_of = [&](const ColumnLinear& layer) {
       return layer(x).unflatten(2, {-1, head_width});
     };
     const Tensor q = rotary(heads_of(*query)).transpose(1, 2);
@@ -106,28 +156,31 @@ struct Attention : Module {
   }
 
   std::int64_t head_width;
-  std::shared_ptr<Linear> query, key, value, output;
+  std::shared_ptr<ColumnLinear> query, key, value;
+  std::shared_ptr<RowLinear> output;
 };
 
 struct SwiGlu : Module {
-  SwiGlu(const Config& config, TensorOptions options) {
-    const bool bias = config.has_mlp_bias;
-    gate = add<Linear>(*this, "gate_proj", config.width, config.mlp_width, bias, options);
-    up = add<Linear>(*this, "up_proj", config.width, config.mlp_width, bias, options);
-    down = add<Linear>(*this, "down_proj", config.mlp_width, config.width, bias, options);
+  explicit SwiGlu(const Setup& setup) {
+    const ddp::Split hidden = setup.split(setup.config.mlp_width);
+    const bool bias = setup.config.has_mlp_bias;
+    gate = add<ColumnLinear>(*this, "gate_proj", setup, hidden, bias);
+    up = add<ColumnLinear>(*this, "up_proj", setup, hidden, bias);
+    down = add<RowLinear>(*this, "down_proj", setup, hidden, bias);
   }
 
   Tensor operator()(const Tensor& x) const { return (*down)(torch::silu((*gate)(x)) * (*up)(x)); }
 
-  std::shared_ptr<Linear> gate, up, down;
+  std::shared_ptr<ColumnLinear> gate, up;
+  std::shared_ptr<RowLinear> down;
 };
 
 struct Block : Module {
-  Block(const Config& config, TensorOptions options)
-      : attention_norm{add<RmsNorm>(*this, "input_layernorm", config, options)},
-        attention{add<Attention>(*this, "self_attn", config, options)},
-        mlp_norm{add<RmsNorm>(*this, "post_attention_layernorm", config, options)},
-        mlp{add<SwiGlu>(*this, "mlp", config, options)} {}
+  explicit Block(const Setup& setup)
+      : attention_norm{add<RmsNorm>(*this, "input_layernorm", setup)},
+        attention{add<Attention>(*this, "self_attn", setup)},
+        mlp_norm{add<RmsNorm>(*this, "post_attention_layernorm", setup)},
+        mlp{add<SwiGlu>(*this, "mlp", setup)} {}
 
   Tensor operator()(const Tensor& x, const Rotary& rotary) const {
     const Tensor y = x + (*attention)((*attention_norm)(x), rotary);
@@ -163,25 +216,31 @@ class Autocast {
 /// The decoder is the whole model except its output head.
 class Decoder : public Module {
  public:
-  Decoder(const Config& config, const Llama::Options& settings, TensorOptions options)
-      : embedding{add<Module>(*this, "embed_tokens")
-                      ->register_parameter(
-                          "weight", torch::empty({config.vocabulary, config.width}, options))},
-        padding_token_{config.padding_token.value_or(-1)},
-        recomputes_{settings.recomputes},
-        rotary_{config, settings.context, settings.weights.dtype(settings.compute)} {
+  Decoder(const Setup& setup, const Llama::Options& options)
+      : vocabulary{setup.split(setup.config.vocabulary)},
+        embedding{
+            add<Module>(*this, "embed_tokens")->register_parameter("weight", table_of(setup))},
+        parallel_{setup.parallel},
+        padding_token_{setup.config.padding_token.value_or(-1)},
+        recomputes_{options.recomputes},
+        rotary_{setup.config, options.context, options.weights.dtype(options.compute)} {
     const auto layers = add<Module>(*this, "layers");
-    for (std::int64_t i = 0; i < config.layers; ++i)
-      blocks_.push_back(add<Block>(*layers, std::to_string(i), config, options));
-    norm_ = add<RmsNorm>(*this, "norm", config, options);
+    for (std::int64_t i = 0; i < setup.config.layers; ++i)
+      blocks_.push_back(add<Block>(*layers, std::to_string(i), setup));
+    norm_ = add<RmsNorm>(*this, "norm", setup);
+  }
+
+  /// Returns a matrix with a row for each of this rank's tokens.
+  [[nodiscard]] Tensor table_of(const Setup& setup) const {
+    return setup.part({setup.config.vocabulary, setup.config.width}, vocabulary.along(0));
   }
 
   Tensor operator()(const Tensor& tokens) const {
     // A sparse gradient saves the CPU a pass over the whole table. On a GPU it would force a
     // synchronization.
     const auto embed = [&](const Tensor& table) {
-      return torch::embedding(table, tokens, padding_token_, /*scale_grad_by_freq=*/false,
-                              /*sparse=*/tokens.is_cpu());
+      return parallel_.embedding(table, tokens, vocabulary, padding_token_,
+                                 /*sparse=*/tokens.is_cpu());
     };
     Tensor x = ddp::run_block(embed, embedding);
     for (const auto& block : blocks_) {
@@ -191,9 +250,11 @@ class Decoder : public Module {
     return ddp::run_block(norm_, x);
   }
 
+  ddp::Split vocabulary;
   Tensor embedding;
 
  private:
+  ddp::TensorParallel parallel_;
   std::int64_t padding_token_;
   bool recomputes_;
   Rotary rotary_;
@@ -201,14 +262,14 @@ class Decoder : public Module {
   std::shared_ptr<RmsNorm> norm_;
 };
 
-Llama::Llama(const Config& config, const Options& options)
-    : config_{config},
-      compute_{options.compute},
-      decoder_{add<Decoder>(*this, "model", config, options, options.weights.device(torch::kMeta))},
-      head_{add<Module>(*this, "lm_head")
-                ->register_parameter("weight", config.is_head_tied
-                                                   ? decoder_->embedding
-                                                   : torch::empty_like(decoder_->embedding))} {}
+Llama::Llama(const Config& config, const ddp::TensorParallel& parallel, const Options& options)
+    : config_{config}, parallel_{parallel}, compute_{options.compute} {
+  const Setup setup{config, parallel, options.weights.device(torch::kMeta)};
+  decoder_ = add<Decoder>(*this, "model", setup, options);
+  head_ = add<Module>(*this, "lm_head")
+              ->register_parameter(
+                  "weight", config.is_head_tied ? decoder_->embedding : decoder_->table_of(setup));
+}
 
 void Llama::randomize(const std::string& name, const Tensor& parameter) const {
   if (name.ends_with("norm.weight")) parameter.fill_(1);
@@ -222,9 +283,8 @@ void Llama::randomize(const std::string& name, const Tensor& parameter) const {
 Tensor Llama::loss(const Tensor& inputs, const Tensor& targets) const {
   const Autocast autocast{head_.device().type(), compute_, compute_ != head_.scalar_type()};
   const Tensor x = (*decoder_)(inputs);
-  const auto project = [&](const Tensor& head) { return torch::linear(x, head); };
-  const Tensor logits = ddp::run_block(project, head_).to(torch::kFloat);
-  return torch::cross_entropy_loss(logits.flatten(0, 1), targets.flatten(), {}, at::Reduction::Sum);
+  const auto project = [&](const Tensor& head) { return torch::linear(parallel_.share(x), head); };
+  return parallel_.cross_entropy(ddp::run_block(project, head_), targets, decoder_->vocabulary);
 }
 
 }  // namespace llama

@@ -1,5 +1,6 @@
-/// A Llama in plain libtorch. Of ddp, it uses only the call around each block. Its tensors have the
-/// names that they have in `transformers.LlamaForCausalLM`.
+/// A Llama in plain libtorch. Of ddp, it uses the call around each block, and the operations
+/// that split layers over a tensor group. Its tensors have the names that they have in
+/// `transformers.LlamaForCausalLM`.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -8,6 +9,8 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+
+#include <ddp/torch.hpp>
 
 #include "examples/llama/config.hpp"
 
@@ -28,7 +31,7 @@ class Llama : public torch::nn::Module {
   };
 
   /// The parameters are on the meta device until a trainer gives them memory.
-  Llama(const Config& config, const Options& options);
+  Llama(const Config& config, const ddp::TensorParallel& parallel, const Options& options);
 
   /// Initialises one parameter as `transformers` does. It must hold zeros.
   void randomize(const std::string& name, const torch::Tensor& parameter) const;
@@ -38,6 +41,7 @@ class Llama : public torch::nn::Module {
 
  private:
   Config config_;
+  ddp::TensorParallel parallel_;
   torch::ScalarType compute_;
   std::shared_ptr<Decoder> decoder_;
   torch::Tensor head_;

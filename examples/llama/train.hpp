@@ -68,8 +68,9 @@ inline torch::Tensor loss_of(const Llama& llama, const common::Batch& batch, tor
 
 /// Returns false if a signal has stopped the training early.
 template <class Communicator, class Optimizer, class Precision, class Sharding>
-bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world) {
+bool train(Llama& llama, torch::Device device, const Job& job, const ddp::Mesh& mesh) {
   const Flags& flags = job.flags;
+  ddp::World& world = mesh.world();
   const auto decay_only_matrices = [](const std::string& /*name*/, const torch::Tensor& tensor) {
     return ddp::ParameterOptions{.weight_decay = tensor.dim() > 1};
   };
@@ -81,13 +82,13 @@ bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
   ddp::Trainer<ddp::TorchModel, Communicator, Precision, Sharding, Optimizer, ddp::ClipNorm,
                ddp::Cosine, common::Monitors>
       trainer{model,
-              world,
+              mesh,
               precision_for<Precision>(flags),
               common::make_optimizer<Optimizer>(flags.lr, "*.layers.*_proj.weight"),
               common::recipe::clipping,
               common::recipe::schedule(flags.steps),
               common::Monitors{world, flags}};
-  State state{job, world};
+  State state{job, mesh.data()};
 
   const auto start = [&] {
     if (flags.init.has_weights)
@@ -101,7 +102,8 @@ bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
   const auto take_step = [&] { common::step(trainer, state.batches.loader.next(), backward); };
   if (!common::run_steps(trainer, flags, world, start, take_step, state)) return false;
 
-  if (const ddp::MemoryReport memory = trainer.memory(); world.rank() == 0 && flags.sharding != 0) {
+  if (const ddp::MemoryReport memory = trainer.memory();
+      world.rank() == 0 && (flags.sharding != 0 || flags.tensor > 1)) {
     std::cout << "a rank holds " << (memory.total() - memory.in_flight) / 1'000'000
               << " MB of state, and " << memory.in_flight / 1'000'000 << " MB in flight\n";
   }
@@ -113,14 +115,15 @@ bool train(Llama& llama, torch::Device device, const Job& job, ddp::World& world
 
   const torch::NoGradGuard no_grad;
   const std::int64_t at_once =
-      flags.micro_batch > 0 ? flags.micro_batch : (flags.batch - 1) / world.size() + 1;
+      flags.micro_batch > 0 ? flags.micro_batch : (flags.batch - 1) / mesh.data().size() + 1;
   const ddp::Loss own = trainer.evaluate([&] {
-    return common::held_out_loss(*job.data, flags, world, at_once, [&](const common::Batch& batch) {
-      const auto sum = loss_of(llama, batch, device).item<double>();
-      return ddp::Loss{.sum = sum, .count = batch.targets.size()};
-    });
+    return common::held_out_loss(*job.data, flags, mesh.data(), at_once,
+                                 [&](const common::Batch& batch) {
+                                   const auto sum = loss_of(llama, batch, device).item<double>();
+                                   return ddp::Loss{.sum = sum, .count = batch.targets.size()};
+                                 });
   });
-  const double loss = common::report_validation_loss(own, world);
+  const double loss = common::report_validation_loss(own, mesh);
   trainer.template observer<common::Monitors>().log(trainer.steps(), "validation_loss", loss);
   return true;
 }
@@ -136,12 +139,15 @@ constexpr std::array by_optimizer{by_sharding<Communicator, ddp::AdamW, Precisio
 
 /// Builds the model on `device`, and chooses the trainer's policies by the flags.
 template <class Communicator>
-bool train_on(torch::Device device, const Job& job, ddp::World& world) {
+bool train_on(torch::Device device, const Job& job, const ddp::Mesh& mesh) {
   const Flags& flags = job.flags;
   const torch::ScalarType weights = types.at(flags.precision_of_weights());
   const torch::ScalarType compute = types.at(flags.precision);
+  ddp::TensorParallelOptions layout;
+  if (flags.sequence_parallel) layout.sequence_dimension = 1;
   // NOLINTNEXTLINE(misc-const-correctness): the trainer writes it.
   Llama llama{flags.init.config,
+              ddp::TensorParallel::with<Communicator>(mesh, layout),
               {flags.context, torch::dtype(weights).device(device), compute, flags.recompute}};
   torch::manual_seed(static_cast<std::uint64_t>(flags.seed));
 
@@ -149,10 +155,10 @@ bool train_on(torch::Device device, const Job& job, ddp::World& world) {
   if (compute == torch::kHalf) trainers = by_optimizer<Communicator, ScaledFp32>;
   if (weights == torch::kHalf) trainers = by_optimizer<Communicator, ddp::Fp16>;
   if (weights == torch::kBFloat16) trainers = by_optimizer<Communicator, ddp::Bf16>;
-  return trainers.at(flags.optimizer).at(flags.sharding)(llama, device, job, world);
+  return trainers.at(flags.optimizer).at(flags.sharding)(llama, device, job, mesh);
 }
 
 /// Calls `train_on<ddp::Nccl>`. Only a build with CUDA defines it.
-bool train_on_cuda(const Job& job, ddp::World& world);
+bool train_on_cuda(const Job& job, const ddp::Mesh& mesh);
 
 }  // namespace llama

@@ -21,6 +21,7 @@
 #include "ddp/model/host_span.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/selector.hpp"
+#include "ddp/model/split.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/policy/averaging.hpp"
 #include "ddp/policy/buckets.hpp"
@@ -46,5 +47,6 @@
 #include "ddp/version.hpp"
 #include "ddp/world/launch.hpp"
 #include "ddp/world/launch_threads.hpp"
+#include "ddp/world/mesh.hpp"
 #include "ddp/world/world.hpp"
 // IWYU pragma: end_exports

@@ -10,6 +10,7 @@
 #include "ddp/torch/collectives.hpp"
 #include "ddp/torch/recompute.hpp"
 #include "ddp/torch/run_block.hpp"
+#include "ddp/torch/split_layers.hpp"
 #include "ddp/torch/state.hpp"
 #include "ddp/torch/sync_batch_norm.hpp"
 #include "ddp/torch/torch_model.hpp"

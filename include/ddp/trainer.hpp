@@ -27,15 +27,16 @@
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/tensor_ref.hpp"
 #include "ddp/step/trainer_core.hpp"
+#include "ddp/world/mesh.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
 
-/// Trains one model on all ranks of a world, and keeps the replicas bit-identical.
+/// Trains one model on all ranks of a world or a mesh, and keeps the replicas bit-identical.
 ///
 /// `Policies` come in any order, each role but the observer's at most once, and a role that is left
-/// out has its default. The model and the world must outlive the trainer. If a step fails on one
-/// rank, it throws an `Error` on all, and the job is over.
+/// out has its default. The model and the world or mesh must outlive the trainer. If a step fails
+/// on one rank, it throws an `Error` on all, and the job is over.
 template <class M, class... Policies>
 class Trainer {
   using Chosen = detail::WithDefaults<Policies...>;
@@ -46,24 +47,22 @@ class Trainer {
   using Communicator = typename Chosen::Communicator;
   using Optimizer = typename Chosen::Optimizer;
 
-  // NOLINTBEGIN(bugprone-use-after-move): each use of `given` takes only its own policies.
   /// Collective. Takes values for any of the policies, and builds the others. Checks that the
   /// ranks are alike, then gives them all rank 0's values and buffers.
   template <class... Given>
   Trainer(M& model, World& world, Given&&... given)
-      : policies_{world, std::forward<Given>(given)...},
-        core_{world, policies_,
-              PolicySet::setup(detail::ModelRef{model}, world, std::forward<Given>(given)...),
-              [&]() -> std::unique_ptr<detail::AnyCommunicator> {
-                return std::make_unique<ErasedCommunicator>(
-                    [&] { return detail::take_policy<Communicator, Given...>(world, given...); });
-              }} {
-    detail::assert_policies(detail::TypeList<Policies...>{});
-    detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::Common{},
-                                                        detail::TypeList<Policies...>{});
-    if constexpr (PolicySet::sees_whole_tensors) policies_.prepare_tensor_optimizers();
-  }
-  // NOLINTEND(bugprone-use-after-move)
+      : Trainer{detail::Placement{&world}, model, std::forward<Given>(given)...} {}
+
+  /// Collective. Does the same for a model that may be split over the mesh's tensor groups. The
+  /// communicator and the sharding work along the data axis.
+  template <class... Given>
+  Trainer(M& model, const Mesh& mesh, Given&&... given)
+      : Trainer{detail::Placement{&mesh.world(), &mesh, &PolicySet::make_tensor_communicator},
+                model, std::forward<Given>(given)...} {}
+
+  /// A mesh must outlive its trainer, so it cannot be a temporary.
+  template <class... Given>
+  Trainer(M& model, const Mesh&& mesh, Given&&... given) = delete;
 
   /// Runs a micro-batch, and keeps its gradient for the next `step`. Ranks may run different
   /// numbers of them. It communicates only under `Zero2` and `Zero3`.
@@ -219,6 +218,25 @@ class Trainer {
 
   static constexpr bool is_measured = PolicySet::has_observers || PolicySet::tunes_buckets;
 
+  // NOLINTBEGIN(bugprone-use-after-move): each use of `given` takes only its own policies.
+  template <class... Given>
+  Trainer(detail::Placement ranks, M& model, Given&&... given)
+      : policies_{*ranks.all_ranks, std::forward<Given>(given)...},
+        core_{ranks, policies_,
+              PolicySet::setup(detail::ModelRef{model}, *ranks.all_ranks,
+                               std::forward<Given>(given)...),
+              [&]() -> std::unique_ptr<detail::AnyCommunicator> {
+                return std::make_unique<ErasedCommunicator>([&] {
+                  return detail::take_policy<Communicator, Given...>(ranks.data_group(), given...);
+                });
+              }} {
+    detail::assert_policies(detail::TypeList<Policies...>{});
+    detail::check_values<std::remove_cvref_t<Given>...>(typename Chosen::Common{},
+                                                        detail::TypeList<Policies...>{});
+    if constexpr (PolicySet::sees_whole_tensors) policies_.prepare_tensor_optimizers();
+  }
+  // NOLINTEND(bugprone-use-after-move)
+
   /// Runs one micro-batch. In the last, each bucket's reduction starts when its gradients are
   /// ready.
   void run_closure(detail::FunctionRef<Loss(Backward&)> closure, bool is_last) {
@@ -296,5 +314,8 @@ class Trainer {
 
 template <class M, class... Policies>
 Trainer(M&, World&, Policies&&...) -> Trainer<M, std::remove_cvref_t<Policies>...>;
+
+template <class M, class... Policies>
+Trainer(M&, const Mesh&, Policies&&...) -> Trainer<M, std::remove_cvref_t<Policies>...>;
 
 }  // namespace ddp

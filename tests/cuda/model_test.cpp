@@ -1,4 +1,5 @@
 // The model's own tests: each seeded fault must be caught, beside a program without it that passes.
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <cstddef>
@@ -10,6 +11,7 @@
 #include <span>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <cuda_runtime_api.h>
@@ -114,6 +116,45 @@ TEST_CASE("a missing wait or record is a race under every schedule") {
       test::check_mentions(outcome_of(slip, schedule), {"races with another stream"});
     }
   }
+}
+
+/// Makes one call on each of two communicators, as threads of one process.
+std::string outcome_of_two_calls(bool swaps_on_rank_1, bool has_two_streams) {
+  return outcome([&](ddp::World& /*process*/) {
+    test::on_threads(2, [&](ddp::World& world) {
+      std::array<ncclComm_t, 2> communicators{};
+      const auto complete = [](ncclComm_t nccl) {
+        for (ncclResult_t state = ncclInProgress; state == ncclInProgress;)
+          ncclCommGetAsyncError(nccl, &state);
+      };
+      for (ncclComm_t& nccl : communicators) {
+        ncclUniqueId id{};
+        if (world.rank() == 0) ncclGetUniqueId(&id);
+        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+        ncclCommInitRankConfig(&nccl, 2, world.broadcast(id), world.rank(), &config);
+      }
+      if (swaps_on_rank_1 && world.rank() == 1) std::swap(communicators[0], communicators[1]);
+      const test::Array<float> array{2};
+      const std::array streams{test::make_stream(), test::make_stream()};
+      for (std::size_t i = 0; i < 2; ++i) {
+        float* data = &array.span()[i];
+        ncclAllReduce(data, data, 1, ncclFloat32, ncclSum, communicators.at(i),
+                      streams.at(has_two_streams ? i : 0).get());
+        complete(communicators.at(i));
+      }
+      ddp::detail::await_gpu();
+      world.barrier();
+      for (ncclComm_t nccl : communicators) ncclCommAbort(nccl);
+    });
+    return true;
+  });
+}
+
+TEST_CASE("the collectives of all communicators need one order") {
+  CHECK(outcome_of_two_calls(false, false).empty());
+  test::check_mentions(outcome_of_two_calls(true, false), {"in different orders"});
+  test::check_mentions(outcome_of_two_calls(false, true),
+                       {"nothing orders the collectives of two"});
 }
 
 TEST_CASE("a misuse of NCCL is a fault") {

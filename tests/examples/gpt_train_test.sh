@@ -44,8 +44,16 @@ for choice in fp32:zero1 fp32:zero3 bf16:zero2 fp16:replicated fp16:zero3; do
   awk "BEGIN { exit !(($one - $loss) ^ 2 < $tolerance ^ 2) }" || fail "$choice: $loss against $one"
 done
 
+# Splitting the layers does not either, even if the heads do not divide evenly.
+uneven=(--layers 1 --heads 3 --width 12 --context 16 --sample 20 --steps 5 --optimizer muon)
+one=$("$program" "${uneven[@]}" --ranks=1 | validation_loss)
+split=$("$program" "${uneven[@]}" --ranks=4 --tensor=2 --sharding=zero3 | validation_loss)
+awk "BEGIN { exit !(($one - $split) ^ 2 < 4e-8) }" || fail "1 rank: $one, split: $split"
+
 # With --reproducible not a bit changes.
 hash_with() { "$program" "${tiny[@]}" --steps=20 --reproducible "$@" | grep '^weights hash'; }
+[[ $(hash_with --tensor=2 --ranks=2) == "$(hash_with --tensor=2 --ranks=6 --sharding=zero1)" ]] ||
+  fail "the data axis changes the bits of a split model"
 for precision in fp32 bf16 fp16; do
   alone=$(hash_with --precision=$precision --ranks=1)
   for choice in 2:zero3 3:replicated 3:zero2 4:zero1 5:replicated; do
@@ -145,6 +153,8 @@ refuses "--ranks needs a whole number from 1 to 256, not '0'" --ranks 0
 refuses "--data needs a path, not '--steps'" --data --steps
 refuses '--a\nb' $'--a\nb'
 refuses "needs --checkpoint" --min-ranks 1 --sharding zero1
+refuses "at most --heads" --tensor 8
+refuses "does not fit a world of 3 ranks" --tensor 2 --ranks 3
 refuses "cannot be below --batch" --max-batch 2
 refuses "cannot be --reproducible" --max-batch 20 --reproducible
 refuses "--lr needs a number" --lr nan

@@ -193,6 +193,23 @@ class TinyLlama(Case):
                 if "precision" in words:
                     self.assertGreater(largest_difference(other, alone), 1e-5)
 
+    def test_split_layers_follow_pytorch_and_export_the_whole_model(self):
+        model = save_model(self.scratch / "m", UNUSUAL | {"num_key_value_heads": 3})
+        flags = self.flags(model) | {"steps": 10, "batch": 4, "lr": 3e-3}
+        theirs = train(peer(), **flags)
+        for words in [
+            "--ranks=3 --tensor=3",
+            "--ranks=4 --tensor=2 --sharding=zero3 --recompute --sequence-parallel",
+        ]:
+            with self.subTest(words):
+                own = {name: value for name, value in flags.items() if name != "ranks"}
+                tuned = self.scratch / "tuned"
+                ours = train([PROGRAM, "--no-shuffle", *words.split()], export=tuned, **own)
+                self.assertLess(largest_difference(ours, theirs), 2e-4)
+                after = validation_loss(ours.output)
+                self.check_close(words, after, self.reference_loss(tuned), 2e-4)
+        self.refuses("'num_key_value_heads', which is 3", *self.words(model), "--tensor=4")
+
     def test_muon_learns_and_sharding_it_changes_no_loss(self):
         flags = self.flags(self.model) | {"steps": 10, "batch": 5, "lr": 3e-3}
         before = validation_loss(self.succeeds(*self.words(self.model), "--steps=0"))
@@ -395,6 +412,21 @@ class Published(Gpt2):
         script = [sys.executable, "examples/llama/make_tokens.py"]
         subprocess.run([*script, model, os.environ["TEXT"], self.tokens], check=True)
         self.check_fine_tuning(model, 1e-3, batch=2)
+
+    def test_smollm2_on_three_tensor_ranks_has_the_loss_of_transformers(self):
+        model = snapshot_download("HuggingFaceTB/SmolLM2-135M")
+        script = [sys.executable, "examples/llama/make_tokens.py"]
+        subprocess.run([*script, model, os.environ["TEXT"], self.tokens], check=True)
+        np.save(self.tokens, np.load(self.tokens)[: 100 * self.context])
+        words = [f"--init={model}", f"--tokens={self.tokens}", "--ranks=3", "--tensor=3"]
+        before = validation_loss(self.succeeds(*words, "--steps=0"))
+        self.check_close("before", before, self.reference_loss(model), 1e-3)
+        tuned = self.scratch / "tuned"
+        after = validation_loss(
+            self.succeeds(*words, "--steps=5", "--batch=2", f"--export={tuned}")
+        )
+        self.assertLess(after, before - 0.02)
+        self.check_close("after", after, self.reference_loss(tuned), 1e-3)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,23 @@ using doctest::Approx;
 namespace scaling = ddp::scaling;
 using scaling::Stage;
 
+TEST_CASE("a tensor group divides the state and the passes, and sums four times in each layer") {
+  const scaling::Cluster cluster{
+      .gpu = scaling::dgx_h100.gpu,
+      .network = {.within = {.bandwidth = 1e9}, .between = {.bandwidth = 1e9}}};
+  scaling::Job job{
+      .parameters = 1e9, .tokens = 1000, .forward = 4s, .tensor = 4, .layers = 10, .width = 500};
+  CHECK(state_bytes(job, 4) == 4e9);
+  const scaling::Prediction time = predict(job, cluster, 4);
+  CHECK(time.compute == 3s);
+  // In each layer a rank sends 8 x tokens x width x (t - 1) / t elements, of 2 bytes here.
+  CHECK(time.exposed.count() == Approx(10 * 8 * 1000 * 500 * 0.75 * 2 / 1e9));
+  job.stage = Stage::zero3;
+  CHECK(state_bytes(job, 16) == 1e9);
+  test::check_mentions(test::error_of([&] { static_cast<void>(state_bytes(job, 6)); }),
+                       {"multiple of"});
+}
+
 TEST_CASE("the state is that of table 1 in the ZeRO paper") {
   struct Row {
     double parameters;

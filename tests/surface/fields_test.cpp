@@ -2,6 +2,7 @@
 
 #include <array>
 #include <chrono>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <iostream>
@@ -24,6 +25,25 @@ namespace scaling = ddp::scaling;
 using ddp::Count;
 using test::fields;
 using Seconds = std::chrono::duration<double>;
+
+struct Empty {
+  void visit_parameters(auto&& /*visit*/) {}
+};
+
+static_assert(requires(ddp::World& world, const ddp::Mesh& mesh, ddp::Split split, Empty& model,
+                       ddp::ParameterView<float> view, const ddp::FinishedStep& step) {
+  ddp::Mesh{world, {.tensor = 2}};
+  std::array<ddp::World*, 4>{&mesh.world(), &mesh.data(), &mesh.tensor(), &mesh.pipeline()};
+  { mesh.holds(mesh.stages() - 1) } -> std::same_as<bool>;
+  ddp::Split{mesh, 4, 64} + split == split;
+  std::array<std::int64_t, 4>{split.size(), split.offset(), split.whole_size(),
+                              view.whole_index(0)};
+  std::array<ddp::Mark, 2>{split.along(0), ddp::partial_gradient};
+  { view.whole_shape() } -> std::same_as<ddp::Shape>;
+  ddp::Trainer{model, mesh, ddp::Sgd{}};
+  { step.mesh } -> std::convertible_to<const ddp::Mesh*>;
+  ddp::StepEvent::Kind::gather < ddp::StepEvent::Kind::exchange;
+});
 
 TEST_CASE("options keep their order, types and defaults") {
   fields<ddp::LaunchOptions>()
@@ -229,7 +249,12 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<ddp::Order>(&ddp::ParameterView<float>::order, ddp::Order::row_major)
       .next<std::span<float>>(&ddp::ParameterView<float>::value)
       .next<std::span<float>>(&ddp::ParameterView<float>::grad)
-      .next<ddp::ParameterOptions>(&ddp::ParameterView<float>::options);
+      .next<ddp::ParameterOptions>(&ddp::ParameterView<float>::options)
+      .next<std::optional<ddp::Mark>>(&ddp::ParameterView<float>::mark);
+  fields<ddp::MeshOptions>()
+      .next<Count>(&ddp::MeshOptions::tensor, 1)
+      .next<Count>(&ddp::MeshOptions::pipeline, 1)
+      .next<Count>(&ddp::MeshOptions::stages, 0);
   fields<ddp::BufferView<int>>()
       .next<std::string_view>(&ddp::BufferView<int>::name)
       .next<ddp::Shape>(&ddp::BufferView<int>::shape)
@@ -304,7 +329,10 @@ TEST_CASE("the planner's descriptions keep their fields") {
       .next<Count>(&scaling::Job::tensors, 0)
       .next<std::optional<Seconds>>(&scaling::Job::forward)
       .next<std::optional<Seconds>>(&scaling::Job::backward)
-      .next<std::optional<Seconds>>(&scaling::Job::update);
+      .next<std::optional<Seconds>>(&scaling::Job::update)
+      .next<Count>(&scaling::Job::tensor, 1)
+      .next<Count>(&scaling::Job::layers, 0)
+      .next<Count>(&scaling::Job::width, 0);
   fields<scaling::Prediction>()
       .next<Seconds>(&scaling::Prediction::compute)
       .next<Seconds>(&scaling::Prediction::update)

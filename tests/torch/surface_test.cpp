@@ -1,6 +1,8 @@
 // The guard of compatibility for <ddp/torch.hpp>.
 #include <concepts>
+#include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 
 #include "tests/torch/support.hpp"
@@ -50,7 +52,26 @@ static_assert(requires(ddp::Nccl nccl, torch::Tensor tensor) {
 });
 #endif
 
+static_assert(requires(const ddp::Mesh& mesh, ddp::TensorParallel parallel, ddp::Split split,
+                       torch::Tensor x, torch::nn::LayerNorm norm, int (&function)()) {
+  ddp::TensorParallel{mesh, {.sequence_dimension = 1}};
+  { ddp::TensorParallel::with<ddp::Host>(mesh) } -> std::same_as<ddp::TensorParallel>;
+  { parallel.mesh() } -> std::same_as<const ddp::Mesh&>;
+  { parallel.splits_sequences() } -> std::same_as<bool>;
+  parallel.sequence_part(parallel.sum(parallel.share(x)));
+  parallel.embedding(x, x, split, -1, true);
+  parallel.cross_entropy(x, x, split, -100);
+  { parallel.with_own_random(torch::kCPU, function) } -> std::same_as<int>;
+  ddp::mark(ddp::part_of(x, split.along(0)), ddp::partial_gradient);
+  ddp::mark(norm, ddp::partial_gradient);
+  ddp::ColumnLinear{parallel, 4, split, false}(x);
+  ddp::RowLinear{parallel, split, 4, false}(x);
+  ddp::SplitEmbedding{parallel, split, 4} -> logits(x);
+});
+
 TEST_CASE("TorchModel's public names") {
+  test::fields<ddp::TensorParallelOptions>().next<std::optional<std::int64_t>>(
+      &ddp::TensorParallelOptions::sequence_dimension, std::nullopt);
   using Choose = std::function<ddp::ParameterOptions(const std::string&, const at::Tensor&)>;
   test::fields<ddp::TorchOptions>()
       .next<Choose>(&ddp::TorchOptions::parameter_options)

@@ -55,7 +55,8 @@ std::string as_json(const Plan& plan) {
     curve += concat(curve.empty() ? "\n" : ",\n", object_of(point));
 
   return concat(R"({"parameters":)", double{request.job.parameters}, R"(,"ranks":)", request.ranks,
-                ",\n\"state_bytes\":{", states, "},\n\"lowest_fitting_sharding\":",
+                R"(,"tensor":)", request.job.tensor, ",\n\"state_bytes\":{", states,
+                "},\n\"lowest_fitting_sharding\":",
                 plan.lowest_stage ? concat(JsonString{name_of(*plan.lowest_stage)}) : "null",
                 R"(,"includes_activations":false)", ",\n\"gpu\":", object_of(request.cluster.gpu),
                 ",\n\"network\":", object_of(request.cluster.network), ",\n\"predictions\":[",

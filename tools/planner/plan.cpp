@@ -21,7 +21,7 @@ Point point_at(const Request& request, std::int64_t ranks) {
     job.stage = lowest_fitting_stage(job, ranks, memory).value_or(scaling::Stage::zero3);
   const double state = state_bytes(job, ranks);
   const scaling::Prediction prediction = predict(job, request.cluster, ranks);
-  const double tokens = job.tokens * static_cast<double>(job.micro_batches * ranks);
+  const double tokens = job.tokens * static_cast<double>(job.micro_batches * (ranks / job.tensor));
   return {ranks, job.stage, state, state <= memory, prediction, tokens / prediction.step().count()};
 }
 
@@ -35,7 +35,7 @@ Plan::Plan(Request asked)
     state_bytes.at(static_cast<std::size_t>(stage)) = scaling::state_bytes(job, request.ranks);
   }
   std::set<std::int64_t> sizes{request.ranks};
-  for (std::int64_t ranks = 1; ranks <= 4096; ranks *= 2) sizes.insert(ranks);
+  for (std::int64_t ranks = request.job.tensor; ranks <= 4096; ranks *= 2) sizes.insert(ranks);
   for (const std::int64_t ranks : sizes) curve.push_back(point_at(request, ranks));
 }
 

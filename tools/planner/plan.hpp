@@ -31,7 +31,8 @@ struct Plan {
   /// These are the bytes of state at each stage, for the requested number of ranks.
   std::array<double, ddp::scaling::stages.size()> state_bytes{};
   std::optional<ddp::scaling::Stage> lowest_stage;
-  /// The curve has a point at each power of two from 1 to 4,096 ranks, and at the requested number.
+  /// The curve has a point at each doubling from one replica up to 4,096 ranks, and at the
+  /// requested number.
   std::vector<Point> curve;
 };
 

@@ -39,6 +39,9 @@ struct Flags {
 
   double parameters = 0;
   std::int64_t ranks = 8;
+  std::int64_t tensor = 1;
+  std::int64_t layers = 0;
+  std::int64_t width = 0;
   std::size_t precision = 0;
   Figure optimizer_bytes;
   std::size_t stage = 0;
@@ -73,6 +76,11 @@ void add_flags(CLI::App& app, Flags& flags) {
       ->required()
       ->default_str("");
   add_integer(app, "--ranks", flags.ranks, 1, 1'000'000, "the size of the job");
+  add_integer(app, "--layers", flags.layers, 1, 1'000'000, "the transformer's blocks")
+      ->default_str("");
+  add_integer(app, "--width", flags.width, 1, 1'000'000'000, "of its activations")->default_str("");
+  add_integer(app, "--tensor", flags.tensor, 1, 4096,
+              "ranks that split each layer, and share their tokens");
   add_choice(app, "--precision", flags.precision, precision_names, "of the weights");
   add_real(app, "--optimizer-bytes", flags.optimizer_bytes, 0, 1000,
            "a parameter's state and master weight, if not Adam's");
@@ -119,6 +127,8 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
   CLI::App app{"Tells whether a model's state fits, and predicts how its training scales."};
   add_flags(app, flags);
   if (!common::parse(app, arguments)) return std::nullopt;
+  if (flags.tensor > 1 && (flags.layers == 0 || flags.width == 0))
+    throw common::UsageError{"--tensor needs --layers and --width"};
   flags.has_ranks_per_node = app.count("--ranks-per-node") > 0;
   flags.has_collectives = app.count("--collectives") > 0;
   return flags;
@@ -143,7 +153,10 @@ scaling::Job job_of(const Flags& flags) {
           .tensors = flags.tensors,
           .forward = milliseconds(flags.forward_ms),
           .backward = milliseconds(flags.backward_ms),
-          .update = milliseconds(flags.update_ms)};
+          .update = milliseconds(flags.update_ms),
+          .tensor = flags.tensor,
+          .layers = flags.layers,
+          .width = flags.width};
 }
 
 template <class T>

@@ -38,7 +38,8 @@ void print_memory(std::ostream& out, const Plan& plan) {
 void print_curve(std::ostream& out, const Plan& plan) {
   const scaling::Job& job = plan.request.job;
   out << "\nPredicted, not measured, with " << job.micro_batches << " x " << job.tokens
-      << " tokens a step on each rank\n\n"
+      << " tokens a step on each "
+      << (job.tensor > 1 ? ddp::detail::concat("tensor group of ", job.tensor) : "rank") << "\n\n"
       << "    Ranks  Sharding     State GB    Step ms  Exposed ms  Efficiency   Tokens/s\n";
   for (const Point& point : plan.curve) {
     const scaling::Prediction& time = point.prediction;

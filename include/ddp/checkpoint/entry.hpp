@@ -9,6 +9,7 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
+#include "ddp/model/partition.hpp"
 #include "ddp/model/shape.hpp"
 
 namespace ddp::detail {
@@ -53,6 +54,13 @@ struct Entry {
   /// Whether it is a sampler's position. A regrouping takes that back without a warning, since the
   /// sampler then produces the same batch again.
   bool is_cursor = false;
+  /// If the tensor is split, `shape` and `slice` describe this rank's part, and `distribution` the
+  /// ranks that have the same part.
+  Partition partition{};
+  /// The size of its trainer's tensor group, whose ranks all have the slice unless it is split.
+  int tensor_ranks = 1;
+
+  [[nodiscard]] Shape whole_shape() const { return partition.whole_shape(shape); }
 };
 
 }  // namespace ddp::detail

@@ -178,7 +178,8 @@ class Snapshotter final : public StateListener {
       StateDict attaching = *state_;
       attaching.listener = link_;
       attaching.for_each_entry(Traversal::attach, [&](const Entry& entry) {
-        is_sharded = is_sharded || entry.distribution == Distribution::sharded;
+        is_sharded = is_sharded || entry.distribution == Distribution::sharded ||
+                     entry.tensor_ranks > 1 || entry.partition.is_split();
         if (entry.distribution != Distribution::per_rank) return;
         throw_error(Quoted{entry.name},
                     " is in ddp::per_rank, which cannot outlive a rank in a job with 'min_ranks'");

@@ -9,6 +9,7 @@
 #include <type_traits>
 
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/half.hpp"
 
@@ -75,6 +76,12 @@ inline bool is_float(DataType type) {
   bool is_known = false;
   with_float_type(type, [&](auto /*zero*/) { is_known = true; });
   return is_known;
+}
+
+/// Returns the bits that are all set in a floating-point number that is not finite.
+inline std::uint64_t exponent_bits(DataType type) {
+  if (type.bytes == 2) return type == data_type_of<bfloat16>() ? float_infinity >> 16U : 0x7c00;
+  return type.bytes == 4 ? float_infinity : double_exponent_bits;
 }
 
 inline void append(std::string& text, DataType type) {

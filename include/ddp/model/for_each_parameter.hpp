@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,6 +11,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shape.hpp"
+#include "ddp/model/split.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/tensor.hpp"
 #include "ddp/model/visitor.hpp"
@@ -24,6 +27,24 @@ struct ParameterView {
   std::span<T> value;
   std::span<T> grad;
   ParameterOptions options;
+  /// The tensor's mark, if it has one. The shape and the spans are those of this rank's part.
+  std::optional<Mark> mark{};
+
+  /// Returns the shape of the unsplit tensor.
+  [[nodiscard]] Shape whole_shape() const {
+    return mark ? detail::partition_of(*mark).whole_shape(shape) : shape;
+  }
+
+  /// Returns the index that element `index` of `value` has in the unsplit tensor's storage.
+  [[nodiscard]] std::int64_t whole_index(Count index) const {
+    std::int64_t found = index;
+    if (mark) {
+      detail::partition_of(*mark).for_each_run(
+          shape, order, {index, 1},
+          [&](std::int64_t /*own*/, std::int64_t whole, std::int64_t /*count*/) { found = whole; });
+    }
+    return found;
+  }
 };
 
 /// Calls `function(ParameterView<T>)` for each trained tensor, in the order in which the model
@@ -48,6 +69,8 @@ void for_each_parameter(M& model, Function function) {
                             detail::view_as<T>(tensor.value),
                             detail::view_as<T>(tensor.grad),
                             tensor.options};
+      if (tensor.mark != nullptr)
+        view.mark = detail::make_mark(detail::checked_partition(name, tensor));
       function(view);
     }
   };

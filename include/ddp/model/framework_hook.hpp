@@ -10,6 +10,7 @@
 namespace ddp {
 
 class Backward;
+class World;
 
 namespace detail {
 
@@ -25,6 +26,8 @@ class FrameworkHook {
     std::uint64_t key = 0;
     /// If this is set, the generators are left alone once the program seeds the framework itself.
     bool is_reproducible = false;
+    /// If this is set, its ranks must all draw the same numbers, whatever their own seeds are.
+    World* tensor_group = nullptr;
   };
 
   /// Points the tensors at the `ParameterMemory` that a trainer has just replaced. `trainer`

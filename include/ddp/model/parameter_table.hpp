@@ -32,8 +32,16 @@ struct TensorInfo : Tensor {
   std::string name;  // It is the name of its first visit.
   std::vector<std::string> aliases{};
   std::size_t group = 0;  // The index of its optimizer.
+  Partition partition{};  // It takes the place of `mark`.
 
   [[nodiscard]] bool is_tied() const { return !aliases.empty(); }
+  [[nodiscard]] Shape whole_shape() const { return partition.whole_shape(shape); }
+
+  /// Returns the most elements that a rank of the tensor group has. The ranks plan with this size,
+  /// so that their plans are alike.
+  [[nodiscard]] std::int64_t largest_part() const {
+    return partition.on_rank(0).part_shape(shape).size();
+  }
 };
 
 inline bool same_place(std::span<const std::byte> a, std::span<const std::byte> b) {
@@ -61,10 +69,11 @@ class ParameterTable {
           tensor.bytes() == 0 ? tensors_.size()
                               : by_address.try_emplace(address, tensors_.size()).first->second;
       visits_.push_back(index);
+      const Partition partition = checked_partition(parts, tensor);
       if (index == tensors_.size()) {
-        add(std::move(name), tensor);
+        add(std::move(name), tensor, partition);
       } else {
-        tie(tensors_[index], name, tensor);
+        tie(tensors_[index], name, tensor, partition);
       }
     });
     require_no_overlap();
@@ -150,13 +159,14 @@ class ParameterTable {
     }
   }
 
-  /// Returns one line for each visit, with everything that must be equal on all ranks.
+  /// Returns one line for each visit, with everything that must be equal on all ranks but the
+  /// marks. So it is the same on every mesh.
   [[nodiscard]] std::string describe() const {
     std::string text;
     for (const std::size_t index : visits_) {
       const TensorInfo& tensor = tensors_[index];
       text += concat(tensor.is_trained ? "parameter " : "buffer ", Quoted{tensor.name}, " of ",
-                     tensor.type, " ", text_of(tensor.shape.extents()));
+                     tensor.type, " ", text_of(tensor.whole_shape().extents()));
       if (tensor.order == Order::column_major) text += ", column-major";
       if (tensor.order == Order::channels_last) text += ", channels last";
       if (tensor.is_tied()) text += ", tied";
@@ -169,18 +179,29 @@ class ParameterTable {
     return text;
   }
 
+  [[nodiscard]] std::string describe_marks() const {
+    std::string text;
+    for (const TensorInfo& tensor : tensors_) {
+      const std::string mark = tensor.partition.describe();
+      text += concat(Quoted{tensor.name}, mark.empty() ? " without a mark" : mark, "\n");
+    }
+    return text;
+  }
+
  private:
-  void add(std::string name, const Tensor& tensor) {
+  void add(std::string name, Tensor tensor, const Partition& partition) {
     if (!is_non_negative(tensor.options.lr_scale)) {
       throw_error("the lr_scale of '", name, "' must be at least 0, not ", tensor.options.lr_scale);
     }
-    tensors_.push_back({tensor, std::move(name)});
+    tensor.mark = nullptr;
+    tensors_.push_back({tensor, std::move(name), {}, 0, partition});
     if (tensor.hook != nullptr &&
         std::find(hooks_.begin(), hooks_.end(), tensor.hook) == hooks_.end())
       hooks_.push_back(tensor.hook);
   }
 
-  static void tie(TensorInfo& first, const std::string& name, const Tensor& again) {
+  static void tie(TensorInfo& first, const std::string& name, const Tensor& again,
+                  const Partition& partition) {
     const auto refuse = [&](const char* reason) {
       throw_error("'", first.name, "' and '", name, "' ", reason);
     };
@@ -188,6 +209,7 @@ class ParameterTable {
     if (first.is_trained != again.is_trained) refuse("share storage, but one is a buffer");
     if (!same_place(first.grad, again.grad)) refuse("share a value, so they must share a gradient");
     if (first.options != again.options) refuse("are tied, so they must have the same options");
+    if (first.partition != partition) refuse("are tied, so they must have the same mark");
     if (first.hook != again.hook) refuse("are tied, so one adapter must visit both");
     first.aliases.push_back(name);
     first.is_constant = first.is_constant && again.is_constant;

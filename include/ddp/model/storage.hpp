@@ -13,6 +13,8 @@
 namespace ddp {
 namespace detail {
 
+struct Partition;
+
 /// Describes where a tensor's elements are, and how they are arranged.
 template <class T>
 struct Storage {
@@ -74,6 +76,7 @@ template <class T>
 struct Buffer {
   Storage<T> storage;
   bool is_constant = false;
+  const Partition* mark = nullptr;  // It is valid only during a visit.
 };
 
 template <class T>

@@ -9,6 +9,7 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/model/partition.hpp"
 #include "ddp/model/shape.hpp"
 #include "ddp/model/storage.hpp"
 #include "ddp/model/visitor.hpp"
@@ -30,6 +31,7 @@ struct Tensor {
   const ShardHandle* shard = nullptr;  // If it is set, `grad` is empty, and under `Zero3` `value`.
   /// A framework's tensor may change its memory but not its device, which `memory` may not know.
   FrameworkHook* hook = nullptr;
+  const Partition* mark = nullptr;  // It is valid only during the visit.
 
   [[nodiscard]] std::size_t bytes() const { return type.size_of(shape.size()); }
   /// Returns whether the value is in the shards of a `Zero3` trainer that has been destroyed.
@@ -68,14 +70,22 @@ DDP_DECL Tensor make_tensor(const Name& name, const UntypedStorage& value,
                             const UntypedStorage& grad, const ParameterOptions& options,
                             ParameterMemory* memory, FrameworkHook* hook);
 
+/// Returns what the tensor's mark says. Throws if it does not fit the tensor.
+DDP_DECL Partition checked_partition(const Name& name, const Tensor& tensor);
+
 template <class T>
 Tensor erase(const Name& name, const Buffer<T>& buffer) {
-  return make_tensor(name, buffer.storage, buffer.is_constant);
+  Tensor tensor = make_tensor(name, buffer.storage, buffer.is_constant);
+  tensor.mark = buffer.mark;
+  return tensor;
 }
 
 template <class T>
 Tensor erase(const Name& name, const VisitedParameter<T>& visit) {
-  return make_tensor(name, visit.value, visit.grad, visit.options, visit.memory, visit.hook);
+  Tensor tensor =
+      make_tensor(name, visit.value, visit.grad, visit.options, visit.memory, visit.hook);
+  tensor.mark = visit.mark;
+  return tensor;
 }
 
 /// Passes each visit on as a `Tensor`.

@@ -12,6 +12,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter.hpp"
+#include "ddp/model/split.hpp"
 #include "ddp/model/storage.hpp"
 
 namespace ddp {
@@ -43,7 +44,12 @@ struct VisitedParameter {
   ParameterOptions options;
   ParameterMemory* memory = nullptr;  // It is set for a `Parameter` or a framework's tensor.
   FrameworkHook* hook = nullptr;
+  const Partition* mark = nullptr;  // It is valid only during the visit.
 };
+
+/// What may follow a tensor in a call of `visit`.
+template <class T>
+concept Attribute = OneOf<std::remove_cvref_t<T>, ParameterOptions, Mark>;
 
 template <class T>
 inline constexpr bool is_parameter = is_a<T, Parameter>;
@@ -108,11 +114,68 @@ class Visitor {
     }
   }
 
-  /// Visits a value and a gradient that the model owns.
+  /// Visits a value and a gradient that the model owns. Options and a mark come in either order.
   template <class Value, class Grad>
-    requires(!std::same_as<std::remove_cvref_t<Grad>, ParameterOptions>)
+    requires(!Attribute<Grad>)
   void operator()(std::string_view name, Value&& value, Grad&& grad,
                   const ParameterOptions& options = {}) const {
+    visit_storage<Value, Grad>(name, value, grad, options, nullptr);
+  }
+
+  template <class Value, class Grad>
+    requires(!Attribute<Grad>)
+  void operator()(std::string_view name, Value&& value, Grad&& grad, const Mark& mark,
+                  const ParameterOptions& options = {}) const {
+    visit_storage<Value, Grad>(name, value, grad, options, &partition_of(mark));
+  }
+
+  template <class Value, class Grad>
+    requires(!Attribute<Grad>)
+  void operator()(std::string_view name, Value&& value, Grad&& grad,
+                  const ParameterOptions& options, const Mark& mark) const {
+    visit_storage<Value, Grad>(name, value, grad, options, &partition_of(mark));
+  }
+
+  /// Visits a `Parameter` with options, a mark, or both. A buffer may have a mark too.
+  template <class Child>
+  void operator()(std::string_view name, Child&& parameter, const ParameterOptions& options) const {
+    visit_with(name, parameter, options, nullptr);
+  }
+
+  template <class Child>
+  void operator()(std::string_view name, Child&& tensor, const Mark& mark) const {
+    if constexpr (is_buffer<std::remove_cvref_t<Child>>) {
+      auto marked = tensor;
+      marked.mark = &partition_of(mark);
+      (*sink_)(Name{prefix_, name}, marked);
+    } else {
+      visit_with(name, tensor, {}, &partition_of(mark));
+    }
+  }
+
+  template <class Child>
+  void operator()(std::string_view name, Child&& parameter, const Mark& mark,
+                  const ParameterOptions& options) const {
+    visit_with(name, parameter, options, &partition_of(mark));
+  }
+
+  template <class Child>
+  void operator()(std::string_view name, Child&& parameter, const ParameterOptions& options,
+                  const Mark& mark) const {
+    visit_with(name, parameter, options, &partition_of(mark));
+  }
+
+  /// Visits a `Parameter`, a buffer, a sub-model, a pointer to one, or a range of any of these.
+  template <class Child>
+  void operator()(std::string_view name, Child&& child) const {
+    visit_child(Name{prefix_, name}, child);
+  }
+
+ private:
+  /// `Value` and `Grad` are as deduced for forwarding references.
+  template <class Value, class Grad>
+  void visit_storage(std::string_view name, Value& value, Grad& grad,
+                     const ParameterOptions& options, const Partition* mark) const {
     if constexpr (!Describable<Value> || !Describable<Grad>) {
       static_assert(never<Value, Grad>,
                     "ddp: visit(name, value, grad) needs contiguous numbers, as in a std::vector, "
@@ -125,33 +188,29 @@ class Visitor {
       static_assert(never<Value, Grad>,
                     "ddp: visit(name, value, grad) needs a value and a gradient of one type.");
     } else {
-      (*sink_)(Name{prefix_, name}, VisitedParameter<StoredElement<Value>>{
-                                        storage_of(value), storage_of(grad), options});
+      (*sink_)(Name{prefix_, name},
+               VisitedParameter<StoredElement<Value>>{storage_of(value), storage_of(grad), options,
+                                                      nullptr, nullptr, mark});
     }
   }
 
   template <class Child>
-  void operator()(std::string_view name, Child&& parameter, const ParameterOptions& options) const {
-    if constexpr (is_parameter<std::remove_reference_t<Child>>) {
-      visit_parameter(Name{prefix_, name}, parameter, options);
+  void visit_with(std::string_view name, Child& parameter, const ParameterOptions& options,
+                  const Partition* mark) const {
+    if constexpr (is_parameter<Child>) {
+      visit_parameter(Name{prefix_, name}, parameter, options, mark);
     } else {
       static_assert(never<Child>,
                     "ddp: options go with visit(name, parameter, options) or visit(name, value, "
-                    "grad, options). Give them where a sub-model names its own tensors.");
+                    "grad, options), and so do marks. Give them where a sub-model names its own "
+                    "tensors.");
     }
   }
 
-  /// Visits a `Parameter`, a buffer, a sub-model, a pointer to one, or a range of any of these.
-  template <class Child>
-  void operator()(std::string_view name, Child&& child) const {
-    visit_child(Name{prefix_, name}, child);
-  }
-
- private:
   template <class Child>
   void visit_child(const Name& name, Child& child) const {
     if constexpr (is_parameter<Child>) {
-      visit_parameter(name, child, {});
+      visit_parameter(name, child, {}, nullptr);
     } else if constexpr (is_buffer<std::remove_const_t<Child>> || is_a<Child, VisitedParameter>) {
       (*sink_)(name, child);
     } else if constexpr (HasVisitor<Child, Sink>) {
@@ -170,13 +229,15 @@ class Visitor {
   }
 
   template <class T>
-  void visit_parameter(const Name& name, Parameter<T>& parameter,
-                       const ParameterOptions& options) const {
+  void visit_parameter(const Name& name, Parameter<T>& parameter, const ParameterOptions& options,
+                       const Partition* mark) const {
     ParameterMemory& memory = ParameterAccess::memory(parameter);  // This opens no shard.
     (*sink_)(name, VisitedParameter<T>{{memory.value.as<T>().data(), parameter.shape()},
                                        {memory.grad.as<T>().data(), parameter.shape()},
                                        options,
-                                       &memory});
+                                       &memory,
+                                       nullptr,
+                                       mark});
   }
 
   [[nodiscard]] Visitor below(const Name& name) const {

@@ -50,6 +50,12 @@ struct Job {
   std::optional<std::chrono::duration<double>> forward{};
   std::optional<std::chrono::duration<double>> backward{};
   std::optional<std::chrono::duration<double>> update{};
+  /// The ranks over which each layer is split. They share one micro-batch of `tokens`, and each
+  /// does its share of the measured times.
+  Count tensor = 1;
+  /// A transformer's blocks and the width of its activations, which only a split job needs.
+  Count layers = 0;
+  Count width = 0;
 };
 
 }  // namespace ddp::scaling
@@ -79,6 +85,13 @@ inline void require_plannable(const scaling::Job& job, std::int64_t ranks) {
   require_at_least_zero("tensors", static_cast<double>(job.tensors));
   for (const auto& time : {job.forward, job.backward, job.update})
     require_at_least_zero("measured time", time ? time->count() : 0);
+  require_above_zero("tensor ranks", static_cast<double>(job.tensor));
+  if (job.tensor == 1) return;
+  require_above_zero("layers", static_cast<double>(job.layers));
+  require_above_zero("width", static_cast<double>(job.width));
+  if (ranks % job.tensor != 0)
+    throw_error("a plan's ranks (", ranks, ") must be a multiple of its tensor ranks (", job.tensor,
+                ")");
 }
 
 }  // namespace ddp::detail
@@ -91,10 +104,11 @@ namespace ddp::scaling {
 [[nodiscard]] inline double state_bytes(const Job& job, Count ranks) {
   detail::require_plannable(job, ranks);
   const auto share = [&](Stage sharded_from) {
-    return job.stage >= sharded_from ? 1 / static_cast<double>(ranks) : 1;
+    return job.stage >= sharded_from ? static_cast<double>(job.tensor) / static_cast<double>(ranks)
+                                     : 1;
   };
   const double sum = job.micro_batches > 1 && job.bytes.gradient < 4 ? 4 : 0;
-  return job.parameters *
+  return job.parameters / static_cast<double>(job.tensor) *
          (job.bytes.optimizer * share(Stage::zero1) +
           (job.bytes.gradient + sum) * share(Stage::zero2) + job.bytes.value * share(Stage::zero3));
 }

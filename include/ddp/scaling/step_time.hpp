@@ -123,6 +123,22 @@ inline double passes_with_communication(const scaling::Job& job, const Collectiv
   }
 }
 
+/// Returns the time of a step's sums within a tensor group. Each layer makes four in each
+/// micro-batch, and its next product needs the result.
+inline Seconds activation_time(const scaling::Job& job, const scaling::Network& network) {
+  const double bytes = job.tokens * static_cast<double>(job.width) * job.bytes.value;
+  const double sums = 4 * static_cast<double>(job.layers) * static_cast<double>(job.micro_batches);
+  return Seconds{job.tensor > 1 ? sums * CollectiveTime{network, job.tensor}.all_reduce(bytes) : 0};
+}
+
+/// Returns the network as one data group has it. The groups of a node share its link.
+inline scaling::Network along_data(scaling::Network network, std::int64_t tensor) {
+  const std::int64_t groups = std::min<std::int64_t>(tensor, network.ranks_per_node);
+  network.ranks_per_node /= groups;
+  network.between.bandwidth /= static_cast<double>(groups);
+  return network;
+}
+
 }  // namespace detail
 
 namespace scaling {
@@ -136,15 +152,24 @@ namespace scaling {
 
   const double peak = job.bytes.value > 2 ? cluster.gpu.flops / 2 : cluster.gpu.flops;
   const Seconds estimate{2 * job.parameters * job.tokens / (peak * job.utilization)};
-  const Seconds forward = job.forward.value_or(job.backward ? *job.backward / 2 : estimate);
-  const Seconds backward = job.backward.value_or(2 * forward);
+  const Seconds whole_forward = job.forward.value_or(job.backward ? *job.backward / 2 : estimate);
+  const auto parts = static_cast<double>(job.tensor);
+  const Seconds forward = whole_forward / parts;
+  const Seconds backward = job.backward.value_or(2 * whole_forward) / parts;
   const Seconds compute = static_cast<double>(job.micro_batches) * (forward + backward);
+
+  const std::int64_t replicas = ranks / job.tensor;
+  Job part = job;
+  part.parameters /= parts;
   const Seconds with_communication{detail::passes_with_communication(
-      job, {cluster.network, ranks}, forward.count(), backward.count())};
-  const double shards = job.stage == Stage::replicated ? 1 : static_cast<double>(ranks);
-  return {.compute = compute,
-          .update = detail::update_time(job, cluster.gpu) / shards,
-          .exposed = ranks > 1 ? std::max(with_communication - compute, Seconds{}) : Seconds{}};
+      part, {detail::along_data(cluster.network, job.tensor), replicas}, forward.count(),
+      backward.count())};
+  const double shards = job.stage == Stage::replicated ? 1 : static_cast<double>(replicas);
+  return {
+      .compute = compute,
+      .update = detail::update_time(job, cluster.gpu) / parts / shards,
+      .exposed = detail::activation_time(job, cluster.network) +
+                 (replicas > 1 ? std::max(with_communication - compute, Seconds{}) : Seconds{})};
 }
 
 }  // namespace scaling

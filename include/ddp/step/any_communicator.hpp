@@ -36,7 +36,7 @@ class AnyCommunicator {
   virtual void merge_shards(std::span<std::byte> data) = 0;
   virtual void all_reduce(std::span<float> data) = 0;
   virtual void all_gather(std::span<std::byte> data, int ranks) = 0;
-  virtual void broadcast(std::span<std::byte> data) = 0;
+  virtual void broadcast(std::span<std::byte> data, int root) = 0;
   virtual void after_step(const StepReport& report) = 0;
   virtual void throw_if_failed() = 0;
   virtual void abort() = 0;
@@ -84,7 +84,7 @@ class TypedCommunicator final : public AnyCommunicator {
   void all_gather(std::span<std::byte> data, int ranks) override {
     if constexpr (IsSharded) channel().all_gather(data, ranks);
   }
-  void broadcast(std::span<std::byte> data) override { channel().broadcast(data, 0); }
+  void broadcast(std::span<std::byte> data, int root) override { channel().broadcast(data, root); }
   void after_step(const StepReport& report) override { channel().after_step(report); }
   void throw_if_failed() override { channel().throw_if_failed(); }
   void abort() override { channel().abort(); }

@@ -29,10 +29,9 @@ struct GradientList {
         const Format& format =
             all[i].type == formats.front().value ? formats.front() : formats.back();
         tensors.push_back(i);
-        described.push_back(
-            {.name = all[i].name,
-             .bytes = static_cast<std::int64_t>(all[i].bytes()),
-             .wire_bytes = static_cast<std::int64_t>(format.wire.size_of(all[i].shape.size()))});
+        described.push_back({.name = all[i].name,
+                             .bytes = all[i].largest_part() * format.value.bytes,
+                             .wire_bytes = all[i].largest_part() * format.wire.bytes});
       }
     }
     if (tensors.empty()) throw_error("the model's visitor names no parameter to train");
@@ -89,6 +88,9 @@ struct ShardIndex {
 
 /// The bucket and the offset of each trained tensor. The buckets are in the order in which they
 /// are reduced.
+///
+/// The split tensors of a bucket come last, and its size leaves room for their largest parts. So an
+/// unsplit tensor has the same place and the same shards on all ranks of a tensor group.
 class BucketLayout {
  public:
   /// Consecutive elements of a tensor.
@@ -106,12 +108,11 @@ class BucketLayout {
     for (const auto& members : plan) {
       for (std::size_t kind = 0; kind < formats.size(); ++kind) {
         Bucket bucket{buckets_.size(), kind, formats[kind]};
-        for (const std::size_t i : members) {
-          const std::size_t index = gradients.tensors[i];
-          if (tensors[index].type == bucket.format.value) add_slot(index, tensors[index], bucket);
-        }
-        bucket.own_size =
-            round_up<std::int64_t>(divide_up<std::int64_t>(bucket.size, shard.shards), granule);
+        std::vector<std::size_t> own;
+        for (const std::size_t i : members) own.push_back(gradients.tensors[i]);
+        std::erase_if(own, [&](std::size_t i) { return tensors[i].type != bucket.format.value; });
+        const std::int64_t room = add_slots(own, tensors, bucket);
+        bucket.own_size = round_up(divide_up<std::int64_t>(room, shard.shards), granule);
         bucket.own_start = bucket.own_size * shard.index;
         bucket.size = bucket.own_size * shard.shards;
         if (!bucket.slots.empty()) buckets_.push_back(std::move(bucket));
@@ -144,11 +145,23 @@ class BucketLayout {
   }
 
  private:
-  void add_slot(std::size_t index, const TensorInfo& tensor, Bucket& bucket) {
-    slots_[index] = {index, bucket.index, bucket.size, tensor.shape.size()};
-    bucket.slots.push_back(slots_[index]);
-    bucket.names.emplace_back(tensor.name);
-    bucket.size += round_up(tensor.shape.size(), granule);
+  /// Returns the number of elements that the largest rank of the tensor group needs for them.
+  std::int64_t add_slots(std::span<const std::size_t> members, std::span<const TensorInfo> tensors,
+                         Bucket& bucket) {
+    std::int64_t offset = 0;
+    std::int64_t room = 0;
+    for (const bool is_split : {false, true}) {
+      for (const std::size_t index : members) {
+        const TensorInfo& tensor = tensors[index];
+        if (tensor.partition.is_split() != is_split) continue;
+        slots_[index] = {index, bucket.index, offset, tensor.shape.size()};
+        bucket.slots.push_back(slots_[index]);
+        bucket.names.emplace_back(tensor.name);
+        offset += round_up(tensor.shape.size(), granule);
+        room += round_up(tensor.largest_part(), granule);
+      }
+    }
+    return room;
   }
 
   std::span<const Format> formats_;

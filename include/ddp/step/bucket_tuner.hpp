@@ -49,7 +49,7 @@ class BucketTuner {
     medians.reserve(ready_.size());
     for (const std::vector<Seconds>& times : ready_)
       medians.push_back(times.empty() ? 0 : median_of(times).count());
-    medians = world.max(medians);
+    medians = context.all_ranks->max(medians);
 
     GradientList gradients{context.table->tensors(), context.layout->formats()};
     std::size_t bytes = 0;
@@ -63,7 +63,8 @@ class BucketTuner {
     const BucketContext measured{gradients.described,
                                  LinkProbe{world, scratch.as<float>(), all_reduce}.measure(),
                                  context.stage.shards_gradients};
-    return broadcast(world, world.rank() == 0 ? policies.plan_buckets(measured) : BucketPlan{});
+    World& all = *context.all_ranks;
+    return broadcast(all, all.rank() == 0 ? policies.plan_buckets(measured) : BucketPlan{});
   }
 
  private:

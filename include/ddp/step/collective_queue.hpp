@@ -34,7 +34,6 @@ struct Collective {
     /// See `AnyCommunicator::sum_norm`.
     sum_norm,
     all_gather,
-    /// The root is rank 0.
     broadcast,
     /// See `AnyCommunicator::merge_shards`.
     to_owners,
@@ -49,25 +48,33 @@ struct Collective {
   std::span<const std::string_view> names{};
   /// If a reduction or a gather has these, they take the place of `data`, with one call each.
   std::span<const StagedChunk> chunks{};
+  /// If set, it runs on the rank's tensor group of this many ranks, and not along the data axis.
+  int tensor_ranks = 0;
+  int root = 0;
 };
 
 /// Runs a trainer's collectives in order on the communication stream, beside the closure. Every
-/// rank must start the same ones in the same order. It owns the communicator and the backend.
+/// rank must start the same ones in the same order. It owns the communicators and the backend.
 class CollectiveQueue {
  public:
   /// Identifies a collective until the next `await_all`.
   using Work = std::size_t;
 
+  /// `tensor_communicator` is null unless the trainer has a tensor group.
   CollectiveQueue(Supervisor& supervisor, std::unique_ptr<AnyCommunicator> communicator,
+                  std::unique_ptr<AnyCommunicator> tensor_communicator,
                   std::unique_ptr<Backend> backend)
       : supervisor_{&supervisor},
         communicator_{std::move(communicator)},
+        tensor_communicator_{std::move(tensor_communicator)},
         may_overlap_{communicator_->may_overlap()},
         backend_{std::move(backend)} {
     communicator_->attach(*backend_);
+    if (tensor_communicator_) tensor_communicator_->attach(*backend_);
   }
 
   [[nodiscard]] AnyCommunicator& communicator() const { return *communicator_; }
+  [[nodiscard]] AnyCommunicator& tensor_communicator() const { return *tensor_communicator_; }
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] Timeline& timeline() { return timeline_; }
 
@@ -101,13 +108,16 @@ class CollectiveQueue {
   void abandon() {
     started_ = 0;
     communicator_->abort();
+    if (tensor_communicator_) tensor_communicator_->abort();
     backend_->abandon_communication();
   }
 
   /// Blocks until the device is idle, and returns its last decision.
   Decision synchronize() {
     const Decision decision = backend_->synchronize();
-    if (!std::exchange(is_committed_, false)) communicator_->throw_if_failed();
+    if (std::exchange(is_committed_, false)) return decision;
+    communicator_->throw_if_failed();
+    if (tensor_communicator_) tensor_communicator_->throw_if_failed();
     return decision;
   }
 
@@ -173,30 +183,32 @@ class CollectiveQueue {
 
   void execute(const Collective& collective) {
     const std::span<std::byte> data = collective.data;
+    const bool is_on_tensor_group = collective.tensor_ranks > 0;
+    AnyCommunicator& communicator = is_on_tensor_group ? *tensor_communicator_ : *communicator_;
+    const int ranks = is_on_tensor_group ? collective.tensor_ranks : supervisor_->size();
     switch (collective.kind) {
       case Collective::Kind::reduce:
         return run_bucket(collective, StepEvent::Kind::reduce, [&](std::span<std::byte> part) {
-          communicator_->reduce(
-              {collective.bucket, part, {}, layout_, loss_scale_, collective.names},
-              collective.type);
+          communicator.reduce({collective.bucket, part, {}, layout_, loss_scale_, collective.names},
+                              collective.type);
         });
       case Collective::Kind::all_gather:
-        return run_bucket(collective, StepEvent::Kind::gather, [&](std::span<std::byte> part) {
-          communicator_->all_gather(part, supervisor_->size());
-        });
+        return run_bucket(collective, StepEvent::Kind::gather,
+                          [&](std::span<std::byte> part) { communicator.all_gather(part, ranks); });
       case Collective::Kind::sum_norm:
-        return communicator_->sum_norm(data);
+        return communicator.sum_norm(data);
       case Collective::Kind::broadcast:
-        return communicator_->broadcast(data);
+        return communicator.broadcast(data, collective.root);
       case Collective::Kind::to_owners:
-        return communicator_->merge_shards(data);
+        return communicator.merge_shards(data);
       case Collective::Kind::from_owners:
-        return communicator_->all_gather(data, supervisor_->size());
+        return communicator.all_gather(data, ranks);
     }
   }
 
   Supervisor* supervisor_;
   std::unique_ptr<AnyCommunicator> communicator_;
+  std::unique_ptr<AnyCommunicator> tensor_communicator_;
   bool may_overlap_;
   std::deque<Task> tasks_;  // Later steps reuse them, and so allocate nothing.
   std::size_t started_ = 0;

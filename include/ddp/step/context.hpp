@@ -18,6 +18,7 @@ namespace ddp::detail {
 
 /// What the stores, the reducer and the optimizer of one trainer all work with. It owns nothing.
 struct StepContext {
+  /// The ranks that share buckets. On a mesh they are this rank's data group.
   World* world;
   /// Tells this trainer's collective calls from those of other objects.
   std::int32_t object;
@@ -26,6 +27,28 @@ struct StepContext {
   CollectiveQueue* queue;
   const ParameterTable* table;
   const BucketLayout* layout;
+  /// All ranks of the trainer.
+  World* all_ranks;
+  /// It is null unless the trainer is on a mesh whose tensor groups have several ranks.
+  World* tensor_group;
+
+  [[nodiscard]] int tensor_rank() const {
+    return tensor_group != nullptr ? tensor_group->rank() : 0;
+  }
+  [[nodiscard]] int tensor_ranks() const {
+    return tensor_group != nullptr ? tensor_group->size() : 1;
+  }
+
+  /// Returns whether this rank's elements of a tensor count in a sum over its tensor group.
+  [[nodiscard]] bool counts(const Slot& slot) const {
+    return tensor_rank() == 0 || tensor(slot).partition.is_split();
+  }
+
+  /// Collective over the tensor group, if there is one.
+  void run_on_tensor_group(Collective::Kind kind, std::span<std::byte> data, int root = 0) const {
+    if (tensor_group != nullptr)
+      queue->run({.kind = kind, .data = data, .tensor_ranks = tensor_ranks(), .root = root});
+  }
 
   [[nodiscard]] std::span<const Bucket> buckets() const { return layout->buckets(); }
   [[nodiscard]] const TensorInfo& tensor(const Slot& slot) const {

@@ -117,6 +117,18 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   }
   // NOLINTEND(*-missing-std-forward)
 
+  /// Collective. A tensor group gets a communicator of the trainer's type, if a world is enough to
+  /// build one.
+  static std::unique_ptr<AnyCommunicator> make_tensor_communicator(World& group) {
+    using Given = typename Chosen::Communicator;
+    constexpr bool is_buildable = std::constructible_from<Given, World&>;
+    static_assert(is_buildable || !Device::has_streams,
+                  "ddp: on a mesh, a communicator for CUDA needs a constructor that takes only a "
+                  "ddp::World&, since the trainer builds another for the tensor group.");
+    using C = std::conditional_t<is_buildable, Given, Host>;
+    return std::make_unique<TypedCommunicator<C, Value, Wire, true>>([&] { return C(group); });
+  }
+
   [[nodiscard]] Optimizer& optimizer() { return optimizer_; }
   [[nodiscard]] const Optimizer& optimizer() const { return optimizer_; }
 

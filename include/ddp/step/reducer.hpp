@@ -149,12 +149,18 @@ class Reducer final : private ReadyListener {
   void note_packed(const Bucket& bucket, const Array& wire) {
     if (bucket.format.is_fixed_point()) check_.note_integers(bucket, wire);
     if (!first_norm_.is_measuring()) return;
-    if (wire.size > 0 && !state_->frozen().is_in_use()) return first_norm_.add(wire);
+    if (wire.size > 0 && !state_->frozen().is_in_use() && context_.tensor_group == nullptr)
+      return first_norm_.add(wire);
     for (const Slot& slot : bucket.slots) {
       if (state_->frozen().is_frozen(slot.tensor)) continue;
-      first_norm_.add(wire.size > 0
-                          ? wire.part(slot.offset, round_up(slot.size, granule))
-                          : Array{context_.tensor(slot).grad.data(), slot.size, wire.type});
+      const TensorInfo& tensor = context_.tensor(slot);
+      const Array own = wire.size > 0 ? wire.part(slot.offset, round_up(slot.size, granule))
+                                      : Array{tensor.grad.data(), slot.size, wire.type};
+      if (tensor.partition.is_partial && context_.tensor_group != nullptr) {
+        first_norm_.keep(slot.tensor, own);
+      } else if (context_.counts(slot)) {
+        first_norm_.add(own);
+      }
     }
   }
 

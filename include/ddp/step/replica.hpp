@@ -9,6 +9,8 @@
 #include "ddp/step/checks/checksums.hpp"
 #include "ddp/step/checks/value_check.hpp"
 #include "ddp/step/context.hpp"
+#include "ddp/step/mesh/partial_gradients.hpp"
+#include "ddp/step/mesh/unsplit_tensors.hpp"
 #include "ddp/step/optimizer/gradient_norms.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
 #include "ddp/step/optimizer/whole_tensor_updater.hpp"
@@ -37,6 +39,10 @@ class Replica {
     if (!optimizers_.owners().rounds().empty())
       tensor_updater_ =
           std::make_unique<WholeTensorUpdater>(context, optimizers_, store_->gradients());
+    if (context.tensor_group == nullptr) return;
+    partial_ = std::make_unique<PartialGradients>(context, store_->gradients(), state.frozen());
+    unsplit_ =
+        std::make_unique<UnsplitTensors>(context, *store_, state.frozen(), fixed_point_.get());
   }
 
   /// Collective. Returns an empty replica of the same trainer, with another layout.
@@ -53,6 +59,9 @@ class Replica {
   [[nodiscard]] GradientNorms& norms() { return norms_; }
   /// Returns null unless a `TensorOptimizer` has elements to update.
   [[nodiscard]] const WholeTensorUpdater* tensor_updater() const { return tensor_updater_.get(); }
+  /// These two return null unless the trainer has a tensor group.
+  [[nodiscard]] PartialGradients* partial_gradients() const { return partial_.get(); }
+  [[nodiscard]] UnsplitTensors* unsplit_tensors() const { return unsplit_.get(); }
   /// Requires `Reproducible`.
   [[nodiscard]] const FixedPointSum& fixed_point() const { return *fixed_point_; }
   [[nodiscard]] ValueCheck& value_check() const { return *value_check_; }
@@ -61,6 +70,7 @@ class Replica {
   void follow_frozen_tensors() {
     optimizers_.allocate_as_needed();
     norms_.list_tensors();
+    if (unsplit_) unsplit_->list_tensors();
   }
 
   /// Points the table's `Parameter`s at the store, which holds their values already.
@@ -112,6 +122,7 @@ class Replica {
     reducer_.add_to(report);
     optimizers_.add_to(report);
     if (tensor_updater_) tensor_updater_->add_to(report);
+    if (partial_) partial_->add_to(report);
     return report;
   }
 
@@ -125,6 +136,8 @@ class Replica {
   OptimizerSet optimizers_{context_, groups_, *store_, state_->frozen(), state_->averages()};
   GradientNorms norms_{context_, store_->gradients(), state_->frozen(), fixed_point_.get()};
   std::unique_ptr<WholeTensorUpdater> tensor_updater_;
+  std::unique_ptr<PartialGradients> partial_;
+  std::unique_ptr<UnsplitTensors> unsplit_;
   Reducer reducer_{context_, *store_, *state_, fixed_point_.get()};
   std::unique_ptr<ValueCheck> value_check_;
   std::shared_ptr<const void> lifetime_ = std::make_shared<char>();  // `Parameter`s see it expire.

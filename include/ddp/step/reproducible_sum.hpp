@@ -46,6 +46,9 @@ class ReproducibleSum {
 
   void add(const Loss& loss) { terms_.push_back(std::bit_cast<Term>(loss)); }
 
+  /// The terms still count toward the limit, since partial gradients are summed over them too.
+  void forget_losses() { std::fill(terms_.begin(), terms_.end(), Term{}); }
+
   /// Collective. Returns the loss of all the step's closures on rank 0, and none on the other
   /// ranks. The losses are added in the order of their bits.
   Loss take_loss(World& world, const Call& call) {

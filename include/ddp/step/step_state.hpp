@@ -85,9 +85,18 @@ class StepState {
     if (!is_non_negative(loss.count))
       throw_error("a loss's count must be finite and at least 0, not ", double{loss.count});
     ++closures_;
-    if (reproducible_) return reproducible_->add(loss);
+    if (reproducible_) reproducible_->add(loss);
     loss_.sum += loss.sum;
     loss_.count += loss.count;
+  }
+
+  /// Returns the sum of this rank's closures in the step.
+  [[nodiscard]] const Loss& own_loss() const { return loss_; }
+
+  /// Leaves the loss out of the step's, since another rank of the tensor group has the same.
+  void forget_loss() {
+    loss_ = {};
+    if (reproducible_) reproducible_->forget_losses();
   }
 
   /// Counts a pass for a closure's late gradients, which add a term to each fixed-point sum.

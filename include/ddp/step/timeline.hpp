@@ -36,6 +36,7 @@ class Timeline {
   explicit Timeline(Backend& backend) : backend_{&backend} {}
 
   void start() { is_recording_ = true; }
+  [[nodiscard]] bool is_recording() const { return is_recording_; }
 
   /// Returns where this thread's time has gone since the last call. That is nothing if the last
   /// call was on another thread.

@@ -51,8 +51,9 @@ DDP_DECL void defer_regrouping(World& world, FunctionRef<void()> rest);
 class TrainerCore {
  public:
   /// Collective. Throws on every rank if the model or a setting is wrong, or differs between ranks.
-  /// `world` and `policies` must outlive it.
-  DDP_DECL TrainerCore(World& world, const AnyPolicies& policies, const TrainerSetup& setup,
+  /// The ranks and `policies` must outlive it.
+  DDP_DECL TrainerCore(const Placement& placement, const AnyPolicies& policies,
+                       const TrainerSetup& setup,
                        FunctionRef<std::unique_ptr<AnyCommunicator>()> make_communicator);
   TrainerCore(const TrainerCore&) = delete;
   TrainerCore& operator=(const TrainerCore&) = delete;
@@ -136,6 +137,7 @@ class TrainerCore {
   DDP_DECL void plan_locally(const TrainerSetup& setup);
   DDP_DECL void compare_ranks(const TrainerSetup& setup);
   DDP_DECL void share_values_of_rank_0();
+  DDP_DECL void record_exchanges(FunctionRef<void()> closure);
   DDP_DECL void require_unreduced() const;
   DDP_DECL void refuse_gradient_use(bool refuses);
   DDP_DECL CoefficientTable decide();
@@ -146,7 +148,8 @@ class TrainerCore {
   DDP_DECL void meet_between_steps(CallName name);
   [[nodiscard]] DDP_DECL FrameworkHook::Seed next_seed();
 
-  World* world_;
+  Placement placement_;
+  World* world_;  // All ranks of the trainer.
   Supervisor* supervisor_;
   const AnyPolicies* policies_;
   std::int32_t object_;

@@ -21,9 +21,11 @@
 #include "ddp/policy/stream.hpp"
 #include "ddp/policy/summation.hpp"
 #include "ddp/step/formats.hpp"
+#include "ddp/world/mesh.hpp"
 
 namespace ddp::detail {
 
+class AnyCommunicator;
 class FixedPointSum;
 class ParameterStore;
 struct StepContext;
@@ -87,6 +89,22 @@ struct AnyWholeTensor {  // NOLINT(*-pro-type-member-init): a FunctionRef has no
 
 /// Collective. Builds the store for one stage of ZeRO. See `make_store`.
 using StoreFactory = std::unique_ptr<ParameterStore> (*)(const StepContext&, const FixedPointSum*);
+
+/// The ranks that a trainer runs on.
+struct Placement {
+  World* all_ranks = nullptr;
+  /// It is null for a trainer that was given a world.
+  const Mesh* mesh = nullptr;
+  /// Collective. It is set with `mesh`, so that only a program with a mesh compiles it.
+  std::unique_ptr<AnyCommunicator> (*make_tensor_communicator)(World&) = nullptr;
+
+  [[nodiscard]] World& data_group() const { return mesh != nullptr ? mesh->data() : *all_ranks; }
+
+  /// Returns null unless the group has several ranks.
+  [[nodiscard]] World* tensor_group() const {
+    return mesh != nullptr && mesh->tensor().size() > 1 ? &mesh->tensor() : nullptr;
+  }
+};
 
 /// The model, and the choices that are fixed when a trainer is built.
 struct TrainerSetup {  // NOLINT(*-pro-type-member-init): a ModelRef has no default.

@@ -19,6 +19,7 @@
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shard_handle.hpp"
 #include "ddp/torch/generators.hpp"
+#include "ddp/torch/marks.hpp"
 #include "ddp/torch/modules.hpp"
 #include "ddp/torch/sharded_storage.hpp"
 #include "ddp/torch/tensors.hpp"
@@ -137,17 +138,23 @@ class TorchParameters {
                   "an .initialize function");
     }
     auto handle = std::make_shared<ShardHandle>(name, 0, parameter.nbytes(), /*covers_value=*/true);
-    handle->set_recovery([name, form = parameter.variable_data(), initialize = initialize_](
+    const Partition* mark = TensorMarks::all().find(parameter);
+    handle->set_recovery([partition = mark != nullptr ? *mark : Partition{}, name,
+                          form = parameter.variable_data(), initialize = initialize_](
                              std::byte* to, const MemorySpace& space, World* /*world*/) {
       const at::NoGradGuard no_grad;
       const GeneratorGuard seeded{at::kCPU, derive_seed(torch_seed(), hash_of(name))};
       const at::Tensor values = at::zeros_like(form, at::device(at::kCPU));
-      const at::Tensor given = values.variable_data();
+      const Shape whole = partition.whole_shape(Shape::of(form.sizes().vec()));
+      const at::IntArrayRef extents{whole.extents().data(), whole.extents().size()};
+      const at::Tensor given =
+          partition.is_split() ? values.new_zeros(extents) : values.variable_data();
       initialize(name, given);
       // The function may have replaced the tensor's memory, as `set_data` does.
-      if (given.sizes() != form.sizes())
+      if (given.sizes() != extents)
         throw_error("the function .initialize has changed the shape of '", name, "'");
-      if (!given.is_set_to(values)) values.copy_(given.clone());
+      if (!given.is_set_to(values))
+        copy_part(given.is_alias_of(values) ? given.clone() : given, partition, values);
       space.copy({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()}, to, {});
     });
     return handle;

@@ -29,10 +29,12 @@
 #include "ddp/step/backward.hpp"
 #include "ddp/torch/autograd_pass.hpp"
 #include "ddp/torch/generators.hpp"
+#include "ddp/torch/marks.hpp"
 #include "ddp/torch/modules.hpp"
 #include "ddp/torch/optimizer_guard.hpp"
 #include "ddp/torch/parameters.hpp"
 #include "ddp/torch/tensors.hpp"
+#include "ddp/world/world.hpp"
 
 namespace ddp {
 
@@ -45,7 +47,7 @@ struct TorchOptions {
   /// change its own part of the gradient in `grad()`.
   bool overlap = true;
   /// Fills a parameter that is on the meta device, when the first trainer is built. It is given one
-  /// tensor of zeros at a time, on the CPU.
+  /// tensor of zeros at a time, on the CPU. A split parameter is given whole.
   std::function<void(const std::string& name, const at::Tensor& parameter)> initialize{};
 };
 
@@ -149,7 +151,8 @@ class TorchModel final : private detail::FrameworkHook {
     const auto use = [&]<class T>(const detail::Storage<T>& value) {
       detail::Storage<T> grad = value;
       grad.data = leaf.memory->grad.as<T>().data();
-      visit(leaf.name, detail::VisitedParameter<T>{value, grad, options, leaf.memory, this});
+      visit(leaf.name, detail::VisitedParameter<T>{value, grad, options, leaf.memory, this,
+                                                   detail::TensorMarks::all().find(leaf.tensor)});
     };
     detail::with_floating_storage(leaf.name, detail::as_real(leaf.tensor), use,
                                   detail::has_elements(leaf.tensor));
@@ -158,10 +161,11 @@ class TorchModel final : private detail::FrameworkHook {
   static void visit_buffer(const auto& visit, std::string_view name, const at::Tensor& tensor,
                            bool is_constant) {
     detail::require_plain(name, tensor);
-    detail::with_any_storage(name, detail::as_real(tensor),
-                             [&]<class T>(const detail::Storage<T>& storage) {
-                               visit(name, detail::Buffer<T>{storage, is_constant});
-                             });
+    detail::with_any_storage(
+        name, detail::as_real(tensor), [&]<class T>(const detail::Storage<T>& storage) {
+          visit(name,
+                detail::Buffer<T>{storage, is_constant, detail::TensorMarks::all().find(tensor)});
+        });
   }
 
   void rebind(std::weak_ptr<const void> trainer) override {
@@ -204,8 +208,11 @@ class TorchModel final : private detail::FrameworkHook {
                           "trainer, or freeze it only after building one");
     }
     std::optional<detail::GeneratorGuard> generators;
-    if (const std::uint64_t own = detail::torch_seed(); !seed.is_reproducible || own == first_seed_)
-      generators.emplace(all.front().tensor.device(), derive_seed(own, seed.key));
+    const std::uint64_t own = detail::torch_seed();
+    const std::uint64_t common =
+        seed.tensor_group != nullptr ? seed.tensor_group->broadcast(own) : own;
+    if (!seed.is_reproducible || own == first_seed_)
+      generators.emplace(all.front().tensor.device(), derive_seed(common, seed.key));
 
     // Without overlap an optimizer finds real gradients, so only changed values reveal it.
     const bool compares_values =

@@ -135,7 +135,7 @@ class SharedTransport final : public Transport {
     } else if (operation.is_broadcast()) {
       broadcast_in_pieces(operation);
     } else {
-      run_in_pieces(operation);
+      operation.reduces() ? reduce_in_pieces(operation) : gather_in_pieces(operation);
     }
   }
 
@@ -237,35 +237,56 @@ class SharedTransport final : public Transport {
     staging_.exchange();  // No rank may go on while another still uses its array.
   }
 
-  /// A staging buffer has a slot for each shard, and each pass moves a slot's worth of every shard.
-  void run_in_pieces(const Operation& operation) {
-    const std::size_t slot =
-        StagingBuffers::payload_bytes / copies_.size() / Memory::alignment * Memory::alignment;
-    const auto slot_in = [&](StagingBuffers::Buffer& buffer, int shard) {
-      return buffer.payload.data() + slot * static_cast<std::size_t>(shard);
-    };
-    for (std::size_t done = 0; done < operation.shard(0, ranks_).size(); done += slot) {
-      const auto piece = [&](int shard) {
-        return window(operation.shard(shard, ranks_), done, slot);
-      };
-      const std::span<std::byte> own = piece(rank_);
-      if (operation.reduces()) {
-        for_each_peer(
-            [&](int peer) { copy_bytes(piece(peer), slot_in(staging_.outgoing(), peer)); });
-        staging_.exchange();
-        point_copies_at([&](int rank) {
-          return rank == rank_ ? own.data() : slot_in(staging_.incoming(rank), rank_);
-        });
-        sum_copies(operation, own.size(), {&copy_of(rank_), 1});
-      }
-      if (operation.gathers) {
-        copy_bytes(own, slot_in(staging_.outgoing(), rank_));
-        staging_.exchange();
-        for_each_peer([&](int peer) {
-          copy_bytes({slot_in(staging_.incoming(peer), peer), piece(peer).size()},
-                     piece(peer).data());
-        });
-      }
+  /// A staging buffer has a slot for each shard, and each round moves a slot's worth of every
+  /// shard.
+  [[nodiscard]] std::size_t slot_bytes() const {
+    return StagingBuffers::payload_bytes / copies_.size() / Memory::alignment * Memory::alignment;
+  }
+
+  [[nodiscard]] std::byte* slot_in(StagingBuffers::Buffer& buffer, int shard) const {
+    return buffer.payload.data() + slot_bytes() * static_cast<std::size_t>(shard);
+  }
+
+  [[nodiscard]] std::span<std::byte> piece_of(const Operation& operation, int shard,
+                                              std::size_t round) const {
+    return window(operation.shard(shard, ranks_), round * slot_bytes(), slot_bytes());
+  }
+
+  [[nodiscard]] std::size_t rounds_of(const Operation& operation) const {
+    return divide_up(operation.shard(0, ranks_).size(), slot_bytes());
+  }
+
+  /// For an all-reduce, a rank writes each sum over the terms that it has just read, and their
+  /// owners fetch it one round later. A cache line then changes cores twice, and not four times.
+  void reduce_in_pieces(const Operation& operation) {
+    const std::size_t rounds = rounds_of(operation);
+    for (std::size_t round = 0; round < rounds + (operation.gathers ? 1 : 0); ++round) {
+      for_each_peer([&](int peer) {
+        copy_bytes(piece_of(operation, peer, round), slot_in(staging_.outgoing(), peer));
+      });
+      staging_.exchange();
+      const std::span<std::byte> own = piece_of(operation, rank_, round);
+      point_copies_at([&](int rank) {
+        return rank == rank_ ? own.data() : slot_in(staging_.incoming(rank), rank_);
+      });
+      sum_copies(operation, own.size(),
+                 operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
+      if (!operation.gathers || round == 0) continue;
+      for_each_peer([&](int peer) {
+        const std::span<std::byte> piece = piece_of(operation, peer, round - 1);
+        copy_bytes({slot_in(staging_.outgoing(), peer), piece.size()}, piece.data());
+      });
+    }
+  }
+
+  void gather_in_pieces(const Operation& operation) {
+    for (std::size_t round = 0; round < rounds_of(operation); ++round) {
+      copy_bytes(piece_of(operation, rank_, round), slot_in(staging_.outgoing(), rank_));
+      staging_.exchange();
+      for_each_peer([&](int peer) {
+        const std::span<std::byte> piece = piece_of(operation, peer, round);
+        copy_bytes({slot_in(staging_.incoming(peer), peer), piece.size()}, piece.data());
+      });
     }
   }
 

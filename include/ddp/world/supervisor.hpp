@@ -20,6 +20,7 @@
 
 namespace ddp::detail {
 
+class CollectiveOrder;
 class SamplerRegistry;
 class StallTimer;
 struct ElasticContext;
@@ -67,6 +68,7 @@ class Supervisor {
   [[nodiscard]] ElasticContext* elastic() const { return elastic_; }
   /// Returns the rank's GPU, which its groups and the generations of an elastic job share.
   [[nodiscard]] DDP_DECL GpuChoice& gpu() const;
+  [[nodiscard]] DDP_DECL CollectiveOrder& collective_order() const;
   [[nodiscard]] DDP_DECL StallTimer& stall_timer() const;
   /// Returns a random number that tells this job from others. Only in an elastic job is it the same
   /// on all ranks.
@@ -85,6 +87,19 @@ class Supervisor {
   DDP_DECL void enter(const Call& call);
   /// Runs `body` as `call`, which is a send or a receive and so is not in the order of collectives.
   DDP_DECL void between_two(const Call& call, FunctionRef<void()> body);
+  /// Runs a call of a communicator. `stream` is its CUDA stream, or null.
+  using Recorder = FunctionRef<void(const Call& call, void* stream, FunctionRef<void()> body)>;
+
+  /// Lets `recorder` run the program's own calls, so that it can time them. It may be null.
+  void set_recorder(const Recorder* recorder) { recorder_ = recorder; }
+
+  /// Runs `body`, which is a collective call of a communicator, through the recorder if there is
+  /// one.
+  void run_recorded(const Call& call, void* stream, const auto& body) const {
+    const Recorder* recorder = recorder_;
+    recorder != nullptr && !UnloggedCalls::active() ? (*recorder)(call, stream, body) : body();
+  }
+
   /// Waits until the other ranks have finished. Rank 0 calls it last, because it monitors them.
   DDP_DECL void wait_for_peers();
 
@@ -131,6 +146,7 @@ class Supervisor {
   Supervisor* job_;
   ElasticContext* elastic_;
   std::atomic<std::int32_t> objects_ = 0;
+  std::atomic<const Recorder*> recorder_ = nullptr;
   std::shared_ptr<AbortState> abort_state_;
   std::unique_ptr<State> state_;  // It is last, because its watchdog thread reads the others.
 };

@@ -37,8 +37,9 @@ namespace ddp::detail {
 ///
 /// The other ranks report their errors to rank 0 and adopt its decision, so every rank names the
 /// same first failure. A rank decides for itself only when rank 0 is gone. A group's watchdog
-/// reports to the job's, and only compares calls for as long as the job's rank 0 is there. In an
-/// elastic job, the `MembershipService` detects deaths and silence instead.
+/// runs on the thread of the job's and reports to that, and only compares calls for as long as the
+/// job's rank 0 is there. In an elastic job, the `MembershipService` detects deaths and silence
+/// instead.
 class Watchdog {
  public:
   Watchdog(int rank, const Topology& topology, std::vector<Link> links,
@@ -56,7 +57,13 @@ class Watchdog {
     links_.reserve(links.size());
     for (Link& link : links) links_.emplace_back(std::move(link));
     conditions_.resize(links_.size() + 1);
-    if (!links_.empty()) thread_ = start_helper_thread("ddp-watchdog", [this] { run(); });
+    if (links_.empty()) return;
+    if (job_watchdog_ == nullptr) {
+      thread_ = start_helper_thread("ddp-watchdog", [this] { run(); });
+    } else {
+      const std::lock_guard lock{job_watchdog_->groups_mutex_};
+      job_watchdog_->groups_.push_back(this);
+    }
   }
 
   Watchdog(const Watchdog&) = delete;
@@ -64,6 +71,14 @@ class Watchdog {
 
   /// Sends a last heartbeat, and waits for no answer.
   ~Watchdog() {
+    if (job_watchdog_ != nullptr) {
+      std::unique_lock lock{job_watchdog_->groups_mutex_};
+      std::erase(job_watchdog_->groups_, this);
+      lock.unlock();
+      send_last_heartbeat();
+      await_delivery();
+      return;
+    }
     {
       const std::lock_guard lock{mutex_};
       stopping_ = true;
@@ -72,14 +87,11 @@ class Watchdog {
     if (thread_.joinable()) thread_.join();
   }
 
-  /// Fails the job. Returns once the abort state holds `reason` or an earlier failure.
+  /// Fails the job. Returns once the abort state holds `reason` or an earlier failure. It requires
+  /// the job's watchdog.
   void report(std::string_view reason) {
     if (rank_ != 0) {
-      {
-        const std::lock_guard lock{mutex_};
-        if (error_.empty()) error_ = reason;
-      }
-      wake_.set();
+      post(reason);
       abort_state_->wait(reply_timeout);
     }
     abort_state_->abort(reason);
@@ -118,9 +130,12 @@ class Watchdog {
   /// How long the last heartbeat may take to reach the peer's machine. The peer need not read it.
   static constexpr Seconds delivery_time = std::chrono::milliseconds{500};
 
-  [[nodiscard]] bool is_delivering() const {
-    return std::any_of(links_.begin(), links_.end(),
-                       [](const HeartbeatLink& link) { return link.is_delivering(); });
+  void post(std::string_view reason) {
+    {
+      const std::lock_guard lock{mutex_};
+      if (error_.empty()) error_ = reason;
+    }
+    wake_.set();
   }
 
   void run() {
@@ -129,14 +144,36 @@ class Watchdog {
         if (since_beat.elapsed() < period_) continue;
         since_beat = {};
         is_stalled_ = stall_timer_.is_stalled(is_any_retransmitting);
-        for (HeartbeatLink& link : links_) link.send_periodic(heartbeat_for(link));
+        send_heartbeats();
+        const std::lock_guard lock{groups_mutex_};
+        for (Watchdog* group : groups_) {
+          if (group->watch(Seconds{})) group->send_heartbeats();
+        }
       }
     } catch (const std::exception& error) {
       abort_state_->abort(concat(topology_->describe(rank_), " failed: ", error.what()));
     }
-    if (abort_state_->is_regrouping()) return;
-    broadcast(abort_state_->is_aborted() ? abort_state_->reason() : "");
-    for (const Stopwatch watch; watch.elapsed() < delivery_time && is_delivering();)
+    send_last_heartbeat();
+    {
+      const std::lock_guard lock{groups_mutex_};
+      for (const Watchdog* group : groups_) group->send_last_heartbeat();
+    }
+    await_delivery();
+  }
+
+  void send_heartbeats() {
+    for (HeartbeatLink& link : links_) link.send_periodic(heartbeat_for(link));
+  }
+
+  void send_last_heartbeat() const {
+    if (!abort_state_->is_regrouping())
+      broadcast(abort_state_->is_aborted() ? abort_state_->reason() : "");
+  }
+
+  void await_delivery() const {
+    const auto is_delivering = [](const HeartbeatLink& link) { return link.is_delivering(); };
+    for (const Stopwatch watch; !abort_state_->is_regrouping() && watch.elapsed() < delivery_time &&
+                                std::any_of(links_.begin(), links_.end(), is_delivering);)
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
   }
 
@@ -168,10 +205,12 @@ class Watchdog {
 
   void forward(const std::string& error) {
     if (job_watchdog_ != nullptr) {
-      job_watchdog_->report(error);
-    } else if (rank_ == 0 || !links_.front().is_open()) {
+      job_watchdog_->post(error);
+    } else if (rank_ == 0 || !links_.front().is_open() ||
+               (since_error_ && since_error_->elapsed() > reply_timeout)) {
       abort_state_->abort(error);
-    } else if (!std::exchange(error_sent_, true)) {
+    } else if (!since_error_) {
+      since_error_.emplace();
       broadcast(error);
     }
   }
@@ -278,7 +317,7 @@ class Watchdog {
   LapTimer since_receive_;
   RankProgress slowest_;
   Seconds stuck_for_{};
-  bool error_sent_ = false;
+  std::optional<Stopwatch> since_error_;  // It starts when the error is sent to rank 0.
   bool is_stalled_ = false;
 
   mutable std::mutex mutex_;
@@ -286,6 +325,8 @@ class Watchdog {
   WaitStatus wait_status_{};
   bool stopping_ = false;
 
+  std::mutex groups_mutex_;  // It is locked before the `mutex_` of any watchdog.
+  std::vector<Watchdog*> groups_;
   std::thread thread_;
 };
 

@@ -22,7 +22,7 @@ namespace ddp::detail {
 /// on the host that a file holds. It works in chunks.
 class RowMajorCopier {
  public:
-  /// `offset` is the position of the chunk's first byte in the row-major tensor.
+  /// `offset` is the position of the chunk's first byte in the whole, row-major tensor.
   using ChunkFunction = FunctionRef<void(std::int64_t offset, std::span<std::byte> bytes)>;
 
   /// Passes the slice to `consume`, which must not write to the chunks.
@@ -48,7 +48,20 @@ class RowMajorCopier {
     return std::span{buffer}.first(static_cast<std::size_t>(bytes));
   }
 
+  /// A chunk of a split tensor's part is cut where it is not adjacent in the whole tensor.
   void move(const Entry& entry, Direction direction, ChunkFunction on_chunk) {
+    const std::int64_t width = entry.type.bytes;
+    move_part(entry, direction, [&](std::int64_t offset, std::span<std::byte> bytes) {
+      entry.partition.for_each_run(
+          entry.shape, Order::row_major, {offset / width, std::ssize(bytes) / width},
+          [&](std::int64_t own, std::int64_t whole, std::int64_t count) {
+            on_chunk(whole * width,
+                     {bytes.data() + own * width - offset, entry.type.size_of(count)});
+          });
+    });
+  }
+
+  void move_part(const Entry& entry, Direction direction, ChunkFunction on_chunk) {
     const std::int64_t width = entry.type.bytes;
     const std::int64_t bytes = entry.slice.size * width;
     if (bytes == 0) return;

@@ -93,10 +93,11 @@ struct StoredTensor {
 /// Describes `entry` as a file stores it. A type that the format lacks, such as `long double`, is
 /// stored as a further dimension of bytes.
 inline StoredTensor as_stored(const Entry& entry) {
+  const Shape shape = entry.whole_shape();
   StoredTensor tensor{entry.name,
                       std::string{dtype_of(entry.type)},
-                      {entry.shape.extents().begin(), entry.shape.extents().end()},
-                      entry.shape.size() * entry.type.bytes};
+                      {shape.extents().begin(), shape.extents().end()},
+                      shape.size() * entry.type.bytes};
   if (tensor.dtype.empty()) {
     tensor.dtype = "U8";
     tensor.shape.push_back(entry.type.bytes);

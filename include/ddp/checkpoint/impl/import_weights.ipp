@@ -243,14 +243,16 @@ class Import {
 
   /// Returns the entry with the file's shape. A transposition only swaps the storage order.
   static Entry transposed(Entry entry, const Source& source) {
-    entry.shape = Shape::of(source.stored->shape);
+    Partition& partition = entry.partition;
+    if (partition.is_split()) partition.dimension = 1 - partition.dimension;
+    entry.shape = partition.part_shape(Shape::of(source.stored->shape));
     entry.order = entry.order == Order::column_major ? Order::row_major : Order::column_major;
     return entry;
   }
 
   /// Reads the source in chunks of the entry's type, and calls `use(offset, chunk)` for each.
   void read_chunks(const Source& source, const Entry& entry, RowMajorCopier::ChunkFunction use) {
-    const auto bytes = static_cast<std::int64_t>(entry.type.size_of(entry.shape.size()));
+    const auto bytes = static_cast<std::int64_t>(entry.type.size_of(entry.whole_shape().size()));
     std::vector<std::byte> chunk;
     for (std::int64_t offset = 0; offset < bytes; offset += chunk_bytes) {
       chunk.resize(static_cast<std::size_t>(std::min(chunk_bytes, bytes - offset)));
@@ -273,6 +275,8 @@ class Import {
       if (stored.shape.size() != 2 || entry.order == Order::channels_last)
         throw_error("only a matrix can be transposed, and ", Quoted{stored.name}, " is none");
       std::swap(stored.shape.front(), stored.shape.back());
+      if (entry.partition.is_split() && stored.shape != as_stored(entry).shape)
+        throw_error(Quoted{entry.name}, " is split, so it needs the shape ", text_of(stored.shape));
     }
     if (fits(stored, entry)) return;
     throw_error(Quoted{stored.name}, " is ", stored.describe_form(),

@@ -18,8 +18,9 @@ DDP_DECL void LiveState::start() {
   snapshotter_ = detail::make_snapshotter_if_elastic(state_);
   if (!snapshotter_ || snapshotter_->is_replicated()) return;
   throw detail::CommonError{
-      "ddp::LiveState cannot keep a trainer that is sharded, or is on a part of the world, since "
-      "a lost rank takes its share along; use ddp::Checkpoints"};
+      "ddp::LiveState cannot keep a trainer that is sharded, is split over a mesh, or is on a part "
+      "of "
+      "the world, since a lost rank takes its share along; use ddp::Checkpoints"};
 }
 
 }  // namespace ddp

@@ -124,6 +124,7 @@ DDP_DECL void Scope::emit(Entry entry) const {
   if (is_per_rank_) {
     entry.name += concat(rank_suffix, state_->world->rank());
     entry.distribution = Distribution::per_rank;
+    entry.partition = {};
   }
   sink_(entry);
 }
@@ -135,6 +136,7 @@ DDP_DECL void Scope::emit_model(ModelRef model) const {
         whole_entry(tensor.name, with_values(tensor),
                     tensor.is_trained ? Distribution::assumed_equal : Distribution::from_rank_0);
     entry.aliases = tensor.aliases;
+    entry.partition = tensor.partition;
     emit(std::move(entry));
   }
 }

@@ -43,8 +43,10 @@ class SavePlan {
     operation.run_on_all_ranks(
         [&] { state.for_each_entry(Traversal::save, [&](const Entry& entry) { list(entry); }); });
     operation.require_same_text(description_);
-    const std::vector<Crc> rank_0_fingerprints = state.world->broadcast(fingerprints_);
-    operation.run_on_all_ranks([&] { require_equal_fingerprints(rank_0_fingerprints); });
+    for (int root = 0, roots = state.world->max(most_parts_); root < roots; ++root) {
+      const std::vector<Crc> theirs = state.world->broadcast(fingerprints_, root);
+      operation.run_on_all_ranks([&] { require_equal_fingerprints(theirs, root); });
+    }
     for (const Section section : sections) {
       std::string own;
       operation.run_on_all_ranks(
@@ -89,11 +91,13 @@ class SavePlan {
   };
 
   void list(const Entry& entry) {
+    require_all_parts(entry);
     StoredTensor tensor = as_stored(entry);
     if (entry.distribution == Distribution::per_rank) {
       own_[entry.section].push_back(std::move(tensor));
     } else {
-      description_ += concat(Quoted{entry.name}, " as ", tensor.describe_form(), "\n");
+      description_ += concat(Quoted{entry.name}, " as ", tensor.describe_form(),
+                             entry.partition.describe(), "\n");
       common_[entry.section].push_back(std::move(tensor));
     }
     if (entry.distribution == Distribution::assumed_equal && loads_.size() > 1)
@@ -101,19 +105,33 @@ class SavePlan {
     bytes_ += entry.type.size_of(items_.emplace_back(assign(entry)).size);
   }
 
+  /// Throws unless the ranks that save are those of the mesh, in which a tensor group's ranks are
+  /// neighbours.
+  void require_all_parts(const Entry& entry) const {
+    const Partition& partition = entry.partition;
+    if (std::ssize(loads_) % partition.ranks == 0 && rank_ % partition.ranks == partition.rank)
+      return;
+    throw_error(Quoted{entry.name}, " is split over ", partition.ranks,
+                " ranks, so only a trainer on its mesh can write it");
+  }
+
   /// Decides which elements this rank writes. A large tensor that all ranks have is split among
   /// them, and a small one goes to the rank that has least to write so far.
   Item assign(const Entry& entry) {
     Item item{entry.name, entry.type.size_of(entry.slice.size), 0, entry.slice.size};
-    if (entry.distribution == Distribution::sharded || entry.distribution == Distribution::per_rank)
-      return item;
-    const std::int64_t ranks = std::ssize(loads_);
-    if (entry.distribution == Distribution::from_rank_0) {
-      if (rank_ != 0) item.size = 0;
-    } else if (entry.order == Order::row_major &&
-               static_cast<std::int64_t>(item.bytes) >= ranks * chunk_bytes) {
-      item.skipped = entry.slice.size * rank_ / ranks;
-      item.size = entry.slice.size * (rank_ + 1) / ranks - item.skipped;
+    // These ranks have the same part of the tensor, which is all of it unless it is split.
+    const std::int64_t ranks = std::ssize(loads_) / entry.partition.ranks;
+    const std::int64_t rank = rank_ / entry.partition.ranks;
+    if (entry.distribution == Distribution::per_rank) return item;
+    if (entry.distribution == Distribution::sharded) {
+      if (!entry.partition.is_split() && rank_ % entry.tensor_ranks != 0) item.size = 0;
+    } else if (entry.distribution == Distribution::from_rank_0) {
+      if (rank != 0) item.size = 0;
+    } else if (entry.partition.is_split() ||
+               (entry.order == Order::row_major &&
+                static_cast<std::int64_t>(item.bytes) >= ranks * chunk_bytes)) {
+      item.skipped = entry.slice.size * rank / ranks;
+      item.size = entry.slice.size * (rank + 1) / ranks - item.skipped;
     } else {
       const auto lightest = std::min_element(loads_.begin(), loads_.end());
       *lightest += item.bytes;
@@ -123,20 +141,23 @@ class SavePlan {
   }
 
   void take_fingerprint(const Entry& entry) {
-    const std::int64_t bytes = entry.slice.size * entry.type.bytes;
+    const std::int64_t bytes = entry.whole_shape().size() * entry.type.bytes;
     Crc& crc = fingerprints_.emplace_back();
     copier_.copy_out(entry, [&](std::int64_t offset, std::span<std::byte> run) {
       crc ^= crc_share(run, bytes - offset - std::ssize(run));
     });
-    fingerprinted_.push_back(entry.name);
+    fingerprinted_.emplace_back(entry.name, entry.partition.rank);
+    most_parts_ = std::max(most_parts_, entry.partition.ranks);
   }
 
-  void require_equal_fingerprints(std::span<const Crc> rank_0_fingerprints) const {
+  /// Compares the tensors of which `root` is the first rank to have this rank's part.
+  void require_equal_fingerprints(std::span<const Crc> theirs, int root) const {
     for (std::size_t i = 0; i < fingerprints_.size(); ++i) {
-      if (i < rank_0_fingerprints.size() && fingerprints_[i] == rank_0_fingerprints[i]) continue;
-      throw_error(Quoted{fingerprinted_[i]},
-                  " differs from rank 0's, but an extra must be alike on all ranks unless it is "
-                  "wrapped in ddp::per_rank");
+      const auto& [name, part] = fingerprinted_[i];
+      if (part != root || (i < theirs.size() && fingerprints_[i] == theirs[i])) continue;
+      throw_error(Quoted{name}, " differs from rank ", root,
+                  "'s, but an extra must be alike on all ranks unless it is wrapped in "
+                  "ddp::per_rank");
     }
   }
 
@@ -161,7 +182,8 @@ class SavePlan {
   PerSection<std::vector<StoredTensor>> common_;
   PerSection<std::vector<StoredTensor>> own_;
   std::vector<Crc> fingerprints_;
-  std::vector<std::string> fingerprinted_;
+  std::vector<std::pair<std::string, int>> fingerprinted_;  // Names, and which parts these are.
+  int most_parts_ = 1;
   RowMajorCopier copier_;
 };
 

@@ -51,7 +51,8 @@ class SaveBuffer {
                                 .type = entry.type,
                                 .shape = entry.shape,
                                 .order = entry.order,
-                                .slice = {next, entry.slice.start, entry.slice.size}},
+                                .slice = {next, entry.slice.start, entry.slice.size},
+                                .partition = entry.partition},
                           index);
       next += bytes;
     });

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <deque>
 #include <exception>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include <cuda_runtime_api.h>
 
@@ -15,6 +18,7 @@
 #include "ddp/device/cuda/runtime.hpp"
 #include "ddp/device/worker.hpp"
 #include "ddp/error.hpp"
+#include "ddp/world/collective_order.hpp"
 #include "ddp/world/supervisor.hpp"
 
 namespace ddp::detail {
@@ -44,6 +48,8 @@ class StreamPair {
     Launch& launch = launches_[pending_++];
     launch.task = task;
     launch.inputs_ready.record(stream);
+    ++unlaunched_;
+    supervisor_->collective_order().note_started({group(), static_cast<std::int64_t>(pending_)});
     worker_.submit(launch);
   }
 
@@ -54,8 +60,7 @@ class StreamPair {
   }
 
   void await_communication() {
-    pending_ = 0;
-    if (const std::exception_ptr failure = worker_.drain()) std::rethrow_exception(failure);
+    if (const std::exception_ptr failure = drain()) std::rethrow_exception(failure);
     use_gpu(gpu_);
     communicated_.record(communication());
     join(communicated_);
@@ -64,8 +69,7 @@ class StreamPair {
   /// Orders later compute after whatever is left of the communication, so that memory is safe to
   /// free or to reuse.
   void abandon_communication() {
-    pending_ = 0;
-    worker_.drain();
+    drain();
     try {
       await_communication();
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a broken GPU has stopped anyway.
@@ -110,7 +114,7 @@ class StreamPair {
   /// One task for the worker. It has events of its own, since the next task may be submitted before
   /// the worker has waited for this one's inputs.
   struct Launch {
-    const StreamPair* streams;
+    StreamPair* streams;
     Worker::Task task;
     GpuEvent inputs_ready{};
     GpuEvent done{};
@@ -121,8 +125,22 @@ class StreamPair {
       inputs_ready.precede(streams->communication());
       task();
       done.record(streams->communication());
+      --streams->unlaunched_;
+      streams->supervisor_->collective_order().note_launched();
     }
   };
+
+  [[nodiscard]] int group() const {
+    const std::vector<int>& job_ranks = supervisor_->topology().job_ranks;
+    return job_ranks.empty() ? 0 : job_ranks.front();
+  }
+
+  std::exception_ptr drain() {
+    pending_ = 0;
+    std::exception_ptr failure = worker_.drain();
+    supervisor_->collective_order().note_awaited(group(), unlaunched_.exchange(0));
+    return failure;
+  }
 
   void check_busy_timeout(Seconds waited) const {
     if (waited < supervisor_->busy_timeout()) return;
@@ -155,6 +173,7 @@ class StreamPair {
   bool is_joined_ = false;  // Whether compute has waited for communication since `synchronize`.
   std::deque<Launch> launches_;
   std::size_t pending_ = 0;
+  std::atomic<std::int64_t> unlaunched_ = 0;
   Worker worker_;
 };
 

@@ -56,4 +56,21 @@ DDP_DECL Tensor make_tensor(const Name& name, const UntypedStorage& value,
   return tensor;
 }
 
+DDP_DECL Partition checked_partition(const Name& name, const Tensor& tensor) {
+  if (tensor.mark == nullptr) return {};
+  const Partition& mark = *tensor.mark;
+  if (mark.is_partial && !tensor.is_trained)
+    throw_error("'", name, "' is a buffer, so it cannot have a partial gradient");
+  const std::span<const std::int64_t> extents = tensor.shape.extents();
+  if (mark.is_partial ||
+      (mark.dimension < std::ssize(extents) && tensor.shape[mark.dimension] == mark.extent()))
+    return mark;
+  throw_error("'", name, "' has the shape ", text_of(extents),
+              ", but its ddp::Split gives this rank ", mark.extent(), " of the ",
+              mark.whole_extent(), " indices of dimension ", mark.dimension,
+              extents.size() == 1 ? "; a matrix in a flat array needs its shape, as in "
+                                    "ddp::HostSpan{pointer, {rows, columns}}"
+                                  : "");
+}
+
 }  // namespace ddp::detail

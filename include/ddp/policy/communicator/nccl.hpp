@@ -16,6 +16,7 @@
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/device/cuda/cuda.hpp"
 #include "ddp/device/cuda/memory.hpp"
 #include "ddp/device/memory.hpp"
@@ -29,6 +30,7 @@
 #include "ddp/transport/transport.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/call_log.hpp"
+#include "ddp/world/collective_order.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/payload.hpp"
 #include "ddp/world/world.hpp"
@@ -272,8 +274,28 @@ class Nccl {
     call.root = root;
     const detail::ExclusiveUse use{*is_in_use_, detail::supervisor_of(*world_), call};
     // NCCL hangs or crashes on calls that differ. A trainer has compared its own beforehand.
-    if (!detail::UnloggedCalls::active()) detail::control_plane_of(*world_).barrier(call);
-    enqueue(data, stream, collective);
+    if (!detail::UnloggedCalls::active()) require_same_call(call);
+    session_->throw_if_failed();
+    if (data.size() == 0) return;
+    detail::supervisor_of(*world_).run_recorded(
+        call, stream.handle, [&] { session_->enqueue_in_order(stream.handle, collective); });
+  }
+
+  /// Collective. The call must also have one place among the buckets that the ranks share.
+  void require_same_call(const detail::Call& call) const {
+    using Position = detail::CollectiveOrder::Position;
+    detail::Supervisor& supervisor = detail::supervisor_of(*world_);
+    const Position own = supervisor.collective_order().position();
+    const auto compare = [&](detail::Bytes& /*result*/, int rank, std::span<const std::byte> part) {
+      const auto theirs = detail::read_as<Position>(part);
+      if (theirs.group != own.group || theirs.started == own.started) return;
+      supervisor.fail(
+          detail::concat("NCCL needs one order of collectives, but ", call, " follows ",
+                         own.started, " of the trainer's on ", supervisor.name(), " and ",
+                         theirs.started, " on ", supervisor.topology().describe(rank),
+                         "; make gradients ready at the same points of the closure on all ranks"));
+    };
+    detail::control_plane_of(*world_).combine(call, detail::bytes_of(own), compare);
   }
 
   void enqueue(const auto& data, Stream stream, detail::NcclSession::Collective collective) {

@@ -16,6 +16,7 @@
 #include "ddp/policy/observer/step_event.hpp"
 #include "ddp/policy/role.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/world/mesh.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -96,7 +97,10 @@ using OutputFilePointer = std::unique_ptr<OutputFile, void (*)(OutputFile*)>;
 /// the call of `after_step`.
 class FinishedStep {
  public:
+  /// It has all ranks of the trainer.
   World& world;  // NOLINT(cppcoreguidelines-avoid-const-or-ref-data-members)
+  /// It is null unless the trainer is on a mesh.
+  const Mesh* mesh = nullptr;
   /// The trainer's `steps()`, which counts this one if it updated.
   std::int64_t steps = 0;
   StepReport report;

@@ -35,7 +35,8 @@ struct ReplicaCheck {
   void after_step(const FinishedStep& step) const {
     detail::require_at_least(1, every_steps, "a replica check", "every_steps");
     if (!step.report.updated || step.steps % every_steps != 0) return;
-    detail::require_equal_checksums(step.world, step.checksums(), step.steps);
+    World& replicas = step.mesh != nullptr ? step.mesh->data() : step.world;
+    detail::require_equal_checksums(replicas, step.checksums(), step.steps);
   }
 };
 

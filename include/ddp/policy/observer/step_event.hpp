@@ -22,13 +22,15 @@ struct StepEvent {
     reduce,
     /// A bucket of sharded values is gathered. This may overlap them too.
     gather,
+    /// A closure calls a communicator of its tensor group. This lies within `compute`.
+    exchange,
   };
 
   Kind kind = Kind::compute;
   std::chrono::steady_clock::time_point start{};
   std::chrono::steady_clock::time_point end{};
 
-  /// The remaining fields are set only for `reduce` and `gather`.
+  /// The remaining fields are set only for `reduce` and `gather`, and `bytes` for `exchange` too.
   std::size_t bucket = 0;
   std::int64_t bytes = 0;
   std::span<const std::string_view> names{};  // These name the bucket's tensors.

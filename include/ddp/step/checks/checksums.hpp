@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ddp/detail/crc32c.hpp"
+#include "ddp/detail/function_ref.hpp"
 #include "ddp/device/backend.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/model/parameter_table.hpp"
@@ -39,12 +40,13 @@ inline std::vector<TensorChecksum> checksums_of(const ParameterTable& table,
   return checksums;
 }
 
-inline std::vector<TensorChecksum> checksums_of_constants(const ParameterTable& table,
-                                                          const Backend& backend) {
+inline std::vector<TensorChecksum> checksums_of_buffers(
+    const ParameterTable& table, const Backend& backend,
+    FunctionRef<bool(const TensorInfo&)> is_wanted) {
   table.require_unmoved();
   std::vector<TensorChecksum> checksums;
   table.for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
-    if (!known.is_constant || now.value.empty()) return;
+    if (!is_wanted(known) || now.value.empty()) return;
     const bool is_on_host = backend.gpu_of(now.value.data(), now.is_on_gpu) == MemorySpace::host;
     checksums.push_back(
         {known.name, checksum_of(now.value, is_on_host ? MemorySpace{} : backend.space())});

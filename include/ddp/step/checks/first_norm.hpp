@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "ddp/device/backend.hpp"
 #include "ddp/device/fixed_point.hpp"
@@ -12,6 +14,7 @@
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/store/bucket_arrays.hpp"
+#include "ddp/world/world.hpp"
 
 namespace ddp::detail {
 
@@ -29,9 +32,11 @@ class FirstNorm {
     }
     is_measuring_ = true;
     how_ = Store::assign;
+    for (auto& kept : partials_) kept.second.second = {};
   }
 
   [[nodiscard]] bool is_measuring() const { return is_measuring_; }
+  [[nodiscard]] bool has_measured() const { return count_.has_value(); }
 
   /// Adds a bucket, or one of its gradients, in the wire's type.
   void add(const Array& bucket) {
@@ -43,6 +48,14 @@ class FirstNorm {
     how_ = Store::add;
   }
 
+  /// Copies a partial gradient, since its norm is that of the sum over the tensor group.
+  void keep(std::size_t tensor, const Array& partial) {
+    auto& [memory, copy] = partials_[tensor];
+    if (memory.as<std::byte>().empty()) memory = backend_->space().allocate(partial.bytes().size());
+    copy = {memory.as<std::byte>().data(), partial.size, partial.type};
+    transfer(*backend_, partial, copy);
+  }
+
   /// Call it after each closure, once its buckets have been added.
   void end_pass(const Loss& loss) {
     if (!std::exchange(is_measuring_, false)) return;
@@ -50,17 +63,30 @@ class FirstNorm {
     count_ = loss.count;
   }
 
-  /// Call it after the step, whose buckets held `scale` times the true sums.
-  std::optional<FirstGradient> take(double scale) {
+  /// Call it after the step, whose buckets held `scale` times the true sums. It is collective
+  /// over `tensor_group`, which may be null.
+  std::optional<FirstGradient> take(double scale, World* tensor_group) {
     const std::optional<double> count = std::exchange(count_, std::nullopt);
     if (!count) return std::nullopt;
     if (*count == 0) return FirstGradient{};
     double squares = 0;
-    MemorySpace{}.copy(sum_.as<std::byte>(), &squares, backend_->space());
+    if (how_ == Store::add) MemorySpace{}.copy(sum_.as<std::byte>(), &squares, backend_->space());
+    if (tensor_group != nullptr) squares = sum_over(*tensor_group, squares);
     return FirstGradient{.count = *count, .norm = std::sqrt(squares) / (scale * *count)};
   }
 
  private:
+  [[nodiscard]] double sum_over(World& group, double squares) const {
+    std::vector<double> terms;
+    for (const auto& [tensor, kept] : partials_) {
+      const std::vector<double> own = read_as_doubles(kept.second, backend_->space());
+      terms.insert(terms.end(), own.begin(), own.end());
+    }
+    double total = group.sum(squares);
+    for (const double x : group.sum(terms)) total += x * x;
+    return total;
+  }
+
   [[nodiscard]] double* sum() const { return sum_.as<double>().data(); }
   [[nodiscard]] ExactSum* exact_sum() const { return exact_sum_.as<ExactSum>().data(); }
 
@@ -71,6 +97,7 @@ class FirstNorm {
   bool is_exact_ = false;
   Store how_ = Store::assign;
   std::optional<double> count_;
+  std::map<std::size_t, std::pair<Memory, Array>> partials_;  // By tensor.
 };
 
 }  // namespace ddp::detail

@@ -198,12 +198,6 @@ class GradientCheck {
     std::uint8_t nonzero = 0;
   };
 
-  /// Returns the bits that are all set in a number that is not finite.
-  static Word exponent_bits(DataType type) {
-    if (type.bytes == 2) return type == data_type_of<bfloat16>() ? float_infinity >> 16U : 0x7c00;
-    return type.bytes == 4 ? float_infinity : double_exponent_bits;
-  }
-
   [[nodiscard]] Word* word(std::size_t index) const { return on_device_.as<Word>().data() + index; }
 
   static std::size_t index_of(std::size_t tensor, Moment moment) {

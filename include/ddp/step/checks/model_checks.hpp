@@ -1,13 +1,18 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <string_view>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/device/backend.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/parameter_table.hpp"
+#include "ddp/step/context.hpp"
 #include "ddp/step/trainer_setup.hpp"
+#include "ddp/world/collective_error.hpp"
+#include "ddp/world/mesh.hpp"
 
 namespace ddp::detail {
 
@@ -35,6 +40,11 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerS
                   "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a "
                   "ddp::Parameter");
     }
+    if (setup.optimizers[tensor.group].is_frameworks && tensor.partition.is_split()) {
+      throw_error("'", tensor.name,
+                  "' is split, so it cannot have a torch::optim optimizer, whose state is saved by "
+                  "one rank; use one of ddp's optimizers, such as ddp::AdamW");
+    }
     if (setup.optimizers[tensor.group].is_frameworks &&
         (tensor.hook == nullptr || tensor.options != ParameterOptions{})) {
       throw_error("'", tensor.name,
@@ -42,6 +52,38 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerS
                   "without parameter_options; use that optimizer's parameter groups");
     }
   }
+}
+
+/// Throws, naming the tensor, if it was split for another mesh than `mesh`, which may be null.
+inline void require_suitable(std::span<const TensorInfo> tensors, const Mesh* mesh) {
+  if (mesh != nullptr && mesh->stages() > 1)
+    throw_error("a trainer cannot run a pipeline; its mesh must have one stage");
+  for (const TensorInfo& tensor : tensors) {
+    const Partition& partition = tensor.partition;
+    if (partition.dimension == Partition::no_dimension ||
+        partition.ranks == (mesh != nullptr ? mesh->tensor().size() : 1))
+      continue;
+    throw_error("'", tensor.name, "' is split for a tensor group of ", partition.ranks,
+                "; give the trainer the ddp::Mesh of that split",
+                mesh == nullptr ? ", in place of a world" : "");
+  }
+}
+
+/// Collective. Throws on every rank unless the communicator sums along the data axis. One that was
+/// built on other ranks would add up the gradients of different parts.
+inline void require_data_axis(const StepContext& context) {
+  const auto ranks = static_cast<float>(context.world->size());
+  const std::array own{1.0F, static_cast<float>(context.tensor_rank())};
+  const MemorySpace space = context.backend->space();
+  const Memory numbers = space.allocate(sizeof own);
+  space.copy(bytes_of(own), numbers.as<std::byte>().data(), {});
+  context.queue->all_reduce_now(numbers.as<float>());
+  std::array<float, 2> sums{};
+  MemorySpace{}.copy(numbers.as<std::byte>(), sums.data(), space);
+  agree_on_error(*context.all_ranks, context.call("Trainer"),
+                 sums == std::array{ranks, ranks * own[1]}
+                     ? ""
+                     : "on a mesh, a trainer's communicator must be built on mesh.data()");
 }
 
 /// Throws, naming the tensor, if the model owns storage that the device's kernels cannot reach. A

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
@@ -27,8 +28,13 @@ namespace ddp::detail {
 /// together that something differs, and only then spend more messages on naming it.
 class StepChecks {
  public:
-  StepChecks(World& world, StepState& state)
-      : world_{&world}, state_{&state}, samplers_{supervisor_of(world).samplers()} {}
+  StepChecks(const StepContext& context, StepState& state)
+      : world_{context.world},
+        all_ranks_{context.all_ranks},
+        tensor_group_{context.tensor_group},
+        state_{&state},
+        samplers_{supervisor_of(*world_).samplers()},
+        stray_batches_{count_stray_batches()} {}
 
   [[nodiscard]] const CheckLevel& level() const { return level_; }
   [[nodiscard]] SamplerCheck& samplers() { return samplers_; }
@@ -39,12 +45,19 @@ class StepChecks {
     replica.reducer().check().begin_step(level_);
   }
 
-  /// Call it after the step's closures.
+  /// Call it once the gradients are reduced. It is collective over the tensor group, on which it
+  /// makes the unmarked gradients equal.
   StepPlan::Fingerprints take_fingerprints(Replica& replica) {
     samplers_.note_step();
-    if (world_->size() == 1) return {};
-    return {samplers_.fingerprint(),
-            replica.context().stage.shards_values ? 0 : replica.value_check().sample(level_)};
+    if (all_ranks_->size() == 1) return {};
+    const bool has_replicas = world_->size() > 1 && !replica.context().stage.shards_values;
+    std::uint64_t values = has_replicas ? replica.value_check().sample(level_) : 0;
+    if (UnsplitTensors* unsplit = replica.unsplit_tensors()) {
+      require_no_stray_sampler();
+      const bool measures = replica.reducer().first_norm().has_measured();
+      values = unsplit->compare({state_->own_loss(), values, measures ? 1U : 0U}, level_);
+    }
+    return {samplers_.fingerprint(), values};
   }
 
   /// Collective. Throws on every rank if the agreed plan shows a mistake.
@@ -52,13 +65,17 @@ class StepChecks {
     const StepPlan& plan = state_->plan();
     const StepContext& context = replica.context();
     if (plan.do_samplers_differ())
-      require_same_text(*world_, context.call("step"), samplers_.describe());
+      require_same_text(*all_ranks_, context.call("step"), samplers_.describe());
     if (plan.do_values_differ()) throw_divergence(replica);
     if (level_.step == 0 &&
         world_->size() > 1) {  // Constants may be large, so they are compared once.
-      const auto constants = checksums_of_constants(*context.table, *context.backend);
+      const auto constants = checksums_of_buffers(
+          *context.table, *context.backend, [](const TensorInfo& any) { return any.is_constant; });
       if (!constants.empty()) require_equal_checksums(*world_, constants, state_->steps());
     }
+    if (tensor_group_ != nullptr && level_.is_full_check())
+      replica.unsplit_tensors()->require_equal_buffers(/*with_constants=*/level_.step == 0);
+
     const auto [sum, count] = plan.total();
     if (count == 0 && sum != 0 && is_finite(sum))
       throw CommonError{
@@ -75,12 +92,13 @@ class StepChecks {
 
   /// Collective. Call it before a save, to which each rank gives a part of the values.
   void require_equal_replicas(Replica& replica) const {
+    if (tensor_group_ != nullptr) replica.unsplit_tensors()->require_equal_values(state_->steps());
     if (replica.context().stage.shards_values || world_->size() == 1) return;
     // A CPU takes checksums several times as fast as fingerprints.
     if (replica.context().backend->space().gpu() == MemorySpace::host)
-      return require_equal_checksums(*world_, replica.checksums(), state_->steps());
+      return require_equal_values(replica);
     const std::vector<std::uint64_t> all = world_->all_gather(replica.value_check().take_whole());
-    if (std::count(all.begin(), all.end(), all.front()) != std::ssize(all))
+    if (all_ranks_->max(std::count(all.begin(), all.end(), all.front()) != std::ssize(all)))
       throw_divergence(replica);
   }
 
@@ -100,7 +118,7 @@ class StepChecks {
       }
       cause = describe_first(context, check.find_non_finite(), /*names_rank=*/false);
     }
-    if (world_->rank() == 0)
+    if (all_ranks_->rank() == 0)
       warn(concat("skipping step ", state_->steps() + 1, ", since ",
                   cause.empty() ? "the gradient or its norm is not finite" : cause));
   }
@@ -123,9 +141,33 @@ class StepChecks {
     return state_->plan().unused().size() == state_->unused().trained_tensors();
   }
 
+  /// Returns the batches of samplers that give the ranks of a tensor group different samples.
+  [[nodiscard]] std::int64_t count_stray_batches() const {
+    if (tensor_group_ == nullptr) return 0;
+    return supervisor_of(*all_ranks_).samplers().batches() +
+           supervisor_of(*tensor_group_).samplers().batches();
+  }
+
+  void require_no_stray_sampler() const {
+    if (count_stray_batches() == stray_batches_ || supervisor_of(*world_).samplers().batches() > 0)
+      return;
+    throw CommonError{
+        "the ranks of a tensor group need the same samples; build the ddp::Sampler on mesh.data()"};
+  }
+
+  /// Collective. If one data group has diverged, the others throw too.
+  void require_equal_values(const Replica& replica) const {
+    const auto compare = [&] {
+      require_equal_checksums(*world_, replica.checksums(), state_->steps());
+    };
+    if (tensor_group_ == nullptr) return compare();
+    run_on_all_ranks(*all_ranks_, replica.context().call("step"), compare);
+  }
+
   /// Collective.
   [[noreturn]] void throw_divergence(const Replica& replica) const {
-    require_equal_checksums(*world_, replica.checksums(), state_->steps());
+    require_equal_values(replica);
+    if (tensor_group_ != nullptr) replica.unsplit_tensors()->throw_mistake(state_->steps());
     throw CommonError{
         concat("the ranks' values differed before step ", state_->steps(), divergence_advice)};
   }
@@ -133,11 +175,11 @@ class StepChecks {
   /// Collective. Describes the tensor of the lowest rank that has found one which is not finite.
   [[nodiscard]] std::string describe_first(const StepContext& context,
                                            std::optional<std::size_t> own, bool names_rank) const {
-    for (int rank = 0; const std::size_t number : world_->all_gather(own ? *own + 1 : 0)) {
+    for (int rank = 0; const std::size_t number : all_ranks_->all_gather(own ? *own + 1 : 0)) {
       if (number > 0) {
         return concat("the gradient of ", Quoted{context.table->tensors()[number - 1].name},
                       " is not finite ",
-                      names_rank ? "on " + supervisor_of(*world_).topology().describe(rank)
+                      names_rank ? "on " + supervisor_of(*all_ranks_).topology().describe(rank)
                                  : "when summed over the ranks");
       }
       ++rank;
@@ -145,9 +187,13 @@ class StepChecks {
     return {};
   }
 
+  // These three are as in `StepContext`.
   World* world_;
+  World* all_ranks_;
+  World* tensor_group_;
   StepState* state_;
   SamplerCheck samplers_;
+  std::int64_t stray_batches_;
   CheckLevel level_;
   std::int64_t begun_ = 0;
   std::int64_t reads_all_until_ = 0;

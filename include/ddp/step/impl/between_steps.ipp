@@ -41,10 +41,13 @@ DDP_DECL void TrainerCore::share_values_of_rank_0() {
   replica_->store().gradients().free_stray_gradients();
   buffers_->broadcast_with_constants();
   replica_->store().broadcast();
+  const UnsplitTensors* unsplit = replica_->unsplit_tensors();
+  if (unsplit != nullptr) unsplit->broadcast_values();
   replica_->optimizers().reconcile_masters();
   queue_->await_all();
   queue_->synchronize();
   table_->note_values_written();
+  if (unsplit != nullptr) unsplit->require_equal_buffers(/*with_constants=*/true);
 }
 
 DDP_DECL void TrainerCore::broadcast_buffers() {
@@ -81,7 +84,7 @@ DDP_DECL void TrainerCore::evaluate(FunctionRef<void()> body) {
     guard_->require_outside_with_values("evaluate()");
     if (state_->is_accumulating())
       throw_error("evaluate() must come between steps, not after accumulate() or reduce()");
-    control_plane_of(*world_).barrier(call("evaluate"));
+    control_plane_of(placement_.data_group()).barrier(call("evaluate"));
     const auto no_reduction = [](const Bucket& /*bucket*/) {};
     replica_->store().begin_pass(no_reduction);
     body();

@@ -48,34 +48,41 @@ template std::unique_ptr<ParameterStore> make_store<Zero3>(const StepContext&,
                                                            const FixedPointSum*);
 #endif
 
-DDP_DECL TrainerCore::TrainerCore(World& world, const AnyPolicies& policies,
+DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies& policies,
                                   const TrainerSetup& setup,
                                   FunctionRef<std::unique_ptr<AnyCommunicator>()> make_communicator)
-    : world_{&world},
-      supervisor_{&supervisor_of(world)},
+    : placement_{placement},
+      world_{placement.all_ranks},
+      supervisor_{&supervisor_of(*world_)},
       policies_{&policies},
       object_{supervisor_->next_object()},
       stage_{setup.stage},
       has_observers_{setup.has_observers} {
   // The ranks are compared first, since those that differ could hang while building a communicator.
-  run_on_all_ranks(world, call("Trainer"), [&] { plan_locally(setup); });
+  run_on_all_ranks(*world_, call("Trainer"), [&] { plan_locally(setup); });
   compare_ranks(setup);
   std::unique_ptr<AnyCommunicator> communicator = make_communicator();
+  World& data_group = placement.data_group();
+  World* tensor_group = placement.tensor_group();
+  std::unique_ptr<AnyCommunicator> tensor_communicator =
+      tensor_group != nullptr ? placement.make_tensor_communicator(*tensor_group) : nullptr;
 
   supervisor_->guard([&] {
+    Supervisor& along_data = supervisor_of(data_group);
     std::unique_ptr<Backend> backend =
-        setup.make_backend({supervisor_, setup.stream.handle, communicator->may_overlap()});
-    queue_ = std::make_unique<CollectiveQueue>(*supervisor_, std::move(communicator),
-                                               std::move(backend));
+        setup.make_backend({&along_data, setup.stream.handle, communicator->may_overlap()});
+    queue_ = std::make_unique<CollectiveQueue>(along_data, std::move(communicator),
+                                               std::move(tensor_communicator), std::move(backend));
     guard_ = std::make_unique<CallGuard>(*supervisor_, *queue_);
     require_reachable(table_->tensors(), queue_->backend());
-    const StepContext context{world_,       object_,      stage_,       &queue_->backend(),
-                              queue_.get(), table_.get(), layout_.get()};
+    const StepContext context{&data_group,  object_,       stage_, &queue_->backend(), queue_.get(),
+                              table_.get(), layout_.get(), world_, tensor_group};
+    if (tensor_group != nullptr) require_data_axis(context);
     replica_ = std::make_unique<Replica>(context, *state_, setup.make_store, setup.optimizers);
-    buffers_ = std::make_unique<Buffers>(world, *queue_, *table_, state_->averages());
+    buffers_ = std::make_unique<Buffers>(data_group, *queue_, *table_, state_->averages());
     if (setup.average_decay)
       average_ = std::make_unique<Average>(*setup.average_decay, *table_, *buffers_);
-    checks_ = std::make_unique<StepChecks>(world, *state_);
+    checks_ = std::make_unique<StepChecks>(context, *state_);
   });
 
   guard_->run([&] {
@@ -95,15 +102,17 @@ DDP_DECL void TrainerCore::plan_locally(const TrainerSetup& setup) {
   model_checksum_ = crc32c(table_->describe());
   group_checksums_ = assign_groups(*table_, *policies_);
   require_suitable(table_->tensors(), setup);
+  require_suitable(table_->tensors(), placement_.mesh);
   state_ = std::make_unique<StepState>(setup, table_->tensors());
 
   const GradientList gradients{table_->tensors(), setup.formats};
   const std::int64_t learning_steps = policies_->learning_steps();
   BucketTuner::validate(learning_steps);
-  if (learning_steps > 0 && world_->size() > 1)
+  const World& data_group = placement_.data_group();
+  if (learning_steps > 0 && data_group.size() > 1)
     tuner_ = std::make_unique<BucketTuner>(learning_steps);
   const ShardIndex shard =
-      stage_.shards_state ? ShardIndex{world_->rank(), world_->size()} : ShardIndex{};
+      stage_.shards_state ? ShardIndex{data_group.rank(), data_group.size()} : ShardIndex{};
   layout_ = std::make_unique<BucketLayout>(
       table_->tensors(), policies_->plan_buckets({gradients.described}), setup.formats, shard);
   state_->propose(*policies_);
@@ -115,7 +124,9 @@ DDP_DECL void TrainerCore::compare_ranks(const TrainerSetup& setup) {
   for (const std::string_view name : setup.policy_names)
     policies += concat("the policy ", name, "\n");
   require_same_text(*world_, call("Trainer"),
-                    concat(policies, state_->describe(), table_->describe(), layout_->describe()));
+                    concat(policies, "a data group of ", placement_.data_group().size(), " ranks\n",
+                           state_->describe(), table_->describe(), table_->describe_marks(),
+                           layout_->describe()));
   state_->compare_settings(*world_, call("Trainer"));
 
   // A framework may pin a value on one rank only. All then pin it, so that their arrays are alike.

@@ -68,7 +68,24 @@ DDP_DECL void TrainerCore::measure(const StepNeeds& needs) {
 
 DDP_DECL void TrainerCore::run_closure(FunctionRef<Loss(Backward&)> closure, bool is_last) {
   require_unreduced();
-  state_->add(replica_->reducer().run(closure, is_last, next_seed()));
+  record_exchanges([&] { state_->add(replica_->reducer().run(closure, is_last, next_seed())); });
+}
+
+/// Puts the calls that a closure makes on its tensor group on the timeline, if that is recording.
+DDP_DECL void TrainerCore::record_exchanges(FunctionRef<void()> closure) {
+  World* group = placement_.tensor_group();
+  if (group == nullptr || !queue_->timeline().is_recording()) return closure();
+  const auto record = [&](const Call& made, void* stream, FunctionRef<void()> body) {
+    queue_->timeline().record(
+        {.kind = StepEvent::Kind::exchange, .bytes = made.count * made.type.bytes},
+        StreamKind::compute,
+        [&] { queue_->backend().compute_on(static_cast<CUstream_st*>(stream), body); });
+  };
+  const Supervisor::Recorder recorder{record};
+  const auto stop = [](Supervisor* supervisor) { supervisor->set_recorder(nullptr); };
+  const std::unique_ptr<Supervisor, decltype(stop)> recorded{&supervisor_of(*group), stop};
+  recorded->set_recorder(&recorder);
+  closure();
 }
 
 /// Returns a seed for a framework's random numbers. It differs for each closure of the run, and is
@@ -79,14 +96,16 @@ DDP_DECL FrameworkHook::Seed TrainerCore::next_seed() {
   const std::optional<std::int64_t> first =
       is_reproducible ? checks_->samplers().first_micro_batch() : std::nullopt;
   return {derive_seed(model_checksum_, steps(), state_->non_finite_steps(),
-                      first ? 0 : world_->rank() + 1, first.value_or(0) + state_->closures()),
-          is_reproducible};
+                      first ? 0 : placement_.data_group().rank() + 1,
+                      first.value_or(0) + state_->closures()),
+          is_reproducible, placement_.tensor_group()};
 }
 
 DDP_DECL void TrainerCore::finish_reduction(bool has_run_last) {
   require_unreduced();
   hooks_.require_listener_if_elastic(*supervisor_);
   replica_->reducer().finish(has_run_last);
+  if (PartialGradients* partial = replica_->partial_gradients()) partial->sum();
   buffers_->broadcast();
 }
 
@@ -118,7 +137,9 @@ DDP_DECL void TrainerCore::agree_on_plan(CallName name) {
     }
     sum->require_resolved(*world_, call(name), nonzero, table_->tensors());
   }
-  state_->agree(*world_, call(name), checks_->take_fingerprints(*replica_));
+  const StepPlan::Fingerprints fingerprints = checks_->take_fingerprints(*replica_);
+  if (replica_->context().tensor_rank() > 0) state_->forget_loss();
+  state_->agree(*world_, call(name), fingerprints);
   checks_->verify(*replica_);
 }
 
@@ -257,7 +278,8 @@ DDP_DECL void TrainerCore::observe(const StepReport& report,
     FinishedStep step = finished_step(*world_, {checksums, with_all_values});
     step.steps = steps();
     step.report = report;
-    step.first_gradient = replica_->reducer().first_norm().take(scale);
+    step.first_gradient = replica_->reducer().first_norm().take(scale, placement_.tensor_group());
+    step.mesh = placement_.mesh;
     const std::vector<TensorNorm> norms = std::exchange(observed_norms_, {});
     step.gradient_norms = norms;
     step.events = record.events;
@@ -280,7 +302,7 @@ DDP_DECL void defer_regrouping(World& world, FunctionRef<void()> rest) {
 DDP_DECL void TrainerCore::rebucket(std::unique_ptr<BucketLayout> layout) {
   const std::vector<bool> has_state = state_->frozen().all_that_need_state();
   const StateDict tensors{
-      .world = world_,
+      .world = &placement_.data_group(),
       .device = queue_->backend().space(),
       .gpu_of = [this](auto... place) { return queue_->backend().gpu_of(place...); },
       .emit =

@@ -88,7 +88,8 @@ class Average {
            .order = buffer.tensor->order,
            .distribution = Distribution::from_rank_0,
            .slice = {std::as_writable_bytes(std::span{buffer.average}).data(), 0,
-                     std::ssize(buffer.average)}});
+                     std::ssize(buffer.average)},
+           .partition = buffer.tensor->partition});
     }
     return true;
   }

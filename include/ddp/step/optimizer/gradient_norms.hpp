@@ -19,7 +19,7 @@
 namespace ddp::detail {
 
 /// Measures the reduced gradient: as a whole in each step, and by tensor on request. Frozen tensors
-/// do not count.
+/// do not count, and an unsplit one counts on the first rank of a tensor group.
 class GradientNorms {
  public:
   /// `fixed_point` is null unless the summation is `Reproducible`.
@@ -43,12 +43,12 @@ class GradientNorms {
   /// Returns where `compute_total` leaves the squared norm, on the device.
   [[nodiscard]] double* total() const { return total_.as<double>().data(); }
 
-  /// Makes the step's first pass over memory. It is collective under sharding.
+  /// Makes the step's first pass over memory. It is collective under sharding, and on a mesh.
   void compute_total() const {
     const std::span<const Format> formats = context_.layout->formats();
     if (fixed_point_ != nullptr) {
       for (const SegmentTable& table : tables_) fixed_point_->add_squares(table.all());
-      if (context_.stage.shards_state) fixed_point_->sum_squares_over_ranks();
+      sum_over_shards(fixed_point_->squares());
       return fixed_point_->close(total());
     }
     for (std::size_t kind = 0; kind < formats.size(); ++kind) {
@@ -56,11 +56,11 @@ class GradientNorms {
       context_.backend->sum_squares(tables_[kind].all(), formats[kind].wire, total(),
                                     kind > 0 ? Store::add : Store::assign);
     }
-    sum_over_shards(total_);
+    sum_over_shards(total_.as<std::byte>());
   }
 
   /// Returns the norm of each tensor's gradient over `divisor`, under each of its names. It is
-  /// collective under sharding, and waits for the device.
+  /// collective, and waits for the device.
   std::vector<TensorNorm> by_tensor(double divisor) {
     const std::span<const TensorInfo> tensors = context_.table->tensors();
     if (by_tensor_.as<double>().empty()) {
@@ -94,14 +94,18 @@ class GradientNorms {
     for (const Bucket& bucket : context_.buckets()) {
       for (const Slot& slot : bucket.slots) {
         const Array own = gradients_->reduced(slot);
-        if (own.size > 0 && !frozen_->is_frozen(slot.tensor)) use(bucket, slot, own);
+        if (own.size > 0 && !frozen_->is_frozen(slot.tensor) && context_.counts(slot))
+          use(bucket, slot, own);
       }
     }
   }
 
-  void sum_over_shards(const Memory& numbers) const {
-    if (context_.stage.shards_state)
-      context_.queue->run({Collective::Kind::sum_norm, numbers.as<std::byte>()});
+  void sum_over_shards(std::span<std::byte> numbers) const {
+    if (context_.stage.shards_state) context_.queue->run({Collective::Kind::sum_norm, numbers});
+    context_.run_on_tensor_group(Collective::Kind::sum_norm, numbers);
+    // Two tensor groups may add three or more terms in different orders.
+    if (context_.tensor_ranks() > 2 && context_.world->size() > 1)
+      context_.queue->run({Collective::Kind::broadcast, numbers});
   }
 
   void square_each() const {
@@ -112,7 +116,7 @@ class GradientNorms {
       context_.backend->sum_squares(Segments::of(nullptr, own.data, own.size), own.type,
                                     &by_tensor_.as<double>()[slot.tensor], Store::assign);
     });
-    sum_over_shards(by_tensor_);
+    sum_over_shards(by_tensor_.as<std::byte>());
   }
 
   void square_each_exactly() const {
@@ -122,7 +126,7 @@ class GradientNorms {
       context_.backend->sum_squares_exactly(
           Segments::of(nullptr, own.data, round_up(own.size, granule)), &sums[slot.tensor]);
     });
-    sum_over_shards(exact_);
+    sum_over_shards(exact_.as<std::byte>());
     for (std::size_t i = 0; i < sums.size(); ++i)
       context_.backend->close(&sums[i], &by_tensor_.as<double>()[i]);
   }

@@ -33,7 +33,9 @@ inline void emit_array(const Scope& scope, const StepContext& context, Optimizer
          .distribution =
              context.stage.shards_state ? Distribution::sharded : Distribution::replicated,
          .slice = is_import ? optimizers.imported_masters(slot) : optimizers.slice_of(array, slot),
-         .aliases = tensor.aliases});
+         .aliases = tensor.aliases,
+         .partition = tensor.partition,
+         .tensor_ranks = context.tensor_ranks()});
   }
 }
 
@@ -44,6 +46,7 @@ inline void emit_buffers(const Scope& scope, const ParameterTable& table, bool w
     Entry entry = scope.whole_entry(known.name, now, Distribution::from_rank_0);
     if (known.is_constant && scope.is_snapshotting()) entry.distribution = Distribution::replicated;
     entry.aliases = known.aliases;
+    entry.partition = known.partition;
     scope.emit(std::move(entry));
   });
 }

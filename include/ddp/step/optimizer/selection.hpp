@@ -25,7 +25,7 @@ inline std::string text_of(const Selector& selector) {
 
 inline bool selects(const Selector& selector, const TensorInfo& tensor) {
   const auto matches = [&](const std::string& name) {
-    return selector.matches(name, tensor.shape);
+    return selector.matches(name, tensor.whole_shape());
   };
   return tensor.is_trained && (matches(tensor.name) ||
                                std::any_of(tensor.aliases.begin(), tensor.aliases.end(), matches));
@@ -73,7 +73,7 @@ inline std::vector<std::int64_t> assign_groups(ParameterTable& table, const AnyP
       throw_error("no group selects ", Quoted{tensors[i].name},
                   "; end ddp::ParameterGroups with a bare optimizer, which takes the rest");
     }
-    policies.check_tensor(tensors[i].group, tensors[i].name, tensors[i].shape);
+    policies.check_tensor(tensors[i].group, tensors[i].name, tensors[i].whole_shape());
     checksums[tensors[i].group] += crc32c(tensors[i].name);
   }
   return checksums;

@@ -38,7 +38,7 @@ class TensorOwners {
       : owners_(tensors.size()) {
     std::vector<std::pair<std::int64_t, std::size_t>> by_size;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
-      const std::int64_t size = round_up(tensors[i].shape.size(), granule);
+      const std::int64_t size = round_up(tensors[i].largest_part(), granule);
       if (tensors[i].is_trained && optimizers[tensors[i].group].sees_whole_tensors && size > 0)
         by_size.emplace_back(-size, i);
     }
@@ -46,11 +46,13 @@ class TensorOwners {
 
     // Small tensors share a round, up to this many elements for each rank.
     std::int64_t round_size = std::int64_t{1} << 20U;
+    // A round has room for a split tensor for each rank of a tensor group, which work at once too.
+    for (const auto& [negated, tensor] : by_size)
+      round_size = std::max(round_size, -negated * tensors[tensor].partition.ranks);
     // Each rank has its elements in this round, and then those in all rounds, which break ties.
     std::vector<std::pair<std::int64_t, std::int64_t>> loads(static_cast<std::size_t>(ranks));
     for (const auto& [negated, tensor] : by_size) {
       const std::int64_t size = -negated;
-      round_size = std::max(round_size, size);
       if (rounds_.empty() ||
           std::min_element(loads.begin(), loads.end())->first + size > round_size) {
         rounds_.emplace_back();

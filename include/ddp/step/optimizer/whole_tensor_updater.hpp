@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/step/context.hpp"
+#include "ddp/step/mesh/split_tensor_updater.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
 #include "ddp/step/optimizer/tensor_owners.hpp"
 #include "ddp/step/store/gradient_store.hpp"
@@ -32,10 +36,15 @@ class WholeTensorUpdater {
         gradients_{&gradients},
         wide_{context.layout->formats().front().wide} {
     std::int64_t size = 0;
+    std::vector<Item> split;
     for (const Round& round : optimizers.owners().rounds()) {
-      for (const Place& place : round.places)
-        size = std::max(size, is_sharded() ? round.size : slot_of(place).size);
+      for (const Place& place : round.places) {
+        const TensorInfo& tensor = context.tensor(slot_of(place));
+        size = std::max(size, is_sharded() ? round.size : tensor.shape.size());
+        if (tensor.partition.is_split() && place.owner == rank()) split.push_back(item_of(place));
+      }
     }
+    if (!split.empty()) split_ = std::make_unique<SplitTensorUpdater>(context, split);
     mean_gradients_ = context.backend->space().allocate(wide_.size_of(size));
     if (!is_sharded()) return;
     values_ = context.backend->space().allocate(wide_.size_of(size));
@@ -54,12 +63,7 @@ class WholeTensorUpdater {
       if (is_sharded()) {
         update_at_owners(round.size, for_each_used, table, update_tensor);
       } else {
-        for_each_used([&](const Place& place) {
-          const Slot& slot = slot_of(place);
-          const Array gradient = array_in(mean_gradients_, 0, slot.size);
-          write_mean_gradient(slot, 0, gradient);
-          call(update_tensor, table, slot, own_values(slot), gradient);
-        });
+        update_own(for_each_used, table, update_tensor);
       }
       for_each_used([&](const Place& place) { round_masters(slot_of(place)); });
     }
@@ -68,14 +72,18 @@ class WholeTensorUpdater {
   void add_to(MemoryReport& report) const {
     for (const Memory* memory : {&mean_gradients_, &values_, &staging_})
       report.in_flight += std::ssize(memory->as<std::byte>());
+    if (split_) split_->add_to(report);
   }
 
  private:
+  using Item = SplitTensorUpdater::Item;
   using Place = TensorOwners::Place;
   using Round = TensorOwners::Round;
   using ForEachPlace = FunctionRef<void(FunctionRef<void(const Place&)>)>;
   /// Is given a tensor, an offset into this rank's piece of it, and the room for what lies there.
   using UsePiece = FunctionRef<void(const Slot&, std::int64_t, const Array&)>;
+
+  static constexpr std::size_t first_state = SplitTensorUpdater::first_state;
 
   /// One exchange, which carries `size` of each owner's elements from `start` on.
   struct Chunk {
@@ -111,16 +119,54 @@ class WholeTensorUpdater {
     context_.backend->update(optimizers_->group_of(slot).update[bucket_of(slot).kind], {segments});
   }
 
-  void call(UpdateTensor update_tensor, const CoefficientTable& table, const Slot& slot,
-            const Array& values, const Array& gradient) const {
-    const TensorInfo& tensor = context_.tensor(slot);
-    const auto state = [&](std::size_t array) {
-      return optimizers_->array_of(array, slot).bytes();
+  [[nodiscard]] Item item_of(const Place& place) const {
+    const Slot& slot = slot_of(place);
+    return {&context_.tensor(slot), first_state + optimizers_->group_of(slot).state_names.size()};
+  }
+
+  /// Returns one array of a tensor that this rank owns, numbered as by `SplitTensorUpdater`.
+  /// Without sharding, the gradient is written out now, and is valid until that of the next tensor
+  /// is.
+  [[nodiscard]] Array array_of(const Place& place, std::size_t array) const {
+    const Slot& slot = slot_of(place);
+    if (array >= first_state) return optimizers_->array_of(array - first_state, slot);
+    if (is_sharded())
+      return array_in(array == 0 ? mean_gradients_ : values_, place.offset, slot.size);
+    if (array > 0) return own_values(slot);
+    const Array gradient = array_in(mean_gradients_, 0, slot.size);
+    write_mean_gradient(slot, 0, gradient);
+    return gradient;
+  }
+
+  /// Updates the tensors that this rank owns. It is collective over the tensor group.
+  void update_own(ForEachPlace places, const CoefficientTable& table,
+                  UpdateTensor update_tensor) const {
+    const auto call = [&](const Place& place, FunctionRef<Array(std::size_t)> whole) {
+      const TensorInfo& tensor = context_.tensor(slot_of(place));
+      const auto state = [&](std::size_t array) { return whole(first_state + array).bytes(); };
+      update_tensor({tensor.group, tensor.name, tensor.whole_shape(), tensor.order,
+                     whole(1).bytes(), whole(0).bytes(), state,
+                     table.numbers.subspan(static_cast<std::size_t>(table.rows[place.tensor])),
+                     Stream{context_.backend->stream(StreamKind::compute)}});
     };
-    update_tensor({tensor.group, tensor.name, tensor.shape, tensor.order, values.bytes(),
-                   gradient.bytes(), state,
-                   table.numbers.subspan(static_cast<std::size_t>(table.rows[slot.tensor])),
-                   Stream{context_.backend->stream(StreamKind::compute)}});
+    std::vector<Place> waiting;
+    std::vector<Item> items;
+    const auto update_waiting = [&] {
+      split_->update(
+          std::exchange(items, {}),
+          [&](std::size_t i, std::size_t array) { return array_of(waiting[i], array); },
+          [&](std::size_t i, FunctionRef<Array(std::size_t)> whole) { call(waiting[i], whole); });
+      waiting.clear();
+    };
+    places([&](const Place& place) {
+      if (place.owner != rank()) return;
+      if (!context_.tensor(slot_of(place)).partition.is_split())
+        return call(place, [&](std::size_t array) { return array_of(place, array); });
+      waiting.push_back(place);
+      items.push_back(item_of(place));
+      if (std::ssize(items) == context_.tensor_ranks()) update_waiting();
+    });
+    if (!items.empty()) update_waiting();
   }
 
   void round_masters(const Slot& slot) const {
@@ -151,12 +197,7 @@ class WholeTensorUpdater {
       send_to_owners(chunk, places, read_gradient, mean_gradients_);
       send_to_owners(chunk, places, read_values, values_);
     });
-    places([&](const Place& place) {
-      if (place.owner != rank()) return;
-      const Slot& slot = slot_of(place);
-      call(update_tensor, table, slot, array_in(values_, place.offset, slot.size),
-           array_in(mean_gradients_, place.offset, slot.size));
-    });
+    update_own(places, table, update_tensor);
     for_each_chunk([&](Chunk chunk) {
       transfer(*context_.backend, array_in(values_, chunk.start, chunk.size),
                staged(chunk, rank()));
@@ -203,6 +244,7 @@ class WholeTensorUpdater {
   // This has room for a chunk of each owner's. Chunks keep it from growing with the ranks.
   Memory staging_;
   std::int64_t chunk_ = 0;
+  std::unique_ptr<SplitTensorUpdater> split_;  // It is null unless this rank owns a split tensor.
 };
 
 }  // namespace ddp::detail

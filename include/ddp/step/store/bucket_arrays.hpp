@@ -6,12 +6,15 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/device/backend.hpp"
+#include "ddp/device/fixed_point.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/device/segment.hpp"
+#include "ddp/half.hpp"
 #include "ddp/step/bucket_layout.hpp"
 
 namespace ddp::detail {
@@ -41,6 +44,21 @@ inline void clear(Backend& backend, const Array& array) {
 inline void transfer(Backend& backend, const Array& from, const Array& to,
                      Store how = Store::assign) {
   backend.move(Segments::of(to.data, from.data, to.size), to.type, from.type, how);
+}
+
+/// Returns the elements on the host. The device must have finished writing them.
+inline std::vector<double> read_as_doubles(const Array& array, const MemorySpace& space) {
+  std::vector<std::byte> bytes(array.bytes().size());
+  MemorySpace{}.copy(array.bytes(), bytes.data(), space);
+  std::vector<double> numbers(static_cast<std::size_t>(array.size));
+  with_float_type(array.type, [&]<class T>(T /*zero*/) {
+    for (std::size_t i = 0; double& x : numbers) x = static_cast<Wide<T>>(read_as<T>(bytes, i++));
+  });
+  if (array.type == data_type_of<Fixed>()) {
+    for (std::size_t i = 0; double& x : numbers)
+      x = static_cast<double>(read_as<Fixed>(bytes, i++));
+  }
+  return numbers;
 }
 
 /// One block of memory, with an array for each bucket.

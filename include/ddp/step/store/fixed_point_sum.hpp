@@ -25,8 +25,8 @@ namespace ddp::detail {
 class FixedPointSum {
  public:
   FixedPointSum(const StepContext& context, const FrozenTensors& frozen)
-      : backend_{context.backend},
-        queue_{context.queue},
+      : context_{context},
+        backend_{context.backend},
         frozen_{&frozen},
         exact_sum_{backend_->space().allocate(sizeof(ExactSum))} {
     for (const Bucket& bucket : context.buckets()) stride_ = std::max(stride_, bucket.size);
@@ -57,22 +57,33 @@ class FixedPointSum {
 
   /// Collective, after the step's last `encode`. The ranks must add their counts of faults, since
   /// the sum of two integers that stand for NaNs could be anything.
-  void sum_faults() const { sum(writable_bytes_of(exact_sum()->faults)); }
+  void sum_faults() const {
+    const std::span<std::byte> faults = writable_bytes_of(exact_sum()->faults);
+    context_.queue->run({Collective::Kind::sum_norm, faults});
+    context_.run_on_tensor_group(Collective::Kind::sum_norm, faults);
+  }
+
+  /// Returns whether `sum_faults` has found any in this step. The device must be idle.
+  [[nodiscard]] bool has_faults() const {
+    const Faults faults = copy_on_host().faults;
+    return faults.non_finite + faults.out_of_range > 0;
+  }
 
   void add_squares(const Segments& reduced) const {
     backend_->sum_squares_exactly(reduced, exact_sum());
   }
 
-  /// Collective. Call it if each rank has added the squares of its shard alone.
-  void sum_squares_over_ranks() const { sum(writable_bytes_of(exact_sum()->squares)); }
+  /// Returns the integers that the ranks must sum if each has added only some of the squares.
+  [[nodiscard]] std::span<std::byte> squares() const {
+    return writable_bytes_of(exact_sum()->squares);
+  }
 
   void close(double* sum_of_squares) const { backend_->close(exact_sum(), sum_of_squares); }
 
   /// After a step without a finite norm, returns the tensor that was out of range on this rank, if
   /// any. It returns none if a gradient was not finite, since the others may then hold any numbers.
   [[nodiscard]] const Slot* find_out_of_range(const BucketLayout& layout) const {
-    ExactSum copy;
-    MemorySpace{}.copy(exact_sum_.as<std::byte>(), &copy, backend_->space());
+    const ExactSum copy = copy_on_host();
     if (copy.last_overflow_place == 0 || copy.last_faults.non_finite > 0) return nullptr;
     const auto place = static_cast<std::int64_t>(copy.last_overflow_place - 1);
     const std::span<const Slot> slots =
@@ -85,12 +96,14 @@ class FixedPointSum {
  private:
   [[nodiscard]] ExactSum* exact_sum() const { return exact_sum_.as<ExactSum>().data(); }
 
-  void sum(std::span<std::byte> integers) const {
-    queue_->run({Collective::Kind::sum_norm, integers});
+  [[nodiscard]] ExactSum copy_on_host() const {
+    ExactSum copy;
+    MemorySpace{}.copy(exact_sum_.as<std::byte>(), &copy, backend_->space());
+    return copy;
   }
 
+  StepContext context_;
   Backend* backend_;
-  CollectiveQueue* queue_;
   const FrozenTensors* frozen_;
   Memory exact_sum_;
   // An element's place is its bucket's index times this, plus its offset.

@@ -31,14 +31,18 @@ class Staging {
     // A rank that is alone has its result already.
     if (context.world->size() == 1 && !needs_whole_buckets(context)) return;
     std::size_t bytes = 0;
+    std::int64_t padding = granule;
     for (const Bucket& bucket : context.buckets()) {
-      if (is_staged(bucket))
-        bytes = std::max(bytes, bucket.format.value.size_of(chunk_size(context, bucket)));
+      if (!is_staged(bucket)) continue;
+      const std::int64_t chunk = chunk_size(context, bucket);
+      const Slot& last = bucket.slots.back();
+      bytes = std::max(bytes, bucket.format.value.size_of(chunk));
+      padding = std::max(padding, std::min(chunk, bucket.size - last.offset - last.size));
     }
     if (bytes == 0) return;
     const auto shards = static_cast<std::size_t>(shard_.shards);
     buffer_ = context.queue->communicator().allocate(bytes * shards);
-    zeros_ = context.backend->space().allocate(shards * granule * sizeof(double));
+    zeros_ = context.backend->space().allocate(data_type_of<double>().size_of(padding + granule));
 
     for (const Bucket& bucket : context.buckets()) {
       const std::int64_t most = chunk_size(context, bucket);

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -25,6 +26,7 @@
 #include "ddp/error.hpp"
 #include "ddp/transport/vendor_support.hpp"
 #include "ddp/world/collective_error.hpp"
+#include "ddp/world/collective_order.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
@@ -190,13 +192,25 @@ class NcclSession {
 
   [[nodiscard]] int gpu() const { return gpu_; }
 
-  /// Returns when the collective is enqueued on `stream`, ordered after the earlier ones.
+  /// Returns when the call is enqueued on `stream`, ordered after this communicator's earlier ones.
   void enqueue(cudaStream_t stream, Collective collective) {
     enqueue(stream, collective, [&](Seconds waited) { check(waited); });
   }
 
+  /// Does the same, after all collectives that this rank has started on any communicator.
+  void enqueue_in_order(cudaStream_t stream, Collective collective) {
+    CollectiveOrder& order = supervisor_->collective_order();
+    if (!UnloggedCalls::active())
+      poll_until([&] { return order.is_launched(); }, [&](Seconds waited) { check(waited); });
+    use_gpu(gpu_);
+    require_shared_by_threads(stream);
+    const std::shared_ptr<const void> last = order.exchange_event(last_done_);
+    if (last && last != last_done_) static_cast<const GpuEvent*>(last.get())->precede(stream);
+    enqueue(stream, collective);
+  }
+
   void wait() {
-    poll_until([&] { return last_done_.is_reached(); }, [&](Seconds waited) { check(waited); });
+    poll_until([&] { return last_done_->is_reached(); }, [&](Seconds waited) { check(waited); });
     note_progress();
     throw_if_failed();
   }
@@ -204,7 +218,7 @@ class NcclSession {
   /// Records whether all collectives are done, so that the monitor thread need not ask CUDA.
   void note_progress() {
     const std::uint64_t enqueued = enqueued_;
-    if (finished_ != enqueued && last_done_.query() != cudaErrorNotReady) finished_ = enqueued;
+    if (finished_ != enqueued && last_done_->query() != cudaErrorNotReady) finished_ = enqueued;
   }
 
   void throw_if_failed() {
@@ -248,15 +262,15 @@ class NcclSession {
           return ncclAllReduce(data, data, 1, ncclInt32, ncclSum, communicator, stream.get());
         },
         check_deadline);
-    poll_until([&] { return last_done_.is_reached(); }, check_deadline);
+    poll_until([&] { return last_done_->is_reached(); }, check_deadline);
   }
 
   void enqueue(cudaStream_t stream, Collective collective, Check check_wait) {
     use_gpu(gpu_);
     require_shared_by_threads(stream);
-    last_done_.precede(stream);
+    last_done_->precede(stream);
     complete(handle_.call(collective), check_wait);
-    last_done_.record(stream);
+    last_done_->record(stream);
     ++enqueued_;
   }
 
@@ -327,7 +341,7 @@ class NcclSession {
   Supervisor* supervisor_;
   int gpu_;
   int exceptions_ = std::uncaught_exceptions();
-  GpuEvent last_done_;
+  std::shared_ptr<GpuEvent> last_done_ = std::make_shared<GpuEvent>();
   std::atomic<std::uint64_t> enqueued_ = 0;
   std::atomic<std::uint64_t> finished_ = 0;
   Memory warm_up_ = allocate_on_gpu(sizeof(int), gpu_);  // It is freed after the abort.

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "ddp/detail/warn.hpp"
+#include "ddp/world/collective_order.hpp"
 #include "ddp/world/elastic_context.hpp"
 #include "ddp/world/membership.hpp"
 #include "ddp/world/sampler_registry.hpp"
@@ -38,6 +39,7 @@ struct Supervisor::State {
                  owner.outer_ ? &owner.job_->state_->watchdog : nullptr} {}
 
   GpuChoice gpu;
+  CollectiveOrder collective_order;
   std::uint64_t id = read_as<std::uint64_t>(random_digest());
   int regrouped_count = 0;
   SamplerRegistry samplers;
@@ -64,6 +66,10 @@ DDP_DECL Supervisor::~Supervisor() {
 
 DDP_DECL GpuChoice& Supervisor::gpu() const {
   return elastic_ != nullptr ? elastic_->gpu : job_->state_->gpu;
+}
+
+DDP_DECL CollectiveOrder& Supervisor::collective_order() const {
+  return job_->state_->collective_order;
 }
 
 DDP_DECL StallTimer& Supervisor::stall_timer() const {

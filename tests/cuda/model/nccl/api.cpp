@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -34,6 +36,8 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): NCCL's name.
   std::vector<Request> requests{};  // Not on their streams yet.
   int polls = 0;
   cuda_model::VectorClock last_collective{};
+  std::string id{};
+  std::uint64_t collectives = 0;
 };
 
 namespace cuda_model {
@@ -42,7 +46,19 @@ namespace {
 using Stage = ncclComm::Stage;
 using Kind = Signature::Kind;
 
+/// One collective of all its ranks: its communicator's id, and its number there.
+using Node = std::pair<std::string, std::uint64_t>;
+
+/// The collective that a GPU was given last, by any communicator.
+struct Latest {
+  Node node;
+  ncclComm_t communicator = nullptr;
+  VectorClock done{};
+};
+
 struct Library {
+  std::map<int, Latest> latest;  // By GPU.
+  std::multimap<Node, Node> successors;
   std::map<ncclComm_t, std::unique_ptr<ncclComm>> live;
   std::map<int, NcclFailure> failures;  // By rank.
   int aborted = 0;
@@ -71,15 +87,42 @@ ncclComm& checked(ncclComm_t handle) {
   return *handle;
 }
 
+bool leads_to(const Node& start, const Node& goal) {
+  std::set<Node> seen{start};
+  for (std::vector<Node> open{start}; !open.empty();) {
+    const auto [first, last] = library().successors.equal_range(open.back());
+    open.pop_back();
+    for (auto edge = first; edge != last; ++edge) {
+      if (seen.insert(edge->second).second) open.push_back(edge->second);
+    }
+  }
+  return seen.contains(goal);
+}
+
+/// NCCL can deadlock unless all collectives fit one order, which each GPU follows. The orders of
+/// different ranks are compared only if they are threads of one process.
+void require_one_order(ncclComm& communicator, const VectorClock& start) {
+  const Node node{communicator.id, ++communicator.collectives};
+  const Latest before = std::exchange(library().latest[communicator.gpu], {node, &communicator});
+  if (before.communicator == nullptr) return;
+  if (!start.covers(before.done)) fault("nothing orders the collectives of two communicators");
+  if (leads_to(node, before.node)) fault("the ranks start their collectives in different orders");
+  library().successors.emplace(before.node, node);
+}
+
 void put_on_streams(ncclComm& communicator, const Machine::Lock& machine) {
   for (const auto& [collective, stream, failure] : std::exchange(communicator.requests, {})) {
     if (!machine->streams.mark(*stream).covers(communicator.last_collective)) {
       fault("nothing orders two collectives of one communicator");
     }
+    const Kind kind = collective.signature.kind;
+    const bool has_all_ranks = kind != Kind::send && kind != Kind::receive;
+    if (has_all_ranks) require_one_order(communicator, machine->streams.mark(*stream));
     for (Task& task : communicator.member->tasks_for(collective, failure, machine->memory)) {
       machine->streams.enqueue(*stream, std::move(task));
     }
     communicator.last_collective = stream->clock;
+    if (has_all_ranks) library().latest[communicator.gpu].done = stream->clock;
   }
 }
 
@@ -135,6 +178,9 @@ ncclResult_t request(const Signature& signature, ncclRedOp_t operation, const vo
 
 void release(ncclComm_t handle, const Machine::Lock& machine) {
   library().live.erase(handle);
+  std::erase_if(library().latest,
+                [&](const auto& gpu) { return gpu.second.communicator == handle; });
+  if (library().live.empty()) library().successors.clear();
   --machine->communicators;
 }
 
@@ -177,6 +223,8 @@ const char* ncclGetLastError(ncclComm_t /*ignored*/) {
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Machine::Lock machine;
   *id = Member::make_id();
+  static std::uint64_t made = 0;  // The path in an id may come again, so its end is a count.
+  std::memcpy(&id->internal[sizeof id->internal - sizeof made], &++made, sizeof made);
   return ncclSuccess;
 }
 
@@ -198,6 +246,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId 
                                          host + static_cast<std::size_t>(machine->first_gpu + gpu)),
       .gpu = gpu,
       .is_blocking = setting("NCCL_COMM_BLOCKING", config->blocking == 0 ? "0" : "1") == "1"});
+  communicator->id.assign(&id.internal[0], sizeof id.internal);
   if (failure == NcclFailure::none) communicator->member->arrive();
   *handle = communicator.get();
   library().live.emplace(*handle, std::move(communicator));

@@ -67,7 +67,9 @@ DDP_DECL void HostCollectives::run(Operation operation) {
   const ScopedTimer timer{Activity::waiting};
   const ExclusiveUse use = state_->begin(operation.call);
   state_->supervisor->enter(operation.call);
-  if (ranks_ > 1) state_->transport->run(operation);
+  if (ranks_ == 1) return;
+  state_->supervisor->run_recorded(operation.call, nullptr,
+                                   [&] { state_->transport->run(operation); });
 }
 
 DDP_DECL void HostCollectives::run_broadcast(Operation operation, Count root) {

@@ -56,14 +56,16 @@ class TraceEvents {
   }
 
   [[nodiscard]] std::string slice(const StepEvent& event, std::int64_t step) const {
-    constexpr std::array kinds{"compute", "waiting", "update", "reduce", "gather"};
+    constexpr std::array kinds{"compute", "waiting", "update", "reduce", "gather", "tensor group"};
     const bool is_bucket =
         event.kind == StepEvent::Kind::reduce || event.kind == StepEvent::Kind::gather;
     const std::string title = concat(kinds.at(static_cast<std::size_t>(event.kind)),
                                      is_bucket ? concat(" bucket ", event.bucket) : "");
-    return concat(start("X", title, is_bucket), R"(,"ts":)", microseconds(event.start - origin_),
-                  R"(,"dur":)", microseconds(event.end - event.start), R"(,"args":{"step":)", step,
-                  is_bucket ? contents(event) : "", "}}");
+    return concat(
+        start("X", title, is_bucket), R"(,"ts":)", microseconds(event.start - origin_),
+        R"(,"dur":)", microseconds(event.end - event.start), R"(,"args":{"step":)", step,
+        is_bucket ? contents(event) : "",
+        event.kind == StepEvent::Kind::exchange ? concat(R"(,"bytes":)", event.bytes) : "", "}}");
   }
 
  private:
@@ -97,6 +99,13 @@ class TraceEvents {
   Clock::time_point origin_;
 };
 
+inline std::string name_in_trace(const FinishedStep& step) {
+  const std::string rank = supervisor_of(step.world).name();
+  if (step.mesh == nullptr || step.mesh->tensor().size() == 1) return rank;
+  return concat(rank, " (data ", step.mesh->data().rank(), ", tensor ", step.mesh->tensor().rank(),
+                ")");
+}
+
 /// Collective. Returns the earliest start of this step on any rank, on this rank's clock.
 inline Clock::time_point find_trace_origin(const FinishedStep& step) {
   Clock::time_point first = Clock::now();
@@ -125,7 +134,7 @@ DDP_DECL void Trace::after_step(const FinishedStep& step) {
   const bool is_first = !origin_;
   if (is_first) origin_ = detail::find_trace_origin(step);
   const detail::TraceEvents events{step.world.rank(), *origin_};
-  std::string entries = is_first ? events.names(detail::supervisor_of(step.world).name()) : "";
+  std::string entries = is_first ? events.names(detail::name_in_trace(step)) : "";
   for (const StepEvent& event : step.events) entries += events.slice(event, step.steps);
 
   // Rank 0 collects the other ranks' entries, and sends nothing back.

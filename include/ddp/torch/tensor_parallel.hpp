@@ -1,0 +1,196 @@
+#pragma once
+
+#include <ATen/ATen.h>
+
+#include <array>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "ddp/data/seed.hpp"
+#include "ddp/error.hpp"
+#include "ddp/model/partition.hpp"
+#include "ddp/model/split.hpp"
+#include "ddp/policy/communicator/host.hpp"
+#include "ddp/torch/activation_exchange.hpp"
+#include "ddp/torch/generators.hpp"
+#include "ddp/world/mesh.hpp"
+
+namespace ddp {
+
+/// The options of a `TensorParallel`.
+struct TensorParallelOptions {
+  /// If this is set, a rank has only its own positions in this dimension of the activations between
+  /// split layers. That is sequence parallelism. Parameters that are used there, such as those of a
+  /// norm, need the mark `partial_gradient`.
+  std::optional<std::int64_t> sequence_dimension{};
+};
+
+/// The operations of libtorch layers that are split over a mesh's tensor group. They are
+/// collective, and so are their backward passes. On a group of one rank, they are libtorch's own.
+///
+/// It is a handle, whose copies share one communicator. The mesh must outlive them all.
+class TensorParallel {
+ public:
+  /// Collective. It exchanges activations through `Host`.
+  explicit TensorParallel(const Mesh& mesh, const TensorParallelOptions& options = {})
+      : TensorParallel{with<Host>(mesh, options)} {}
+
+  /// Collective. Returns one that exchanges activations through a `C`, such as `Nccl`.
+  template <class C>
+  [[nodiscard]] static TensorParallel with(const Mesh& mesh,
+                                           const TensorParallelOptions& options = {}) {
+    auto state = std::make_shared<State>(State{&mesh, options.sequence_dimension});
+    if (mesh.tensor().size() > 1)
+      state->exchange = detail::ActivationExchange::with<C>(mesh.tensor());
+    return TensorParallel{std::move(state)};
+  }
+
+  /// Returns the mesh, for building a `Split`.
+  [[nodiscard]] const Mesh& mesh() const { return *state_->mesh; }
+
+  /// Returns whether the activations between split layers are split by position.
+  [[nodiscard]] bool splits_sequences() const { return state_->sequence_dimension.has_value(); }
+
+  /// Takes an activation into layers whose outputs are split, and sums its gradient over the group.
+  /// Layers that take the same tensor one after another share one exchange.
+  [[nodiscard]] at::Tensor share(const at::Tensor& x) const {
+    auto& [mesh, dimension, exchange, last] = *state_;
+    if (!exchange || x.is_same(last.output)) return x;
+    const std::int64_t version = x.is_inference() ? 0 : x._version();
+    const bool has_graph = c10::GradMode::is_enabled();
+    if (!x.is_same(last.input) || version != last.version || has_graph != last.has_graph)
+      last = {x, version, has_graph,
+              dimension ? exchange->gather(x, *dimension) : exchange->share(x)};
+    return last.output;
+  }
+
+  /// Returns the sum over the group of the output of a layer whose inputs are split.
+  [[nodiscard]] at::Tensor sum(const at::Tensor& x) const {
+    auto& [mesh, dimension, exchange, last] = *state_;
+    if (!exchange) return x;
+    last = {};
+    return dimension ? exchange->scatter_sum(x, *dimension) : exchange->sum(x);
+  }
+
+  /// Returns this rank's positions of a whole activation, or all without sequence parallelism. It
+  /// is not collective.
+  [[nodiscard]] at::Tensor sequence_part(const at::Tensor& x) const {
+    const auto& [mesh, dimension, exchange, last] = *state_;
+    return exchange && dimension ? exchange->own_positions(x, *dimension) : x;
+  }
+
+  /// Looks `ids` up in a table whose rows are split. The last two arguments are as for
+  /// `torch::embedding`.
+  [[nodiscard]] at::Tensor embedding(const at::Tensor& table, const at::Tensor& ids,
+                                     const Split& vocabulary, std::int64_t padding_id = -1,
+                                     bool sparse = false) const {
+    if (!state_->exchange) return at::embedding(table, ids, padding_id, false, sparse);
+    check_ids("embedding", ids, vocabulary, table.size(0), std::nullopt);
+    const auto [own, is_foreign] = own_ids(ids, vocabulary);
+    std::int64_t padding = padding_id - vocabulary.offset();
+    if (padding < 0 || padding >= vocabulary.size()) padding = -1;
+    return sum(
+        at::embedding(table, own, padding, false, sparse).masked_fill(is_foreign.unsqueeze(-1), 0));
+  }
+
+  /// Returns the sum of the cross-entropies of logits whose last dimension is split. It is the same
+  /// on all ranks, which exchange only a few numbers for each target.
+  [[nodiscard]] at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets,
+                                         const Split& vocabulary,
+                                         std::int64_t ignored = -100) const {
+    if (logits.dim() == 0 ||
+        logits.sizes().slice(0, logits.sizes().size() - 1) != targets.sizes()) {
+      detail::throw_error(
+          "cross_entropy needs a target for each row of logits, but their shapes are ",
+          detail::text_of(targets.sizes().vec()), " and ", detail::text_of(logits.sizes().vec()));
+    }
+    const at::Tensor rows = logits.reshape({targets.numel(), logits.size(-1)})
+                                .to(at::promote_types(logits.scalar_type(), at::kFloat));
+    const at::Tensor ids = targets.flatten();
+    auto& [mesh, dimension, exchange, last] = *state_;
+    if (!exchange) return at::cross_entropy_loss(rows, ids, {}, at::Reduction::Sum, ignored);
+    last = {};
+    check_ids("cross_entropy", ids, vocabulary, rows.size(1), ignored);
+
+    // Each rank fills its own row with the logarithm of its sum, and adds its targets to the last.
+    const auto [own, is_foreign] = own_ids(ids, vocabulary);
+    const int ranks = mesh->tensor().size();
+    const at::Tensor terms = rows.new_zeros({ranks + 1, ids.numel()});
+    terms[mesh->tensor().rank()].copy_(rows.logsumexp(1));
+    terms[ranks].copy_(rows.gather(1, own.unsqueeze(1)).squeeze(1).masked_fill(is_foreign, 0));
+    const at::Tensor all = exchange->sum(terms);
+    return (all.narrow(0, 0, ranks).logsumexp(0) - all[ranks]).masked_fill(ids == ignored, 0).sum();
+  }
+
+  /// Returns `function()`, whose random numbers on `device` differ between the group's ranks. Use
+  /// it for dropout on split activations. All other random numbers of a closure are equal on the
+  /// group.
+  template <std::invocable Function>
+  std::invoke_result_t<Function&> with_own_random(at::Device device, Function function) const {
+    if (!state_->exchange) return function();
+    const auto drawn = at::empty({}, at::kLong).random_().item<std::int64_t>();
+    const detail::GeneratorGuard own{
+        device, derive_seed(static_cast<std::uint64_t>(drawn), mesh().tensor().rank())};
+    return function();
+  }
+
+ private:
+  /// The last call of `share`. It is kept until the split layers' outputs are summed.
+  struct Shared {
+    at::Tensor input{};
+    std::int64_t version = 0;
+    bool has_graph = false;
+    at::Tensor output{};
+  };
+
+  struct State {
+    const Mesh* mesh;
+    std::optional<std::int64_t> sequence_dimension;
+    std::optional<detail::ActivationExchange> exchange{};  // A group of one rank has none.
+    Shared last{};
+  };
+
+  explicit TensorParallel(std::shared_ptr<State> state) : state_{std::move(state)} {}
+
+  /// Returns the ids as indices into this rank's part, and which of them are not in it.
+  static std::pair<at::Tensor, at::Tensor> own_ids(const at::Tensor& ids, const Split& vocabulary) {
+    const at::Tensor own = ids - vocabulary.offset();
+    const at::Tensor is_foreign = own.lt(0).logical_or(own.ge(vocabulary.size()));
+    return {own.masked_fill(is_foreign, 0), is_foreign};
+  }
+
+  /// Collective. Without this, an id that no rank has would count as zeros, and ranks with
+  /// different ids would agree on a wrong loss.
+  void check_ids(std::string_view action, const at::Tensor& ids, const Split& vocabulary,
+                 std::int64_t extent, std::optional<std::int64_t> ignored) const {
+    if (extent != vocabulary.size() ||
+        detail::partition_of(vocabulary.along(0)).blocks[1].units > 0) {
+      detail::throw_error(action, " needs a ddp::Split of one block, and this rank's ",
+                          vocabulary.size(), " ids of it; it was given ", extent);
+    }
+    const at::Tensor on_host = ids.to(at::kCPU, at::kLong).contiguous();
+    const std::int64_t words = vocabulary.whole_size();
+    std::uint64_t hash = 0;
+    for (const std::int64_t id :
+         std::span{on_host.const_data_ptr<std::int64_t>(), static_cast<std::size_t>(ids.numel())}) {
+      if ((id < 0 || id >= words) && id != ignored)
+        detail::throw_error(action, " was given the id ", id, ", but the vocabulary has ", words);
+      hash = derive_seed(hash, id);
+    }
+    if (const std::array own{hash, ~hash}; mesh().tensor().max(own) != own) {
+      detail::throw_error("the ranks of a tensor group gave different ids to ", action,
+                          "; they need the same samples, from a ddp::Sampler on mesh.data()");
+    }
+  }
+
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace ddp

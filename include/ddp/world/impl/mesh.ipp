@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
+#include "ddp/world/collective_error.hpp"
+#include "ddp/world/mesh.hpp"
+#include "ddp/world/supervisor.hpp"
+
+namespace ddp {
+namespace detail {
+
+/// Throws unless a mesh of these sizes uses each of `ranks` ranks.
+inline void require_fit(const MeshOptions& options, int ranks) {
+  constexpr std::int64_t most_stages = 1 << 16;
+  const auto [tensor, pipeline, stages] = options;
+  require_at_least(1, tensor, "a mesh", "tensor");
+  require_at_least(1, pipeline, "a mesh", "pipeline");
+  if (ranks % tensor != 0 || ranks / tensor % pipeline != 0) {
+    throw_error("a mesh with .tensor = ", tensor,
+                pipeline > 1 ? concat(" and .pipeline = ", pipeline) : "",
+                " does not fit a world of ", ranks, ranks == 1 ? " rank" : " ranks",
+                "; the number of ranks must be a multiple of ",
+                pipeline > 1 ? "their product" : concat(tensor));
+  }
+  if (stages < 0 || stages > most_stages || stages % pipeline != 0) {
+    throw_error("for a mesh, 'stages' must be a multiple of 'pipeline' (", pipeline,
+                ") and at most ", most_stages, ", not ", stages);
+  }
+}
+
+}  // namespace detail
+
+DDP_DECL Mesh::Mesh(World& world, const MeshOptions& options) : world_{&world} {
+  const detail::Call call{.name = "Mesh"};
+  const auto [tensor, pipeline, given_stages] = options;
+  const std::int64_t stages = given_stages != 0 ? given_stages : pipeline;
+  detail::require_same_text(world, call,
+                            detail::concat("a mesh with .tensor = ", tensor,
+                                           ", .pipeline = ", pipeline, " and .stages = ", stages));
+  try {
+    detail::require_fit(options, world.size());
+  } catch (const Error& error) {
+    throw detail::CommonError{error.what()};
+  }
+  stages_ = static_cast<int>(stages);
+  tensor_ = make_axis(static_cast<int>(tensor), 1);
+  data_ = make_axis(static_cast<int>(world.size() / tensor / pipeline), tensor_->size());
+  pipeline_ = make_axis(static_cast<int>(pipeline), tensor_->size() * data_->size());
+}
+
+/// Collective. Returns this rank's group of `size` ranks that are `stride` apart. An axis that has
+/// all ranks is the world itself, so a mesh of data parallelism alone changes nothing.
+DDP_DECL World* Mesh::make_axis(int size, int stride) {
+  if (size == world_->size()) return world_;
+  const int first = world_->rank() - world_->rank() / stride % size * stride;
+  return groups_.emplace_back(std::make_unique<World>(world_->split(first))).get();
+}
+
+}  // namespace ddp
