@@ -2,6 +2,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <iostream>
 #include <span>
 #include <vector>
 
@@ -66,6 +67,7 @@ int train(ddp::World& world) {
     const MatrixXf target = x.colwise().prod();
     loss = trainer.step([&](ddp::Backward& /*pass*/) { return model.backward(x, target); }).loss;
   }
+  if (world.rank() == 0) std::cout << "loss " << loss << '\n';
   return loss < 1e-3 ? 0 : 1;
 }
 

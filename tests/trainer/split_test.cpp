@@ -64,6 +64,7 @@ TEST_CASE("files hold the unsplit tensors of storage that the model owns") {
     Owned teacher{mesh};
     ddp::Trainer trainer{
         model, mesh, ddp::Fp64{}, ddp::Sgd{.lr = 1}, ddp::Zero1{}, ddp::Ema{.decay = 0.5}};
+    ddp::Checkpoints checkpoints{{.directory = folder / "run", .every_steps = 1}, trainer, teacher};
     trainer.step([&](ddp::Backward& /*pass*/) {
       model.dtall.array() -= 1;
       model.dwide.array() -= 1;
@@ -72,7 +73,6 @@ TEST_CASE("files hold the unsplit tensors of storage that the model owns") {
     });
     CHECK(model.gain == 12);
     trainer.with_average([&] { trainer.export_weights(folder / "weights"); });
-    ddp::Checkpoints checkpoints{{.directory = folder / "run", .every_steps = 1}, trainer, teacher};
     CHECK(checkpoints.after_step().saved);
     checkpoints.finish();
     test::check_mentions(test::error_of([&] { ddp::export_weights(model, folder / "part"); }),

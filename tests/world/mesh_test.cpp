@@ -6,6 +6,8 @@
 
 #include <doctest/doctest.h>
 
+#include "ddp/policy/communicator/host.hpp"
+
 #include "tests/support/checks.hpp"
 #include "tests/support/ranks.hpp"
 
@@ -44,8 +46,10 @@ TEST_CASE("a group has no thread of its own") {
     const auto threads = [] {
       return std::distance(std::filesystem::directory_iterator{"/proc/self/task"}, {});
     };
+    const ddp::Host all{world};
     const auto before = threads();
     const ddp::Mesh mesh{world, {.tensor = 2}};
+    const ddp::Host peers{mesh.tensor()}, replicas{mesh.data()};
     return threads() == before ? 0 : 1;
   });
   CHECK_MESSAGE(job.status == 0, job.errors);

@@ -59,6 +59,8 @@ struct PeerInfo {
   std::int32_t restarts = 0;
   HostName host{};
   Digest machine{};
+  /// It tells apart the worlds that share a `PeerListener`.
+  std::int32_t world = 0;
 };
 
 /// The first message, which the listener sends.

@@ -10,6 +10,7 @@
 #include "ddp/world/connection_pool.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/membership.hpp"
+#include "ddp/world/peer_listener.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
@@ -20,11 +21,13 @@ struct World::State {
       : supervisor{std::make_shared<detail::Supervisor>(
             member, options, outer != nullptr ? outer->state_->supervisor : nullptr)},
         control_plane{*supervisor, std::move(member.data_links)},
-        endpoint{member.endpoint} {}
+        endpoint{member.endpoint},
+        listener{outer != nullptr ? outer->state_->listener : nullptr} {}
 
   std::shared_ptr<detail::Supervisor> supervisor;  // The world's groups keep it alive.
   detail::ControlPlane control_plane;
   detail::Endpoint endpoint;
+  std::shared_ptr<detail::PeerListener> listener;  // A world has one before it is split.
   std::unique_ptr<detail::ConnectionPool> connections;
 };
 
@@ -50,8 +53,9 @@ DDP_DECL ControlPlane& control_plane_of(World& world) {
 }
 
 DDP_DECL ConnectionPool& connection_pool_of(World& world) {
-  auto& [supervisor, control_plane, endpoint, pool] = WorldAccess::state(world);
-  if (!pool) pool = std::make_unique<ConnectionPool>(*supervisor, control_plane, endpoint);
+  auto& [supervisor, control_plane, endpoint, listener, pool] = WorldAccess::state(world);
+  if (!listener) listener = std::make_shared<PeerListener>(*supervisor, endpoint);
+  if (!pool) pool = std::make_unique<ConnectionPool>(*supervisor, control_plane, *listener);
   return *pool;
 }
 
@@ -77,12 +81,10 @@ inline Membership connect_group(World& world, const Group& group) {
                     .size = group.size(),
                     .restarts = world.restarts(),
                     .topology = supervisor_of(world).topology().restricted_to(group),
-                    .endpoint = WorldAccess::state(world).endpoint,
                     .generation = world.generation()};
   if (group.own == 0) allow_more_open_files(2 * group.ranks.size());
   for (std::vector<Link>* links : {&member.heartbeat_links, &member.data_links}) {
     const ConnectionPool::Line line = connections.next_line();
-    member.endpoint.key = hmac(member.endpoint.key, {bytes_of(line)});
     if (group.own != 0) {
       links->push_back({0, connections.call(group.rank_at(0), line).socket});
       continue;
