@@ -59,7 +59,7 @@ int train(ddp::World& world) {
   ddp::Sampler sampler{mesh.data(), {.samples = 64, .global_batch = 64}};
 
   double loss = 0;
-  while (trainer.steps() < 500) {
+  while (trainer.steps() < 3000) {
     const std::vector<std::int64_t> ids = sampler.next();
     MatrixXf x(2, ids.size());
     for (Eigen::Index column = 0; const std::int64_t id : ids)
