@@ -70,8 +70,9 @@ ddp::Loss held_out_loss(const Dataset& data, const TrainingFlags& flags, const d
 }
 
 double report_validation_loss(const ddp::Loss& own, const ddp::Mesh& mesh) {
-  const double total = mesh.data().sum(own.sum);
-  const double loss = total / mesh.data().sum(own.count);
+  ddp::World& world = mesh.data();
+  const double total = world.sum(own.sum);
+  const double loss = total / world.sum(own.count);
   if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
   if (mesh.world().rank() == 0)
     std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n';

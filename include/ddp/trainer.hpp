@@ -119,7 +119,8 @@ class Trainer {
   /// take rank 0's.
   void values_changed() { core_.values_changed(); }
 
-  /// Collective, between steps. All ranks take rank 0's buffers, as they do after each step.
+  /// Collective, between steps. All ranks take rank 0's buffers, as they do after each step. On a
+  /// mesh that is rank 0 of each data group, and unmarked buffers must be equal on a tensor group.
   void broadcast_buffers() { core_.broadcast_buffers(); }
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under

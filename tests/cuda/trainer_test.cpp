@@ -204,6 +204,24 @@ TEST_CASE("a bucket's sum is complete while the closure runs, on a stream of hig
   });
 }
 
+TEST_CASE("a closure's own collective needs one place among the buckets of its ranks") {
+  if (!test::can_run_nccl(2)) return;
+  test::check_all_throw(2,
+                        [](ddp::World& world) {
+                          Parameters model{{ddp::Parameter<float>{{2}}}};
+                          ddp::Nccl peers{world};
+                          const test::Array<float> statistics{1};
+                          ddp::Trainer<Parameters, ddp::Nccl> trainer{model, world};
+                          trainer.step([&](ddp::Backward& pass) {
+                            if (world.rank() == 0) pass.ready(model.all.front());
+                            peers.all_reduce(statistics.view());
+                            return ddp::Loss{.count = 1};
+                          });
+                        },
+                        {"NCCL needs one order of collectives",
+                         "follows 1 of the trainer's on rank 0 and 0 on rank 1"});
+}
+
 TEST_CASE("storage on the wrong device is refused by name") {
   test::on_threads(1, [](ddp::World& world) {
     Floats on_host(2);

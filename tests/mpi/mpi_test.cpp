@@ -23,6 +23,7 @@
 #include "tests/support/collectives.hpp"
 #include "tests/support/layers.hpp"
 #include "tests/support/ranks.hpp"
+#include "tests/support/split_model.hpp"
 
 namespace {
 
@@ -137,6 +138,29 @@ TEST_CASE("MPI is called only on its thread, and stays the program's" *
   CHECK(unrelated == 7);
   CHECK(MPI_Finalize() == MPI_SUCCESS);  // Before the trainer's end.
   test::check_mentions(test::error_of([&] { ddp::Mpi{world}; }), {"after MPI_Finalize"});
+}
+
+TEST_CASE("a split model trains as an unsplit one does" * doctest::test_suite("on a mesh")) {
+  ddp::World world = ddp::World::from_environment();
+  const auto weights_at = [&](int tensor) {
+    const ddp::Mesh mesh{world, {.tensor = tensor}};
+    test::SplitModel<double, ddp::Mpi> model{mesh};
+    ddp::Trainer trainer{model,
+                         mesh,
+                         ddp::Mpi{mesh.data()},
+                         ddp::Fp64{},
+                         ddp::Sgd{.lr = 0.1},
+                         ddp::ClipNorm{0.1},
+                         ddp::Zero1{}};
+    while (trainer.steps() < 3) {
+      test::reduce_ragged(trainer, model, mesh);
+      trainer.step();
+    }
+    return test::whole_weights(model, mesh);
+  };
+  const test::Numbers expected = weights_at(1);
+  CHECK(test::distance(weights_at(2), expected) < 1e-10);
+  CHECK(test::distance(weights_at(4), expected) < 1e-10);
 }
 
 TEST_CASE("ranks that MPI does not know are refused" * doctest::test_suite("without mpirun")) {

@@ -25,6 +25,7 @@ fi
 
 suite "started by ddp" 3
 suite "started for one thread" 3 | grep -F "started without MPI_THREAD_MULTIPLE"
+suite "on a mesh" 4
 suite "without mpirun"
 suite surface 2
 "$mpirun" -n 2 "$example"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -21,7 +22,7 @@ using Weights = std::map<std::string, Numbers>;
 
 /// A model with every kind of mark. It has a tied embedding over a split vocabulary, a fused matrix
 /// for queries, keys and values with two queries for each key, and splits that are uneven.
-template <class T>
+template <class T, class Peers = Communicator>
 class SplitModel {
  public:
   static constexpr std::size_t width = 5;
@@ -113,7 +114,7 @@ class SplitModel {
 
  private:
   ddp::Split vocabulary_, queries_, keys_;
-  Communicator peers_;
+  Peers peers_;
 
  public:
   ddp::Parameter<T> embedding{{vocabulary_.size(), width}};
@@ -136,7 +137,11 @@ class SplitModel {
   Numbers sum(const Numbers& own) {
     Array<double> array{own.size()};
     write(array.span(), own);
-    all_reduce(peers_, ddp::GradientBucket<double>{.gradients = array.span()});
+    if constexpr (std::same_as<typename Peers::Device, ddp::Cpu>) {
+      peers_.all_reduce(array.span());
+    } else {
+      peers_.all_reduce(array.span(), ddp::Stream{});
+    }
     return read(array.span());
   }
 
@@ -189,8 +194,7 @@ class SplitModel {
 
 /// Collective. Returns all elements of the whole model, in the order of the tensors' names. It adds
 /// one for each element of an unsplit tensor that differs from that of the group's rank 0.
-template <class T>
-Numbers whole_weights(SplitModel<T>& model, const ddp::Mesh& mesh) {
+Numbers whole_weights(auto& model, const ddp::Mesh& mesh) {
   Numbers all;
   for (const auto& [name, own] : model.own_weights()) {
     const bool is_split = name == "embedding" || name.ends_with("weight");
@@ -203,8 +207,7 @@ Numbers whole_weights(SplitModel<T>& model, const ddp::Mesh& mesh) {
 
 /// Collective. Runs `reduce` on the five samples of a step. They are dealt unevenly, so that some
 /// replicas have several and some have none.
-template <class T>
-ddp::StepReport reduce_ragged(auto& trainer, SplitModel<T>& model, const ddp::Mesh& mesh) {
+ddp::StepReport reduce_ragged(auto& trainer, auto& model, const ddp::Mesh& mesh) {
   std::vector<std::size_t> own;
   for (int i = 0; i < 5; ++i) {
     if (i * i % mesh.data().size() == mesh.data().rank())

@@ -147,6 +147,48 @@ TEST_CASE("Nccl takes tensors on its GPU, and refuses those on the CPU") {
   });
 }
 
+/// NCCL refuses two ranks on one GPU, so this takes its place for split layers.
+struct ThroughHost {
+  explicit ThroughHost(ddp::World& group) : host{group} {}
+
+  void all_reduce(const torch::Tensor& x) {
+    const torch::Tensor copy = x.cpu();
+    host.all_reduce(copy);
+    x.copy_(copy);
+  }
+
+  void reduce_scatter(const torch::Tensor& x) { all_reduce(x); }
+
+  void all_gather(const torch::Tensor& x) {
+    const torch::Tensor copy = x.cpu();
+    host.all_gather(copy);
+    x.copy_(copy);
+  }
+
+  ddp::Host host;
+};
+
+/// Returns the gradient of this rank's part of a tied embedding.
+template <class Peers>
+torch::Tensor split_gradient(const ddp::Mesh& mesh, torch::Device device) {
+  const auto parallel = ddp::TensorParallel::with<Peers>(mesh, {.sequence_dimension = 0});
+  const ddp::Split vocabulary{mesh, 7};
+  const torch::Tensor table =
+      ddp::part_of(noise_tensor(0, {7, 3}).to(device), vocabulary.along(0)).requires_grad_();
+  const torch::Tensor ids = torch::arange(5, device);
+  const torch::Tensor x = parallel.embedding(table, ids, vocabulary);
+  parallel.cross_entropy(torch::linear(parallel.share(x), table), ids + 2, vocabulary).backward();
+  return table.grad().cpu();
+}
+
+TEST_CASE("split layers give the CPU's gradients on a GPU, which two ranks may share") {
+  test::on_threads(2, [](ddp::World& world) {
+    const ddp::Mesh mesh{world, {.tensor = 2}};
+    CHECK(split_gradient<ThroughHost>(mesh, torch::kCUDA)
+              .allclose(split_gradient<ddp::Host>(mesh, torch::kCPU), 0, 1e-5));
+  });
+}
+
 // This comes last, since libtorch keeps the memory.
 TEST_CASE("the library gets memory that libtorch has freed and still caches") {
   test::on_threads(1, [](ddp::World& world) {

@@ -1,7 +1,9 @@
 // Split layers, against the plain libtorch modules that they replace.
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <limits>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -130,10 +132,7 @@ using Trainer = ddp::Trainer<ddp::TorchModel, ddp::Fp64, ddp::Sgd, ddp::ClipNorm
 
 Doubles train_split(const ddp::Mesh& mesh, bool splits_sequences, const std::string& file) {
   Split split{mesh, {.sequence_dimension = splits_sequences ? std::optional{1} : std::nullopt}};
-  if (splits_sequences) {
-    ddp::mark(split.net.norm, ddp::partial_gradient);
-    ddp::mark(split.net.positions, ddp::partial_gradient);
-  }
+  if (splits_sequences) ddp::mark(split.net, ddp::partial_gradient);
   Trainer trainer{split.model, mesh, ddp::Sgd{.lr = 0.1, .momentum = 0.9}, ddp::ClipNorm{0.5}};
   Doubles seen;
   for (std::int64_t step = 0; step < 2; ++step) {
@@ -214,6 +213,38 @@ TEST_CASE("layers that take one tensor share one sum of its gradient") {
     parallel.sum(shared * (world.rank() + 1)).sum().backward();
     CHECK(test::elements_of({x.grad()}) == Doubles{3, 3, 3});
     CHECK(!parallel.share(x).is_same(shared));
+  });
+}
+
+TEST_CASE("recomputed blocks share no sum, and a rank's logits may all be masked") {
+  test::on_threads(2, [](ddp::World& world) {
+    const ddp::Mesh mesh{world, {.tensor = 2}};
+    const ddp::TensorParallel parallel{mesh};
+    const Tensor x = torch::ones({1}, torch::requires_grad());
+    const auto twice = [&](const Tensor& input) { return 2 * parallel.share(input); };
+    const Tensor first = twice(x);
+    parallel.sum(first + ddp::recompute(twice, x)).sum().backward();
+    CHECK(x.grad().item<double>() == 8);
+
+    const Tensor logits = torch::zeros({1, 2}, torch::requires_grad());
+    const double mask = world.rank() == 0 ? 0 : -std::numeric_limits<double>::infinity();
+    const Tensor loss = parallel.cross_entropy(logits + mask, torch::tensor({0}), {mesh, 4});
+    loss.backward();
+    CHECK(loss.item<double>() == doctest::Approx(std::log(2.0)));
+    CHECK(test::elements_of({logits.grad()}) ==
+          (world.rank() == 0 ? Doubles{-0.5, 0.5} : Doubles{0, 0}));
+  });
+}
+
+TEST_CASE("a frozen parameter may have a partial gradient's mark") {
+  test::on_threads(2, [](ddp::World& world) {
+    const ddp::Mesh mesh{world, {.tensor = 2}};
+    Split split{mesh, {.sequence_dimension = 1}};
+    ddp::mark(split.net.norm, ddp::partial_gradient);
+    split.net.positions.requires_grad_(false);
+    split.net.out->bias.requires_grad_(false);
+    Trainer trainer{split.model, mesh, ddp::ClipNorm{1}};
+    CHECK(trainer.step([&](ddp::Backward& /*pass*/) { return split.backward(0); }).updated);
   });
 }
 

@@ -26,6 +26,8 @@ namespace {
 using test::Numbers;
 using Model = test::SplitModel<double>;
 
+constexpr bool is_on_cpu = std::same_as<test::Communicator::Device, ddp::Cpu>;
+
 /// The sizes of a mesh.
 struct Layout {
   int data = 1;
@@ -73,7 +75,7 @@ Numbers result_on(Layout layout, const auto&... policies) {
 
 /// Returns every mesh of up to 8 ranks. The model of CUDA is slow, and gets a choice of them.
 std::vector<Layout> layouts() {
-  if (!std::same_as<test::Communicator::Device, ddp::Cpu>) return {{1, 2}, {2, 2}, {2, 3}};
+  if (!is_on_cpu) return {{1, 2}, {2, 2}, {2, 3}};
   std::vector<Layout> all;
   for (int data = 1; data <= 8; ++data) {
     for (int tensor = 1; data * tensor <= 8; ++tensor) all.push_back({data, tensor});
@@ -134,8 +136,10 @@ TEST_CASE("with Reproducible, the bits do not depend on the size of the data axi
   const auto on = [](Layout layout) {
     return result_on(layout, ddp::Fp64{}, ddp::Reproducible{}, ddp::ClipNorm{0.1}, ddp::Zero1{});
   };
-  const Numbers expected = on({1, 3});
-  CHECK(test::same_bits(on({2, 3}), expected));
+  // NCCL may add three terms of the model's own sums in any order.
+  const int tensor = is_on_cpu ? 3 : 2;
+  const Numbers expected = on({1, tensor});
+  CHECK(test::same_bits(on({2, tensor}), expected));
   CHECK(test::distance(on({2, 1}), expected) < 1e-5);
 }
 

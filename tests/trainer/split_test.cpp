@@ -14,6 +14,7 @@
 #include "ddp/ddp.hpp"
 #include "ddp/eigen.hpp"
 
+#include "examples/policies/top_k.hpp"
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"
 #include "tests/support/inline_model.hpp"
@@ -148,6 +149,35 @@ TEST_CASE("observers and tuned buckets work on a mesh") {
   CHECK(test::distance(results[1], results[0]) < 1e-10);
   test::check_mentions(test::read_file(folder / "trace"),
                        {"rank 5 (data 1, tensor 2)", "tensor group"});
+}
+
+TEST_CASE("a communicator that compresses buckets leaves the unmarked tensors equal") {
+  test::on_threads(4, [](ddp::World& world) {
+    const ddp::Mesh mesh{world, {.tensor = 2}};
+    test::SplitModel<float> model{mesh};
+    ddp::Trainer trainer{model, mesh, ddp::Sgd{.lr = 0.01}, TopK<ddp::Host>{mesh.data(), 0.1}};
+    const std::vector first = test::read(model.bias.value());
+    while (trainer.steps() < 3) {
+      test::reduce_ragged(trainer, model, mesh);
+      trainer.step();
+    }
+    const std::vector bias = test::read(model.bias.value());
+    CHECK(bias != first);
+    CHECK(bias == world.broadcast(bias));
+  });
+}
+
+TEST_CASE("a split whose marks are all forgotten is an error") {
+  test::check_all_throw(4,
+                        [](ddp::World& world) {
+                          const ddp::Mesh mesh{world, {.tensor = 2}};
+                          const ddp::Split hidden{mesh, 8};
+                          ddp::Parameter<float> up{{hidden.size(), 3}};
+                          up.value()[0] = static_cast<float>(hidden.offset());
+                          test::InlineModel model{[&](auto& visit) { visit("up", up); }};
+                          const ddp::Trainer trainer{model, mesh};
+                        },
+                        {"the tensor 'up' differs", "marks nothing"});
 }
 
 TEST_CASE("a split that does not fit is an error that names its cause") {

@@ -47,15 +47,16 @@ class AnyCommunicator {
 template <Communicator C, class Value, class Wire, bool IsSharded>
 class TypedCommunicator final : public AnyCommunicator {
  public:
+  static constexpr bool has_reduce_bucket =
+      HasReduceBucket<C, Wire> || HasReduceBucket<C, FloatWire<Value, Wire>>;
+
   /// `make` returns the communicator, which need not be movable.
   explicit TypedCommunicator(const std::invocable auto& make) : communicator_(make()) {}
 
   [[nodiscard]] C& get() { return communicator_; }
 
   [[nodiscard]] bool may_overlap() const override { return Channel<C>::may_overlap(communicator_); }
-  [[nodiscard]] bool needs_whole_buckets() const override {
-    return HasReduceBucket<C, Wire> || HasReduceBucket<C, FloatWire<Value, Wire>>;
-  }
+  [[nodiscard]] bool needs_whole_buckets() const override { return has_reduce_bucket; }
   void attach(const Backend& backend) override { channel_.emplace(communicator_, backend); }
   Memory allocate(std::size_t bytes) override { return channel().allocate(bytes); }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -99,25 +100,36 @@ class BucketLayout {
     std::int64_t size = 0;
   };
 
-  /// A planned bucket that mixes kinds of tensor becomes one bucket for each kind.
+  /// A planned bucket that mixes kinds of tensor becomes one bucket for each kind. With
+  /// `separates_marked`, marked tensors get buckets of their own too, so that a communicator which
+  /// compresses a bucket treats the unmarked ones alike on all ranks of a tensor group.
   BucketLayout(std::span<const TensorInfo> tensors, const BucketPlan& plan,
-               std::span<const Format> formats, ShardIndex shard)
-      : formats_{formats}, shard_{shard}, slots_(tensors.size()) {
+               std::span<const Format> formats, ShardIndex shard, bool separates_marked)
+      : formats_{formats},
+        shard_{shard},
+        separates_marked_{separates_marked},
+        slots_(tensors.size()) {
     const GradientList gradients{tensors, formats};
     gradients.require_each_once(plan);
     for (const auto& members : plan) {
-      for (std::size_t kind = 0; kind < formats.size(); ++kind) {
-        Bucket bucket{buckets_.size(), kind, formats[kind]};
-        std::vector<std::size_t> own;
-        for (const std::size_t i : members) own.push_back(gradients.tensors[i]);
-        std::erase_if(own, [&](std::size_t i) { return tensors[i].type != bucket.format.value; });
-        const std::int64_t room = add_slots(own, tensors, bucket);
-        bucket.own_size = round_up(divide_up<std::int64_t>(room, shard.shards), granule);
-        bucket.own_start = bucket.own_size * shard.index;
-        bucket.size = bucket.own_size * shard.shards;
-        if (!bucket.slots.empty()) buckets_.push_back(std::move(bucket));
+      std::array<PerKind<std::vector<std::size_t>>, 2> by_mark;
+      for (const std::size_t i : members) {
+        const TensorInfo& tensor = tensors[gradients.tensors[i]];
+        const bool is_marked = tensor.partition.is_split() || tensor.partition.is_partial;
+        by_mark[separates_marked && is_marked ? 1 : 0][tensor.type == formats.front().value ? 0 : 1]
+            .push_back(gradients.tensors[i]);
+      }
+      for (const auto& by_kind : by_mark) {
+        for (std::size_t kind = 0; kind < formats.size(); ++kind)
+          add_bucket(kind, by_kind[kind], tensors);
       }
     }
+  }
+
+  /// Returns the layout of the same trainer for another plan.
+  [[nodiscard]] BucketLayout with_plan(std::span<const TensorInfo> tensors,
+                                       const BucketPlan& plan) const {
+    return {tensors, plan, formats_, shard_, separates_marked_};
   }
 
   [[nodiscard]] std::span<const Format> formats() const { return formats_; }
@@ -145,9 +157,10 @@ class BucketLayout {
   }
 
  private:
-  /// Returns the number of elements that the largest rank of the tensor group needs for them.
-  std::int64_t add_slots(std::span<const std::size_t> members, std::span<const TensorInfo> tensors,
-                         Bucket& bucket) {
+  void add_bucket(std::size_t kind, std::span<const std::size_t> members,
+                  std::span<const TensorInfo> tensors) {
+    if (members.empty()) return;
+    Bucket& bucket = buckets_.emplace_back(Bucket{buckets_.size(), kind, formats_[kind]});
     std::int64_t offset = 0;
     std::int64_t room = 0;
     for (const bool is_split : {false, true}) {
@@ -161,11 +174,14 @@ class BucketLayout {
         room += round_up(tensor.largest_part(), granule);
       }
     }
-    return room;
+    bucket.own_size = round_up(divide_up<std::int64_t>(room, shard_.shards), granule);
+    bucket.own_start = bucket.own_size * shard_.index;
+    bucket.size = bucket.own_size * shard_.shards;
   }
 
   std::span<const Format> formats_;
   ShardIndex shard_;
+  bool separates_marked_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
 };

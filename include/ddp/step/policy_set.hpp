@@ -113,7 +113,8 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
         .stream = take_policy<Stream, Given...>(world, given...),
         .make_backend = Device::template make_backend<Value, Wire>,
         .make_store = &make_store<Stage>,
-        .has_observers = has_observers};
+        .has_observers = has_observers,
+        .needs_whole_buckets = ErasedCommunicator::has_reduce_bucket};
   }
   // NOLINTEND(*-missing-std-forward)
 

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -63,10 +64,12 @@ class Timeline {
     std::unique_lock lock{mutex_};
     if (event.kind == StepEvent::Kind::compute) ready_.clear();
     const std::size_t start = record_time(stream);
+    const std::int64_t step = steps_;
     lock.unlock();
     work();
     lock.lock();
-    spans_.push_back({event, start, record_time(stream)});
+    // A call on another of the program's threads may outlast the step.
+    if (step == steps_) spans_.push_back({event, start, record_time(stream)});
   }
 
   void note_ready(std::size_t tensor) {
@@ -82,6 +85,7 @@ class Timeline {
     const std::lock_guard lock{mutex_};
     const std::vector<Clock::time_point> times = backend_->take_times();
     recorded_ = 0;
+    ++steps_;
     for (const Span& span : std::exchange(spans_, {})) {
       StepEvent& event = step.events.emplace_back(span.event);
       event.start = times[span.start];
@@ -110,6 +114,7 @@ class Timeline {
   ActivityTimes::Totals totals_{};
   std::atomic<bool> is_recording_ = false;
   std::mutex mutex_;
+  std::int64_t steps_ = 0;
   std::size_t recorded_ = 0;
   std::vector<Span> spans_;
   std::vector<std::pair<std::size_t, std::size_t>>

@@ -21,6 +21,7 @@
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/trainer_setup.hpp"
 #include "ddp/world/call.hpp"
+#include "ddp/world/supervisor.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -168,6 +169,8 @@ class TrainerCore {
   std::unique_ptr<Average> average_;  // It exists only under `Ema`.
   std::unique_ptr<StepChecks> checks_;
   std::unique_ptr<BucketTuner> tuner_;  // It exists only while the bucket policy is learning.
+
+  Supervisor::Recorder recorder_;  // A loader's thread may still be in it after the closure.
 
   Decision decision_;
   std::vector<TensorNorm> observed_norms_;

@@ -123,6 +123,8 @@ struct TrainerSetup {  // NOLINT(*-pro-type-member-init): a ModelRef has no defa
   std::unique_ptr<Backend> (*make_backend)(const DeviceContext&) = nullptr;
   StoreFactory make_store = nullptr;
   bool has_observers = false;
+  /// Whether the communicator's `reduce_bucket` treats a bucket as a whole, as compression does.
+  bool needs_whole_buckets = false;
 };
 
 }  // namespace ddp::detail

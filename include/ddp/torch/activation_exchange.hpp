@@ -75,14 +75,14 @@ class ActivationExchange {
 
   /// Returns this rank's positions of the sum, along a dimension.
   [[nodiscard]] at::Tensor scatter_sum(const at::Tensor& x, std::int64_t dimension) const {
-    const Sequence sequence{calls_, dimension, x.size(dimension)};
+    const Sequence sequence{calls_, dimension, length_of(x, dimension)};
     return LinearMap::of(x, std::bind_front(&Sequence::scatter_sum, sequence),
                          std::bind_front(&Sequence::gather, sequence));
   }
 
   /// Returns all ranks' positions along a dimension.
   [[nodiscard]] at::Tensor gather(const at::Tensor& x, std::int64_t dimension) const {
-    const Sequence sequence{calls_, dimension, calls_->group->sum(x.size(dimension))};
+    const Sequence sequence{calls_, dimension, calls_->group->sum(length_of(x, dimension))};
     if (x.size(dimension) != sequence.size()) {
       throw_error("with sequence parallelism, this rank must have ", sequence.size(), " of the ",
                   sequence.length, " positions, not ", x.size(dimension), "; see sequence_part()");
@@ -93,7 +93,7 @@ class ActivationExchange {
 
   /// Returns a view of this rank's positions. It is not collective.
   [[nodiscard]] at::Tensor own_positions(const at::Tensor& x, std::int64_t dimension) const {
-    const Sequence sequence{calls_, dimension, x.size(dimension)};
+    const Sequence sequence{calls_, dimension, length_of(x, dimension)};
     return x.narrow(dimension, sequence.start(), sequence.size());
   }
 
@@ -147,6 +147,13 @@ class ActivationExchange {
   };
 
   explicit ActivationExchange(std::shared_ptr<const Calls> calls) : calls_{std::move(calls)} {}
+
+  static std::int64_t length_of(const at::Tensor& x, std::int64_t dimension) {
+    if (dimension < -x.dim() || dimension >= x.dim())
+      throw_error("the sequence_dimension is ", dimension, ", but an activation has ", x.dim(),
+                  " dimensions");
+    return x.size(dimension);
+  }
 
   static at::Tensor keep(const at::Tensor& x) { return x; }
 

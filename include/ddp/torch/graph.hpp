@@ -6,6 +6,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <atomic>
 #include <concepts>
 #include <cstdint>
 #include <limits>
@@ -29,6 +30,23 @@ auto make_node(Arguments&&... arguments) {
     return std::make_shared<Node>(std::forward<Arguments>(arguments)...);
   }
 }
+
+/// While this lives, the thread builds a graph that must reuse no node from before it, and whose
+/// nodes must not be reused after it.
+class SeparateGraph {
+ public:
+  SeparateGraph() { number = ++numbers; }
+  SeparateGraph(const SeparateGraph&) = delete;
+  SeparateGraph& operator=(const SeparateGraph&) = delete;
+  ~SeparateGraph() { number = ++numbers; }
+
+  /// Returns a number that changes whenever this thread enters or leaves such a graph.
+  static std::uint64_t current() { return number; }
+
+ private:
+  static inline std::atomic<std::uint64_t> numbers = 0;
+  static inline thread_local std::uint64_t number = 0;
+};
 
 /// The nodes that this thread creates from the moment that this object is made.
 class GraphRegion {

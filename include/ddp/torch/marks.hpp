@@ -75,15 +75,19 @@ inline void copy_part(const at::Tensor& whole, const Partition& partition, const
 /// Marks a parameter or a buffer, before a trainer is built.
 inline void mark(const at::Tensor& tensor, const Mark& mark) {
   if (!tensor.defined()) detail::throw_error("ddp::mark was given an undefined tensor");
+  const detail::Partition* old = detail::TensorMarks::all().find(tensor);
+  if (old != nullptr && *old != detail::partition_of(mark))
+    detail::throw_error("ddp::mark was given a tensor that has another mark already");
   detail::TensorMarks::all().set(tensor, detail::partition_of(mark));
 }
 
-/// Marks each parameter of a module, such as a norm with `partial_gradient`.
+/// Marks each parameter of a module that has no mark yet, such as a norm's with `partial_gradient`.
 template <detail::ModuleLike M>
 void mark(const M& module, const Mark& given) {
   for (const auto& named :
-       detail::named_tensors(detail::module_in(module), detail::TensorRole::parameter))
-    mark(named.second, given);
+       detail::named_tensors(detail::module_in(module), detail::TensorRole::parameter)) {
+    if (detail::TensorMarks::all().find(named.second) == nullptr) mark(named.second, given);
+  }
 }
 
 /// Returns a marked copy of this rank's part of `whole`, to register as a parameter or a buffer.

@@ -163,6 +163,7 @@ auto recompute(Block&& block, Arguments&&... arguments) {
       std::make_shared<Call>(std::forward<Block>(block), std::forward<Arguments>(arguments)...);
   // Each run gets copies of its own, so that it cannot assign to the next one's arguments.
   const auto run = [call] {
+    const detail::SeparateGraph separate;
     Call own = *call;
     return detail::run_without_cache(own);
   };

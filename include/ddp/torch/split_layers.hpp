@@ -11,12 +11,20 @@
 #include <cstdint>
 #include <utility>
 
+#include "ddp/error.hpp"
 #include "ddp/model/split.hpp"
 #include "ddp/torch/marks.hpp"
 #include "ddp/torch/tensor_parallel.hpp"
 
 namespace ddp {
 namespace detail {
+
+/// `expected` names the layer, and says what it takes.
+inline void require_inputs(const at::Tensor& x, const at::Tensor& weight, const char* expected) {
+  if (x.dim() == 0 || x.size(-1) != weight.size(1))
+    throw_error(expected, ", which is ", weight.size(1), " inputs, but was given ",
+                text_of(x.sizes().vec()));
+}
 
 class ColumnLinearImpl : public torch::nn::Module {
  public:
@@ -29,7 +37,10 @@ class ColumnLinearImpl : public torch::nn::Module {
     if (has_bias) bias = register_parameter("bias", part_of(whole->bias, outputs.along(0)));
   }
 
-  at::Tensor forward(const at::Tensor& x) { return at::linear(parallel_.share(x), weight, bias); }
+  at::Tensor forward(const at::Tensor& x) {
+    require_inputs(x, weight, "a ddp::ColumnLinear takes a whole activation");
+    return at::linear(parallel_.share(x), weight, bias);
+  }
 
   at::Tensor weight, bias;
 
@@ -50,6 +61,7 @@ class RowLinearImpl : public torch::nn::Module {
   }
 
   at::Tensor forward(const at::Tensor& x) {
+    require_inputs(x, weight, "a ddp::RowLinear takes this rank's part of an activation");
     const at::Tensor y = parallel_.sum(at::linear(x, weight));
     return bias.defined() ? y + bias.to(y.scalar_type()) : y;
   }

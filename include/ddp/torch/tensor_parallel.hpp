@@ -2,24 +2,28 @@
 
 #include <ATen/ATen.h>
 
-#include <array>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
 #include "ddp/data/seed.hpp"
+#include "ddp/detail/bytes.hpp"
 #include "ddp/error.hpp"
 #include "ddp/model/partition.hpp"
 #include "ddp/model/split.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/torch/activation_exchange.hpp"
 #include "ddp/torch/generators.hpp"
+#include "ddp/torch/graph.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/mesh.hpp"
 
 namespace ddp {
@@ -63,11 +67,10 @@ class TensorParallel {
   [[nodiscard]] at::Tensor share(const at::Tensor& x) const {
     auto& [mesh, dimension, exchange, last] = *state_;
     if (!exchange || x.is_same(last.output)) return x;
-    const std::int64_t version = x.is_inference() ? 0 : x._version();
-    const bool has_graph = c10::GradMode::is_enabled();
-    if (!x.is_same(last.input) || version != last.version || has_graph != last.has_graph)
-      last = {x, version, has_graph,
-              dimension ? exchange->gather(x, *dimension) : exchange->share(x)};
+    const Context now{x.is_inference() ? 0 : x._version(), c10::GradMode::is_enabled(),
+                      detail::SeparateGraph::current()};
+    if (!x.is_same(last.input) || now != last.context)
+      last = {x, now, dimension ? exchange->gather(x, *dimension) : exchange->share(x)};
     return last.output;
   }
 
@@ -114,19 +117,27 @@ class TensorParallel {
     const at::Tensor rows = logits.reshape({targets.numel(), logits.size(-1)})
                                 .to(at::promote_types(logits.scalar_type(), at::kFloat));
     const at::Tensor ids = targets.flatten();
-    auto& [mesh, dimension, exchange, last] = *state_;
+    const std::optional<detail::ActivationExchange>& exchange = state_->exchange;
     if (!exchange) return at::cross_entropy_loss(rows, ids, {}, at::Reduction::Sum, ignored);
-    last = {};
+    state_->last = {};
     check_ids("cross_entropy", ids, vocabulary, rows.size(1), ignored);
 
-    // Each rank fills its own row with the logarithm of its sum, and adds its targets to the last.
+    // A rank fills one row with its largest logits and one with its sums, and adds its targets'
+    // logits to the last. The clamp serves a rank whose logits are all masked with -infinity.
     const auto [own, is_foreign] = own_ids(ids, vocabulary);
-    const int ranks = mesh->tensor().size();
-    const at::Tensor terms = rows.new_zeros({ranks + 1, ids.numel()});
-    terms[mesh->tensor().rank()].copy_(rows.logsumexp(1));
-    terms[ranks].copy_(rows.gather(1, own.unsqueeze(1)).squeeze(1).masked_fill(is_foreign, 0));
+    const std::int64_t rank = mesh().tensor().rank();
+    const std::int64_t ranks = mesh().tensor().size();
+    const at::Tensor largest =
+        rows.detach().amax(1).clamp_min(std::numeric_limits<float>::lowest());
+    const at::Tensor terms = rows.new_zeros({2 * ranks + 1, ids.numel()});
+    terms[rank].copy_(largest);
+    terms[ranks + rank].copy_((rows - largest.unsqueeze(1)).exp_().sum(1));
+    terms[-1].copy_(rows.gather(1, own.unsqueeze(1)).squeeze(1).masked_fill(is_foreign, 0));
     const at::Tensor all = exchange->sum(terms);
-    return (all.narrow(0, 0, ranks).logsumexp(0) - all[ranks]).masked_fill(ids == ignored, 0).sum();
+    const at::Tensor shifts = all.narrow(0, 0, ranks).detach();
+    const at::Tensor shift = shifts.amax(0);
+    const at::Tensor total = (all.narrow(0, ranks, ranks) * (shifts - shift).exp()).sum(0);
+    return (total.log() + (shift - all[-1])).masked_fill(ids == ignored, 0).sum();
   }
 
   /// Returns `function()`, whose random numbers on `device` differ between the group's ranks. Use
@@ -142,11 +153,13 @@ class TensorParallel {
   }
 
  private:
+  /// The input's version, whether autograd records, and `SeparateGraph::current`.
+  using Context = std::tuple<std::int64_t, bool, std::uint64_t>;
+
   /// The last call of `share`. It is kept until the split layers' outputs are summed.
   struct Shared {
     at::Tensor input{};
-    std::int64_t version = 0;
-    bool has_graph = false;
+    Context context{};
     at::Tensor output{};
   };
 
@@ -184,7 +197,11 @@ class TensorParallel {
         detail::throw_error(action, " was given the id ", id, ", but the vocabulary has ", words);
       hash = derive_seed(hash, id);
     }
-    if (const std::array own{hash, ~hash}; mesh().tensor().max(own) != own) {
+    const std::span<const std::byte> hashes =
+        detail::control_plane_of(mesh().tensor())
+            .join({.name = "a split layer"}, detail::bytes_of(hash));
+    for (std::size_t rank = 0; rank < hashes.size() / sizeof hash; ++rank) {
+      if (detail::read_as<std::uint64_t>(hashes, rank) == hash) continue;
       detail::throw_error("the ranks of a tensor group gave different ids to ", action,
                           "; they need the same samples, from a ddp::Sampler on mesh.data()");
     }

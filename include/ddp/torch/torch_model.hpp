@@ -19,6 +19,7 @@
 #include <vector>
 
 #include "ddp/data/seed.hpp"
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
@@ -34,6 +35,7 @@
 #include "ddp/torch/optimizer_guard.hpp"
 #include "ddp/torch/parameters.hpp"
 #include "ddp/torch/tensors.hpp"
+#include "ddp/world/control_plane.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
@@ -161,11 +163,12 @@ class TorchModel final : private detail::FrameworkHook {
   static void visit_buffer(const auto& visit, std::string_view name, const at::Tensor& tensor,
                            bool is_constant) {
     detail::require_plain(name, tensor);
-    detail::with_any_storage(
-        name, detail::as_real(tensor), [&]<class T>(const detail::Storage<T>& storage) {
-          visit(name,
-                detail::Buffer<T>{storage, is_constant, detail::TensorMarks::all().find(tensor)});
-        });
+    const detail::Partition* mark = detail::TensorMarks::all().find(tensor);
+    if (is_constant && mark != nullptr && mark->is_partial) mark = nullptr;  // It has no gradient.
+    detail::with_any_storage(name, detail::as_real(tensor),
+                             [&]<class T>(const detail::Storage<T>& storage) {
+                               visit(name, detail::Buffer<T>{storage, is_constant, mark});
+                             });
   }
 
   void rebind(std::weak_ptr<const void> trainer) override {
@@ -210,7 +213,7 @@ class TorchModel final : private detail::FrameworkHook {
     std::optional<detail::GeneratorGuard> generators;
     const std::uint64_t own = detail::torch_seed();
     const std::uint64_t common =
-        seed.tensor_group != nullptr ? seed.tensor_group->broadcast(own) : own;
+        seed.tensor_group != nullptr ? seed_of_first(*seed.tensor_group, own) : own;
     if (!seed.is_reproducible || own == first_seed_)
       generators.emplace(all.front().tensor.device(), derive_seed(common, seed.key));
 
@@ -228,6 +231,12 @@ class TorchModel final : private detail::FrameworkHook {
 
   void refuse_gradient_use(bool refuses) override {
     guard_->enter(refuses ? Phase::reduced : Phase::after_closure);
+  }
+
+  /// Collective. Returns the seed of the group's rank 0.
+  static std::uint64_t seed_of_first(World& group, std::uint64_t own) {
+    return detail::read_as<std::uint64_t>(detail::control_plane_of(group).join(
+        {.name = "accumulate or step"}, detail::bytes_of(own)));
   }
 
   static at::Tensor squares_of(const std::vector<detail::TorchLeaf>& leaves) {

@@ -6,6 +6,8 @@
 #include <mutex>
 #include <utility>
 
+#include "ddp/detail/function_ref.hpp"
+
 namespace ddp::detail {
 
 /// Puts the collectives that a rank runs on its GPU into the order in which the program started
@@ -29,7 +31,12 @@ class CollectiveOrder {
     position_ = position;
   }
 
-  void note_launched() { --unlaunched_; }
+  /// Runs `task`, which launches a collective that was started. It is in order already.
+  void launch(FunctionRef<void()> task) {
+    is_worker = true;
+    task();
+    --unlaunched_;
+  }
 
   /// `dropped` collectives were started, but will not be launched since an earlier one has failed.
   void note_awaited(std::int64_t group, std::int64_t dropped) {
@@ -38,11 +45,11 @@ class CollectiveOrder {
     position_ = {group, 0};
   }
 
-  [[nodiscard]] bool is_launched() const { return unlaunched_ == 0; }
+  [[nodiscard]] bool is_launched() const { return is_worker || unlaunched_ == 0; }
 
   [[nodiscard]] Position position() const {
     const std::lock_guard lock{mutex_};
-    return position_;
+    return is_worker ? Position{} : position_;
   }
 
   /// Takes the event that will follow the next collective. Returns that of the last, or null if its
@@ -53,6 +60,8 @@ class CollectiveOrder {
   }
 
  private:
+  static inline thread_local bool is_worker = false;
+
   std::atomic<std::int64_t> unlaunched_ = 0;
   mutable std::mutex mutex_;
   Position position_;

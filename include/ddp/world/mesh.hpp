@@ -1,6 +1,10 @@
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <memory>
+#include <mutex>
+#include <utility>
 #include <vector>
 
 #include "ddp/count.hpp"
@@ -8,6 +12,35 @@
 #include "ddp/world/world.hpp"
 
 namespace ddp {
+
+class Mesh;
+
+namespace detail {
+
+/// The count and the width of each `Split` that was made on a mesh, by which a trainer finds one
+/// that marks nothing. Any thread may use it.
+class KnownSplits {
+ public:
+  using Sizes = std::pair<std::int64_t, std::int64_t>;
+
+  void add(Sizes sizes) {
+    const std::lock_guard lock{mutex_};
+    if (std::find(all_.begin(), all_.end(), sizes) == all_.end()) all_.push_back(sizes);
+  }
+
+  [[nodiscard]] std::vector<Sizes> all() const {
+    const std::lock_guard lock{mutex_};
+    return all_;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<Sizes> all_;
+};
+
+inline KnownSplits& splits_of(const Mesh& mesh);
+
+}  // namespace detail
 
 /// The sizes of a `Mesh`. The ranks that are left make up the data axis.
 struct MeshOptions {
@@ -48,6 +81,8 @@ class Mesh {
   }
 
  private:
+  friend detail::KnownSplits& detail::splits_of(const Mesh& mesh);
+
   DDP_DECL World* make_axis(int size, int stride);
 
   World* world_;
@@ -56,7 +91,10 @@ class Mesh {
   World* tensor_ = nullptr;
   World* data_ = nullptr;
   World* pipeline_ = nullptr;
+  mutable detail::KnownSplits splits_;
 };
+
+inline detail::KnownSplits& detail::splits_of(const Mesh& mesh) { return mesh.splits_; }
 
 }  // namespace ddp
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -88,7 +89,7 @@ class Supervisor {
   /// Runs `body` as `call`, which is a send or a receive and so is not in the order of collectives.
   DDP_DECL void between_two(const Call& call, FunctionRef<void()> body);
   /// Runs a call of a communicator. `stream` is its CUDA stream, or null.
-  using Recorder = FunctionRef<void(const Call& call, void* stream, FunctionRef<void()> body)>;
+  using Recorder = std::function<void(const Call& call, void* stream, FunctionRef<void()> body)>;
 
   /// Lets `recorder` run the program's own calls, so that it can time them. It may be null.
   void set_recorder(const Recorder* recorder) { recorder_ = recorder; }

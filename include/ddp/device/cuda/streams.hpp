@@ -123,10 +123,9 @@ class StreamPair {
       const NvtxRange range{"ddp::communicate"};
       use_gpu(streams->gpu_);
       inputs_ready.precede(streams->communication());
-      task();
-      done.record(streams->communication());
+      streams->supervisor_->collective_order().launch(task);
       --streams->unlaunched_;
-      streams->supervisor_->collective_order().note_launched();
+      done.record(streams->communication());
     }
   };
 

@@ -62,9 +62,12 @@ DDP_DECL Partition checked_partition(const Name& name, const Tensor& tensor) {
   if (mark.is_partial && !tensor.is_trained)
     throw_error("'", name, "' is a buffer, so it cannot have a partial gradient");
   const std::span<const std::int64_t> extents = tensor.shape.extents();
-  if (mark.is_partial ||
-      (mark.dimension < std::ssize(extents) && tensor.shape[mark.dimension] == mark.extent()))
-    return mark;
+  if (mark.dimension >= std::ssize(extents)) {
+    throw_error("'", name, "' has the shape ", text_of(extents),
+                ", so it cannot be split along dimension ", mark.dimension,
+                "; dimensions count from 0");
+  }
+  if (mark.is_partial || tensor.shape[mark.dimension] == mark.extent()) return mark;
   throw_error("'", name, "' has the shape ", text_of(extents),
               ", but its ddp::Split gives this rank ", mark.extent(), " of the ",
               mark.whole_extent(), " indices of dimension ", mark.dimension,

@@ -92,7 +92,10 @@ class StepChecks {
 
   /// Collective. Call it before a save, to which each rank gives a part of the values.
   void require_equal_replicas(Replica& replica) const {
-    if (tensor_group_ != nullptr) replica.unsplit_tensors()->require_equal_values(state_->steps());
+    if (const UnsplitTensors* unsplit = replica.unsplit_tensors()) {
+      unsplit->require_equal_values(state_->steps());
+      unsplit->require_equal_buffers(/*with_constants=*/false);
+    }
     if (replica.context().stage.shards_values || world_->size() == 1) return;
     // A CPU takes checksums several times as fast as fingerprints.
     if (replica.context().backend->space().gpu() == MemorySpace::host)

@@ -55,6 +55,8 @@ DDP_DECL void TrainerCore::broadcast_buffers() {
     meet_between_steps("broadcast_buffers");
     buffers_->broadcast_with_constants();
     queue_->synchronize();
+    if (const UnsplitTensors* unsplit = replica_->unsplit_tensors())
+      unsplit->require_equal_buffers(/*with_constants=*/true);
     ++rewrites_;
   });
 }

@@ -89,6 +89,8 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
     wait_for_framework();
     replica_->store().take_from_model();
     replica_->bind_parameters(*table_);
+    if (const UnsplitTensors* unsplit = replica_->unsplit_tensors())
+      unsplit->require_no_forgotten_split(splits_of(*placement.mesh).all());
     share_values_of_rank_0();
   });
   if (has_observers_) queue_->timeline().lap();  // The first step's time counts from here.
@@ -114,7 +116,8 @@ DDP_DECL void TrainerCore::plan_locally(const TrainerSetup& setup) {
   const ShardIndex shard =
       stage_.shards_state ? ShardIndex{data_group.rank(), data_group.size()} : ShardIndex{};
   layout_ = std::make_unique<BucketLayout>(
-      table_->tensors(), policies_->plan_buckets({gradients.described}), setup.formats, shard);
+      table_->tensors(), policies_->plan_buckets({gradients.described}), setup.formats, shard,
+      setup.needs_whole_buckets && placement_.tensor_group() != nullptr);
   state_->propose(*policies_);
 }
 

@@ -75,16 +75,17 @@ DDP_DECL void TrainerCore::run_closure(FunctionRef<Loss(Backward&)> closure, boo
 DDP_DECL void TrainerCore::record_exchanges(FunctionRef<void()> closure) {
   World* group = placement_.tensor_group();
   if (group == nullptr || !queue_->timeline().is_recording()) return closure();
-  const auto record = [&](const Call& made, void* stream, FunctionRef<void()> body) {
-    queue_->timeline().record(
-        {.kind = StepEvent::Kind::exchange, .bytes = made.count * made.type.bytes},
-        StreamKind::compute,
-        [&] { queue_->backend().compute_on(static_cast<CUstream_st*>(stream), body); });
-  };
-  const Supervisor::Recorder recorder{record};
+  if (!recorder_) {
+    recorder_ = [this](const Call& made, void* stream, FunctionRef<void()> body) {
+      queue_->timeline().record(
+          {.kind = StepEvent::Kind::exchange, .bytes = made.count * made.type.bytes},
+          StreamKind::compute,
+          [&] { queue_->backend().compute_on(static_cast<CUstream_st*>(stream), body); });
+    };
+  }
   const auto stop = [](Supervisor* supervisor) { supervisor->set_recorder(nullptr); };
   const std::unique_ptr<Supervisor, decltype(stop)> recorded{&supervisor_of(*group), stop};
-  recorded->set_recorder(&recorder);
+  recorded->set_recorder(&recorder_);
   closure();
 }
 
@@ -332,9 +333,8 @@ DDP_DECL void TrainerCore::tune_buckets() {
   bool has_moved = false;
   guard_->run_after_effect([&] {
     table_->require_unmoved();
-    auto next = std::make_unique<BucketLayout>(table_->tensors(),
-                                               tuner->plan(replica_->context(), *policies_),
-                                               layout_->formats(), layout_->shard());
+    auto next = std::make_unique<BucketLayout>(
+        layout_->with_plan(table_->tensors(), tuner->plan(replica_->context(), *policies_)));
     if (next->describe() == layout_->describe()) return;
     hooks_.begin_rewrite();
     rebucket(std::move(next));

@@ -27,6 +27,7 @@
 #include "ddp/world/call.hpp"
 #include "ddp/world/collective_error.hpp"
 #include "ddp/world/control_plane.hpp"
+#include "ddp/world/mesh.hpp"
 #include "ddp/world/supervisor.hpp"
 
 namespace ddp::detail {
@@ -71,6 +72,32 @@ class UnsplitTensors {
     });
     for (SegmentTable& table : gradients_) table.upload(space());
     for (SegmentTable& table : values_) table.upload(space());
+  }
+
+  /// Collective over the mesh, before `broadcast_values`. Throws if an unmarked tensor differs
+  /// within the group, and has the extent of a split that marks nothing. If all marks of a split
+  /// are forgotten, the broadcast would make its parts equal, and no gradient would differ
+  /// afterwards.
+  void require_no_forgotten_split(std::vector<KnownSplits::Sizes> splits) const {
+    for (const TensorInfo& tensor : context_.table->tensors()) {
+      for (const auto& [units, width] : tensor.partition.blocks)
+        std::erase(splits, KnownSplits::Sizes{units, width});
+    }
+    std::vector<TensorChecksum> own;
+    context_.queue->await_decision();
+    for_each_unsplit([&](const Slot& slot) {
+      const TensorInfo& tensor = context_.tensor(slot);
+      const auto is_part = [&](KnownSplits::Sizes split) {
+        return std::count(tensor.shape.extents().begin(), tensor.shape.extents().end(),
+                          split.first / group().size() * split.second) > 0;
+      };
+      const bool is_suspect = std::any_of(splits.begin(), splits.end(), is_part);
+      own.push_back({tensor.name, is_suspect ? checksum_of(value_of(slot).bytes(), space()) : 0});
+    });
+    require_equal(
+        own, "the tensor ",
+        ", and has the extent of a ddp::Split that marks nothing; mark it with along(), or "
+        "give it the same values");
   }
 
   /// Collective. Gives the group its rank 0's values.
@@ -120,8 +147,8 @@ class UnsplitTensors {
     const Call call = context_.call("step");
     const char* advice =
         ". Mark a tensor that is split with ddp::Split::along, and one that each rank uses for a "
-        "part of the work with ddp::partial_gradient. Otherwise the backward pass may lack a sum "
-        "over the group, or the ranks' random numbers differ";
+        "part of the work with ddp::partial_gradient. Otherwise the forward or the backward pass "
+        "may lack a sum over the group, or the ranks' random numbers differ";
     agree_on_error(
         *context_.all_ranks, call,
         gradient_mistake_.empty()
@@ -149,19 +176,9 @@ class UnsplitTensors {
         checksums_of_buffers(*context_.table, *context_.backend, [&](const TensorInfo& buffer) {
           return !buffer.partition.is_split() && (with_constants || !buffer.is_constant);
         });
-    if (own.empty()) return;
-    std::vector<std::uint32_t> checksums;
-    checksums.reserve(own.size());
-    for (const TensorChecksum& buffer : own) checksums.push_back(buffer.crc32c);
-    const std::vector<std::uint32_t> first = group().broadcast(checksums);
-    const auto index = static_cast<std::size_t>(
-        std::mismatch(first.begin(), first.end(), checksums.begin()).first - first.begin());
-    agree_on_error(
-        *context_.all_ranks, context_.call("step"),
-        index == own.size()
-            ? ""
-            : concat("the buffer ", Quoted{own[index].name}, " differs between ", ranks(),
-                     "; mark it with ddp::Split::along, or give it the same values"));
+    if (!own.empty())
+      require_equal(own, "the buffer ",
+                    "; mark it with ddp::Split::along, or give it the same values");
   }
 
  private:
@@ -173,6 +190,22 @@ class UnsplitTensors {
   [[nodiscard]] std::string ranks() const {
     const Supervisor& supervisor = supervisor_of(group());
     return concat(supervisor.topology().describe(0), " and ", supervisor.name());
+  }
+
+  /// Collective over the mesh. Throws on every rank if a checksum is not that of the group's rank
+  /// 0.
+  void require_equal(std::span<const TensorChecksum> own, const char* kind,
+                     const char* advice) const {
+    std::vector<std::uint32_t> checksums;
+    checksums.reserve(own.size());
+    for (const TensorChecksum& tensor : own) checksums.push_back(tensor.crc32c);
+    const std::vector<std::uint32_t> first = group().broadcast(checksums);
+    const auto index = static_cast<std::size_t>(
+        std::mismatch(first.begin(), first.end(), checksums.begin()).first - first.begin());
+    agree_on_error(*context_.all_ranks, context_.call("step"),
+                   index == own.size() ? ""
+                                       : concat(kind, Quoted{own[index].name}, " differs between ",
+                                                ranks(), advice));
   }
 
   void for_each_unsplit(FunctionRef<void(const Slot&)> use) const {
@@ -226,7 +259,7 @@ class UnsplitTensors {
       return !is_finite(x + y) ||
              std::abs(x - y) <= tolerance * std::max({std::abs(x), std::abs(y), 1e-6});
     };
-    return is_near(a.count, b.count, 1e-9) && is_near(a.sum, b.sum, 1e-4);
+    return is_near(a.count, b.count, 1e-9) && is_near(a.sum, b.sum, 1e-5);
   }
 
   void describe_losses(const Loss& own, const Loss& first) {

@@ -200,8 +200,7 @@ class NcclSession {
   /// Does the same, after all collectives that this rank has started on any communicator.
   void enqueue_in_order(cudaStream_t stream, Collective collective) {
     CollectiveOrder& order = supervisor_->collective_order();
-    if (!UnloggedCalls::active())
-      poll_until([&] { return order.is_launched(); }, [&](Seconds waited) { check(waited); });
+    poll_until([&] { return order.is_launched(); }, [&](Seconds waited) { check(waited); });
     use_gpu(gpu_);
     require_shared_by_threads(stream);
     const std::shared_ptr<const void> last = order.exchange_event(last_done_);
