@@ -221,9 +221,11 @@ TEST_CASE("recomputed blocks share no sum, and a rank's logits may all be masked
     const ddp::Mesh mesh{world, {.tensor = 2}};
     const ddp::TensorParallel parallel{mesh};
     const Tensor x = torch::ones({1}, torch::requires_grad());
-    const auto twice = [&](const Tensor& input) { return 2 * parallel.share(input); };
-    const Tensor first = twice(x);
-    parallel.sum(first + ddp::recompute(twice, x)).sum().backward();
+    const auto twice = [](const ddp::TensorParallel& own, const Tensor& input) {
+      return 2 * own.share(input);
+    };
+    const Tensor first = twice(parallel, x);
+    parallel.sum(first + ddp::recompute(twice, parallel, x)).sum().backward();
     CHECK(x.grad().item<double>() == 8);
 
     const Tensor logits = torch::zeros({1, 2}, torch::requires_grad());

@@ -18,7 +18,8 @@ DDP_DECL Split::Split(const Mesh& mesh, Count count, Count width)
   detail::require_at_least(1, width, "a ddp::Split", "width");
   if (count > largest / width)
     detail::throw_error("a ddp::Split has at most 2^48 indices, not ", count, " x ", width);
-  if (count >= partition_.ranks) return detail::splits_of(mesh).add({count, width});
+  detail::splits_of(mesh).add({count, width});
+  if (count >= partition_.ranks) return;
   detail::throw_error(
       "a ddp::Split cannot deal ", count,
       width > 1 ? detail::concat(" heads or other units of width ", width) : " indices", " to ",
