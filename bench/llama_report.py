@@ -88,7 +88,7 @@ def report_tensor(text: Path, repeats: int) -> None:
             flags["init"], num_attention_heads=8, num_key_value_heads=4, head_dim=64
         )
         torch.manual_seed(0)
-        model = transformers.LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+        model = transformers.LlamaForCausalLM(config)
         model.save_pretrained(folder)
         flags |= {"init": folder, "tensor": 2}
         compare({"PyTorch's tensor parallelism": []}, flags, repeats)

@@ -40,13 +40,14 @@ def ddp_tests(srcs, tags = {}, **kwargs):
     for name in names:
         ddp_test(name = name, tags = tags.get(name, []), **kwargs)
 
-def test_cases(name, srcs, deps = []):
+def test_cases(name, srcs, deps = [], **kwargs):
     """A library of doctest cases, which several programs link without compiling them again.
 
     Args:
       name: The target.
       srcs: The files.
       deps: What they need beside the library and the test support.
+      **kwargs: Passed to `cc_library`.
     """
     cc_library(
         name = name,
@@ -56,4 +57,5 @@ def test_cases(name, srcs, deps = []):
         linkstatic = True,
         deps = deps + ["//tests/support"],
         alwayslink = True,
+        **kwargs
     )

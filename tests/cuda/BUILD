@@ -70,15 +70,25 @@ test_cases(
         "nccl_test.cpp",
         "surface_test.cpp",
         "trainer_test.cpp",
-        "//tests/trainer:on_any_device",
     ] + select({
-        "//tests/trainer:sanitized": [],
+        "//tests/trainer:sanitized": ["//tests/trainer:on_any_device"],
         "//conditions:default": ["process_test.cpp"],
     }),
     deps = [
         ":platform",
         "//examples/policies",
         "//tests/surface:fields",
+    ],
+)
+
+# The trainer's tests of the host, built again for CUDA. That takes minutes, so `//...` leaves it out.
+test_cases(
+    name = "trainer_cases",
+    srcs = ["//tests/trainer:on_any_device"],
+    tags = ["manual"],
+    deps = [
+        ":platform",
+        "//examples/policies",
     ],
 )
 
@@ -124,12 +134,13 @@ FILTERS = {
             name = name + "_on_gpu",
             args = args,
             data = ["//tests/reference:optimizers.txt"],
+            tags = ["manual"] if name == "threads" else [],
             deps = [
                 ":kernels",
                 ":portable_cases",
                 "//:cublas",
                 "//:nccl",
-            ],
+            ] + ([":trainer_cases"] if name == "threads" else []),
         ),
     ]
     for name, args in FILTERS.items()
@@ -149,12 +160,24 @@ cc_test(
     ],
 )
 
+cc_binary(
+    name = "on_the_model",
+    data = ["//tests/reference:optimizers.txt"],
+    tags = ["manual"],
+    deps = [
+        ":kernels",
+        ":portable_cases",
+        ":trainer_cases",
+        "//tests/cuda/model",
+    ],
+)
+
 sh_test(
     name = "schedules_test",
-    size = "medium",
+    size = "large",
     srcs = ["schedules_test.sh"],
-    args = ["$(rootpath :threads_test)"],
-    data = [":threads_test"],
+    args = ["$(rootpath :on_the_model)"],
+    data = [":on_the_model"],
     tags = ["manual"],
     visibility = ["//tests:__pkg__"],
 )
@@ -168,6 +191,7 @@ cc_test(
     deps = [
         ":portable_cases",
         ":reckless_kernels",
+        ":trainer_cases",
         "//tests/cuda/model",
     ],
 )

@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
-# Runs a test program on the model under each fixed schedule, and in two other set-ups.
+# Runs a test program on the model under each fixed schedule and a random one, and in two other set-ups.
 set -euo pipefail
 program=$1
 
 run() {
   echo "== $1"
-  env "$1" "$program" --source-file-exclude='*/failure_test.cpp,*/model_test.cpp,*/process_test.cpp' --minimal
+  env "$1" "$program" --source-file-exclude='*/process_test.cpp' --minimal
 }
 
-for schedule in eager compute_first communication_first; do run "CUDA_MODEL_SCHEDULE=$schedule"; done
+for schedule in eager compute_first communication_first 1; do run "CUDA_MODEL_SCHEDULE=$schedule"; done
 run CUDA_MODEL_GPUS=1
 
 # A blocking call cannot be aborted, so only what succeeds can run in that mode.

@@ -41,7 +41,7 @@ static_assert(requires(ddp::World& world, const ddp::Mesh& mesh, ddp::Split spli
   std::array<ddp::Mark, 2>{split.along(0), ddp::partial_gradient};
   { view.whole_shape() } -> std::same_as<ddp::Shape>;
   ddp::Trainer{model, mesh, ddp::Sgd{}};
-  { step.mesh } -> std::convertible_to<const ddp::Mesh*>;
+  step.mesh->data();
   ddp::StepEvent::Kind::gather < ddp::StepEvent::Kind::exchange;
 });
 

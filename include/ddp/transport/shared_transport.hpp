@@ -59,16 +59,19 @@ class StagingBuffers {
   [[nodiscard]] Buffer& outgoing() const { return buffer(own_, round_ + 1); }
   [[nodiscard]] Buffer& incoming(int rank) const { return buffer(rank, round_); }
 
-  /// Waits for all ranks, and publishes everything that this rank has written so far.
-  void exchange() {
+  /// Waits for all ranks, and publishes everything that this rank has written so far. A payload of
+  /// a few cache lines is fetched during the wait, if its size is given as `bytes`.
+  void exchange(std::size_t bytes = 0) {
     Buffer& own = outgoing();
     own.round = ++round_;
     if (own.sleepers > 0) futex_wake_all(own.round);
-    for (int rank = 0; rank < ranks_; ++rank) await(incoming(rank));
+    for (int rank = 0; rank < ranks_; ++rank) await(incoming(rank), bytes);
   }
 
  private:
   static constexpr int spins = 256;
+  /// With more, the reader takes lines away from a peer that is still writing them.
+  static constexpr std::size_t most_prefetched = 256;
 
   [[nodiscard]] Buffer& buffer(int rank, std::uint32_t round) const {
     return reinterpret_cast<Buffer*>(block_.part(rank))[round % 2];
@@ -76,9 +79,14 @@ class StagingBuffers {
 
   /// `round` and `sleepers` are sequentially consistent: either the owner sees the sleeper, or
   /// the kernel sees the new round and does not let it sleep.
-  void await(Buffer& peer) const {
+  void await(Buffer& peer, std::size_t bytes) const {
+    if (bytes <= peer.small_payload.size() || bytes > most_prefetched) bytes = 0;
+    const auto poll = [&] {
+      for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(&peer.payload[at]);
+      return peer.round.load();
+    };
     Wait wait{*supervisor_, spins};
-    for (std::uint32_t seen = peer.round; seen != round_; seen = peer.round) {
+    for (std::uint32_t seen = poll(); seen != round_; seen = poll()) {
       if (!wait.should_sleep()) continue;
       ++peer.sleepers;
       futex_wait(peer.round, seen, Wait::nap);
@@ -194,7 +202,7 @@ class SharedTransport final : public Transport {
     StagingBuffers::Buffer& own = staging_.outgoing();
     copy_bytes(message, own.storage_for(message.size()));
     own.call = call;  // This comes last, since a waiting peer takes the cache line at once.
-    staging_.exchange();
+    staging_.exchange(message.size());
     point_copies_at([&](int rank) {
       StagingBuffers::Buffer& peer = staging_.incoming(rank);
       if (rank != rank_) supervisor_->expect_same(call, machine_.rank_at(rank), peer.call);

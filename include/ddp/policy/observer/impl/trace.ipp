@@ -100,7 +100,7 @@ class TraceEvents {
 };
 
 inline std::string name_in_trace(const FinishedStep& step) {
-  const std::string rank = supervisor_of(step.world).name();
+  std::string rank = supervisor_of(step.world).name();
   if (step.mesh == nullptr || step.mesh->tensor().size() == 1) return rank;
   return concat(rank, " (data ", step.mesh->data().rank(), ", tensor ", step.mesh->tensor().rank(),
                 ")");
