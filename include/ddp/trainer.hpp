@@ -116,7 +116,7 @@ class Trainer {
   void unfreeze(const Selector& selector) { core_.set_frozen(selector, false); }
 
   /// Collective, between steps. Call it after writing to the values or the buffers: all ranks
-  /// take rank 0's.
+  /// take rank 0's, or for a split tensor those of their data group's rank 0.
   void values_changed() { core_.values_changed(); }
 
   /// Collective, between steps. All ranks take rank 0's buffers, as they do after each step. On a

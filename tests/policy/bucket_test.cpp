@@ -39,7 +39,7 @@ BucketLayout place(std::span<const TensorInfo> tensors, const auto& policy,
                    ddp::detail::ShardIndex shard = {}) {
   const auto formats = ddp::detail::formats_of<float, float>();
   const ddp::detail::GradientList gradients{tensors, formats};
-  return {tensors, policy.plan({gradients.described}), formats, shard};
+  return {tensors, policy.plan({gradients.described}), formats, shard, /*separates_marked=*/false};
 }
 
 TEST_CASE("sized buckets close at their size, and the first one sooner") {

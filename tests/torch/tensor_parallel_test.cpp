@@ -227,6 +227,9 @@ TEST_CASE("recomputed blocks share no sum, and a rank's logits may all be masked
     const Tensor first = twice(parallel, x);
     parallel.sum(first + ddp::recompute(twice, parallel, x)).sum().backward();
     CHECK(x.grad().item<double>() == 8);
+    test::check_mentions(
+        test::error_of([&] { ddp::recompute(twice, parallel, parallel.share(x)); }),
+        {"shared before the block"});
 
     const Tensor logits = torch::zeros({1, 2}, torch::requires_grad());
     const double mask = world.rank() == 0 ? 0 : -std::numeric_limits<double>::infinity();

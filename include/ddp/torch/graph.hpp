@@ -35,17 +35,19 @@ auto make_node(Arguments&&... arguments) {
 /// nodes must not be reused after it.
 class SeparateGraph {
  public:
-  SeparateGraph() { number = ++numbers; }
+  SeparateGraph() : outer_{std::exchange(number, ++numbers)} {}
   SeparateGraph(const SeparateGraph&) = delete;
   SeparateGraph& operator=(const SeparateGraph&) = delete;
-  ~SeparateGraph() { number = ++numbers; }
+  ~SeparateGraph() { number = outer_; }
 
-  /// Returns a number that changes whenever this thread enters or leaves such a graph.
+  /// Returns the number of the graph that this thread is building, which no other has, or else 0.
   static std::uint64_t current() { return number; }
 
  private:
   static inline std::atomic<std::uint64_t> numbers = 0;
   static inline thread_local std::uint64_t number = 0;
+
+  std::uint64_t outer_;
 };
 
 /// The nodes that this thread creates from the moment that this object is made.

@@ -2,7 +2,6 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/GradMode.h>
-#include <torch/csrc/autograd/functions/utils.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/pimpl.h>
 
@@ -10,46 +9,27 @@
 #include <cstddef>
 #include <cstdint>
 #include <ostream>
-#include <string>
 #include <vector>
 
 #include "ddp/error.hpp"
-#include "ddp/torch/graph.hpp"
+#include "ddp/torch/linear_map.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp {
 namespace detail {
 
-/// The sum of a vector of `double`s over the ranks, as an operation of autograd. Each rank's loss
-/// depends on that sum, so the gradient is a sum over the ranks too.
-class SumOverRanks final : public AutogradNode {
- public:
-  SumOverRanks(World& world, const at::Tensor& own)
-      : AutogradNode{torch::autograd::collect_next_edges(own)}, world_{&world} {}
-
-  /// Collective.
-  static at::Tensor of(World& world, const at::Tensor& own) {
-    at::Tensor total = own.detach().to(at::kCPU, at::kDouble, /*non_blocking=*/false, /*copy=*/true,
-                                       at::MemoryFormat::Contiguous);
+/// Collective. Sums a vector of `double`s over the ranks, as an operation of autograd. Each rank's
+/// loss depends on that sum, so the gradient is a sum over the ranks too.
+inline at::Tensor sum_over_ranks(World& world, const at::Tensor& terms) {
+  const auto sum = [&world](const at::Tensor& own) {
+    const at::Tensor total = own.to(at::kCPU, at::kDouble, /*non_blocking=*/false, /*copy=*/true,
+                                    at::MemoryFormat::Contiguous);
     sum_in_place(world, "SyncBatchNorm",
                  {total.data_ptr<double>(), static_cast<std::size_t>(total.numel())});
-    total = total.to(own.device());
-    if (c10::GradMode::is_enabled() && own.requires_grad())
-      torch::autograd::set_history(total, make_node<SumOverRanks>(world, own));
-    return total;
-  }
-
-  [[nodiscard]] std::string name() const override { return "ddp::SumOverRanks"; }
-
- private:
-  std::vector<at::Tensor> apply(
-      std::vector<at::Tensor>&& gradients) override {  // NOLINT(*-param-not-moved)
-    const at::Tensor& own = gradients.front();
-    return {of(*world_, own.defined() ? own : input_metadata(0).zeros_like())};
-  }
-
-  World* world_;
-};
+    return total.to(own.device());
+  };
+  return LinearMap::of(terms, sum, sum);
+}
 
 class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<2, SyncBatchNormImpl> {
  public:
@@ -71,14 +51,14 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<2, SyncBatchNormIm
     const at::Tensor x = input.to(at::promote_types(input.scalar_type(), at::kFloat));
     const at::Tensor own = x.sum(others).to(at::kDouble);
     const at::Tensor sums =
-        SumOverRanks::of(*world_, at::cat({own, own.new_full({1}, x.numel() / channels)}));
+        sum_over_ranks(*world_, at::cat({own, own.new_full({1}, x.numel() / channels)}));
     const auto count = sums[channels].item<double>();
     if (count == 1)
       throw_error("ddp::SyncBatchNorm needs more than one value for each channel, over all ranks");
     const at::Tensor mean = sums.narrow(0, 0, channels) / std::max(count, 1.0);
     const at::Tensor centred = x - mean.to(x.dtype()).view(by_channel);
     const at::Tensor squares =
-        SumOverRanks::of(*world_, centred.square().sum(others).to(at::kDouble));
+        sum_over_ranks(*world_, centred.square().sum(others).to(at::kDouble));
     if (options.track_running_stats()) track(mean, squares, count);
 
     at::Tensor scale = (squares / std::max(count, 1.0) + options.eps()).rsqrt().to(x.dtype());

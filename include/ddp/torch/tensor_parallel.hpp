@@ -66,7 +66,14 @@ class TensorParallel {
   /// Layers that take the same tensor one after another share one exchange.
   [[nodiscard]] at::Tensor share(const at::Tensor& x) const {
     auto& [mesh, dimension, exchange, last] = *state_;
-    if (!exchange || x.is_same(last.output)) return x;
+    if (!exchange) return x;
+    if (x.is_same(last.output)) {
+      // When the block runs again, nothing would show that its argument has been shared already.
+      if (std::get<2>(last.context) == detail::SeparateGraph::current()) return x;
+      detail::throw_error(
+          "a block of ddp::recompute shares a tensor that was shared before the block; "
+          "give it the argument of share() instead");
+    }
     const Context now{x.is_inference() ? 0 : x._version(), c10::GradMode::is_enabled(),
                       detail::SeparateGraph::current()};
     if (!x.is_same(last.input) || now != last.context)

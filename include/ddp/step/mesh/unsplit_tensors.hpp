@@ -83,16 +83,24 @@ class UnsplitTensors {
       for (const auto& [units, width] : tensor.partition.blocks)
         std::erase(splits, KnownSplits::Sizes{units, width});
     }
+    // A split is not collective, so the ranks may know of different ones.
+    std::vector<std::uint8_t> suspects;
+    for (const TensorInfo& tensor : context_.table->tensors()) {
+      const std::span<const std::int64_t> extents = tensor.shape.extents();
+      const auto is_part = [&](KnownSplits::Sizes split) {
+        const std::int64_t size = split.first / group().size() * split.second;
+        return size > 1 && std::find(extents.begin(), extents.end(), size) != extents.end();
+      };
+      const bool is_suspect =
+          !tensor.partition.is_partial && std::any_of(splits.begin(), splits.end(), is_part);
+      suspects.push_back(is_suspect ? 1 : 0);
+    }
+    suspects = group().max(suspects);
     std::vector<TensorChecksum> own;
     context_.queue->await_decision();
     for_each_unsplit([&](const Slot& slot) {
-      const TensorInfo& tensor = context_.tensor(slot);
-      const auto is_part = [&](KnownSplits::Sizes split) {
-        return std::count(tensor.shape.extents().begin(), tensor.shape.extents().end(),
-                          split.first / group().size() * split.second) > 0;
-      };
-      const bool is_suspect = std::any_of(splits.begin(), splits.end(), is_part);
-      own.push_back({tensor.name, is_suspect ? checksum_of(value_of(slot).bytes(), space()) : 0});
+      if (suspects[slot.tensor] != 0)
+        own.push_back({context_.tensor(slot).name, checksum_of(value_of(slot).bytes(), space())});
     });
     require_equal(
         own, "the tensor ",
@@ -254,12 +262,12 @@ class UnsplitTensors {
     own.values = taken[2];
   }
 
-  static bool are_alike(const Loss& a, const Loss& b) {
-    const auto is_near = [](double x, double y, double tolerance) {
-      return !is_finite(x + y) ||
-             std::abs(x - y) <= tolerance * std::max({std::abs(x), std::abs(y), 1e-6});
-    };
-    return is_near(a.count, b.count, 1e-9) && is_near(a.sum, b.sum, 1e-5);
+  /// A loss may be near 0 because its terms cancel, so it is judged by its count too.
+  [[nodiscard]] bool are_alike(const Loss& a, const Loss& b) const {
+    const double size = std::max({std::abs(a.sum), std::abs(b.sum), a.count / 10});
+    return std::abs(a.count - b.count) <= 1e-9 * a.count &&
+           (!is_finite(a.sum + b.sum) ||
+            std::abs(a.sum - b.sum) <= std::max(tolerance() / 100, 1e-5) * size);
   }
 
   void describe_losses(const Loss& own, const Loss& first) {
