@@ -73,7 +73,7 @@ class SplitModel {
     before_ready();
     backward.ready(bias, out);
     const Numbers dattended = times_transposed(projection, dz);
-    Numbers dmixed(mixed.size());
+    Numbers dmixed(mixed.size());  // NOLINT(misc-const-correctness): the lambda writes it.
     for_each_query([&](auto q, auto k, auto v) {
       const double score = std::tanh(mixed[q] * mixed[k]);
       const double dscore = dattended[q] * mixed[v] * (1 - score * score);

@@ -101,7 +101,7 @@ Plain make_plain() {
 }
 
 struct Split {
-  Split(const ddp::Mesh& mesh, const ddp::TensorParallelOptions& options = {})
+  explicit Split(const ddp::Mesh& mesh, const ddp::TensorParallelOptions& options = {})
       : parallel{mesh, options}, vocabulary{mesh, words}, net{seeded([&] {
           const ddp::Split queries{mesh, key_heads, 2 * head_width};
           const ddp::Split keys{mesh, key_heads, head_width};

@@ -151,6 +151,7 @@ class TensorParallel {
   /// it for dropout on split activations. All other random numbers of a closure are equal on the
   /// group.
   template <std::invocable Function>
+  // NOLINTNEXTLINE(modernize-use-nodiscard): the function may be run for its effect alone.
   std::invoke_result_t<Function&> with_own_random(at::Device device, Function function) const {
     if (!state_->exchange) return function();
     const auto drawn = at::empty({}, at::kLong).random_().item<std::int64_t>();

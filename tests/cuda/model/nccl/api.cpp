@@ -116,13 +116,15 @@ void put_on_streams(ncclComm& communicator, const Machine::Lock& machine) {
       fault("nothing orders two collectives of one communicator");
     }
     const Kind kind = collective.signature.kind;
-    const bool has_all_ranks = kind != Kind::send && kind != Kind::receive;
-    if (has_all_ranks) require_one_order(communicator, machine->streams.mark(*stream));
+    // A collective of one rank waits for no peer, and so cannot deadlock.
+    const bool needs_order =
+        communicator.member->ranks() > 1 && kind != Kind::send && kind != Kind::receive;
+    if (needs_order) require_one_order(communicator, machine->streams.mark(*stream));
     for (Task& task : communicator.member->tasks_for(collective, failure, machine->memory)) {
       machine->streams.enqueue(*stream, std::move(task));
     }
     communicator.last_collective = stream->clock;
-    if (has_all_ranks) library().latest[communicator.gpu].done = stream->clock;
+    if (needs_order) library().latest[communicator.gpu].done = stream->clock;
   }
 }
 
