@@ -52,7 +52,7 @@ void initialize(Mlp& model) {
 }
 
 int train(ddp::World& world) {
-  ddp::Mesh mesh{world, {.tensor = 2}};
+  const ddp::Mesh mesh{world, {.tensor = 2}};
   Mlp model{mesh};
   initialize(model);
   ddp::Trainer trainer{model, mesh, ddp::AdamW{.lr = 0.01}, ddp::ClipNorm{1.0}, ddp::Zero1{}};

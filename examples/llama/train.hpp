@@ -70,7 +70,7 @@ inline torch::Tensor loss_of(const Llama& llama, const common::Batch& batch, tor
 template <class Communicator, class Optimizer, class Precision, class Sharding>
 bool train(Llama& llama, torch::Device device, const Job& job, const ddp::Mesh& mesh) {
   const Flags& flags = job.flags;
-  ddp::World& world = mesh.world();
+  const ddp::World& world = mesh.world();
   const auto decay_only_matrices = [](const std::string& /*name*/, const torch::Tensor& tensor) {
     return ddp::ParameterOptions{.weight_decay = tensor.dim() > 1};
   };

@@ -21,7 +21,8 @@ Point point_at(const Request& request, std::int64_t ranks) {
     job.stage = lowest_fitting_stage(job, ranks, memory).value_or(scaling::Stage::zero3);
   const double state = state_bytes(job, ranks);
   const scaling::Prediction prediction = predict(job, request.cluster, ranks);
-  const double tokens = job.tokens * static_cast<double>(job.micro_batches * (ranks / job.tensor));
+  const std::int64_t replicas = ranks / job.tensor;
+  const double tokens = job.tokens * static_cast<double>(job.micro_batches * replicas);
   return {ranks, job.stage, state, state <= memory, prediction, tokens / prediction.step().count()};
 }
 
