@@ -19,6 +19,7 @@ cc_library(
         "corpus.hpp",
         "dataset.hpp",
         "recipe.hpp",
+        "stages.hpp",
         "token_files.hpp",
     ],
     linkstatic = True,
@@ -80,6 +81,7 @@ cc_library(
     deps = [
         ":common",
         ":training_flags",
+        "//examples/policies",
     ],
 )
 

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <iomanip>
@@ -17,16 +19,19 @@
 #include <vector>
 
 #include "examples/common/program.hpp"
+#include "examples/policies/gpipe.hpp"
 
 namespace common {
 namespace {
 
 /// Joins windows into batches. Only the very last window can be short, and it gets its own batch.
-std::vector<Batch> held_out_batches(const Dataset& data, std::span<const std::int64_t> windows) {
+std::vector<Batch> held_out_batches(const Dataset& data, std::span<const std::int64_t> windows,
+                                    std::int64_t at_once) {
   std::vector<Batch> batches;
   for (const std::int64_t number : windows) {
     const Batch window = data.held_out_window(number);
-    if (batches.empty() || batches.back().length != window.length)
+    if (batches.empty() || batches.back().length != window.length ||
+        std::ssize(batches.back().inputs) == at_once * window.length)
       batches.push_back({.length = window.length});
     Batch& batch = batches.back();
     batch.inputs.insert(batch.inputs.end(), window.inputs.begin(), window.inputs.end());
@@ -43,36 +48,40 @@ Batches::Batches(const Dataset& data, const TrainingFlags& flags, ddp::World& wo
                .global_batch = flags.batch,
                .seed = flags.seed,
                .shuffle = flags.shuffle,
-               .micro_batch = std::max<std::int64_t>(flags.micro_batch, 1)}},
+               .micro_batch = std::max<std::int64_t>(flags.micro_batch_on(world.size()), 1)}},
       loader{sampler, [&](const auto& ids, const ddp::BatchContext& context) {
-               if (flags.micro_batch == 0 && !ids.empty()) return Step{data.training_batch(ids)};
+               if (flags.micro_batch_on(world.size()) == 0 && !ids.empty())
+                 return Step{data.training_batch(ids)};
                Step batches;
                for (const ddp::MicroBatch& piece : context.micro_batches())
                  batches.push_back(data.training_batch(piece.ids));
                return batches;
              }} {}
 
-ddp::Loss held_out_loss(const Dataset& data, const TrainingFlags& flags, const ddp::World& world,
-                        std::int64_t at_once,
-                        const std::function<ddp::Loss(const Batch&)>& loss_of) {
+Schedule::Schedule(const TrainingFlags& flags)
+    : actions{std::array{ddp::OneForwardOneBackward::actions, ddp::OneForwardOneBackward::actions,
+                         ddp::ZeroBubble::actions, GPipe::actions}
+                  .at(flags.schedule)} {}
+
+double report_validation_loss(const Dataset& data, const TrainingFlags& flags,
+                              const ddp::Mesh& mesh, std::int64_t at_once, const Evaluate& evaluate,
+                              const std::function<void(const Batch&, ddp::Forward&)>& forward) {
   std::int64_t windows = data.held_out_windows();
   if (flags.evaluate > 0) windows = std::min(windows, (flags.evaluate - 1) / flags.context + 1);
-  const ddp::Sampler sampler{world, {.samples = windows, .global_batch = at_once * world.size()}};
-  ddp::Loss own;
+  constexpr std::int64_t batches_in_memory = 256;
+  const ddp::Sampler sampler{
+      mesh.data(),
+      {.samples = windows, .global_batch = batches_in_memory * at_once * mesh.data().size()}};
+  ddp::Loss total;
   for (const std::vector<std::int64_t>& ids : sampler.evaluation_pass()) {
-    for (const Batch& batch : held_out_batches(data, ids)) {
-      const ddp::Loss loss = loss_of(batch);
-      own.sum += loss.sum;
-      own.count += loss.count;
-    }
+    const std::vector<Batch> batches = held_out_batches(data, ids, at_once);
+    const ddp::Loss part = evaluate(batches.size(), [&](ddp::Forward& pass) {
+      forward(batches[static_cast<std::size_t>(pass.micro_batch())], pass);
+    });
+    total.sum += part.sum;
+    total.count += part.count;
   }
-  return own;
-}
-
-double report_validation_loss(const ddp::Loss& own, const ddp::Mesh& mesh) {
-  ddp::World& world = mesh.data();
-  const double total = world.sum(own.sum);
-  const double loss = total / world.sum(own.count);
+  const double loss = total.sum / total.count;
   if (!std::isfinite(loss)) throw std::runtime_error{"training has diverged; try a lower --lr"};
   if (mesh.world().rank() == 0)
     std::cout << "validation loss " << std::fixed << std::setprecision(4) << loss << '\n';

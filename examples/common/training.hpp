@@ -1,6 +1,7 @@
 /// The GPT and the Llama share this training loop and evaluation.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <iostream>
@@ -27,14 +28,30 @@ struct Batches {
   ddp::Loader<Fetch> loader;
 };
 
-/// Runs `backward(batch, pass)` on each micro-batch, and updates the model. All ranks must call it,
-/// even those without a micro-batch. A rank's last backward pass overlaps with the reduction.
-ddp::StepReport step(auto& trainer, const Batches::Step& batches, const auto& backward) {
-  if (batches.empty()) return trainer.step();
-  auto next = batches.begin();
-  const auto closure = [&](ddp::Backward& pass) { return backward(*next++, pass); };
-  while (next + 1 != batches.end()) trainer.accumulate(closure);
-  return trainer.step(closure);
+/// The schedule that `--schedule` has chosen.
+struct Schedule {
+  using Role = ddp::role::Pipelining;
+
+  explicit Schedule(const TrainingFlags& flags);
+
+  std::vector<ddp::PipelineAction> (*actions)(const ddp::PipelineContext&);
+};
+
+/// Runs `forward(batch, pass)` and its backward function on each micro-batch and each of this
+/// rank's stages, and updates the model. All ranks must call it, even those without a micro-batch.
+ddp::StepReport step(auto& trainer, const Batches::Step& batches, const auto& forward) {
+  return trainer.step(batches.size(), [&](ddp::Forward& pass) {
+    return forward(batches[static_cast<std::size_t>(pass.micro_batch())], pass);
+  });
+}
+
+/// A forward function without a backward pass, and a trainer's `evaluate` for one.
+using Forward = std::function<void(ddp::Forward&)>;
+using Evaluate = std::function<ddp::Loss(std::size_t micro_batches, const Forward&)>;
+
+Evaluate evaluator_of(auto& trainer) {
+  return
+      [&](std::size_t count, const Forward& forward) { return trainer.evaluate(count, forward); };
 }
 
 /// Calls `take_step` until the trainer has made `--steps` updates. All ranks must call it. The
@@ -69,15 +86,11 @@ bool run_steps(auto& trainer, const TrainingFlags& flags, const ddp::World& worl
   return true;
 }
 
-/// Returns the loss of this rank's part of the held-out tokens, in which no token is padded or
-/// counted twice. `loss_of` gets up to `at_once` windows in a batch.
-ddp::Loss held_out_loss(const Dataset& data, const TrainingFlags& flags, const ddp::World& world,
-                        std::int64_t at_once,
-                        const std::function<ddp::Loss(const Batch&)>& loss_of);
-
-/// Collective. Prints and returns the mean of the data group's held-out losses. Throws if it is not
-/// finite.
-double report_validation_loss(const ddp::Loss& own, const ddp::Mesh& mesh);
+/// Collective. Prints and returns the mean loss of the held-out tokens, none of which is padded or
+/// counted twice. `forward` gets up to `at_once` windows in a batch. Throws if it is not finite.
+double report_validation_loss(const Dataset& data, const TrainingFlags& flags,
+                              const ddp::Mesh& mesh, std::int64_t at_once, const Evaluate& evaluate,
+                              const std::function<void(const Batch&, ddp::Forward&)>& forward);
 
 /// A run exits with this status after it has saved and stopped on a signal, so that `train && next`
 /// stops too. It is `EX_TEMPFAIL` from `<sysexits.h>`, which asks the caller to retry.

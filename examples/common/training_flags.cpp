@@ -13,6 +13,25 @@
 #include "examples/common/command_line.hpp"
 
 namespace common {
+namespace {
+
+void settle_layout(const CLI::App& app, TrainingFlags& flags) {
+  const std::int64_t replica = flags.tensor * flags.pipeline;
+  if (app.count("--ranks") == 0)
+    flags.ranks = std::max(replica, flags.ranks - flags.ranks % replica);
+  if (flags.stages == 0)
+    flags.stages = flags.pipeline * (schedules.at(flags.schedule) == "interleaved" ? 2 : 1);
+  if (flags.stages % flags.pipeline != 0)
+    throw UsageError{"--stages must be a multiple of --pipeline"};
+  if (flags.min_ranks > 0 && replica > 1) {
+    throw UsageError{
+        "a job with --tensor or --pipeline cannot lose ranks; use --max-restarts, not --min-ranks"};
+  }
+  if (flags.stages > 1 && shardings.at(flags.sharding) == "zero3")
+    throw UsageError{"a pipeline takes --sharding zero1 or zero2, and not zero3"};
+}
+
+}  // namespace
 
 std::int64_t allowed_cores() {
   cpu_set_t allowed{};
@@ -29,6 +48,13 @@ ddp::LaunchOptions TrainingFlags::launch_options() const {
           .max_restarts = max_restarts,
           .min_ranks = min_ranks,
           .replacements = replacements};
+}
+
+std::int64_t TrainingFlags::micro_batch_on(std::int64_t replicas) const {
+  if (micro_batch > 0 || stages <= 1) return micro_batch;
+  // With four micro-batches for each of its ranks, a pipeline is idle for under a fifth of the
+  // time.
+  return std::max<std::int64_t>(1, batch / (4 * pipeline * replicas));
 }
 
 void add_training_flags(CLI::App& app, TrainingFlags& flags) {
@@ -50,12 +76,17 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags) {
   add_integer(app, "--ranks", flags.ranks, 1, 256, "processes to train on");
   add_integer(app, "--tensor", flags.tensor, 1, 256,
               "ranks over which each layer is split; it divides --ranks");
+  add_integer(app, "--pipeline", flags.pipeline, 1, 256,
+              "ranks over which the layers are spread; it divides --ranks");
+  add_integer(app, "--stages", flags.stages, 0, 1024,
+              "stages of the pipeline; 0 is one for each of its ranks, or two if interleaved");
+  add_choice(app, "--schedule", flags.schedule, schedules, "the order of a pipeline's passes");
   add_integer(app, "--steps", flags.steps, 0, 1'000'000'000, "updates to make; 0 only evaluates");
   add_integer(app, "--seed", flags.seed, 0, any, "decides all that is random");
   add_integer(app, "--context", flags.context, 1, 1 << 20, "tokens in a sequence");
   add_integer(app, "--batch", flags.batch, 1, 1'000'000, "sequences in a step, over all ranks");
   add_integer(app, "--micro-batch", flags.micro_batch, 0, 1'000'000,
-              "sequences in a pass; 0 is all of a rank's");
+              "sequences in a pass; 0 is all of a rank's, or a few in a pipeline");
   app.add_flag_callback(
       "--no-shuffle", [&flags] { flags.shuffle = false; }, "takes the sequences in their order");
   add_real(app, "--lr", flags.lr, 0, 10, "the peak learning rate");
@@ -84,11 +115,7 @@ void add_training_flags(CLI::App& app, TrainingFlags& flags) {
            "where to write a timeline of the first 20 steps for Perfetto");
 
   app.callback([&app, &flags] {
-    if (app.count("--ranks") == 0)
-      flags.ranks = std::max(flags.tensor, flags.ranks - flags.ranks % flags.tensor);
-    if (flags.min_ranks > 0 && flags.tensor > 1)
-      throw UsageError{
-          "a job with --tensor cannot lose ranks; use --max-restarts, not --min-ranks"};
+    settle_layout(app, flags);
     if (flags.tokens.empty() && !flags.held_out.empty()) {
       if (flags.steps > 0) throw UsageError{"--held-out requires --tokens, or --steps 0"};
       flags.tokens = flags.held_out;

@@ -29,14 +29,12 @@ cc_library(
 cc_library(
     name = "model",
     srcs = [
-        "generate.cpp",
         "layers.cpp",
         "model.cpp",
         "weights.cpp",
     ],
     hdrs = [
         "dimension.hpp",
-        "generate.hpp",
         "layers.hpp",
         "matrix.hpp",
         "model.hpp",
@@ -47,8 +45,8 @@ cc_library(
     linkstatic = True,
     deps = [
         "//:compiled",
+        "//:eigen",
         "//examples/common",
-        "@ddp_eigen//:eigen",
     ],
 )
 

@@ -44,6 +44,9 @@ void add_flags(CLI::App& app, Flags& flags) {
 }
 
 void require_coherent(const Flags& flags) {
+  if (flags.stages > 1 && (flags.noise_scale || flags.max_batch > 0))
+    throw common::UsageError{
+        "a pipeline cannot estimate the noise for --noise-scale or --max-batch"};
   if (flags.max_batch > 0 && flags.max_batch < flags.batch)
     throw common::UsageError{"--max-batch cannot be below --batch"};
   if (flags.max_batch > 0 && flags.reproducible)

@@ -57,89 +57,98 @@ void causal_softmax(Eigen::Ref<Matrix> scores, float scale) {
 
 }  // namespace
 
-const Matrix& Linear::forward(const Matrix& x) {
-  x_ = &x;
+const Matrix& Linear::forward(const Matrix& x, Saved& saved) {
+  saved.x = &x;
   const FloatView bias = bias_.value();
-  y_.resize(x.rows(), bias.row.size());
-  for (auto y : y_.rowwise()) y = bias.row;
-  if (inputs_.split && inputs_.split->offset() > 0) y_.setZero();  // One rank adds the bias.
-  y_.noalias() += x * weight_.value().matrix;
-  inputs_.finish_sum(y_);
-  return y_;
+  saved.y.resize(x.rows(), bias.row.size());
+  for (auto y : saved.y.rowwise()) y = bias.row;
+  if (inputs_.split && inputs_.split->offset() > 0) saved.y.setZero();  // One rank adds the bias.
+  saved.y.noalias() += x * weight_.value().matrix;
+  inputs_.finish_sum(saved.y);
+  return saved.y;
 }
 
-void Linear::backward(const Matrix& dy, Matrix& dx) {
-  weight_.grad().matrix.noalias() += x_->transpose() * dy;
-  FloatView dbias = bias_.grad();
-  for (const auto dy_row : dy.rowwise()) dbias.row += dy_row;
+void Linear::backward(const Matrix& dy, Matrix& dx, const Saved& saved, ddp::Backward& pass) {
+  if (pass.puts_off_work()) {  // The next layer will overwrite dy, so the work needs a copy.
+    pass.later([this, &saved, copy = dy] { add_gradients(*saved.x, copy); });
+  } else {
+    add_gradients(*saved.x, dy);
+  }
   dx.noalias() = dy * weight_.value().matrix.transpose();
   outputs_.finish_sum(dx);
 }
 
-const Matrix& LayerNorm::forward(const Matrix& x) {
-  const FloatView weight = weight_.value(), bias = bias_.value();
-  normalised_.resizeLike(x);
-  y_.resizeLike(x);
-  inverse_deviation_.resize(x.rows());
-  for (Index t = 0; t < x.rows(); ++t) {
-    auto n = normalised_.row(t).array();
-    n = x.row(t).array() - x.row(t).mean();
-    inverse_deviation_[t] = 1 / std::sqrt(n.square().mean() + layer_norm_epsilon);
-    n *= inverse_deviation_[t];
-    y_.row(t) = n * weight.row.array() + bias.row.array();
-  }
-  return y_;
+void Linear::add_gradients(const Matrix& x, const Matrix& dy) {
+  weight_.grad().matrix.noalias() += x.transpose() * dy;
+  FloatView dbias = bias_.grad();
+  for (const auto dy_row : dy.rowwise()) dbias.row += dy_row;
 }
 
-void LayerNorm::backward(const Matrix& dy, Matrix& dx) {
+const Matrix& LayerNorm::forward(const Matrix& x, Saved& saved) {
+  const FloatView weight = weight_.value(), bias = bias_.value();
+  saved.normalised.resizeLike(x);
+  saved.y.resizeLike(x);
+  saved.inverse_deviation.resize(x.rows());
+  for (Index t = 0; t < x.rows(); ++t) {
+    auto n = saved.normalised.row(t).array();
+    n = x.row(t).array() - x.row(t).mean();
+    saved.inverse_deviation[t] = 1 / std::sqrt(n.square().mean() + layer_norm_epsilon);
+    n *= saved.inverse_deviation[t];
+    saved.y.row(t) = n * weight.row.array() + bias.row.array();
+  }
+  return saved.y;
+}
+
+void LayerNorm::backward(const Matrix& dy, Matrix& dx, const Saved& saved) {
   const FloatView weight = weight_.value();
   FloatView dweight = weight_.grad(), dbias = bias_.grad();
   for (Index t = 0; t < dy.rows(); ++t) {
-    const auto n = normalised_.row(t).array();
+    const auto n = saved.normalised.row(t).array();
     dweight.row.array() += dy.row(t).array() * n;
     dbias.row += dy.row(t);
     // Normalization is invariant to shifting and scaling its input, so dx has no component in
     // either direction.
     const auto dn = dy.row(t).array() * weight.row.array();
-    dx.row(t).array() += (dn - dn.mean() - n * (dn * n).mean()) * inverse_deviation_[t];
+    dx.row(t).array() += (dn - dn.mean() - n * (dn * n).mean()) * saved.inverse_deviation[t];
   }
 }
 
-const Matrix& Gelu::forward(const Matrix& x) {
-  x_ = &x;
-  y_ = 0.5F * x.array() * (1 + (gelu_scale * (x.array() + gelu_cubic * x.array().cube())).tanh());
-  return y_;
+const Matrix& gelu(const Matrix& x, Saved& saved) {
+  saved.x = &x;
+  saved.y =
+      0.5F * x.array() * (1 + (gelu_scale * (x.array() + gelu_cubic * x.array().cube())).tanh());
+  return saved.y;
 }
 
-void Gelu::backward(Matrix& gradient) const {
+void gelu_backward(Matrix& gradient, const Saved& saved) {
   Eigen::Array<float, 1, Eigen::Dynamic> tanh;
   for (Index t = 0; t < gradient.rows(); ++t) {
-    const auto x = x_->row(t).array();
+    const auto x = saved.x->row(t).array();
     tanh = (gelu_scale * (x + gelu_cubic * x.cube())).tanh();
     const auto inner_slope = gelu_scale * (1 + 3 * gelu_cubic * x.square());
     gradient.row(t).array() *= 0.5F * (1 + tanh + x * (1 - tanh.square()) * inner_slope);
   }
 }
 
-const Matrix& CausalAttention::forward(const Matrix& qkv, Index length) {
-  qkv_ = &qkv;
-  y_.resize(qkv.rows(), qkv.cols() / 3);
-  weights_.resize(qkv.rows() * heads_, length);
-  for_each_head(y_, length, heads_, [&](const Head& head, Index number) {
-    auto weights = weights_.middleRows(number * length, length);
+const Matrix& CausalAttention::forward(const Matrix& qkv, Index length, Saved& saved) const {
+  saved.qkv = &qkv;
+  saved.y.resize(qkv.rows(), qkv.cols() / 3);
+  saved.weights.resize(qkv.rows() * heads_, length);
+  for_each_head(saved.y, length, heads_, [&](const Head& head, Index number) {
+    auto weights = saved.weights.middleRows(number * length, length);
     weights.noalias() = head.of(qkv, 0) * head.of(qkv, 1).transpose();
     causal_softmax(weights, 1 / std::sqrt(static_cast<float>(head.width)));
-    head.of(y_).noalias() = weights * head.of(qkv, 2);
+    head.of(saved.y).noalias() = weights * head.of(qkv, 2);
   });
-  return y_;
+  return saved.y;
 }
 
-void CausalAttention::backward(const Matrix& dy, Matrix& dqkv) {
-  const Matrix& qkv = *qkv_;
-  const Index length = weights_.cols();
+void CausalAttention::backward(const Matrix& dy, Matrix& dqkv, const Saved& saved) {
+  const Matrix& qkv = *saved.qkv;
+  const Index length = saved.weights.cols();
   dqkv.resizeLike(qkv);
-  for_each_head(y_, length, heads_, [&](const Head& head, Index number) {
-    const auto weights = weights_.middleRows(number * length, length);
+  for_each_head(saved.y, length, heads_, [&](const Head& head, Index number) {
+    const auto weights = saved.weights.middleRows(number * length, length);
     head.of(dqkv, 2).noalias() = weights.transpose() * head.of(dy);
 
     // The softmax's backward pass is dscore = weight * (dweight - the weighted mean of the row's
@@ -167,12 +176,11 @@ void Embedding::add_entries_backward(std::span<const common::Token> ids, const M
 }
 
 void Embedding::score(const Matrix& x, Matrix& logits) {
-  x_ = &x;
   logits.noalias() = x * weight_.value().matrix.transpose();
 }
 
-void Embedding::score_backward(const Matrix& dlogits, Matrix& dx) {
-  weight_.grad().matrix.noalias() += dlogits.transpose() * *x_;
+void Embedding::score_backward(const Matrix& dlogits, const Matrix& x, Matrix& dx) {
+  weight_.grad().matrix.noalias() += dlogits.transpose() * x;
   dx.noalias() = dlogits * weight_.value().matrix;
 }
 

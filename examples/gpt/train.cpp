@@ -61,13 +61,15 @@ struct Alphabet {
 template <class Optimizer, class... Policies>
 bool train(Gpt& model, const common::Dataset& data, const Flags& flags, const ddp::Mesh& mesh) {
   ddp::World& world = mesh.world();
-  ddp::Trainer<Gpt, Optimizer, Policies..., ddp::ClipNorm, ddp::Cosine, ddp::TunedBuckets, Monitors>
+  ddp::Trainer<Gpt, Optimizer, Policies..., ddp::ClipNorm, ddp::Cosine, ddp::TunedBuckets,
+               common::Schedule, Monitors>
       trainer{model,
               mesh,
               common::make_optimizer<Optimizer>(flags.lr, "h.*.c_*.weight"),
               recipe::clipping,
               recipe::schedule(flags.steps),
               ddp::TunedBuckets{.steps = flags.tune_buckets ? 5 : 0, .log = &std::cerr},
+              common::Schedule{flags},
               Monitors{world, flags, flags.noise_scale || flags.max_batch > 0}};
   auto& monitors = trainer.template observer<Monitors>();
   State state{flags.sizes.heads, {data, flags, mesh.data()}};
@@ -83,11 +85,11 @@ bool train(Gpt& model, const common::Dataset& data, const Flags& flags, const dd
     trainer.import_weights(flags.init,
                            {.prefix = Pretrained{flags.init}.prefix, .allow_unused = true});
   };
-  const auto backward = [&](const common::Batch& batch, ddp::Backward& pass) {
-    return model.backward(batch, pass);
+  const auto forward = [&](const common::Batch& batch, ddp::Forward& pass) {
+    return model.forward(batch, pass);
   };
   const auto take_step = [&] {
-    const ddp::StepReport report = common::step(trainer, state.batches.loader.next(), backward);
+    const ddp::StepReport report = common::step(trainer, state.batches.loader.next(), forward);
     if (state.controller && state.controller->after_step(report) && world.rank() == 0)
       std::cerr << "the batch grows to " << sampler.global_batch() << " sequences\n";
   };
@@ -99,8 +101,12 @@ bool train(Gpt& model, const common::Dataset& data, const Flags& flags, const dd
     trainer.export_weights(flags.export_to,
                            {.metadata = {{"heads", std::to_string(flags.sizes.heads)},
                                          {"alphabet", data.alphabet()}}});
-  const double loss = trainer.with_values([&] { return evaluate(model, data, flags, mesh); });
+  const common::Evaluate evaluate = common::evaluator_of(trainer);
+  const double loss = common::report_validation_loss(data, flags, mesh, 1, evaluate, forward);
   monitors.log(trainer.steps(), "validation_loss", loss);
+  if (flags.reproducible) trainer.with_values([&] { print_hash(model, mesh); });
+  std::cout << std::flush;
+  if (flags.sample > 0) print_sample(model, data, flags, mesh, evaluate);
   return true;
 }
 
@@ -124,15 +130,16 @@ double training_bytes(const Flags& flags, const ddp::World& replicas) {
   const std::int64_t weight = static_cast<Precision>(flags.precision) == Precision::fp32 ? 4 : 2;
   const std::array<std::int64_t, 4> whole{16, 2 * weight, weight, weight};
   const std::int64_t batch = std::max(flags.batch, flags.max_batch);
+  const std::int64_t micro_batch = flags.micro_batch_on(replicas.size());
   const std::int64_t at_once =
-      flags.micro_batch == 0 ? batch : std::min(batch, flags.micro_batch * replicas.size());
+      micro_batch == 0 ? batch : std::min(batch, micro_batch * flags.pipeline * replicas.size());
   const std::int64_t integers = flags.reproducible && flags.sharding < 2 ? 8 : 0;
   return flags.sizes.training_bytes(replicas.size(), at_once, flags.context,
                                     whole.at(flags.sharding) + integers);
 }
 
 bool run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world) {
-  const ddp::Mesh mesh{world, {.tensor = flags.tensor}};
+  const ddp::Mesh mesh{world, flags.mesh_options()};
   common::require_memory(training_bytes(flags, mesh.data()), world);
   if (world.rank() == 0 && world.restarts() == 0 && world.generation() == 0) {
     std::cout << "training " << flags.sizes.parameters() << " parameters on " << data.describe()

@@ -41,7 +41,7 @@ void keep_freed_memory() {
 
 bool run_rank(const Job& job, ddp::World& world) {
   const Flags& flags = job.flags;
-  const ddp::Mesh mesh{world, {.tensor = flags.tensor}};
+  const ddp::Mesh mesh{world, flags.mesh_options()};
   const std::int64_t cores =
       std::max<std::int64_t>(1, common::allowed_cores() / world.local_size());
   at::set_num_threads(static_cast<int>(flags.threads > 0 ? flags.threads : cores));

@@ -3,6 +3,7 @@
 #include <ATen/autocast_mode.h>
 #include <torch/utils.h>
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -10,6 +11,8 @@
 #include <vector>
 
 #include <ddp/torch.hpp>
+
+#include "examples/common/stages.hpp"
 
 namespace llama {
 namespace {
@@ -213,21 +216,35 @@ class Autocast {
 
 }  // namespace
 
-/// The decoder is the whole model except its output head.
+/// The decoder is all of this rank's stages except the output head.
 class Decoder : public Module {
  public:
   Decoder(const Setup& setup, const Llama::Options& options)
       : vocabulary{setup.split(setup.config.vocabulary)},
-        embedding{
-            add<Module>(*this, "embed_tokens")->register_parameter("weight", table_of(setup))},
         parallel_{setup.parallel},
         padding_token_{setup.config.padding_token.value_or(-1)},
         recomputes_{options.recomputes},
-        rotary_{setup.config, options.context, options.weights.dtype(options.compute)} {
+        rotary_{setup.config, options.context, options.weights.dtype(options.compute)},
+        blocks_(static_cast<std::size_t>(parallel_.mesh().stages())) {
+    const Config& config = setup.config;
+    const ddp::Mesh& mesh = parallel_.mesh();
+    const bool has_head = mesh.holds(mesh.stages() - 1);
+    if (mesh.holds(0) || (has_head && config.is_head_tied))
+      embedding = add<Module>(*this, "embed_tokens")->register_parameter("weight", table_of(setup));
+    if (embedding.defined() && config.is_head_tied) ddp::mark(embedding, ddp::tied);
+
+    // A layer's work is about in proportion to its weights, and so is the head's.
+    const auto table = static_cast<double>(config.vocabulary * config.width);
+    const double all_layers = config.parameters() - (config.is_head_tied ? 1 : 2) * table;
+    const common::Stages stages{mesh.stages(), config.layers,
+                                table / all_layers * static_cast<double>(config.layers)};
     const auto layers = add<Module>(*this, "layers");
-    for (std::int64_t i = 0; i < setup.config.layers; ++i)
-      blocks_.push_back(add<Block>(*layers, std::to_string(i), setup));
-    norm_ = add<RmsNorm>(*this, "norm", setup);
+    for (std::int64_t i = 0; i < config.layers; ++i) {
+      if (const int stage = stages.stage_of(i); mesh.holds(stage))
+        blocks_[static_cast<std::size_t>(stage)].push_back(
+            add<Block>(*layers, std::to_string(i), setup));
+    }
+    if (has_head) norm = add<RmsNorm>(*this, "norm", setup);
   }
 
   /// Returns a matrix with a row for each of this rank's tokens.
@@ -235,37 +252,41 @@ class Decoder : public Module {
     return setup.part({setup.config.vocabulary, setup.config.width}, vocabulary.along(0));
   }
 
-  Tensor operator()(const Tensor& tokens) const {
+  [[nodiscard]] Tensor embed(const Tensor& tokens) const {
     // A sparse gradient saves the CPU a pass over the whole table. On a GPU it would force a
     // synchronization.
-    const auto embed = [&](const Tensor& table) {
+    const auto look_up = [&](const Tensor& table) {
       return parallel_.embedding(table, tokens, vocabulary, padding_token_,
                                  /*sparse=*/tokens.is_cpu());
     };
-    Tensor x = ddp::run_block(embed, embedding);
-    for (const auto& block : blocks_) {
+    return ddp::run_block(look_up, embedding);
+  }
+
+  [[nodiscard]] Tensor run_layers(int stage, Tensor x) const {
+    for (const auto& block : blocks_[static_cast<std::size_t>(stage)]) {
       x = recomputes_ ? ddp::recompute(block, x, std::cref(rotary_))
                       : ddp::run_block(block, x, rotary_);
     }
-    return ddp::run_block(norm_, x);
+    return x;
   }
 
   ddp::Split vocabulary;
   Tensor embedding;
+  std::shared_ptr<RmsNorm> norm;
 
  private:
   ddp::TensorParallel parallel_;
   std::int64_t padding_token_;
   bool recomputes_;
   Rotary rotary_;
-  std::vector<std::shared_ptr<Block>> blocks_;
-  std::shared_ptr<RmsNorm> norm_;
+  std::vector<std::vector<std::shared_ptr<Block>>> blocks_;  // By stage.
 };
 
 Llama::Llama(const Config& config, const ddp::TensorParallel& parallel, const Options& options)
-    : config_{config}, parallel_{parallel}, compute_{options.compute} {
+    : config_{config}, parallel_{parallel}, options_{options} {
   const Setup setup{config, parallel, options.weights.device(torch::kMeta)};
   decoder_ = add<Decoder>(*this, "model", setup, options);
+  if (!decoder_->norm) return;
   head_ = add<Module>(*this, "lm_head")
               ->register_parameter(
                   "weight", config.is_head_tied ? decoder_->embedding : decoder_->table_of(setup));
@@ -280,11 +301,23 @@ void Llama::randomize(const std::string& name, const Tensor& parameter) const {
     parameter[*config_.padding_token].zero_();
 }
 
-Tensor Llama::loss(const Tensor& inputs, const Tensor& targets) const {
-  const Autocast autocast{head_.device().type(), compute_, compute_ != head_.scalar_type()};
-  const Tensor x = (*decoder_)(inputs);
+ddp::TorchStage Llama::forward(ddp::Forward& pass, const Tensor& inputs,
+                               const Tensor& targets) const {
+  const Autocast autocast{options_.weights.device().type(), options_.compute,
+                          options_.weights.dtype() != options_.compute};
+  ddp::TorchStage stage{pass};
+  Tensor x = decoder_->run_layers(pass.stage(),
+                                  pass.is_first() ? decoder_->embed(inputs) : stage.receive());
+  if (!pass.is_last()) {
+    stage.send(x);
+    return stage;
+  }
+  x = ddp::run_block(decoder_->norm, x);
   const auto project = [&](const Tensor& head) { return torch::linear(parallel_.share(x), head); };
-  return parallel_.cross_entropy(ddp::run_block(project, head_), targets, decoder_->vocabulary);
+  stage.report(
+      parallel_.cross_entropy(ddp::run_block(project, head_), targets, decoder_->vocabulary),
+      targets.numel());
+  return stage;
 }
 
 }  // namespace llama

@@ -1,5 +1,5 @@
 /// A Llama in plain libtorch. Of ddp, it uses the call around each block, and the operations
-/// that split layers over a tensor group. Its tensors have the names that they have in
+/// that split it over a mesh. Its tensors have the names that they have in
 /// `transformers.LlamaForCausalLM`.
 #pragma once
 
@@ -30,19 +30,22 @@ class Llama : public torch::nn::Module {
     bool recomputes = false;
   };
 
-  /// The parameters are on the meta device until a trainer gives them memory.
+  /// The parameters are on the meta device until a trainer gives them memory. A rank has only
+  /// those of its own stages.
   Llama(const Config& config, const ddp::TensorParallel& parallel, const Options& options);
 
   /// Initialises one parameter as `transformers` does. It must hold zeros.
   void randomize(const std::string& name, const torch::Tensor& parameter) const;
 
-  /// Returns the sum of the tokens' cross-entropies. Both tensors are [sequences, length].
-  [[nodiscard]] torch::Tensor loss(const torch::Tensor& inputs, const torch::Tensor& targets) const;
+  /// Runs one stage, and returns its backward function. The last stage reports the sum of the
+  /// tokens' cross-entropies. Both tensors are [sequences, length].
+  [[nodiscard]] ddp::TorchStage forward(ddp::Forward& pass, const torch::Tensor& inputs,
+                                        const torch::Tensor& targets) const;
 
  private:
   Config config_;
   ddp::TensorParallel parallel_;
-  torch::ScalarType compute_;
+  Options options_;
   std::shared_ptr<Decoder> decoder_;
   torch::Tensor head_;
 };

@@ -59,11 +59,12 @@ struct State {
   common::Batches batches;
 };
 
-inline torch::Tensor loss_of(const Llama& llama, const common::Batch& batch, torch::Device device) {
+inline ddp::TorchStage run_stage(const Llama& llama, const common::Batch& batch,
+                                 torch::Device device, ddp::Forward& pass) {
   const auto tensor_of = [&](const std::vector<common::Token>& tokens) {
     return torch::tensor(tokens, torch::kLong).view({-1, batch.length}).to(device);
   };
-  return llama.loss(tensor_of(batch.inputs), tensor_of(batch.targets));
+  return llama.forward(pass, tensor_of(batch.inputs), tensor_of(batch.targets));
 }
 
 /// Returns false if a signal has stopped the training early.
@@ -80,13 +81,14 @@ bool train(Llama& llama, torch::Device device, const Job& job, const ddp::Mesh& 
   ddp::TorchModel model{llama,
                         {.parameter_options = decay_only_matrices, .initialize = initialize}};
   ddp::Trainer<ddp::TorchModel, Communicator, Precision, Sharding, Optimizer, ddp::ClipNorm,
-               ddp::Cosine, common::Monitors>
+               ddp::Cosine, common::Schedule, common::Monitors>
       trainer{model,
               mesh,
               precision_for<Precision>(flags),
               common::make_optimizer<Optimizer>(flags.lr, "*.layers.*_proj.weight"),
               common::recipe::clipping,
               common::recipe::schedule(flags.steps),
+              common::Schedule{flags},
               common::Monitors{world, flags}};
   State state{job, mesh.data()};
 
@@ -94,16 +96,14 @@ bool train(Llama& llama, torch::Device device, const Job& job, const ddp::Mesh& 
     if (flags.init.has_weights)
       trainer.import_weights(flags.init.path, {.skip = flags.init.derived_tensors});
   };
-  const auto backward = [&](const common::Batch& batch, ddp::Backward& pass) {
-    const torch::Tensor loss = loss_of(llama, batch, device);
-    (loss * pass.loss_scale()).backward();
-    return ddp::Loss{.sum = loss.item<double>(), .count = batch.targets.size()};
+  const auto forward = [&](const common::Batch& batch, ddp::Forward& pass) {
+    return run_stage(llama, batch, device, pass);
   };
-  const auto take_step = [&] { common::step(trainer, state.batches.loader.next(), backward); };
+  const auto take_step = [&] { common::step(trainer, state.batches.loader.next(), forward); };
   if (!common::run_steps(trainer, flags, world, start, take_step, state)) return false;
 
   if (const ddp::MemoryReport memory = trainer.memory();
-      world.rank() == 0 && (flags.sharding != 0 || flags.tensor > 1)) {
+      world.rank() == 0 && (flags.sharding != 0 || mesh.data().size() < world.size())) {
     std::cout << "a rank holds " << (memory.total() - memory.in_flight) / 1'000'000
               << " MB of state, and " << memory.in_flight / 1'000'000 << " MB in flight\n";
   }
@@ -113,17 +113,10 @@ bool train(Llama& llama, torch::Device device, const Job& job, const ddp::Mesh& 
       export_settings(flags.init, flags.export_to, type_names.at(flags.precision_of_weights()));
   }
 
-  const torch::NoGradGuard no_grad;
-  const std::int64_t at_once =
-      flags.micro_batch > 0 ? flags.micro_batch : (flags.batch - 1) / mesh.data().size() + 1;
-  const ddp::Loss own = trainer.evaluate([&] {
-    return common::held_out_loss(*job.data, flags, mesh.data(), at_once,
-                                 [&](const common::Batch& batch) {
-                                   const auto sum = loss_of(llama, batch, device).item<double>();
-                                   return ddp::Loss{.sum = sum, .count = batch.targets.size()};
-                                 });
-  });
-  const double loss = common::report_validation_loss(own, mesh);
+  std::int64_t at_once = flags.micro_batch_on(mesh.data().size());
+  if (at_once == 0) at_once = (flags.batch - 1) / mesh.data().size() + 1;
+  const double loss = common::report_validation_loss(*job.data, flags, mesh, at_once,
+                                                     common::evaluator_of(trainer), forward);
   trainer.template observer<common::Monitors>().log(trainer.steps(), "validation_loss", loss);
   return true;
 }

@@ -37,6 +37,7 @@
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/groups.hpp"
 #include "ddp/policy/optimizer/sgd.hpp"
+#include "ddp/policy/pipelining/schedules.hpp"
 #include "ddp/policy/precision.hpp"
 #include "ddp/policy/schedule/cosine.hpp"
 #include "ddp/policy/schedule/schedule.hpp"

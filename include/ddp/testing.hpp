@@ -95,6 +95,27 @@ void check_schedule(const PolicyChecker& checker, const P& schedule) {
   checker.require(schedule.factor(0) == first, "its factor depends on earlier calls");
 }
 
+/// Checks the schedules for up to 8 ranks with up to 3 stages each, and up to 20 micro-batches.
+template <PipeliningPolicy P>
+void check_pipelining(const PolicyChecker& checker, const P& policy) {
+  const auto list = [&](const PipelineContext& context) { return policy.actions(context); };
+  std::string fault;
+  try {
+    for (int ranks = 1; ranks <= 8; ++ranks) {
+      for (int stages = ranks; stages <= 3 * ranks; stages += ranks) {
+        for (std::int64_t micro_batches = 0; micro_batches <= 20; ++micro_batches) {
+          const PipelineContext context{0, ranks, stages, micro_batches};
+          if (checked_schedule(list, context) != checked_schedule(list, context))
+            throw_error("its actions depend on earlier calls");
+        }
+      }
+    }
+  } catch (const Error& error) {
+    fault = error.what();
+  }
+  checker.require(fault.empty(), fault);
+}
+
 /// Collective. Runs the checks that need no trainer. Other roles show their faults only in
 /// training.
 template <class P>
@@ -102,6 +123,7 @@ void check_role(const PolicyChecker& checker, P policy) {
   if constexpr (Optimizer<P>) check_optimizer(checker, policy);
   if constexpr (BucketPolicy<P>) check_bucket_policy(checker, policy);
   if constexpr (SchedulePolicy<P>) check_schedule(checker, policy);
+  if constexpr (PipeliningPolicy<P>) check_pipelining(checker, policy);
   if constexpr (Communicator<P>) CommunicatorChecks<P>{checker, policy}.run();
 }
 

@@ -15,5 +15,6 @@
 #include "ddp/torch/sync_batch_norm.hpp"
 #include "ddp/torch/torch_model.hpp"
 #include "ddp/torch/torch_optimizer.hpp"
+#include "ddp/torch/torch_stage.hpp"
 // IWYU pragma: end_exports
 #endif

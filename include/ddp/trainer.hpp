@@ -13,6 +13,7 @@
 #include "ddp/checkpoint/state_dict.hpp"
 #include "ddp/checkpoint/state_visitor.hpp"
 #include "ddp/checkpoint/weights.hpp"
+#include "ddp/count.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/detail/scoped_timer.hpp"
@@ -22,6 +23,7 @@
 #include "ddp/policy/optimizer/concept.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/step/backward.hpp"
+#include "ddp/step/forward.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/policy_set.hpp"
 #include "ddp/step/step_report.hpp"
@@ -53,7 +55,7 @@ class Trainer {
   Trainer(M& model, World& world, Given&&... given)
       : Trainer{detail::Placement{&world}, model, std::forward<Given>(given)...} {}
 
-  /// Collective. Does the same for a model that may be split over the mesh's tensor groups. The
+  /// Collective. Does the same for a model that may be split over the mesh's other two axes. The
   /// communicator and the sharding work along the data axis.
   template <class... Given>
   Trainer(M& model, const Mesh& mesh, Given&&... given)
@@ -79,6 +81,14 @@ class Trainer {
     return finish_step(/*has_run_last=*/true);
   }
 
+  /// Collective. Runs a whole step through a pipeline. `forward` is called for each micro-batch on
+  /// each stage that this rank holds, and returns the backward function of that pass. The ranks of
+  /// one replica need the same number of micro-batches, but replicas may differ.
+  template <std::invocable<Forward&> F>
+  StepReport step(Count micro_batches, F&& forward) {  // NOLINT(*-missing-std-forward)
+    return finish_step(run_pipeline(micro_batches, forward));
+  }
+
   /// Collective. Applies what `accumulate` or `reduce` has gathered, without another closure.
   StepReport step() { return finish_step(/*has_run_last=*/false); }
 
@@ -88,6 +98,12 @@ class Trainer {
   StepReport reduce(F&& closure) {  // NOLINT(cppcoreguidelines-missing-std-forward)
     run_closure(std::ref(closure), /*is_last=*/true);
     return finish_reduce(/*has_run_last=*/true);
+  }
+
+  /// Collective. Does the same for the micro-batches of a pipeline.
+  template <std::invocable<Forward&> F>
+  StepReport reduce(Count micro_batches, F&& forward) {  // NOLINT(*-missing-std-forward)
+    return finish_reduce(run_pipeline(micro_batches, forward));
   }
 
   /// Collective. Does the same for what `accumulate` has gathered, without another closure.
@@ -151,6 +167,16 @@ class Trainer {
     } else {
       return detail::result_within(function, [&](auto body) { core_.evaluate(body); });
     }
+  }
+
+  /// Collective, between steps. Runs only the forward passes of a pipeline, and returns the sum of
+  /// all replicas' losses. What `forward` returns is dropped at once.
+  template <std::invocable<Forward&> F>
+  Loss evaluate(Count micro_batches, F&& forward) {  // NOLINT(*-missing-std-forward)
+    return core_.evaluate(micro_batches, [&](Forward& pass) {
+      static_cast<void>(forward(pass));
+      return detail::BackwardFunction{};
+    });
   }
 
   /// Collective, between steps. Returns `function()`, during which the model has the averaged
@@ -245,6 +271,17 @@ class Trainer {
       begin_step();
       core_.run_closure(closure, is_last);
     });
+  }
+
+  /// Runs all passes of a step in the schedule's order. Returns false if there were none.
+  bool run_pipeline(std::int64_t micro_batches, auto& forward) {
+    bool has_run_last = false;
+    core_.within_step(detail::Activity::compute, [&] {
+      begin_step();
+      has_run_last = core_.run_pipeline(
+          micro_batches, [&](Forward& pass) { return detail::call_forward(forward, pass); });
+    });
+    return has_run_last;
   }
 
   /// Runs all of a step that follows its closures.

@@ -15,6 +15,7 @@ ddp_test(
     tags = ["unsanitized"],
     deps = [
         "//:torch",
+        "//examples/policies",
         "//tests/surface:fields",
     ],
 )

@@ -59,6 +59,10 @@ struct Entry {
   Partition partition{};
   /// The size of its trainer's tensor group, whose ranks all have the slice unless it is split.
   int tensor_ranks = 1;
+  /// The slice is empty on the other ranks of a pipeline, and `distribution` does not count them.
+  Holder holder{};
+  /// Whether an earlier entry has the same name and values. A file has them once.
+  bool is_copy = false;
 
   [[nodiscard]] Shape whole_shape() const { return partition.whole_shape(shape); }
 };

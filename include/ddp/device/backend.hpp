@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "ddp/detail/data_type.hpp"
@@ -62,6 +63,9 @@ class Backend {
   virtual void abandon_communication() = 0;
   /// Runs `task` now. Its work on `stream` is ordered as if it were on the compute stream.
   virtual void compute_on(CUstream_st* stream, FunctionRef<void()> task) = 0;
+  /// Copies between the host and the device after all compute so far, and blocks until that is
+  /// done. It does not wait for the communication stream.
+  virtual void copy_now(std::span<const std::byte> from, void* to) = 0;
   /// Makes the work up to the next `synchronize` run even if the job fails. Both streams must be
   /// idle, and nothing may be communicated until then.
   virtual void ignore_failures() = 0;

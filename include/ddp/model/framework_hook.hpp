@@ -48,6 +48,9 @@ class FrameworkHook {
   virtual void run_closure(Backward& pass, Seed seed, OnStream on_stream,
                            FunctionRef<void()> closure) = 0;
 
+  /// Within a closure, begins a forward pass of a pipeline, whose random numbers follow from `key`.
+  virtual void begin_forward(std::uint64_t /*key*/) {}
+
   /// Returns whether the last closure has made gradients for tensors that it had announced already,
   /// as a second backward pass does. The next `run_closure` reports them.
   [[nodiscard]] virtual bool has_late_gradients() const { return false; }

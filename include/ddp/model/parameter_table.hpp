@@ -23,32 +23,17 @@
 #include "ddp/model/shape.hpp"
 #include "ddp/model/shard_handle.hpp"
 #include "ddp/model/tensor.hpp"
+#include "ddp/model/tensor_info.hpp"
 #include "ddp/model/visitor.hpp"
 
 namespace ddp::detail {
-
-/// A distinct tensor of a model.
-struct TensorInfo : Tensor {
-  std::string name;  // It is the name of its first visit.
-  std::vector<std::string> aliases{};
-  std::size_t group = 0;  // The index of its optimizer.
-  Partition partition{};  // It takes the place of `mark`.
-
-  [[nodiscard]] bool is_tied() const { return !aliases.empty(); }
-  [[nodiscard]] Shape whole_shape() const { return partition.whole_shape(shape); }
-
-  /// Returns the most elements that a rank of the tensor group has. The ranks plan with this size,
-  /// so that their plans are alike.
-  [[nodiscard]] std::int64_t largest_part() const {
-    return partition.on_rank(0).part_shape(shape).size();
-  }
-};
 
 inline bool same_place(std::span<const std::byte> a, std::span<const std::byte> b) {
   return a.size() == b.size() && (a.empty() || a.data() == b.data());
 }
 
-/// A model flattened into a table of its distinct tensors, in the order of their first visits.
+/// A model flattened into a table of its distinct tensors, in the order of their first visits. In a
+/// pipeline, the table has those of one rank after another, and so is alike on all ranks.
 class ParameterTable {
  public:
   /// Throws, naming the tensor, if the model breaks a rule of the visitor.
@@ -57,7 +42,9 @@ class ParameterTable {
     std::unordered_map<const void*, std::size_t> by_address;
     model.walk([&](const Name& parts, const Tensor& tensor) {
       std::string name = concat(parts);
-      if (!names.insert(name).second) throw_error("the name '", name, "' is visited twice");
+      const Partition partition = checked_partition(parts, tensor);
+      if (!names.insert(name).second && !partition.is_tied)
+        throw_error("the name '", name, "' is visited twice");
       if (tensor.value.size() != tensor.bytes() && !tensor.is_orphan()) {
         throw_error("'", name,
                     "' has no values: ddp::Zero3 has sharded them, or its storage is null");
@@ -69,7 +56,6 @@ class ParameterTable {
           tensor.bytes() == 0 ? tensors_.size()
                               : by_address.try_emplace(address, tensors_.size()).first->second;
       visits_.push_back(index);
-      const Partition partition = checked_partition(parts, tensor);
       if (index == tensors_.size()) {
         add(std::move(name), tensor, partition);
       } else {
@@ -77,16 +63,30 @@ class ParameterTable {
       }
     });
     require_no_overlap();
+    link_copies(tensors_);
+  }
+
+  /// Puts the tensors of a pipeline's other ranks before and after this rank's own. Throws if two
+  /// have one name, unless they are tied.
+  void add_other_stages(Holder own, std::vector<TensorInfo> before,
+                        std::span<const TensorInfo> after) {
+    for (TensorInfo& tensor : tensors_) tensor.holder = own;
+    for (std::size_t& index : visits_) index += before.size();
+    before.insert(before.end(), tensors_.begin(), tensors_.end());
+    before.insert(before.end(), after.begin(), after.end());
+    tensors_ = std::move(before);
+    link_copies(tensors_);
   }
 
   [[nodiscard]] std::span<const TensorInfo> tensors() const { return tensors_; }
   [[nodiscard]] std::span<FrameworkHook* const> hooks() const { return hooks_; }
 
-  /// Calls `use` for each buffer with its current location, since a buffer may move between steps.
+  /// Calls `use` for each of this rank's buffers with its current location, since a buffer may move
+  /// between steps.
   /// `require_unmoved` must have passed.
   void for_each_buffer(FunctionRef<void(const TensorInfo& known, const Tensor& now)> use) const {
     std::size_t visit = 0;
-    std::size_t unseen = 0;
+    std::size_t unseen = visits_.empty() ? 0 : visits_.front();
     model_.walk([&](const Name& /*name*/, const Tensor& now) {
       if (visits_[visit++] != unseen) return;
       if (const TensorInfo& known = tensors_[unseen++]; !known.is_trained) use(known, now);
@@ -160,11 +160,10 @@ class ParameterTable {
   }
 
   /// Returns one line for each visit, with everything that must be equal on all ranks but the
-  /// marks. So it is the same on every mesh.
+  /// marks. So it does not depend on the size of the tensor group.
   [[nodiscard]] std::string describe() const {
     std::string text;
-    for (const std::size_t index : visits_) {
-      const TensorInfo& tensor = tensors_[index];
+    const auto add_line = [&](const TensorInfo& tensor) {
       text += concat(tensor.is_trained ? "parameter " : "buffer ", Quoted{tensor.name}, " of ",
                      tensor.type, " ", text_of(tensor.whole_shape().extents()));
       if (tensor.order == Order::column_major) text += ", column-major";
@@ -175,6 +174,11 @@ class ParameterTable {
       if (tensor.options.lr_scale != 1) text += concat(", lr_scale ", tensor.options.lr_scale);
       if (tensor.group > 0) text += concat(", in group ", tensor.group);
       text += '\n';
+    };
+    if (!tensors_.empty() && tensors_.front().holder.ranks > 1) {
+      for (const TensorInfo& tensor : tensors_) add_line(tensor);
+    } else {
+      for (const std::size_t index : visits_) add_line(tensors_[index]);
     }
     return text;
   }
@@ -194,7 +198,7 @@ class ParameterTable {
       throw_error("the lr_scale of '", name, "' must be at least 0, not ", tensor.options.lr_scale);
     }
     tensor.mark = nullptr;
-    tensors_.push_back({tensor, std::move(name), {}, 0, partition});
+    tensors_.push_back({tensor, std::move(name), {}, partition});
     if (tensor.hook != nullptr &&
         std::find(hooks_.begin(), hooks_.end(), tensor.hook) == hooks_.end())
       hooks_.push_back(tensor.hook);
@@ -211,7 +215,10 @@ class ParameterTable {
     if (first.options != again.options) refuse("are tied, so they must have the same options");
     if (first.partition != partition) refuse("are tied, so they must have the same mark");
     if (first.hook != again.hook) refuse("are tied, so one adapter must visit both");
-    first.aliases.push_back(name);
+    ++first.visits;
+    if (name != first.name &&
+        std::find(first.aliases.begin(), first.aliases.end(), name) == first.aliases.end())
+      first.aliases.push_back(name);
     first.is_constant = first.is_constant && again.is_constant;
     if (first.memory == nullptr) first.memory = again.memory;
   }

@@ -11,6 +11,12 @@
 
 namespace ddp::detail {
 
+/// Names the one rank of a pipeline that has a tensor.
+struct Holder {
+  int rank = 0;
+  int ranks = 1;
+};
+
 /// Says how a tensor is divided among the ranks of a tensor group. By default, it is not.
 ///
 /// The split dimension is a row of blocks, and each block a row of units of one width. Each rank
@@ -44,6 +50,8 @@ struct Partition {
   int ranks = 1;
   /// Whether each rank has the whole tensor, but only a term of its gradient.
   bool is_partial = false;
+  /// Whether it is one tensor with all that have its name on other stages.
+  bool is_tied = false;
 
   [[nodiscard]] bool is_split() const { return ranks > 1; }
 
@@ -53,6 +61,9 @@ struct Partition {
     theirs.rank = other;
     return theirs;
   }
+
+  /// Returns what this mark and `other` say together. Throws if they contradict each other.
+  [[nodiscard]] DDP_DECL Partition combined_with(Partition other) const;
 
   /// Returns this rank's indices within one block.
   [[nodiscard]] DDP_DECL Range range_in(const Block& block) const;

@@ -1,4 +1,4 @@
-/// The marks with which a visitor says how a tensor is divided among the ranks of a tensor group.
+/// The marks with which a visitor says how a tensor is spread over the ranks of a mesh.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,7 @@ constexpr const Partition& partition_of(const Mark& mark);
 
 }  // namespace detail
 
-/// Follows a tensor in a call of `visit`. It is `Split::along` or `partial_gradient`.
+/// Follows a tensor in a call of `visit`. It is `Split::along`, `partial_gradient` or `tied`.
 class Mark {
  private:
   friend constexpr Mark detail::make_mark(const detail::Partition& partition);
@@ -38,6 +38,10 @@ constexpr const detail::Partition& detail::partition_of(const Mark& mark) {
 /// Marks a tensor that each rank of a tensor group has whole, but uses for only its part of the
 /// work. The trainer sums its gradient over the group.
 inline constexpr Mark partial_gradient = detail::make_mark({.is_partial = true});
+
+/// Marks a tensor that several stages of a pipeline visit under one name, such as an embedding that
+/// is the output layer too. The trainer sums the stages' gradients, and keeps their values equal.
+inline constexpr Mark tied = detail::make_mark({.is_tied = true});
 
 /// Divides one dimension of a model among the ranks of a tensor group.
 class Split {

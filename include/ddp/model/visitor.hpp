@@ -136,6 +136,23 @@ class Visitor {
     visit_storage<Value, Grad>(name, value, grad, options, &partition_of(mark));
   }
 
+  /// Does the same with two marks, one of which is `tied`.
+  template <class Value, class Grad>
+    requires(!Attribute<Grad>)
+  void operator()(std::string_view name, Value&& value, Grad&& grad, const Mark& mark,
+                  const Mark& other, const ParameterOptions& options = {}) const {
+    const Partition both = partition_of(mark).combined_with(partition_of(other));
+    visit_storage<Value, Grad>(name, value, grad, options, &both);
+  }
+
+  /// Visits a `Parameter` with two marks, one of which is `tied`.
+  template <class Child>
+  void operator()(std::string_view name, Child&& parameter, const Mark& mark, const Mark& other,
+                  const ParameterOptions& options = {}) const {
+    const Partition both = partition_of(mark).combined_with(partition_of(other));
+    visit_with(name, parameter, options, &both);
+  }
+
   /// Visits a `Parameter` with options, a mark, or both. A buffer may have a mark too.
   template <class Child>
   void operator()(std::string_view name, Child&& parameter, const ParameterOptions& options) const {

@@ -23,6 +23,8 @@ struct Schedule {};
 struct Summation {};
 /// The policy keeps an average of the weights.
 struct Averaging {};
+/// The policy orders the passes of a pipeline.
+struct Pipelining {};
 /// The policy names the CUDA stream on which closures compute.
 struct Stream {};
 /// This is the only role that several policies of one trainer may have.

@@ -63,6 +63,11 @@ class Announcements {
     }
   }
 
+  /// Does the same for a tensor that an earlier pass has given to `on_whole`.
+  void add_again(std::size_t tensor, bool is_used, OnWhole on_whole) {
+    add_slice(tensor, {0, table_->tensors()[tensor].bytes()}, is_used, on_whole);
+  }
+
  private:
   using Slice = std::pair<std::size_t, std::size_t>;  // Its start and its end, in bytes.
 
@@ -112,6 +117,8 @@ class Announcements {
     const TensorInfo& tensor = table_->tensors()[index];
     Progress& progress = progress_[index];
     const std::size_t size = slice.second - slice.first;
+    // One stage cannot know whether the others use it. Autograd can, for its own tensors.
+    if (tensor.partition.is_tied && tensor.hook == nullptr) return;
     if (tensor.is_tied()) {
       // It may be written again for another of its names, so only `unused` counts, once for each.
       progress.bytes += is_used ? 0 : size;

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <concepts>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <type_traits>
 #include <utility>
@@ -9,13 +11,15 @@
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/model/shard_handle.hpp"
 #include "ddp/step/loss.hpp"
+#include "ddp/step/stage_pass.hpp"
 #include "ddp/step/tensor_ref.hpp"
 
 namespace ddp {
 
 namespace detail {
 
-class Reducer;  // NOLINT(*-virtual-class-destructor): it is final.
+class Reducer;       // NOLINT(*-virtual-class-destructor): it is final.
+class PipelinePass;  // NOLINT(*-virtual-class-destructor): it is final.
 class ShardedStore;
 
 /// The side of `Reducer` (step/reducer.hpp) that a `Backward` calls. It is an interface so that a
@@ -86,7 +90,7 @@ class [[nodiscard]] ValueGuard {
 
 /// A closure's link to its trainer, valid until the closure returns. It is not a template, so a
 /// backward pass can live in a source file of its own.
-class Backward {
+class Backward : public detail::StagePass {
  public:
   /// Makes a pass that no trainer listens to, to run a backward pass alone, as in a gradient check.
   Backward() = default;
@@ -123,6 +127,19 @@ class Backward {
 
   // NOLINTEND(cppcoreguidelines-missing-std-forward)
 
+  /// Runs `work`, which computes gradients of weights, now or when the pipeline's schedule says.
+  /// It must own what it reads, or refer only to what the backward function has captured. Later
+  /// calls of `ready` and `unused` take effect after it.
+  template <std::invocable Work>
+  void later(Work work) {
+    if (!puts_off_work()) return static_cast<void>(work());
+    const std::lock_guard lock{mutex_};
+    port().put_off([kept = std::make_shared<Work>(std::move(work))] { (*kept)(); });
+  }
+
+  /// Returns whether `later` puts its work off. If not, that work needs no copies of its inputs.
+  [[nodiscard]] bool puts_off_work() const { return has_port() && port().puts_off_work(); }
+
   /// Returns the power of two by which the closure must multiply its gradients.
   [[nodiscard]] float loss_scale() const {
     is_scale_read_.store(true, std::memory_order_relaxed);
@@ -130,10 +147,12 @@ class Backward {
   }
 
  private:
+  friend detail::PipelinePass;
   friend detail::Reducer;
 
-  Backward(detail::ReadyListener& reducer, detail::ValueGatherer* gatherer, float loss_scale)
-      : reducer_{&reducer}, gatherer_{gatherer}, loss_scale_{loss_scale} {}
+  Backward(detail::ReadyListener& reducer, detail::ValueGatherer* gatherer, float loss_scale,
+           detail::StagePort* port = nullptr)
+      : StagePass{port}, reducer_{&reducer}, gatherer_{gatherer}, loss_scale_{loss_scale} {}
 
   void announce(bool are_used, auto&... gradients) {
     [[maybe_unused]] const auto mark = [&](const detail::TensorRef& gradient) {
@@ -141,6 +160,11 @@ class Backward {
     };
     const std::lock_guard lock{mutex_};
     (detail::for_each_tensor_ref(gradients, mark), ...);
+  }
+
+  void announce_ref(const detail::TensorRef& gradient, bool is_used) {
+    const std::lock_guard lock{mutex_};
+    reducer_->mark_ready(gradient, is_used);
   }
 
   detail::ReadyListener* reducer_ = nullptr;

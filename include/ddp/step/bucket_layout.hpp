@@ -20,13 +20,13 @@
 
 namespace ddp::detail {
 
-/// The trained tensors as a bucket policy sees them, in the order in which a `BucketPlan` numbers
-/// them.
+/// This rank's trained tensors as a bucket policy sees them, in the order in which a `BucketPlan`
+/// numbers them.
 struct GradientList {
   GradientList(std::span<const TensorInfo> all, std::span<const Format> formats) {
     for (const bool tied : {false, true}) {
       for (std::size_t i = all.size(); i-- > 0;) {
-        if (!all[i].is_trained || all[i].is_tied() != tied) continue;
+        if (!all[i].is_trained || !all[i].is_held || all[i].is_tied() != tied) continue;
         const Format& format =
             all[i].type == formats.front().value ? formats.front() : formats.back();
         tensors.push_back(i);
@@ -35,7 +35,8 @@ struct GradientList {
                              .wire_bytes = all[i].largest_part() * format.wire.bytes});
       }
     }
-    if (tensors.empty()) throw_error("the model's visitor names no parameter to train");
+    if (std::none_of(all.begin(), all.end(), [](const TensorInfo& any) { return any.is_trained; }))
+      throw_error("the model's visitor names no parameter to train");
   }
 
   void require_each_once(const BucketPlan& plan) const {
@@ -91,7 +92,9 @@ struct ShardIndex {
 /// are reduced.
 ///
 /// The split tensors of a bucket come last, and its size leaves room for their largest parts. So an
-/// unsplit tensor has the same place and the same shards on all ranks of a tensor group.
+/// unsplit tensor has the same place and the same shards on all ranks of a tensor group. A tensor
+/// with copies has a bucket of its own, so that all copies have the same shards. Those of other
+/// stages follow in empty buckets.
 class BucketLayout {
  public:
   /// Consecutive elements of a tensor.
@@ -111,19 +114,35 @@ class BucketLayout {
         slots_(tensors.size()) {
     const GradientList gradients{tensors, formats};
     gradients.require_each_once(plan);
+    const auto kind_of = [&](const TensorInfo& tensor) -> std::size_t {
+      return tensor.type == formats.front().value ? 0 : 1;
+    };
     for (const auto& members : plan) {
       std::array<PerKind<std::vector<std::size_t>>, 2> by_mark;
       for (const std::size_t i : members) {
         const TensorInfo& tensor = tensors[gradients.tensors[i]];
         const bool is_marked = tensor.partition.is_split() || tensor.partition.is_partial;
-        by_mark[separates_marked && is_marked ? 1 : 0][tensor.type == formats.front().value ? 0 : 1]
-            .push_back(gradients.tensors[i]);
+        if (!tensor.has_copies)
+          by_mark[separates_marked && is_marked ? 1 : 0][kind_of(tensor)].push_back(
+              gradients.tensors[i]);
       }
       for (const auto& by_kind : by_mark) {
         for (std::size_t kind = 0; kind < formats.size(); ++kind)
           add_bucket(kind, by_kind[kind], tensors);
       }
     }
+    PerKind<std::vector<std::size_t>> of_other_stages;
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      const TensorInfo& tensor = tensors[index];
+      if (!tensor.is_trained) continue;
+      if (!tensor.is_held) {
+        of_other_stages[kind_of(tensor)].push_back(index);
+      } else if (tensor.has_copies) {
+        add_bucket(kind_of(tensor), {&index, 1}, tensors);
+      }
+    }
+    for (std::size_t kind = 0; kind < formats.size(); ++kind)
+      add_bucket(kind, of_other_stages[kind], tensors);
   }
 
   /// Returns the layout of the same trainer for another plan.

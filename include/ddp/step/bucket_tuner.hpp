@@ -42,7 +42,7 @@ class BucketTuner {
       ready_[ready.tensor].back() = ready.time - closure->start;
   }
 
-  /// Collective. Times the link, and returns what rank 0's policy plans with all that is known.
+  /// Collective. Times the link, and returns what the policy of the stage's first rank plans.
   [[nodiscard]] BucketPlan plan(const StepContext& context, const AnyPolicies& policies) const {
     World& world = *context.world;
     std::vector<double> medians;
@@ -63,8 +63,11 @@ class BucketTuner {
     const BucketContext measured{gradients.described,
                                  LinkProbe{world, scratch.as<float>(), all_reduce}.measure(),
                                  context.stage.shards_gradients};
-    World& all = *context.all_ranks;
-    return broadcast(all, all.rank() == 0 ? policies.plan_buckets(measured) : BucketPlan{});
+    const bool is_planner = world.rank() == 0 && context.tensor_rank() == 0;
+    const BucketPlan own =
+        broadcast(world, is_planner && !gradients.tensors.empty() ? policies.plan_buckets(measured)
+                                                                  : BucketPlan{});
+    return context.tensor_group != nullptr ? broadcast(*context.tensor_group, own) : own;
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/backend.hpp"
@@ -15,6 +16,8 @@
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
+
+class Mailbox;
 
 /// What the stores, the reducer and the optimizer of one trainer all work with. It owns nothing.
 struct StepContext {
@@ -31,6 +34,10 @@ struct StepContext {
   World* all_ranks;
   /// It is null unless the trainer is on a mesh whose tensor groups have several ranks.
   World* tensor_group;
+  /// It is null unless the trainer is on a mesh whose pipelines have several ranks.
+  World* pipeline_group;
+  /// It reaches the other ranks of the pipeline, and this one.
+  Mailbox* mailbox;
 
   [[nodiscard]] int tensor_rank() const {
     return tensor_group != nullptr ? tensor_group->rank() : 0;
@@ -39,15 +46,29 @@ struct StepContext {
     return tensor_group != nullptr ? tensor_group->size() : 1;
   }
 
-  /// Returns whether this rank's elements of a tensor count in a sum over its tensor group.
+  /// Returns whether this rank's elements of a tensor count in a sum over its tensor group and its
+  /// pipeline.
   [[nodiscard]] bool counts(const Slot& slot) const {
-    return tensor_rank() == 0 || tensor(slot).partition.is_split();
+    return (tensor_rank() == 0 || tensor(slot).partition.is_split()) && !tensor(slot).is_copy;
   }
 
   /// Collective over the tensor group, if there is one.
   void run_on_tensor_group(Collective::Kind kind, std::span<std::byte> data, int root = 0) const {
     if (tensor_group != nullptr)
       queue->run({.kind = kind, .data = data, .tensor_ranks = tensor_ranks(), .root = root});
+  }
+
+  /// Collective over the pipeline, if there is one. Sums a few `double`s or 64-bit integers in the
+  /// device's memory. They go through the host, so the stages need no communicator.
+  void sum_over_stages(std::span<std::byte> numbers, bool are_integers) const {
+    if (pipeline_group == nullptr) return;
+    const auto sum_as = [&]<class T>(std::vector<T> own) {
+      backend->copy_now(numbers, own.data());
+      own = pipeline_group->sum(own);
+      backend->copy_now(std::as_bytes(std::span{own}), numbers.data());
+    };
+    const std::size_t size = numbers.size() / sizeof(double);
+    are_integers ? sum_as(std::vector<std::uint64_t>(size)) : sum_as(std::vector<double>(size));
   }
 
   [[nodiscard]] std::span<const Bucket> buckets() const { return layout->buckets(); }

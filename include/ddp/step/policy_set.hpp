@@ -24,6 +24,7 @@
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/policy/optimizer/adam.hpp"
 #include "ddp/policy/optimizer/groups.hpp"
+#include "ddp/policy/pipelining/schedules.hpp"
 #include "ddp/policy/schedule/schedule.hpp"
 #include "ddp/policy/selection.hpp"
 #include "ddp/policy/sharding.hpp"
@@ -50,11 +51,12 @@ struct WithDefaults {
   using Schedule = For<role::Schedule, ConstantRate>;
   using Summation = For<role::Summation, Fastest>;
   using Averaging = For<role::Averaging, NoAveraging>;
+  using Pipelining = For<role::Pipelining, OneForwardOneBackward>;
   using Observers = typename SelectAll<role::Observer, TypeList<>, Policies...>::type;
 
   /// The policies that must be the same on every rank. Ranks may have different observers.
   using Common = TypeList<Communicator, BucketPolicy, Optimizer, Precision, Sharding, Clipping,
-                          Schedule, Summation, Averaging, Stream>;
+                          Schedule, Summation, Averaging, Pipelining, Stream>;
 };
 
 template <class Chosen, class Observers = typename Chosen::Observers>
@@ -89,7 +91,8 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
         clipping_{take_policy<typename Chosen::Clipping, Given...>(world, given...)},
         schedule_{take_policy<typename Chosen::Schedule, Given...>(world, given...)},
         observers_{take_policy<Observers, Given...>(world, given...)...},
-        buckets_{take_policy<typename Chosen::BucketPolicy, Given...>(world, given...)} {
+        buckets_{take_policy<typename Chosen::BucketPolicy, Given...>(world, given...)},
+        pipelining_{take_policy<typename Chosen::Pipelining, Given...>(world, given...)} {
     Groups::for_each(optimizer_, [&](std::size_t /*group*/, auto& optimizer) {
       hyperparameters_.emplace_back(optimizer);
     });
@@ -179,6 +182,10 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   [[nodiscard]] std::int64_t learning_steps() const override {
     if constexpr (tunes_buckets) return buckets_.learning_steps();
     return 0;
+  }
+
+  [[nodiscard]] std::vector<PipelineAction> actions(const PipelineContext& context) const override {
+    return pipelining_.actions(context);
   }
 
   /// Call it once the communicator has chosen the device.
@@ -322,6 +329,7 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
   typename Chosen::Schedule schedule_;
   std::tuple<Observers...> observers_;
   typename Chosen::BucketPolicy buckets_;
+  typename Chosen::Pipelining pipelining_;
 };
 
 }  // namespace ddp::detail

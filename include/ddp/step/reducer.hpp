@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
@@ -35,6 +36,18 @@ class Reducer final : private ReadyListener {
  public:
   using Closure = FunctionRef<Loss(Backward&)>;
 
+  /// The tensors that a micro-batch has announced on this rank, each with whether it used it.
+  using Announced = std::vector<std::pair<std::size_t, bool>>;
+
+  /// Describes a closure that is one of a micro-batch's several passes through a pipeline.
+  struct Part {  // NOLINT(cppcoreguidelines-pro-type-member-init): a FunctionRef has no default.
+    /// The closure's announcements are added to it, except for those of a framework.
+    Announced* announced = nullptr;
+    bool ends_micro_batch = true;
+    /// It runs once the closure and the frameworks have written their gradients.
+    FunctionRef<void()> on_written;
+  };
+
   /// `fixed_point` is null unless the summation is `Reproducible`.
   Reducer(const StepContext& context, ParameterStore& store, StepState& state,
           FixedPointSum* fixed_point)
@@ -60,17 +73,24 @@ class Reducer final : private ReadyListener {
   }
 
   /// Runs one of the program's closures. It is collective if gradients are sharded.
-  Loss run(Closure closure, bool is_last, FrameworkHook::Seed seed) {
+  Loss run(Closure closure, bool is_last, FrameworkHook::Seed seed, const Part* part = nullptr) {
     const float loss_scale = state_->loss_scale().value();
     if (fixed_point_ != nullptr) fixed_point_->set_factor(state_->gradient_scale() / loss_scale);
     if (is_sharded()) does_any_rank_run(true);
-    last_loss_ = run_pass({closure, is_last, /*is_user_closure=*/true, loss_scale, seed});
+    last_loss_ = run_pass({closure, is_last, /*is_user_closure=*/true, loss_scale, seed, part});
     // After a last closure whose gradients are whole, `finish` runs that pass with the other ranks.
     if (has_late_gradients() && (is_sharded() || !is_last)) {
       if (is_sharded()) does_any_rank_run(true);
       run_late_pass(is_last);
     }
     return last_loss_;
+  }
+
+  /// Announces what the earlier passes of the running closure's micro-batch have announced.
+  void repeat_announcements() {
+    for (const auto& [tensor, is_used] : std::exchange(*announced_, {}))
+      announcements_.add_again(tensor, is_used, [&](auto... whole) { note_whole(whole...); });
+    submit_due_buckets();
   }
 
   /// Collective, after this rank's closures. Later compute sees the gradients summed over all
@@ -106,18 +126,28 @@ class Reducer final : private ReadyListener {
     bool is_user_closure = false;
     float loss_scale = 1;
     FrameworkHook::Seed seed{};
+    const Part* part = nullptr;
   };
 
   /// `Backward::ready` and `Backward::unused` arrive here, one thread at a time.
   void mark_ready(const TensorRef& gradient, bool is_used) override {
-    announcements_.add(gradient, is_used, [&](std::size_t tensor, bool is_any_used) {
-      if (!is_any_used) state_->unused().mark_unused(tensor);
-      if (context_.table->tensors()[tensor].is_tied()) return;
-      const std::size_t bucket = context_.layout->slot_of(tensor).bucket;
-      if (--pending_[bucket] == 0 && notes_order_) order_.note_complete(bucket);
-      timeline().note_ready(tensor);
-      check_.note_ready(tensor);
-    });
+    announcements_.add(gradient, is_used, [&](auto... whole) { note_whole(whole...); });
+    submit_due_buckets();
+  }
+
+  void note_whole(std::size_t tensor, bool is_used) {
+    const TensorInfo& announced = context_.table->tensors()[tensor];
+    if (announced_ != nullptr && announced.hook == nullptr)
+      announced_->emplace_back(tensor, is_used);
+    if (!is_used) state_->unused().mark_unused(tensor);
+    if (announced.is_tied()) return;
+    const std::size_t bucket = context_.layout->slot_of(tensor).bucket;
+    if (--pending_[bucket] == 0 && notes_order_) order_.note_complete(bucket);
+    timeline().note_ready(tensor);
+    check_.note_ready(tensor);
+  }
+
+  void submit_due_buckets() {
     while (reduces_ && is_next_bucket_due()) submit_next_bucket();
   }
 
@@ -179,7 +209,10 @@ class Reducer final : private ReadyListener {
                   ", but a closure has not read it; multiply its loss or its gradient by "
                   "pass.loss_scale()");
     }
+    if (pass.part != nullptr) pass.part->on_written();
     check_.note_returned(loss, state_->unused());
+    // What a micro-batch has used is known only after its last pass.
+    if (pass.part != nullptr && !pass.part->ends_micro_batch) mark_own_tensors_unused();
     state_->unused().end_closure(loss);
     context_.table->require_unmoved();
     end_pass(pass);
@@ -199,15 +232,20 @@ class Reducer final : private ReadyListener {
   void run_late_pass(bool is_last) {
     const bool has_any = has_late_gradients();
     if (has_any) state_->add_late_pass();
-    const auto mark_others_unused = [&](Backward& /*pass*/) {
-      for (std::size_t index = 0; const TensorInfo& tensor : context_.table->tensors()) {
-        while (tensor.hook == nullptr && !state_->unused().is_marked(index))
-          state_->unused().mark_unused(index);
-        ++index;
-      }
+    const auto only_frameworks = [&](Backward& /*pass*/) {
+      mark_own_tensors_unused();
       return has_any ? last_loss_ : Loss{};
     };
-    run_pass({mark_others_unused, is_last});
+    run_pass({only_frameworks, is_last});
+  }
+
+  /// Marks the tensors whose gradients the program's own code writes, and not a framework.
+  void mark_own_tensors_unused() {
+    for (std::size_t index = 0; const TensorInfo& tensor : context_.table->tensors()) {
+      while (tensor.hook == nullptr && !state_->unused().is_marked(index))
+        state_->unused().mark_unused(index);
+      ++index;
+    }
   }
 
   /// Collective. Sets the sums of the whole gradients aside, and starts to reduce the late ones.
@@ -222,6 +260,7 @@ class Reducer final : private ReadyListener {
   void begin_pass(const Pass& pass) {
     reduces_ = pass.is_last || is_sharded();
     announcements_.begin_pass();
+    announced_ = pass.part != nullptr ? pass.part->announced : nullptr;
     pending_ = gradient_counts_;
     next_bucket_ = 0;
     notes_order_ = pass.is_user_closure && !context_.table->hooks().empty();
@@ -300,6 +339,7 @@ class Reducer final : private ReadyListener {
   BucketOrder order_{context_};
   std::size_t next_bucket_ = 0;  // It is a position in `order_`.
   bool notes_order_ = false;
+  Announced* announced_ = nullptr;
   Loss last_loss_;
   SavedSums earlier_sums_;
   bool reduces_ = false;  // Whether this pass reduces its gradients.

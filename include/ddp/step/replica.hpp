@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 #include <utility>
@@ -14,6 +15,7 @@
 #include "ddp/step/optimizer/gradient_norms.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
 #include "ddp/step/optimizer/whole_tensor_updater.hpp"
+#include "ddp/step/pipeline/tied_tensors.hpp"
 #include "ddp/step/reducer.hpp"
 #include "ddp/step/step_state.hpp"
 #include "ddp/step/store/fixed_point_sum.hpp"
@@ -39,6 +41,10 @@ class Replica {
     if (!optimizers_.owners().rounds().empty())
       tensor_updater_ =
           std::make_unique<WholeTensorUpdater>(context, optimizers_, store_->gradients());
+    const std::span<const TensorInfo> tensors = context.table->tensors();
+    if (std::any_of(tensors.begin(), tensors.end(),
+                    [](const TensorInfo& any) { return any.is_copy; }))
+      tied_ = std::make_unique<TiedTensors>(context, *store_, state.frozen());
     if (context.tensor_group == nullptr) return;
     partial_ = std::make_unique<PartialGradients>(context, store_->gradients(), state.frozen());
     unsplit_ =
@@ -62,6 +68,8 @@ class Replica {
   /// These two return null unless the trainer has a tensor group.
   [[nodiscard]] PartialGradients* partial_gradients() const { return partial_.get(); }
   [[nodiscard]] UnsplitTensors* unsplit_tensors() const { return unsplit_.get(); }
+  /// Returns null unless a tensor of the whole model has copies.
+  [[nodiscard]] const TiedTensors* tied_tensors() const { return tied_.get(); }
   /// Requires `Reproducible`.
   [[nodiscard]] const FixedPointSum& fixed_point() const { return *fixed_point_; }
   [[nodiscard]] ValueCheck& value_check() const { return *value_check_; }
@@ -123,6 +131,8 @@ class Replica {
     optimizers_.add_to(report);
     if (tensor_updater_) tensor_updater_->add_to(report);
     if (partial_) partial_->add_to(report);
+    if (tied_) tied_->add_to(report);
+    report.in_flight += context_.mailbox->bytes();
     return report;
   }
 
@@ -138,6 +148,7 @@ class Replica {
   std::unique_ptr<WholeTensorUpdater> tensor_updater_;
   std::unique_ptr<PartialGradients> partial_;
   std::unique_ptr<UnsplitTensors> unsplit_;
+  std::unique_ptr<TiedTensors> tied_;
   Reducer reducer_{context_, *store_, *state_, fixed_point_.get()};
   std::unique_ptr<ValueCheck> value_check_;
   std::shared_ptr<const void> lifetime_ = std::make_shared<char>();  // `Parameter`s see it expire.

@@ -4,11 +4,13 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
+#include "ddp/detail/clock.hpp"
 #include "ddp/detail/numeric.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/decision.hpp"
@@ -33,6 +35,14 @@ class StepPlan {
   struct Fingerprints {
     std::uint64_t samplers = 0;
     std::uint64_t values = 0;
+    /// The values are compared within each run of this many ranks, which hold the same stages.
+    int ranks_alike = std::numeric_limits<int>::max();
+  };
+
+  /// How long a rank has worked on a pipeline's passes, and how long they took with their waits.
+  struct PipelineTimes {
+    Seconds busy{};
+    Seconds elapsed{};
   };
 
   /// Fills in this rank's settings for the update that follows `steps` others. Throws if one is
@@ -71,7 +81,9 @@ class StepPlan {
   /// in their last bits between processors and the replicas would diverge. Settings that differ by
   /// more than that fail the job.
   void agree(World& world, const Call& call, const Loss& own, bool wants_norms,
-             const Fingerprints& fingerprints) {
+             const Fingerprints& fingerprints, const PipelineTimes& times) {
+    numbers_[busy] = times.busy.count();
+    numbers_[elapsed] = times.elapsed.count();
     numbers_[loss_sum] = own.sum;
     numbers_[loss_count] = own.count;
     numbers_[requests_for_norms] = wants_norms ? 1 : 0;
@@ -79,7 +91,13 @@ class StepPlan {
     numbers_[values] = static_cast<double>(fingerprints.values >> 12U);
     const auto agreed = control_plane_of(world).combine(
         call, std::as_bytes(std::span{numbers_}),
-        [&](Bytes& total, int rank, auto part) { fold(total, rank, part, supervisor_of(world)); });
+        [&](Bytes& total, int rank, std::span<const std::byte> part) {
+          fold(total, rank, part, supervisor_of(world));
+          if (rank % fingerprints.ranks_alike == 0)
+            numbers_[values] = read_as<double>(part, values);
+          if (read_as<double>(part, values) != numbers_[values])
+            copy_bytes(bytes_of(-1.0), &total[values * sizeof(double)]);
+        });
     numbers_.resize(agreed.size() / sizeof(double));
     copy_bytes(agreed, numbers_.data());
     unused_.clear();
@@ -90,6 +108,10 @@ class StepPlan {
   [[nodiscard]] Loss total() const { return {numbers_[loss_sum], numbers_[loss_count]}; }
   /// Returns whether an observer of any rank wants the norm of each tensor.
   [[nodiscard]] bool wants_norms() const { return numbers_[requests_for_norms] > 0; }
+  /// Returns the share of the ranks' time in a pipeline's passes that they have spent waiting.
+  [[nodiscard]] double idle_share(int ranks) const {
+    return numbers_[elapsed] > 0 ? 1 - numbers_[busy] / (ranks * numbers_[elapsed]) : 0;
+  }
   [[nodiscard]] bool do_samplers_differ() const { return numbers_[samplers] < 0; }
   [[nodiscard]] bool do_values_differ() const { return numbers_[values] < 0; }
   [[nodiscard]] double lr() const { return numbers_[rate]; }
@@ -116,6 +138,8 @@ class StepPlan {
     loss_sum,
     loss_count,
     requests_for_norms,
+    busy,
+    elapsed,
     samplers,
     values,
     rate,
@@ -131,10 +155,11 @@ class StepPlan {
       const auto ours = read_as<double>(total, i);
       const auto theirs = read_as<double>(part, i);
       if (i < samplers) {
-        copy_bytes(bytes_of(ours + theirs), &total[i * sizeof(double)]);
-      } else if (i < rate) {
+        copy_bytes(bytes_of(i == elapsed ? std::max(ours, theirs) : ours + theirs),
+                   &total[i * sizeof(double)]);
+      } else if (i == samplers) {
         if (ours != theirs) copy_bytes(bytes_of(-1.0), &total[i * sizeof(double)]);
-      } else if (!nearly_equal(ours, theirs)) {
+      } else if (i >= rate && !nearly_equal(ours, theirs)) {
         supervisor.fail(concat("the ranks differ: ", name_of(i), " is ", ours, " on ",
                                supervisor.topology().describe(0), ", but ", theirs, " on ",
                                supervisor.topology().describe(rank)));

@@ -90,6 +90,11 @@ class StepState {
     loss_.count += loss.count;
   }
 
+  /// Counts a closure whose loss another stage reports.
+  void add_without_loss() { ++closures_; }
+
+  void set_pipeline_times(const StepPlan::PipelineTimes& times) { pipeline_times_ = times; }
+
   /// Returns the sum of this rank's closures in the step.
   [[nodiscard]] const Loss& own_loss() const { return loss_; }
 
@@ -110,12 +115,12 @@ class StepState {
   /// Collective. Sums the losses over the ranks, and makes `plan` the same on all.
   void agree(World& world, const Call& call, const StepPlan::Fingerprints& fingerprints) {
     if (reproducible_ && !is_reduced_) loss_ = reproducible_->take_loss(world, call);
-    plan_.agree(world, call, loss_, wants_norms_, fingerprints);
+    plan_.agree(world, call, loss_, wants_norms_, fingerprints, pipeline_times_);
   }
 
   /// Collective. Fails the job if the ranks have proposed different settings for the first step.
   void compare_settings(World& world, const Call& call) {
-    plan_.agree(world, call, {}, /*wants_norms=*/false, {});
+    plan_.agree(world, call, {}, /*wants_norms=*/false, {}, {});
   }
 
   /// Ends the step. All ranks have the same decision, so all throw if one does.
@@ -124,6 +129,7 @@ class StepState {
     unused_.end_step(decision.update);
     closures_ = 0;
     loss_ = {};
+    pipeline_times_ = {};
     is_reduced_ = wants_norms_ = false;
     if (decision.update) {
       ++steps_;
@@ -168,6 +174,7 @@ class StepState {
   bool is_reduced_ = false;
   bool wants_norms_ = false;
   Loss loss_;
+  StepPlan::PipelineTimes pipeline_times_;
   LossScale loss_scale_;
   std::optional<ReproducibleSum> reproducible_;
   FrozenTensors frozen_;

@@ -17,6 +17,7 @@
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/any_communicator.hpp"
 #include "ddp/step/backward.hpp"
+#include "ddp/step/forward.hpp"
 #include "ddp/step/loss.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/trainer_setup.hpp"
@@ -32,8 +33,10 @@ class BucketTuner;
 class Buffers;
 class CallGuard;
 class CollectiveQueue;
+class Mailbox;
 class ParameterTable;
 class Replica;
+class ScheduleCache;
 class StepChecks;
 class StepState;
 
@@ -70,6 +73,8 @@ class TrainerCore {
   DDP_DECL void measure(const StepNeeds& needs);
   /// Runs a closure through the `Reducer`, which starts each bucket's reduction.
   DDP_DECL void run_closure(FunctionRef<Loss(Backward&)> closure, bool is_last);
+  /// Collective. Runs all passes of a pipeline. Returns whether one of them was a last closure.
+  DDP_DECL bool run_pipeline(std::int64_t micro_batches, ForwardFunction forward);
   /// Collective. Reduces the buckets that are left, and broadcasts the model's buffers.
   DDP_DECL void finish_reduction(bool has_run_last);
   /// Collective. Exchanges the step's `StepPlan`, and throws if it shows that ranks differ. `name`
@@ -111,6 +116,7 @@ class TrainerCore {
   [[nodiscard]] DDP_DECL std::map<std::string, double> gradient_norms();
   DDP_DECL void with_values(ValueGatherer::List list, FunctionRef<void()> body);
   DDP_DECL void evaluate(FunctionRef<void()> body);
+  DDP_DECL Loss evaluate(std::int64_t micro_batches, ForwardFunction forward);
   DDP_DECL void with_average(FunctionRef<void()> body);
   [[nodiscard]] DDP_DECL std::int64_t steps() const;
   [[nodiscard]] DDP_DECL MemoryReport memory() const;
@@ -135,10 +141,12 @@ class TrainerCore {
  private:
   [[nodiscard]] Call call(CallName name) const { return {.name = name, .object = object_}; }
 
+  DDP_DECL void list_tensors(const TrainerSetup& setup);
   DDP_DECL void plan_locally(const TrainerSetup& setup);
   DDP_DECL void compare_ranks(const TrainerSetup& setup);
   DDP_DECL void share_values_of_rank_0();
   DDP_DECL void record_exchanges(FunctionRef<void()> closure);
+  DDP_DECL void evaluate_with(FunctionRef<void(ValueGatherer*)> body);
   DDP_DECL void require_unreduced() const;
   DDP_DECL void refuse_gradient_use(bool refuses);
   DDP_DECL CoefficientTable decide();
@@ -147,7 +155,7 @@ class TrainerCore {
   DDP_DECL void rebucket(std::unique_ptr<BucketLayout> layout);
   DDP_DECL void wait_for_framework() const;
   DDP_DECL void meet_between_steps(CallName name);
-  [[nodiscard]] DDP_DECL FrameworkHook::Seed next_seed();
+  [[nodiscard]] DDP_DECL FrameworkHook::Seed seed_of(std::int64_t micro_batch, int stage);
 
   Placement placement_;
   World* world_;  // All ranks of the trainer.
@@ -164,12 +172,15 @@ class TrainerCore {
   std::unique_ptr<CollectiveQueue> queue_;
   std::unique_ptr<CallGuard> guard_;
   StateHooks hooks_;
+  std::unique_ptr<Mailbox> mailbox_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Buffers> buffers_;
   std::unique_ptr<Average> average_;  // It exists only under `Ema`.
   std::unique_ptr<StepChecks> checks_;
   std::unique_ptr<BucketTuner> tuner_;  // It exists only while the bucket policy is learning.
 
+  std::shared_ptr<ScheduleCache> training_schedules_;  // These two are made on first use.
+  std::shared_ptr<ScheduleCache> evaluation_schedules_;
   Supervisor::Recorder recorder_;  // A loader's thread may still be in it after the closure.
 
   Decision decision_;
@@ -186,5 +197,6 @@ class TrainerCore {
 #if !defined(DDP_SEPARATE_COMPILATION)
 #include "ddp/step/impl/between_steps.ipp"
 #include "ddp/step/impl/construction.ipp"
+#include "ddp/step/impl/pipeline.ipp"
 #include "ddp/step/impl/step.ipp"
 #endif

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/device/backend.hpp"
@@ -17,6 +18,7 @@
 #include "ddp/model/tensor.hpp"
 #include "ddp/policy/buckets.hpp"
 #include "ddp/policy/optimizer/concept.hpp"
+#include "ddp/policy/pipelining/concept.hpp"
 #include "ddp/policy/precision.hpp"
 #include "ddp/policy/stream.hpp"
 #include "ddp/policy/summation.hpp"
@@ -46,6 +48,8 @@ class AnyPolicies {
   [[nodiscard]] virtual BucketPlan plan_buckets(const BucketContext& context) const = 0;
   /// Returns 0 for a bucket policy that does not learn.
   [[nodiscard]] virtual std::int64_t learning_steps() const = 0;
+  [[nodiscard]] virtual std::vector<PipelineAction> actions(
+      const PipelineContext& context) const = 0;
 
  protected:
   AnyPolicies() = default;
@@ -104,6 +108,11 @@ struct Placement {
   [[nodiscard]] World* tensor_group() const {
     return mesh != nullptr && mesh->tensor().size() > 1 ? &mesh->tensor() : nullptr;
   }
+  /// Returns null unless the pipeline has several ranks.
+  [[nodiscard]] World* pipeline_group() const {
+    return mesh != nullptr && mesh->pipeline().size() > 1 ? &mesh->pipeline() : nullptr;
+  }
+  [[nodiscard]] int stages() const { return mesh != nullptr ? mesh->stages() : 1; }
 };
 
 /// The model, and the choices that are fixed when a trainer is built.

@@ -38,6 +38,7 @@ class UnusedTensors {
         groups_{groups},
         frozen_{&frozen},
         marks_(tensors.size()),
+        is_used_(tensors.size()),
         missed_(tensors.size()),
         row_of_(tensors.size() + 1, CoefficientTable::untouched) {
     list_tensors();
@@ -60,9 +61,10 @@ class UnusedTensors {
   /// once for each of its visits.
   void mark_unused(std::size_t tensor) { ++marks_[tensor]; }
 
-  /// Returns whether the running closure has said that it does not use the tensor.
+  /// Returns whether the running closure has said that it does not use the tensor, or cannot use it
+  /// since another rank holds it.
   [[nodiscard]] bool is_marked(std::size_t tensor) const {
-    return marks_[tensor] > tensors_[tensor].aliases.size();
+    return marks_[tensor] >= tensors_[tensor].visits || !tensors_[tensor].is_held;
   }
 
   [[nodiscard]] bool are_all_marked() const {
@@ -73,11 +75,15 @@ class UnusedTensors {
   [[nodiscard]] std::size_t trained_tensors() const { return trained_.size(); }
 
   /// A closure with neither a count nor a loss uses nothing, so that the result does not depend on
-  /// the number of ranks.
+  /// the number of ranks. The copies of a tied tensor are used if one of them is.
   void end_closure(const Loss& loss) {
-    std::erase_if(unused_, [&](std::size_t tensor) {
-      return (loss.count != 0 || loss.sum != 0) && !is_marked(tensor);
-    });
+    for (const std::size_t tensor : unused_) {
+      if ((loss.count != 0 || loss.sum != 0) && !is_marked(tensor))
+        is_used_[tensors_[tensor].original] = true;
+    }
+    std::erase_if(unused_,
+                  [&](std::size_t tensor) { return bool{is_used_[tensors_[tensor].original]}; });
+    std::fill(is_used_.begin(), is_used_.end(), false);
     std::fill(marks_.begin(), marks_.end(), 0);
   }
 
@@ -110,7 +116,8 @@ class UnusedTensors {
         scope.save_or_load_optional("has_missed_updates", scope.is_saving() ? 1 : 0) != 0;
     const Scope counts = scope.child("missed_updates");
     for (std::size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
-      if (!tensors_[tensor].is_trained) continue;
+      missed_[tensor] = missed_[tensors_[tensor].original];
+      if (!tensors_[tensor].is_trained || tensors_[tensor].is_copy) continue;
       const auto missed =
           is_saved ? counts.save_or_load(tensors_[tensor].name, missed_[tensor]) : 0;
       if (scope.is_loading()) missed_[tensor] = missed;
@@ -152,6 +159,7 @@ class UnusedTensors {
   std::vector<Row> rows_;
   // These have an element for each tensor.
   std::vector<std::size_t> marks_;
+  std::vector<bool> is_used_;
   std::vector<std::int64_t> missed_;
   std::vector<std::int32_t> row_of_;  // It has one more, which is always untouched.
 };

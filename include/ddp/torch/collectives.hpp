@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <type_traits>
 #include <vector>
 
 #include "ddp/count.hpp"
@@ -54,6 +55,7 @@ struct TensorAdapter<at::Tensor> {
   }
 
   // These call `use` with the elements as a span and with libtorch's stream, for a communicator.
+  // A `Device` of `void` accepts a tensor on any.
 
   template <class Device>
   static void read(const at::Tensor& tensor, const auto& use) {
@@ -101,11 +103,16 @@ struct TensorAdapter<at::Tensor> {
   template <class Device>
   static at::Tensor dense_on(const at::Tensor& tensor) {
     at::Tensor elements = dense(tensor);
-    if (elements.is_cuda() != DeviceTraits<Device>::has_streams)
+    if constexpr (!std::is_void_v<Device>)
+      require_device(elements, DeviceTraits<Device>::has_streams);
+    return elements;
+  }
+
+  static void require_device(const at::Tensor& elements, bool is_gpu) {
+    if (elements.is_cuda() != is_gpu)
       throw_error(
           "a tensor on a GPU needs ddp::Nccl, and one on the CPU needs a communicator such as "
           "ddp::Host");
-    return elements;
   }
 
   static void with_span(const at::Tensor& elements, const auto& use) {

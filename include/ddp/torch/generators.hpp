@@ -60,6 +60,7 @@ class GeneratorGuard {
     before_.seed_generators(seed);
   }
 
+  void seed(std::uint64_t seed) { before_.seed_generators(seed); }
   GeneratorGuard(const GeneratorGuard&) = delete;
   GeneratorGuard& operator=(const GeneratorGuard&) = delete;
   ~GeneratorGuard() {

@@ -72,13 +72,12 @@ inline void copy_part(const at::Tensor& whole, const Partition& partition, const
 
 }  // namespace detail
 
-/// Marks a parameter or a buffer, before a trainer is built.
+/// Marks a parameter or a buffer, before a trainer is built. `tied` may be added to another mark.
 inline void mark(const at::Tensor& tensor, const Mark& mark) {
   if (!tensor.defined()) detail::throw_error("ddp::mark was given an undefined tensor");
   const detail::Partition* old = detail::TensorMarks::all().find(tensor);
-  if (old != nullptr && *old != detail::partition_of(mark))
-    detail::throw_error("ddp::mark was given a tensor that has another mark already");
-  detail::TensorMarks::all().set(tensor, detail::partition_of(mark));
+  detail::TensorMarks::all().set(tensor, detail::partition_of(mark).combined_with(
+                                             old != nullptr ? *old : detail::Partition{}));
 }
 
 /// Marks each parameter of a module that has no mark yet, such as a norm's with `partial_gradient`.
@@ -86,7 +85,9 @@ template <detail::ModuleLike M>
 void mark(const M& module, const Mark& given) {
   for (const auto& named :
        detail::named_tensors(detail::module_in(module), detail::TensorRole::parameter)) {
-    if (detail::TensorMarks::all().find(named.second) == nullptr) mark(named.second, given);
+    if (detail::partition_of(given).is_tied ||
+        detail::TensorMarks::all().find(named.second) == nullptr)
+      mark(named.second, given);
   }
 }
 
@@ -95,7 +96,7 @@ void mark(const M& module, const Mark& given) {
 [[nodiscard]] inline at::Tensor part_of(const at::Tensor& whole, const Mark& given) {
   const detail::Partition& partition = detail::partition_of(given);
   std::vector<std::int64_t> extents = whole.sizes().vec();
-  if (!partition.is_partial) {
+  if (partition.dimension != detail::Partition::no_dimension) {
     if (partition.dimension >= whole.dim() ||
         whole.size(partition.dimension) != partition.whole_extent()) {
       detail::throw_error("ddp::part_of needs ", partition.whole_extent(), " indices in dimension ",

@@ -164,7 +164,8 @@ class TorchModel final : private detail::FrameworkHook {
                            bool is_constant) {
     detail::require_plain(name, tensor);
     const detail::Partition* mark = detail::TensorMarks::all().find(tensor);
-    if (is_constant && mark != nullptr && mark->is_partial) mark = nullptr;  // It has no gradient.
+    if (is_constant && mark != nullptr && mark->is_partial)  // It has no gradient.
+      mark = mark->is_tied ? &detail::partition_of(tied) : nullptr;
     detail::with_any_storage(name, detail::as_real(tensor),
                              [&]<class T>(const detail::Storage<T>& storage) {
                                visit(name, detail::Buffer<T>{storage, is_constant, mark});
@@ -216,6 +217,9 @@ class TorchModel final : private detail::FrameworkHook {
         seed.tensor_group != nullptr ? seed_of_first(*seed.tensor_group, own) : own;
     if (!seed.is_reproducible || own == first_seed_)
       generators.emplace(all.front().tensor.device(), derive_seed(common, seed.key));
+    reseed_ = [&](std::uint64_t key) {
+      if (generators) generators->seed(derive_seed(common, key));
+    };
 
     // Without overlap an optimizer finds real gradients, so only changed values reveal it.
     const bool compares_values =
@@ -227,6 +231,12 @@ class TorchModel final : private detail::FrameworkHook {
     if (guard_->enter(Phase::after_closure) && compares_values &&
         !at::allclose(before, squares_of(all), 0, 0, /*equal_nan=*/true))
       detail::throw_error("a closure has changed the parameters. ", detail::OptimizerGuard::advice);
+  }
+
+  /// A cast that autocast has cached would join the graphs of two passes.
+  void begin_forward(std::uint64_t key) override {
+    reseed_(key);
+    at::autocast::clear_cache();
   }
 
   void refuse_gradient_use(bool refuses) override {
@@ -254,6 +264,7 @@ class TorchModel final : private detail::FrameworkHook {
   detail::LateGradients late_;
   std::shared_ptr<detail::OptimizerGuard> guard_;
   std::optional<std::uint64_t> first_seed_;  // It is the seed when the first trainer was built.
+  std::function<void(std::uint64_t key)> reseed_;  // It is valid only during a closure.
   std::int64_t closures_ = 0;
   bool is_in_step_ = false;
 };

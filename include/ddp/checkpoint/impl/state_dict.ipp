@@ -137,6 +137,7 @@ DDP_DECL void Scope::emit_model(ModelRef model) const {
                     tensor.is_trained ? Distribution::assumed_equal : Distribution::from_rank_0);
     entry.aliases = tensor.aliases;
     entry.partition = tensor.partition;
+    entry.is_copy = tensor.is_copy;
     emit(std::move(entry));
   }
 }

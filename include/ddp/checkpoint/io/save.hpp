@@ -69,6 +69,7 @@ class SavePlan {
         throw_error(Quoted{name}, " changed from one call of visit_state to the next");
     };
     state.for_each_entry(Traversal::save, [&](Entry entry) {
+      if (entry.is_copy) return;
       require_unchanged(next != items_.end() && next->name == entry.name &&
                             next->bytes == entry.type.size_of(entry.slice.size),
                         entry.name);
@@ -91,6 +92,7 @@ class SavePlan {
   };
 
   void list(const Entry& entry) {
+    if (entry.is_copy) return;
     require_all_parts(entry);
     StoredTensor tensor = as_stored(entry);
     if (entry.distribution == Distribution::per_rank) {
@@ -119,9 +121,12 @@ class SavePlan {
   /// them, and a small one goes to the rank that has least to write so far.
   Item assign(const Entry& entry) {
     Item item{entry.name, entry.type.size_of(entry.slice.size), 0, entry.slice.size};
+    // The ranks that hold one stage are consecutive.
+    const std::int64_t holders = std::ssize(loads_) / entry.holder.ranks;
+    const std::size_t bytes = entry.type.size_of(entry.shape.size());
     // These ranks have the same part of the tensor, which is all of it unless it is split.
-    const std::int64_t ranks = std::ssize(loads_) / entry.partition.ranks;
-    const std::int64_t rank = rank_ / entry.partition.ranks;
+    const std::int64_t ranks = holders / entry.partition.ranks;
+    const std::int64_t rank = rank_ % holders / entry.partition.ranks;
     if (entry.distribution == Distribution::per_rank) return item;
     if (entry.distribution == Distribution::sharded) {
       if (!entry.partition.is_split() && rank_ % entry.tensor_ranks != 0) item.size = 0;
@@ -129,12 +134,13 @@ class SavePlan {
       if (rank != 0) item.size = 0;
     } else if (entry.partition.is_split() ||
                (entry.order == Order::row_major &&
-                static_cast<std::int64_t>(item.bytes) >= ranks * chunk_bytes)) {
+                static_cast<std::int64_t>(bytes) >= ranks * chunk_bytes)) {
       item.skipped = entry.slice.size * rank / ranks;
       item.size = entry.slice.size * (rank + 1) / ranks - item.skipped;
     } else {
-      const auto lightest = std::min_element(loads_.begin(), loads_.end());
-      *lightest += item.bytes;
+      const auto first = loads_.begin() + entry.holder.rank * holders;
+      const auto lightest = std::min_element(first, first + holders);
+      *lightest += bytes;
       if (lightest - loads_.begin() != rank_) item.size = 0;
     }
     return item;

@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <exception>
 #include <memory>
+#include <span>
 #include <utility>
 #include <vector>
 
+#include "ddp/detail/bytes.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/device/backend.hpp"
 #include "ddp/device/cpu/fingerprint.hpp"
@@ -42,6 +44,7 @@ class CpuBackend : public Backend {
   }
   void abandon_communication() final { worker_.drain(); }
   void compute_on(CUstream_st* /*stream*/, Worker::Task task) final { task(); }
+  void copy_now(std::span<const std::byte> from, void* to) final { copy_bytes(from, to); }
   void ignore_failures() final {}
   Decision synchronize() final { return decision_; }
 

@@ -60,6 +60,7 @@ class CudaBackend : public Backend {
   void await_communication() final { streams_.await_communication(); }
   void abandon_communication() final { streams_.abandon_communication(); }
   void compute_on(cudaStream_t other, Worker::Task task) final { streams_.compute_on(other, task); }
+  void copy_now(std::span<const std::byte> from, void* to) final { streams_.copy_now(from, to); }
   void ignore_failures() final { ignores_failures_ = true; }
 
   Decision synchronize() final {

@@ -6,6 +6,7 @@
 #include <deque>
 #include <exception>
 #include <mutex>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -108,6 +109,21 @@ class StreamPair {
     all_done_.record(compute());
     poll_until([&] { return all_done_.is_reached(); },
                [&](Seconds waited) { check_busy_timeout(waited); });
+  }
+
+  /// Copies after all compute so far, and waits for that. The first wait keeps a failure or a stuck
+  /// GPU in sight, since a copy of pageable memory may block inside CUDA.
+  void copy_now(std::span<const std::byte> from, void* to) {
+    if (from.empty()) return;
+    all_done_.record(compute());
+    poll_until([&] { return all_done_.is_reached(); },
+               [&](Seconds waited) {
+                 supervisor_->throw_if_failed();
+                 check_busy_timeout(waited);
+               });
+    check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, compute()),
+               "copy a GPU's memory");
+    synchronize_compute();
   }
 
  private:

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ddp/detail/text.hpp"
+#include "ddp/error.hpp"
 #include "ddp/model/partition.hpp"
 #include "ddp/model/shape.hpp"
 
@@ -31,6 +32,15 @@ inline std::int64_t stride_of(const Shape& shape, Order order, std::int64_t dime
   for (std::int64_t other = 0; other < dimensions; ++other)
     stride *= speed(other) > speed(dimension) ? shape[other] : 1;
   return stride;
+}
+
+DDP_DECL Partition Partition::combined_with(Partition other) const {
+  Partition own = *this;
+  const Partition unmarked{.is_tied = is_tied || other.is_tied};
+  own.is_tied = other.is_tied = unmarked.is_tied;
+  if (own != unmarked && other != unmarked && own != other)
+    throw_error("a tensor has another mark already, and only ddp::tied combines with other marks");
+  return own != unmarked ? own : other;
 }
 
 DDP_DECL Partition::Range Partition::range_in(const Block& block) const {

@@ -67,7 +67,8 @@ DDP_DECL Partition checked_partition(const Name& name, const Tensor& tensor) {
                 ", so it cannot be split along dimension ", mark.dimension,
                 "; dimensions count from 0");
   }
-  if (mark.is_partial || tensor.shape[mark.dimension] == mark.extent()) return mark;
+  if (mark.dimension == Partition::no_dimension || tensor.shape[mark.dimension] == mark.extent())
+    return mark;
   throw_error("'", name, "' has the shape ", text_of(extents),
               ", but its ddp::Split gives this rank ", mark.extent(), " of the ",
               mark.whole_extent(), " indices of dimension ", mark.dimension,

@@ -106,6 +106,8 @@ class FinishedStep {
   StepReport report;
   /// The times of this rank.
   StepTimes times;
+  /// The share of all ranks' time in a pipeline's passes that they spent waiting for other stages.
+  double idle_share = 0;
   /// These two describe this rank, and are empty unless one of its observers has asked for them.
   std::optional<FirstGradient> first_gradient;
   std::span<const StepEvent> events;

@@ -26,8 +26,9 @@ struct ProgressOptions {
   std::optional<bool> in_place{};
 };
 
-/// An observer with which rank 0 shows the step, the recent loss, the speed and the time left. On a
-/// terminal it rewrites one line, and elsewhere it writes about twenty plain lines.
+/// An observer with which rank 0 shows the step, the recent loss, the speed, a pipeline's idle
+/// share, and the time left. On a terminal it rewrites one line, and elsewhere it writes about
+/// twenty plain lines.
 class Progress {
  public:
   using Role = role::Observer;
@@ -46,6 +47,7 @@ class Progress {
     std::chrono::duration<double> time{};
     std::int64_t updates = 0;
     double count = 0;
+    double idle_shares = 0;
     double loss = 0;  // This is weighted by the counts.
   };
 

@@ -24,16 +24,24 @@ struct StepEvent {
     gather,
     /// A closure calls a communicator of its tensor group. This lies within `compute`.
     exchange,
+    /// These three are the passes of a pipeline with several stages. They lie within `compute`, the
+    /// rest of which is mostly spent waiting for another stage.
+    forward,
+    backward,
+    weights,
   };
 
   Kind kind = Kind::compute;
   std::chrono::steady_clock::time_point start{};
   std::chrono::steady_clock::time_point end{};
 
-  /// The remaining fields are set only for `reduce` and `gather`, and `bytes` for `exchange` too.
+  /// The next three fields are set only for `reduce` and `gather`, and `bytes` for `exchange` too.
   std::size_t bucket = 0;
   std::int64_t bytes = 0;
   std::span<const std::string_view> names{};  // These name the bucket's tensors.
+  /// These two are set only for the passes of a pipeline.
+  int stage = 0;
+  std::int64_t micro_batch = 0;
 };
 
 }  // namespace ddp

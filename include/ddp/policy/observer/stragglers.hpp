@@ -32,6 +32,9 @@ struct Straggler {
   Cause cause = Cause::compute;
   /// The time that it adds to a step, judged by the upper quartile of its times.
   std::chrono::duration<double> delay{};
+  /// It is set if all ranks that hold this stage of a pipeline are slow in the step, so that the
+  /// stage is too heavy. If they hold several, it is the first.
+  std::optional<int> stage{};
 };
 
 /// The result for one window of steps. It is the same on every rank.

@@ -35,7 +35,8 @@ inline std::vector<TensorChecksum> checksums_of(const ParameterTable& table,
   table.require_unmoved();
   std::vector<TensorChecksum> checksums;
   for (const TensorInfo& tensor : table.tensors()) {
-    if (tensor.is_trained) checksums.push_back({tensor.name, checksum_of(tensor.value, space)});
+    if (tensor.is_trained && tensor.is_held)
+      checksums.push_back({tensor.name, checksum_of(tensor.value, space)});
   }
   return checksums;
 }

@@ -222,7 +222,7 @@ class GradientCheck {
   /// Calls `use` for the gradients that the program's own code writes, and not a framework.
   void for_each_own_gradient(const auto& use) const {
     for (std::size_t index = 0; const TensorInfo& tensor : table_->tensors()) {
-      if (tensor.is_trained && tensor.hook == nullptr) use(index);
+      if (tensor.is_trained && tensor.is_held && tensor.hook == nullptr) use(index);
       ++index;
     }
   }

@@ -35,14 +35,16 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerS
                   "; use ddp::Fp32 for float, ddp::Fp64 for double, ddp::Bf16 for bfloat16 or "
                   "ddp::Fp16 for float16");
     }
-    if (setup.stage.shards_gradients && tensor.memory == nullptr) {
+    if (setup.stage.shards_gradients && tensor.is_held && tensor.memory == nullptr) {
       throw_error("'", tensor.name,
                   "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a "
                   "ddp::Parameter");
     }
-    if (setup.optimizers[tensor.group].is_frameworks && tensor.partition.is_split()) {
+    if (setup.optimizers[tensor.group].is_frameworks &&
+        (tensor.partition.is_split() || tensor.holder.ranks > 1)) {
       throw_error("'", tensor.name,
-                  "' is split, so it cannot have a torch::optim optimizer, whose state is saved by "
+                  tensor.partition.is_split() ? "' is split" : "' is in a pipeline",
+                  ", so it cannot have a torch::optim optimizer, whose state is saved by "
                   "one rank; use one of ddp's optimizers, such as ddp::AdamW");
     }
     if (setup.optimizers[tensor.group].is_frameworks &&
@@ -56,8 +58,6 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerS
 
 /// Throws, naming the tensor, if it was split for another mesh than `mesh`, which may be null.
 inline void require_suitable(std::span<const TensorInfo> tensors, const Mesh* mesh) {
-  if (mesh != nullptr && mesh->stages() > 1)
-    throw_error("a trainer cannot run a pipeline; its mesh must have one stage");
   for (const TensorInfo& tensor : tensors) {
     const Partition& partition = tensor.partition;
     if (partition.dimension == Partition::no_dimension ||
@@ -69,11 +69,24 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const Mesh* me
   }
 }
 
+/// Throws if the policies or the job rule out a pipeline on this mesh.
+inline void require_pipeline_possible(const Mesh& mesh, const TrainerSetup& setup) {
+  if (mesh.stages() > 1 && setup.stage.shards_values) {
+    throw_error(
+        "ddp::Zero3 would gather a stage's weights for each pass of each micro-batch; in a "
+        "pipeline use ddp::Zero1 or ddp::Zero2, or more pipeline ranks");
+  }
+  if (mesh.pipeline().size() > 1 && supervisor_of(mesh.world()).elastic() != nullptr)
+    throw_error("a pipeline cannot go on without a rank; use 'max_restarts', and not 'min_ranks'");
+}
+
 /// Collective. Throws on every rank unless the communicator sums along the data axis. One that was
 /// built on other ranks would add up the gradients of different parts.
 inline void require_data_axis(const StepContext& context) {
   const auto ranks = static_cast<float>(context.world->size());
-  const std::array own{1.0F, static_cast<float>(context.tensor_rank())};
+  const int stage = context.pipeline_group != nullptr ? context.pipeline_group->rank() : 0;
+  const std::array own{1.0F,
+                       static_cast<float>(stage * context.tensor_ranks() + context.tensor_rank())};
   const MemorySpace space = context.backend->space();
   const Memory numbers = space.allocate(sizeof own);
   space.copy(bytes_of(own), numbers.as<std::byte>().data(), {});

@@ -32,6 +32,7 @@ class StepChecks {
       : world_{context.world},
         all_ranks_{context.all_ranks},
         tensor_group_{context.tensor_group},
+        pipeline_group_{context.pipeline_group},
         state_{&state},
         samplers_{supervisor_of(*world_).samplers()},
         stray_batches_{count_stray_batches()} {}
@@ -52,12 +53,12 @@ class StepChecks {
     if (all_ranks_->size() == 1) return {};
     const bool has_replicas = world_->size() > 1 && !replica.context().stage.shards_values;
     std::uint64_t values = has_replicas ? replica.value_check().sample(level_) : 0;
+    require_no_stray_sampler();
     if (UnsplitTensors* unsplit = replica.unsplit_tensors()) {
-      require_no_stray_sampler();
       const bool measures = replica.reducer().first_norm().has_measured();
       values = unsplit->compare({state_->own_loss(), values, measures ? 1U : 0U}, level_);
     }
-    return {samplers_.fingerprint(), values};
+    return {samplers_.fingerprint(), values, world_->size() * replica.context().tensor_ranks()};
   }
 
   /// Collective. Throws on every rank if the agreed plan shows a mistake.
@@ -74,7 +75,9 @@ class StepChecks {
       if (!constants.empty()) require_equal_checksums(*world_, constants, state_->steps());
     }
     if (tensor_group_ != nullptr && level_.is_full_check())
-      replica.unsplit_tensors()->require_equal_buffers(/*with_constants=*/level_.step == 0);
+      replica.unsplit_tensors()->require_equal_buffers(/*with_constants=*/false);
+    if (const TiedTensors* tied = replica.tied_tensors(); tied != nullptr && level_.is_full_check())
+      tied->require_equal();
 
     const auto [sum, count] = plan.total();
     if (count == 0 && sum != 0 && is_finite(sum))
@@ -96,6 +99,7 @@ class StepChecks {
       unsplit->require_equal_values(state_->steps());
       unsplit->require_equal_buffers(/*with_constants=*/false);
     }
+    if (const TiedTensors* tied = replica.tied_tensors()) tied->require_equal();
     if (replica.context().stage.shards_values || world_->size() == 1) return;
     // A CPU takes checksums several times as fast as fingerprints.
     if (replica.context().backend->space().gpu() == MemorySpace::host)
@@ -144,18 +148,22 @@ class StepChecks {
     return state_->plan().unused().size() == state_->unused().trained_tensors();
   }
 
-  /// Returns the batches of samplers that give the ranks of a tensor group different samples.
+  /// Returns the batches of samplers that give the ranks of one replica different samples.
   [[nodiscard]] std::int64_t count_stray_batches() const {
-    if (tensor_group_ == nullptr) return 0;
-    return supervisor_of(*all_ranks_).samplers().batches() +
-           supervisor_of(*tensor_group_).samplers().batches();
+    std::int64_t batches = 0;
+    for (const World* other : {all_ranks_, tensor_group_, pipeline_group_}) {
+      if (other != nullptr && other != world_)
+        batches += supervisor_of(*other).samplers().batches();
+    }
+    return batches;
   }
 
   void require_no_stray_sampler() const {
     if (count_stray_batches() == stray_batches_ || supervisor_of(*world_).samplers().batches() > 0)
       return;
     throw CommonError{
-        "the ranks of a tensor group need the same samples; build the ddp::Sampler on mesh.data()"};
+        "the ranks of a tensor group or a pipeline need the same samples; build the ddp::Sampler "
+        "on mesh.data()"};
   }
 
   /// Collective. If one data group has diverged, the others throw too.
@@ -163,7 +171,7 @@ class StepChecks {
     const auto compare = [&] {
       require_equal_checksums(*world_, replica.checksums(), state_->steps());
     };
-    if (tensor_group_ == nullptr) return compare();
+    if (world_ == all_ranks_) return compare();
     run_on_all_ranks(*all_ranks_, replica.context().call("step"), compare);
   }
 
@@ -190,10 +198,11 @@ class StepChecks {
     return {};
   }
 
-  // These three are as in `StepContext`.
+  // These four are as in `StepContext`.
   World* world_;
   World* all_ranks_;
   World* tensor_group_;
+  World* pipeline_group_;
   StepState* state_;
   SamplerCheck samplers_;
   std::int64_t stray_batches_;

@@ -43,6 +43,7 @@ DDP_DECL void TrainerCore::share_values_of_rank_0() {
   replica_->store().broadcast();
   const UnsplitTensors* unsplit = replica_->unsplit_tensors();
   if (unsplit != nullptr) unsplit->broadcast_values();
+  if (const TiedTensors* tied = replica_->tied_tensors()) tied->broadcast_values();
   replica_->optimizers().reconcile_masters();
   queue_->await_all();
   queue_->synchronize();
@@ -82,14 +83,17 @@ DDP_DECL void TrainerCore::with_values(ValueGatherer::List list, FunctionRef<voi
 }
 
 DDP_DECL void TrainerCore::evaluate(FunctionRef<void()> body) {
+  evaluate_with([&](ValueGatherer* /*gatherer*/) { body(); });
+}
+
+DDP_DECL void TrainerCore::evaluate_with(FunctionRef<void(ValueGatherer*)> body) {
   guard_->run([&] {
     guard_->require_outside_with_values("evaluate()");
     if (state_->is_accumulating())
       throw_error("evaluate() must come between steps, not after accumulate() or reduce()");
     control_plane_of(placement_.data_group()).barrier(call("evaluate"));
     const auto no_reduction = [](const Bucket& /*bucket*/) {};
-    replica_->store().begin_pass(no_reduction);
-    body();
+    body(replica_->store().begin_pass(no_reduction));
     replica_->store().end_pass();
     queue_->await_all();
     queue_->synchronize();

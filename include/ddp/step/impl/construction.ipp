@@ -18,6 +18,7 @@
 #include "ddp/step/checks/step_checks.hpp"
 #include "ddp/step/optimizer/average.hpp"
 #include "ddp/step/optimizer/selection.hpp"
+#include "ddp/step/pipeline/other_stages.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/store/buffers.hpp"
 #include "ddp/step/store/sharded_gradients.hpp"
@@ -25,6 +26,7 @@
 #include "ddp/step/store/whole_gradients.hpp"
 #include "ddp/step/store/whole_store.hpp"
 #include "ddp/step/trainer_core.hpp"
+#include "ddp/transport/mailbox.hpp"
 #include "ddp/world/collective_error.hpp"
 
 namespace ddp::detail {
@@ -59,6 +61,7 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
       stage_{setup.stage},
       has_observers_{setup.has_observers} {
   // The ranks are compared first, since those that differ could hang while building a communicator.
+  list_tensors(setup);
   run_on_all_ranks(*world_, call("Trainer"), [&] { plan_locally(setup); });
   compare_ranks(setup);
   std::unique_ptr<AnyCommunicator> communicator = make_communicator();
@@ -68,6 +71,11 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
       tensor_group != nullptr ? placement.make_tensor_communicator(*tensor_group) : nullptr;
 
   supervisor_->guard([&] {
+    World* pipeline_group = placement.pipeline_group();
+    mailbox_ = pipeline_group != nullptr
+                   ? std::make_unique<Mailbox>(*pipeline_group, object_,
+                                               peers_in(*placement.mesh, table_->tensors()))
+                   : std::make_unique<Mailbox>();
     Supervisor& along_data = supervisor_of(data_group);
     std::unique_ptr<Backend> backend =
         setup.make_backend({&along_data, setup.stream.handle, communicator->may_overlap()});
@@ -75,9 +83,10 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
                                                std::move(tensor_communicator), std::move(backend));
     guard_ = std::make_unique<CallGuard>(*supervisor_, *queue_);
     require_reachable(table_->tensors(), queue_->backend());
-    const StepContext context{&data_group,  object_,       stage_, &queue_->backend(), queue_.get(),
-                              table_.get(), layout_.get(), world_, tensor_group};
-    if (tensor_group != nullptr) require_data_axis(context);
+    const StepContext context{&data_group,  object_,        stage_,        &queue_->backend(),
+                              queue_.get(), table_.get(),   layout_.get(), world_,
+                              tensor_group, pipeline_group, mailbox_.get()};
+    if (&data_group != world_) require_data_axis(context);
     replica_ = std::make_unique<Replica>(context, *state_, setup.make_store, setup.optimizers);
     buffers_ = std::make_unique<Buffers>(data_group, *queue_, *table_, state_->averages());
     if (setup.average_decay)
@@ -98,10 +107,25 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
 
 DDP_DECL TrainerCore::~TrainerCore() = default;
 
+/// Collective. Makes the table of the whole model. Throws if a visitor breaks a rule.
+DDP_DECL void TrainerCore::list_tensors(const TrainerSetup& setup) {
+  run_on_all_ranks(*world_, call("Trainer"), [&] {
+    if (placement_.mesh != nullptr) require_pipeline_possible(*placement_.mesh, setup);
+    table_ = std::make_unique<ParameterTable>(setup.model);
+  });
+  if (placement_.pipeline_group() == nullptr) return;
+  OtherStages others{*placement_.pipeline_group(), table_->tensors()};
+  run_on_all_ranks(*world_, call("Trainer"), [&] { others.add_to(*table_, placement_.stages()); });
+}
+
 /// Does all that needs neither another rank nor the device. Throws if a setting is wrong.
 DDP_DECL void TrainerCore::plan_locally(const TrainerSetup& setup) {
-  table_ = std::make_unique<ParameterTable>(setup.model);
-  model_checksum_ = crc32c(table_->describe());
+  if (placement_.stages() == 1) {
+    model_checksum_ = crc32c(table_->describe());
+  } else {  // The order of the tensors depends on the number of pipeline ranks.
+    for (const TensorInfo& tensor : table_->tensors())
+      model_checksum_ += tensor.is_copy ? 0 : crc32c(tensor.name);
+  }
   group_checksums_ = assign_groups(*table_, *policies_);
   require_suitable(table_->tensors(), setup);
   require_suitable(table_->tensors(), placement_.mesh);
@@ -116,8 +140,9 @@ DDP_DECL void TrainerCore::plan_locally(const TrainerSetup& setup) {
   const ShardIndex shard =
       stage_.shards_state ? ShardIndex{data_group.rank(), data_group.size()} : ShardIndex{};
   layout_ = std::make_unique<BucketLayout>(
-      table_->tensors(), policies_->plan_buckets({gradients.described}), setup.formats, shard,
-      setup.needs_whole_buckets && placement_.tensor_group() != nullptr);
+      table_->tensors(),
+      gradients.tensors.empty() ? BucketPlan{} : policies_->plan_buckets({gradients.described}),
+      setup.formats, shard, setup.needs_whole_buckets && placement_.tensor_group() != nullptr);
   state_->propose(*policies_);
 }
 
@@ -126,17 +151,22 @@ DDP_DECL void TrainerCore::compare_ranks(const TrainerSetup& setup) {
   std::string policies;
   for (const std::string_view name : setup.policy_names)
     policies += concat("the policy ", name, "\n");
-  require_same_text(*world_, call("Trainer"),
-                    concat(policies, "a data group of ", placement_.data_group().size(), " ranks\n",
-                           state_->describe(), table_->describe(), table_->describe_marks(),
-                           layout_->describe()));
+  std::string buckets = layout_->describe();
+  if (World* pipeline = placement_.pipeline_group()) {
+    for (const std::string& stage : pipeline->all_gather(std::exchange(buckets, {})))
+      buckets += stage;
+  }
+  require_same_text(
+      *world_, call("Trainer"),
+      concat(policies, "a data group of ", placement_.data_group().size(), " ranks\n",
+             state_->describe(), table_->describe(), table_->describe_marks(), buckets));
   state_->compare_settings(*world_, call("Trainer"));
 
   // A framework may pin a value on one rank only. All then pin it, so that their arrays are alike.
-  if (table_->hooks().empty()) return;
+  if (table_->hooks().empty() && placement_.pipeline_group() == nullptr) return;
   std::vector<std::uint8_t> own;
   for (const TensorInfo& tensor : table_->tensors())
-    own.push_back(tensor.is_value_movable() ? 0 : 1);
+    own.push_back(tensor.is_value_movable() || !tensor.is_held ? 0 : 1);
   for (std::size_t index = 0; const std::uint8_t is_fixed : world_->max(own)) {
     if (ParameterMemory* memory = table_->tensors()[index++].memory)
       memory->is_value_fixed = is_fixed != 0;

@@ -61,6 +61,8 @@ DDP_DECL bool TrainerCore::begin_step() {
 }
 
 DDP_DECL void TrainerCore::measure(const StepNeeds& needs) {
+  if (needs.first_gradient && placement_.stages() > 1)
+    throw_error("a pipeline cannot measure the first gradient, which ddp::NoiseScale needs");
   if (needs.first_gradient) replica_->reducer().first_norm().start();
   if (needs.gradient_norms) state_->request_norms();
   if (needs.events || tuner_) queue_->timeline().start();
@@ -68,7 +70,13 @@ DDP_DECL void TrainerCore::measure(const StepNeeds& needs) {
 
 DDP_DECL void TrainerCore::run_closure(FunctionRef<Loss(Backward&)> closure, bool is_last) {
   require_unreduced();
-  record_exchanges([&] { state_->add(replica_->reducer().run(closure, is_last, next_seed())); });
+  if (placement_.stages() > 1) {
+    throw_error("a mesh of ", placement_.stages(),
+                " stages needs trainer.step(micro_batches, forward), and not a closure");
+  }
+  record_exchanges([&] {
+    state_->add(replica_->reducer().run(closure, is_last, seed_of(state_->closures(), 0)));
+  });
 }
 
 /// Puts the calls that a closure makes on its tensor group on the timeline, if that is recording.
@@ -89,24 +97,29 @@ DDP_DECL void TrainerCore::record_exchanges(FunctionRef<void()> closure) {
   closure();
 }
 
-/// Returns a seed for a framework's random numbers. It differs for each closure of the run, and is
+/// Returns a seed for a framework's random numbers. It differs for each pass of the run, and is
 /// the same after a resume. Under `Reproducible` it depends on the micro-batch and not on the rank.
-DDP_DECL FrameworkHook::Seed TrainerCore::next_seed() {
+DDP_DECL FrameworkHook::Seed TrainerCore::seed_of(std::int64_t micro_batch, int stage) {
   if (table_->hooks().empty()) return {};
   const bool is_reproducible = state_->reproducible() != nullptr;
   const std::optional<std::int64_t> first =
       is_reproducible ? checks_->samplers().first_micro_batch() : std::nullopt;
-  return {derive_seed(model_checksum_, steps(), state_->non_finite_steps(),
-                      first ? 0 : placement_.data_group().rank() + 1,
-                      first.value_or(0) + state_->closures()),
+  return {derive_seed(model_checksum_ + (static_cast<std::uint64_t>(stage) << 32U), steps(),
+                      state_->non_finite_steps(), first ? 0 : placement_.data_group().rank() + 1,
+                      first.value_or(0) + micro_batch),
           is_reproducible, placement_.tensor_group()};
 }
 
 DDP_DECL void TrainerCore::finish_reduction(bool has_run_last) {
   require_unreduced();
   hooks_.require_listener_if_elastic(*supervisor_);
+  // A replica without data keeps in step with those that run their pipelines.
+  if (placement_.stages() > 1 && !state_->is_accumulating())
+    run_pipeline(0, [](Forward& /*pass*/) { return BackwardFunction{}; });
   replica_->reducer().finish(has_run_last);
   if (PartialGradients* partial = replica_->partial_gradients()) partial->sum();
+  if (const TiedTensors* tied = replica_->tied_tensors())
+    queue_->timeline().time(StepEvent::Kind::waiting, [&] { tied->sum_gradients(); });
   buffers_->broadcast();
 }
 
@@ -281,6 +294,8 @@ DDP_DECL void TrainerCore::observe(const StepReport& report,
     step.report = report;
     step.first_gradient = replica_->reducer().first_norm().take(scale, placement_.tensor_group());
     step.mesh = placement_.mesh;
+    if (placement_.pipeline_group() != nullptr)
+      step.idle_share = state_->plan().idle_share(world_->size());
     const std::vector<TensorNorm> norms = std::exchange(observed_norms_, {});
     step.gradient_norms = norms;
     step.events = record.events;

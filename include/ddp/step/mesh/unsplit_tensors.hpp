@@ -184,7 +184,7 @@ class UnsplitTensors {
         checksums_of_buffers(*context_.table, *context_.backend, [&](const TensorInfo& buffer) {
           return !buffer.partition.is_split() && (with_constants || !buffer.is_constant);
         });
-    if (!own.empty())
+    if (!own.empty() || context_.pipeline_group != nullptr)
       require_equal(own, "the buffer ",
                     "; mark it with ddp::Split::along, or give it the same values");
   }

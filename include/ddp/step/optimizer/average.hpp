@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/checkpoint/tensor_entry.hpp"
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/ieee_mode.hpp"
@@ -25,6 +26,9 @@ class Average {
   Average(double decay, const ParameterTable& table, Buffers& buffers)
       : decay_{decay}, buffers_{&buffers} {
     for (const TensorInfo& tensor : table.tensors()) {
+      if (!tensor.is_trained && !tensor.is_constant && is_float(tensor.type) &&
+          tensor.held_shape.size() > 0)
+        saved_.emplace_back(&tensor, averaged_.size());
       if (!Buffers::takes_part(tensor)) continue;
       std::size_t size = 0;
       with_float_type(tensor.type, [&]<class T>(T /*zero*/) { size = tensor.bytes() / sizeof(T); });
@@ -79,17 +83,13 @@ class Average {
         scope.save_or_load_optional("averaged_updates", scope.is_saving() ? updates_ : 0);
     if (scope.is_loading()) updates_ = updates;
     if (updates == 0) return false;
-    for (Averaged& buffer : averaged_) {
-      if (buffer.average.empty()) continue;
-      scope.child("average").emit(
-          {.name = buffer.tensor->name,
-           .type = data_type_of<double>(),
-           .shape = buffer.tensor->shape,
-           .order = buffer.tensor->order,
-           .distribution = Distribution::from_rank_0,
-           .slice = {std::as_writable_bytes(std::span{buffer.average}).data(), 0,
-                     std::ssize(buffer.average)},
-           .partition = buffer.tensor->partition});
+    for (const auto& [tensor, index] : saved_) {
+      const std::span<double> own =
+          tensor->is_held ? averaged_[index].average : std::span<double>{};
+      Entry entry = entry_of(*tensor, Distribution::from_rank_0,
+                             {std::as_writable_bytes(own).data(), 0, std::ssize(own)});
+      entry.type = data_type_of<double>();
+      scope.child("average").emit(std::move(entry));
     }
     return true;
   }
@@ -105,6 +105,8 @@ class Average {
   double decay_;
   Buffers* buffers_;
   std::vector<Averaged> averaged_;
+  // The buffers of all stages that have an average, each with its index in `averaged_` if held.
+  std::vector<std::pair<const TensorInfo*, std::size_t>> saved_;
   std::int64_t updates_ = 0;
 };
 

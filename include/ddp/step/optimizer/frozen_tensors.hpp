@@ -67,6 +67,11 @@ class FrozenTensors {
     std::vector<bool> has_state(flags_.size());
     for (std::size_t tensor = 0; tensor < flags_.size(); ++tensor) {
       if (!tensors_[tensor].is_trained) continue;
+      if (const std::size_t original = tensors_[tensor].original; original != tensor) {
+        has_state[tensor] = has_state[original];
+        flags_[tensor] = flags_[original];
+        continue;
+      }
       const Flags saved =
           decode(is_saved ? words.save_or_load(tensors_[tensor].name, encode(tensor)) : 0);
       has_state[tensor] = saved.has_state;

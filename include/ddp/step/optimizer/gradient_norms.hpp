@@ -19,7 +19,7 @@
 namespace ddp::detail {
 
 /// Measures the reduced gradient: as a whole in each step, and by tensor on request. Frozen tensors
-/// do not count, and an unsplit one counts on the first rank of a tensor group.
+/// do not count, and each of the others counts on one rank of a tensor group and of a pipeline.
 class GradientNorms {
  public:
   /// `fixed_point` is null unless the summation is `Reproducible`.
@@ -76,7 +76,7 @@ class GradientNorms {
 
     std::vector<TensorNorm> norms;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
-      if (!tensors[i].is_trained || frozen_->is_frozen(i)) continue;
+      if (!tensors[i].is_trained || tensors[i].is_copy || frozen_->is_frozen(i)) continue;
       // After a fault, any of the integers may be wrong.
       const double square = fixed_point_ != nullptr && !is_finite(whole) ? whole : squares[i];
       const double norm = divisor > 0 ? std::sqrt(square) / divisor : 0;
@@ -106,6 +106,7 @@ class GradientNorms {
     // Two tensor groups may add three or more terms in different orders.
     if (context_.tensor_ranks() > 2 && context_.world->size() > 1)
       context_.queue->run({Collective::Kind::broadcast, numbers});
+    context_.sum_over_stages(numbers, /*are_integers=*/fixed_point_ != nullptr);
   }
 
   void square_each() const {

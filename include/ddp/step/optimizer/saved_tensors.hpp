@@ -7,6 +7,7 @@
 
 #include "ddp/checkpoint/entry.hpp"
 #include "ddp/checkpoint/state_dict.hpp"
+#include "ddp/checkpoint/tensor_entry.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/optimizer/optimizer_set.hpp"
@@ -25,30 +26,35 @@ inline void emit_array(const Scope& scope, const StepContext& context, Optimizer
     const DataType type = optimizers.type_of(array, slot);
     if (type.bytes == 0) continue;
     const bool is_import = scope.is_for_weights() && array == optimizers.masters();
-    scope.emit(
-        {.name = name_of(slot),
-         .type = type,
-         .shape = tensor.shape,
-         .order = tensor.order,
-         .distribution =
-             context.stage.shards_state ? Distribution::sharded : Distribution::replicated,
-         .slice = is_import ? optimizers.imported_masters(slot) : optimizers.slice_of(array, slot),
-         .aliases = tensor.aliases,
-         .partition = tensor.partition,
-         .tensor_ranks = context.tensor_ranks()});
+    Entry entry = entry_of(
+        tensor, context.stage.shards_state ? Distribution::sharded : Distribution::replicated,
+        is_import ? optimizers.imported_masters(slot) : optimizers.slice_of(array, slot));
+    entry.name = name_of(slot);
+    entry.type = type;
+    entry.tensor_ranks = context.tensor_ranks();
+    scope.emit(std::move(entry));
   }
 }
 
 /// An elastic snapshot treats constants as it does the trained tensors, and copies them seldom.
 inline void emit_buffers(const Scope& scope, const ParameterTable& table, bool wants_constants) {
+  const auto is_wanted = [&](const TensorInfo& tensor) {
+    return !tensor.is_trained && (wants_constants || !tensor.is_constant);
+  };
+  std::vector<Entry> held;
   table.for_each_buffer([&](const TensorInfo& known, const Tensor& now) {
-    if (known.is_constant && !wants_constants) return;
-    Entry entry = scope.whole_entry(known.name, now, Distribution::from_rank_0);
-    if (known.is_constant && scope.is_snapshotting()) entry.distribution = Distribution::replicated;
-    entry.aliases = known.aliases;
-    entry.partition = known.partition;
-    scope.emit(std::move(entry));
+    if (!is_wanted(known)) return;
+    const bool is_copied_seldom = known.is_constant && scope.is_snapshotting();
+    Entry& entry = held.emplace_back(
+        entry_of(known, is_copied_seldom ? Distribution::replicated : Distribution::from_rank_0,
+                 scope.whole_entry(known.name, now, {}).slice));
+    entry.shape = now.shape;
+    entry.order = now.order;
   });
+  for (auto next = held.begin(); const TensorInfo& tensor : table.tensors()) {
+    if (is_wanted(tensor))
+      scope.emit(tensor.is_held ? *next++ : entry_of(tensor, Distribution::from_rank_0, {}));
+  }
 }
 
 /// Emits a trainer's tensors as the entries of a `StateDict`. Each rank gives the elements that it

@@ -74,7 +74,7 @@ inline std::vector<std::int64_t> assign_groups(ParameterTable& table, const AnyP
                   "; end ddp::ParameterGroups with a bare optimizer, which takes the rest");
     }
     policies.check_tensor(tensors[i].group, tensors[i].name, tensors[i].whole_shape());
-    checksums[tensors[i].group] += crc32c(tensors[i].name);
+    if (!tensors[i].is_copy) checksums[tensors[i].group] += crc32c(tensors[i].name);
   }
   return checksums;
 }

@@ -61,6 +61,7 @@ class FixedPointSum {
     const std::span<std::byte> faults = writable_bytes_of(exact_sum()->faults);
     context_.queue->run({Collective::Kind::sum_norm, faults});
     context_.run_on_tensor_group(Collective::Kind::sum_norm, faults);
+    context_.sum_over_stages(faults, /*are_integers=*/true);
   }
 
   /// Returns whether `sum_faults` has found any in this step. The device must be idle.

@@ -40,6 +40,7 @@ DDP_DECL void Progress::after_step(const FinishedStep& step) {
   for (Totals* totals : {&all_, &recent_}) {
     ++totals->updates;
     totals->count += step.report.count;
+    totals->idle_shares += step.idle_share;
     totals->loss += step.report.loss * step.report.count;
   }
 
@@ -68,6 +69,11 @@ DDP_DECL std::string Progress::describe(std::int64_t steps) const {
   std::string line = concat("step ", steps, total > 0 ? concat("/", total) : "", "  loss ",
                             Decimals{recent_.loss / recent_.count, 4}, "  ",
                             Decimals{speed, speed < 10 ? 2 : 0}, " ", options_.unit, "/s");
+  if (recent_.idle_shares > 0) {
+    line +=
+        concat("  idle ",
+               Decimals{100 * recent_.idle_shares / static_cast<double>(recent_.updates), 0}, "%");
+  }
   if (steps > total) return line;
   const std::int64_t left = std::llround(seconds / static_cast<double>(all_.updates) *
                                          static_cast<double>(total - steps));

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <span>
+#include <string>
 #include <utility>
 
 #include "ddp/detail/clock.hpp"
@@ -11,6 +12,7 @@
 #include "ddp/detail/text.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/observer/stragglers.hpp"
+#include "ddp/world/mesh.hpp"
 #include "ddp/world/supervisor.hpp"
 
 namespace ddp {
@@ -87,6 +89,22 @@ inline std::optional<Straggler> find_straggler(std::vector<RankLoad> others, dou
   return Straggler{rank, static_cast<Straggler::Cause>(cause), delay};
 }
 
+/// Returns a stage that is too heavy. Each is judged by its fastest rank, so that one slow machine
+/// is not taken for it. The ranks that hold one stage are consecutive.
+inline std::optional<Straggler> find_heavy_stage(std::span<const RankLoad> loads,
+                                                 int pipeline_ranks, double tolerance) {
+  const std::ptrdiff_t holders = std::ssize(loads) / pipeline_ranks;
+  std::vector<RankLoad> fastest;
+  for (auto first = loads.begin(); first != loads.end(); first += holders) {
+    fastest.push_back(*std::min_element(
+        first, first + holders, [](const auto& a, const auto& b) { return a.busy < b.busy; }));
+  }
+  const std::optional<Straggler> found = find_straggler(std::move(fastest), tolerance);
+  if (!found || found->cause == Straggler::Cause::outside) return std::nullopt;
+  return Straggler{found->rank * static_cast<int>(holders), found->cause, found->delay,
+                   found->rank};
+}
+
 }  // namespace detail
 
 DDP_DECL Stragglers::Stragglers(const StragglerOptions& options) : options_{options} {
@@ -102,8 +120,10 @@ DDP_DECL void Stragglers::after_step(const FinishedStep& step) {
   window_.clear();
   report_.ranks.clear();
   for (const detail::RankLoad& load : loads) report_.ranks.push_back(load.mean);
-  const std::optional<Straggler> before =
-      std::exchange(report_.straggler, detail::find_straggler(loads, options_.tolerance));
+  const std::optional<Straggler> stage = detail::find_heavy_stage(
+      loads, step.mesh != nullptr ? step.mesh->pipeline().size() : 1, options_.tolerance);
+  const std::optional<Straggler> before = std::exchange(
+      report_.straggler, stage ? stage : detail::find_straggler(loads, options_.tolerance));
   if (step.world.rank() == 0 && options_.log != nullptr) announce(before, step);
 }
 
@@ -112,13 +132,15 @@ DDP_DECL void Stragglers::announce(const std::optional<Straggler>& before,
   constexpr std::array places{"outside the step", "in compute", "in the update"};
   const std::optional<Straggler>& now = report_.straggler;
   const auto opening = [&](const Straggler& straggler) {
-    return detail::concat("ddp: step ", step.steps, ": ",
-                          detail::supervisor_of(step.world).topology().describe(straggler.rank));
+    std::string name = detail::supervisor_of(step.world).topology().describe(straggler.rank);
+    if (straggler.stage) name = detail::concat("stage ", *straggler.stage, " on ", name);
+    return detail::concat("ddp: step ", step.steps, ": ", name);
   };
   if (now && (!before || before->rank != now->rank || before->cause != now->cause)) {
     *options_.log << detail::concat(opening(*now), " holds the others up by ",
                                     std::round(now->delay.count() * 1e4) / 10, " ms a step, ",
-                                    places[static_cast<std::size_t>(now->cause)], "\n");
+                                    places[static_cast<std::size_t>(now->cause)],
+                                    now->stage ? "; give it fewer layers\n" : "\n");
   } else if (before && !now) {
     *options_.log << opening(*before) + " keeps up again\n";
   }

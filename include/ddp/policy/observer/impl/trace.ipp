@@ -56,15 +56,19 @@ class TraceEvents {
   }
 
   [[nodiscard]] std::string slice(const StepEvent& event, std::int64_t step) const {
-    constexpr std::array kinds{"compute", "waiting", "update", "reduce", "gather", "tensor group"};
+    constexpr std::array kinds{"compute",      "waiting", "update",   "reduce", "gather",
+                               "tensor group", "forward", "backward", "weights"};
     const bool is_bucket =
         event.kind == StepEvent::Kind::reduce || event.kind == StepEvent::Kind::gather;
+    const bool is_pass = event.kind >= StepEvent::Kind::forward;
     const std::string title = concat(kinds.at(static_cast<std::size_t>(event.kind)),
-                                     is_bucket ? concat(" bucket ", event.bucket) : "");
+                                     is_bucket ? concat(" bucket ", event.bucket) : "",
+                                     is_pass ? concat(" ", event.micro_batch) : "");
     return concat(
         start("X", title, is_bucket), R"(,"ts":)", microseconds(event.start - origin_),
         R"(,"dur":)", microseconds(event.end - event.start), R"(,"args":{"step":)", step,
         is_bucket ? contents(event) : "",
+        is_pass ? concat(R"(,"stage":)", event.stage, R"(,"micro_batch":)", event.micro_batch) : "",
         event.kind == StepEvent::Kind::exchange ? concat(R"(,"bytes":)", event.bytes) : "", "}}");
   }
 
@@ -101,8 +105,11 @@ class TraceEvents {
 
 inline std::string name_in_trace(const FinishedStep& step) {
   std::string rank = supervisor_of(step.world).name();
-  if (step.mesh == nullptr || step.mesh->tensor().size() == 1) return rank;
-  return concat(rank, " (data ", step.mesh->data().rank(), ", tensor ", step.mesh->tensor().rank(),
+  const Mesh* mesh = step.mesh;
+  if (mesh == nullptr || mesh->data().size() == step.world.size()) return rank;
+  return concat(rank, " (data ", mesh->data().rank(),
+                mesh->tensor().size() > 1 ? concat(", tensor ", mesh->tensor().rank()) : "",
+                mesh->pipeline().size() > 1 ? concat(", pipeline ", mesh->pipeline().rank()) : "",
                 ")");
 }
 
@@ -135,7 +142,12 @@ DDP_DECL void Trace::after_step(const FinishedStep& step) {
   if (is_first) origin_ = detail::find_trace_origin(step);
   const detail::TraceEvents events{step.world.rank(), *origin_};
   std::string entries = is_first ? events.names(detail::name_in_trace(step)) : "";
-  for (const StepEvent& event : step.events) entries += events.slice(event, step.steps);
+  // A pipeline's closures would cover the gaps between its passes, which are what a reader wants.
+  const bool has_passes = step.mesh != nullptr && step.mesh->stages() > 1;
+  for (const StepEvent& event : step.events) {
+    if (!has_passes || event.kind != StepEvent::Kind::compute)
+      entries += events.slice(event, step.steps);
+  }
 
   // Rank 0 collects the other ranks' entries, and sends nothing back.
   detail::control_plane_of(step.world)
