@@ -78,6 +78,11 @@ cc_library(
             ["//:eigen"],
         ),
         (
+            "pipeline",
+            [],
+            ["//examples/common:training"],
+        ),
+        (
             "save",
             [],
             [],
