@@ -83,6 +83,11 @@ cc_library(
             ["//examples/common:training"],
         ),
         (
+            "pipeline_links",
+            [],
+            [],
+        ),
+        (
             "save",
             [],
             [],
