@@ -209,6 +209,10 @@ def tensor(flags: Flags) -> None:
     llama_report.report_tensor(flags.text, flags.repeats)
 
 
+def pipeline(flags: Flags) -> None:
+    llama_report.report_pipeline(flags.text, flags.repeats)
+
+
 def saves(flags: Flags) -> None:
     gigabyte = 10**9 // 12
     blocking, background, copy = (ddp("save", w, gigabyte) for w in ("blocking", "stall", "memcpy"))
@@ -223,8 +227,8 @@ def growth(flags: Flags) -> None:
 
 def main() -> None:
     every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
-    every += [optimizers, muon]
-    parts = {part.__name__: part for part in [*every, libtorch, llama, fsdp, tensor, saves, growth]}
+    every += [optimizers, muon, libtorch, llama, fsdp, tensor, pipeline, saves, growth]
+    parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", help="a text for the GPT and the Llama [the project's own]")
     parser.add_argument("--steps", type=positive, default=200, help="of the GPT [200]")

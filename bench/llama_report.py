@@ -13,7 +13,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from bench.llama_runs import example, host_bytes, peer, train
+from bench.llama_runs import Run, example, host_bytes, largest_difference, peer, train
 from bench.runs import output_of, print_spreads
 
 TOKENS_A_RANK = 256
@@ -21,6 +21,16 @@ STEPS = 10
 PROGRAM = example("bazel-bin/examples/llama/train")
 # PyTorch is fastest with huge pages and with a malloc that keeps what is freed, as the example's.
 TUNED = ["env", "THP_MEM_ALLOC_ENABLE=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
+# These have the flags of each schedule for a pipeline of two ranks.
+OUR_SCHEDULES = {
+    "ddp, 1F1B": ["--schedule=1f1b"],
+    "ddp, zero bubble": ["--schedule=zero-bubble"],
+    "ddp, zero bubble with 4 stages": ["--schedule=zero-bubble", "--stages=4"],
+}
+PEER_SCHEDULES = {
+    f"PyTorch, {name}": [f"--schedule={name}"]
+    for name in ("GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
+}
 
 
 Flags = dict[str, Any]
@@ -105,3 +115,38 @@ def report_tensor(text: Path, repeats: int) -> None:
         # In an all-reduce on two ranks, each sends as many bytes as the array has.
         formula = 8 * 2 * TOKENS_A_RANK * config.hidden_size // 2 * 4 * config.num_hidden_layers
         print(f"A rank sends {sum(sizes)} bytes in {len(sizes)} sums; the layers need {formula}.")
+
+
+def compare_pipelines(flags: Flags, repeats: int) -> None:
+    """A short first round finds PyTorch's best schedule, which then takes turns with ddp's."""
+
+    def rate(run: Run) -> float:
+        return float(flags["batch"] * flags["context"] / run.seconds(warm_up=1))
+
+    peers = {name: [*TUNED, *peer(), *words] for name, words in PEER_SCHEDULES.items()}
+    first = {name: rate(train(peers[name], None, **flags | {"steps": 2})) for name in peers}
+    print("\n| The first round | Tokens/s |\n| --- | --- |")
+    for name in first:
+        print(f"| {name} | {first[name]:.2f} |")
+    theirs = max(first, key=first.__getitem__)
+
+    commands = {name: [*PROGRAM, *words] for name, words in OUR_SCHEDULES.items()}
+    commands[theirs] = peers[theirs]
+    turns = [
+        {name: train(command, None, **flags) for name, command in commands.items()}
+        for _ in range(repeats)
+    ]
+    rates = [{name: rate(run) for name, run in turn.items()} for turn in turns]
+    ours = max(OUR_SCHEDULES, key=lambda name: statistics.median(turn[name] for turn in rates))
+    for turn in rates:
+        turn[f"{ours} / {theirs}"] = turn[ours] / turn[theirs]
+    print()
+    print_spreads("A pipeline, tokens/s", rates, digits=2)
+    difference = max(largest_difference(run, turns[0][theirs]) for run in turns[0].values())
+    print(f"\nThe losses of ddp and PyTorch differ by at most {difference:.1e}.")
+
+
+def report_pipeline(text: Path, repeats: int) -> None:
+    with smollm2_on(text) as flags:
+        flags |= {"pipeline": 2, "batch": 8, "micro_batch": 1, "context": 128, "steps": 3}
+        compare_pipelines(flags, repeats)

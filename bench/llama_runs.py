@@ -27,8 +27,8 @@ class Run:
     def losses(self) -> list[float]:
         return [step["loss"] for step in self.steps]
 
-    def seconds(self, part: str = "step") -> float:
-        return statistics.median(step[f"seconds/{part}"] for step in self.steps[WARM_UP_STEPS:])
+    def seconds(self, part: str = "step", warm_up: int = WARM_UP_STEPS) -> float:
+        return statistics.median(step[f"seconds/{part}"] for step in self.steps[warm_up:])
 
 
 def example(program: str | Path, *, autocast: bool = False) -> Command:

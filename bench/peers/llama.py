@@ -1,7 +1,7 @@
-"""Trains transformers' Llama under DDP, FSDP2 or PyTorch's tensor parallelism.
+"""Trains transformers' Llama under DDP, FSDP2, or PyTorch's tensor or pipeline parallelism.
 
 It takes the Llama example's flags, trains as that does with --no-shuffle, and writes the loss and
-the time of each step as it does.
+the time of each step as it does. Only --schedule differs: it takes PyTorch's names.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.multiprocessing.spawn import start_processes
 
+from bench.peers.llama_pipeline import Pipeline
 from examples.gpt import reference
 
 
@@ -69,7 +70,7 @@ def clip(model: torch.nn.Module) -> None:
 def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[dict[str, float]]:
     tokens = torch.from_numpy(np.load(flags.tokens).astype(np.int64))
     windows = tokens.unfold(0, flags.context + 1, flags.context)
-    replicas = flags.ranks // flags.tensor
+    replicas = flags.ranks // (flags.tensor * flags.pipeline)
     if flags.steps * flags.batch > len(windows) * 9 // 10 or flags.batch % replicas != 0:
         raise ValueError("the steps must fit in one epoch, and the ranks must divide the batch")
 
@@ -77,7 +78,13 @@ def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[di
     model = cast(torch.nn.Module, loaded).to(device).train()
 
     replica = model
-    if flags.tensor > 1:
+    pipeline = None
+    if flags.pipeline > 1:
+        if flags.pipeline != flags.ranks or flags.compile or flags.autocast:
+            raise ValueError("a pipeline must have all ranks, and no --compile or --autocast")
+        pipeline = Pipeline(loaded, flags, device)
+        model = pipeline.stages
+    elif flags.tensor > 1:
         if replicas != 1:
             raise ValueError("a split model must have all ranks in one tensor group")
         split_layers(loaded, device, flags.ranks)
@@ -99,20 +106,26 @@ def train(rank: int, flags: argparse.Namespace, device: torch.device) -> list[di
             logits = replica(batch[:, :-1], use_cache=False).logits.float()
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
 
-    steps = []
-    for batch in windows[: flags.steps * flags.batch].split(flags.batch):  # type: ignore[no-untyped-call]
-        start = time.perf_counter()
-        optimizer.zero_grad()
+    def compute_gradients(batch: torch.Tensor) -> torch.Tensor:
+        """Leaves the gradients clipped, and returns this rank's loss."""
+        if pipeline:
+            return pipeline.compute_gradients(batch.to(device))
         with loss_parallel() if flags.tensor > 1 else nullcontext():
             loss = loss_of(batch.chunk(replicas)[rank // flags.tensor].to(device))
             loss.backward()  # type: ignore[no-untyped-call]
         clip(model)
+        return loss.detach()
+
+    steps = []
+    for batch in windows[: flags.steps * flags.batch].split(flags.batch):  # type: ignore[no-untyped-call]
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        total = compute_gradients(batch)
         optimizer.step()
         schedule.step()
-        total = loss.detach()
         dist.all_reduce(total := total.full_tensor() if isinstance(total, DTensor) else total)
         # Reading the loss waits for a GPU's work, so it comes before the clock.
-        mean = total.item() / flags.ranks
+        mean = total.item() / (replicas * flags.tensor)
         steps.append({"loss": mean, "seconds/step": time.perf_counter() - start})
     return steps
 
@@ -139,6 +152,9 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--tensor", type=int, default=1)
+    parser.add_argument("--pipeline", type=int, default=1)
+    parser.add_argument("--schedule", default="1F1B")
+    parser.add_argument("--micro-batch", type=int, default=1)
     parser.add_argument("--threads", type=int, default=0)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--sharding", choices=["replicated", "zero3"], default="replicated")
