@@ -7,6 +7,7 @@
 #include <iostream>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string>
 #include <thread>
@@ -96,13 +97,13 @@ double step_seconds(ddp::World& world, const Flags& flags) {
   const auto backward = [&](ddp::Backward& back) {
     if (!back.is_last()) back.receive(x);
     Model::Layers& layers = model.stages.at(back.stage());
-    for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
+    for (ddp::Parameter<float>& layer : std::views::reverse(layers)) {
       std::this_thread::sleep_for(half_layer);
-      back.later([&, layer] {
+      back.later([&] {
         std::this_thread::sleep_for(half_layer);
-        layer->grad()[0] += 1;
+        layer.grad()[0] += 1;
       });
-      back.ready(*layer);
+      back.ready(layer);
     }
     if (model.tied && (back.is_first() || back.is_last()))
       back.later([&] { model.tied->grad()[0] += 1; });

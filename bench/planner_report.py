@@ -44,10 +44,10 @@ def measured_link() -> dict[str, object]:
     return flags | {f"between-{name}": figure for name, figure in figures.items()}
 
 
-def predict(flags: dict[str, object]) -> float:
+def predict(flags: dict[str, object], ranks: int = 2) -> float:
     command = [PLANNER, "--json", *(f"--{name}={value}" for name, value in flags.items())]
     predictions = json.loads(output_of(command))["predictions"]
-    return float(next(point["step"] for point in predictions if point["ranks"] == 2))
+    return float(next(point["step"] for point in predictions if point["ranks"] == ranks))
 
 
 def cases_of(model: Mlp, rate: float) -> list[Case]:

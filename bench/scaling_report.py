@@ -3,7 +3,13 @@
 import argparse
 from collections.abc import Callable
 
-from bench import batch_report, buckets_report, planner_report, timeline_report
+from bench import (
+    batch_report,
+    buckets_report,
+    pipeline_links_report,
+    planner_report,
+    timeline_report,
+)
 from bench.plots import FOLDER
 from bench.runs import chosen_text, output_of
 
@@ -17,6 +23,7 @@ def main() -> None:
     parts: dict[str, Callable[[], None]] = {
         "curve": draw_curve,
         "planner": planner_report.report,
+        "pipeline": pipeline_links_report.report,
         "buckets": buckets_report.report,
         "timeline": lambda: timeline_report.report(str(text)),
         "batch": lambda: batch_report.report(str(text)),

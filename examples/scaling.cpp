@@ -26,6 +26,14 @@ bool plan() {
   return bytes < scaling::h100.memory && time.efficiency() > 0.5;
 }
 
+bool choose_a_mesh() {
+  const scaling::Job model{.parameters = 70e9, .tokens = 4096, .layers = 80, .width = 8192};
+  const scaling::Proposal best = scaling::propose(model, scaling::dgx_h100, 512, 4e6);
+  const ddp::MeshOptions mesh = best.mesh();
+  std::cout << best.data << " x " << mesh.tensor << " x " << mesh.pipeline << " ranks\n";
+  return best.memory <= scaling::h100.memory;
+}
+
 struct Line {
   ddp::Parameter<float> slope{{1}};
   void visit_parameters(auto&& visit) { visit("slope", slope); }
@@ -75,5 +83,5 @@ int main() {
   const int status = ddp::launch(2, [&](ddp::World& world) { return train(world, run) ? 0 : 1; });
   const bool has_written = std::filesystem::exists(run / "trace.json");
   std::filesystem::remove_all(run);
-  return status == 0 && has_written && plan() ? 0 : 1;
+  return status == 0 && has_written && plan() && choose_a_mesh() ? 0 : 1;
 }

@@ -2,9 +2,11 @@
 #pragma once
 
 // IWYU pragma: begin_exports
+#include "ddp/scaling/activations.hpp"
 #include "ddp/scaling/hardware.hpp"
 #include "ddp/scaling/job.hpp"
 #include "ddp/scaling/measure_network.hpp"
 #include "ddp/scaling/presets.hpp"
+#include "ddp/scaling/propose.hpp"
 #include "ddp/scaling/step_time.hpp"
 // IWYU pragma: end_exports

@@ -1,6 +1,11 @@
 load("//tests:defs.bzl", "ddp_test")
 
 ddp_test(
+    name = "mesh_plan_test",
+    tags = ["unsanitized"],
+)
+
+ddp_test(
     name = "planner_test",
     tags = ["unsanitized"],
 )

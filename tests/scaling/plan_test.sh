@@ -34,6 +34,18 @@ says "> 2 Replicated 8.00 1400 1000 28.6% " --parameters 5e8 --ranks 2 --ranks-p
   --between-bandwidth 1 --between-latency 0 --bucket-mib 1000 --first-bucket-mib 1GiB \
   --forward-ms 0.1s --backward-ms 200ms --update-ms 100
 
+# Three micro-batches on two stages leave a quarter of the step idle.
+layers=(--layers 80 --width 8192 --tokens 4096)
+says "GB on the last*Bubble ms*> 2 Replicated 10.0 1200 * 300 75.0%" --parameters 1e9 "${layers[@]}" \
+  --ranks 2 --pipeline 2 --micro-batches 3 --forward-ms 200 --update-ms 0 --within-bandwidth 1e6
+says "Mesh: data * x tensor * x pipeline *Memory: * of 80 GB*Step:" \
+  --parameters 70e9 "${layers[@]}" --ranks 512 --propose 4M
+says '"proposal":{"data":1,"micro_batches":2,' --parameters 1e9 "${layers[@]}" --ranks 1 \
+  --activations 1 --propose 8192 --json
+says "no mesh of 8 ranks fits in 80 GB*failed" --parameters 70e9 "${layers[@]}" --propose 4M
+says "--tensor cannot go with --propose*failed" --parameters 1e9 "${layers[@]}" --propose 4M --tensor 2
+says "--pipeline needs --layers and --width*failed" --parameters 1e9 --pipeline 2
+
 says "Node: 2 ranks*ddp::Host*Within:*(measured)*Between:*DGX" "${model[@]}" --measure
 says "Node: 8 ranks*Within: 5.00 GB/s" "${model[@]}" --measure --ranks-per-node 8 --within-bandwidth 5
 

@@ -115,6 +115,12 @@ TEST_CASE("plans") {
   CHECK(scaling::nvlink3.bandwidth < scaling::nvlink4.bandwidth);
   CHECK(scaling::infiniband_hdr.bandwidth < scaling::infiniband_ndr.bandwidth);
 
+  const scaling::Job deep{
+      .parameters = 1e9, .layers = 8, .width = 8, .schedule = scaling::Pipelining::zero_bubble};
+  const scaling::Proposal best = scaling::propose(deep, scaling::dgx_h100, 2, 1e5);
+  CHECK(best.data * best.mesh().tensor * best.mesh().pipeline == 2);
+  CHECK(scaling::activation_bytes(best.job) < best.memory);
+
   ddp::launch_threads(2, [](ddp::World& world) {
     const scaling::Network network =
         scaling::measure_network(world, {.between = scaling::ethernet}, 1 << 20);

@@ -1,4 +1,3 @@
-#include <cstddef>
 #include <string>
 
 #include <ddp/detail/json.hpp>
@@ -37,8 +36,15 @@ std::string object_of(const Point& point) {
                 R"(,"state_bytes":)", point.state_bytes, R"(,"fits":)",
                 point.fits ? "true" : "false", R"(,"step":)", time.step().count(), R"(,"compute":)",
                 time.compute.count(), R"(,"update":)", time.update.count(), R"(,"exposed":)",
-                time.exposed.count(), R"(,"efficiency":)", time.efficiency(),
-                R"(,"tokens_per_second":)", JsonNumber{point.tokens_per_second}, "}");
+                time.exposed.count(), R"(,"bubble":)", time.bubble.count(), R"(,"efficiency":)",
+                time.efficiency(), R"(,"tokens_per_second":)", JsonNumber{point.tokens_per_second},
+                "}");
+}
+
+std::string object_of(const scaling::Proposal& proposal) {
+  return concat(R"({"data":)", proposal.data, R"(,"micro_batches":)", proposal.job.micro_batches,
+                R"(,"sharding":)", JsonString{name_of(proposal.job.stage)}, R"(,"memory":)",
+                proposal.memory, R"(,"step":)", proposal.time.step().count(), "}");
 }
 
 }  // namespace
@@ -46,16 +52,20 @@ std::string object_of(const Point& point) {
 std::string as_json(const Plan& plan) {
   const Request& request = plan.request;
   std::string states;
-  for (const scaling::Stage stage : scaling::stages) {
-    states += concat(states.empty() ? "" : ",", JsonString{name_of(stage)}, ":",
-                     plan.state_bytes.at(static_cast<std::size_t>(stage)));
-  }
+  for (const auto& [stage, bytes] : plan.state_bytes)
+    states += concat(states.empty() ? "" : ",", JsonString{name_of(stage)}, ":", bytes);
+  std::string activations;
+  for (const double bytes : plan.activation_bytes)
+    activations += concat(activations.empty() ? "" : ",", bytes);
   std::string curve;
   for (const Point& point : plan.curve)
     curve += concat(curve.empty() ? "\n" : ",\n", object_of(point));
 
   return concat(R"({"parameters":)", double{request.job.parameters}, R"(,"ranks":)", request.ranks,
-                R"(,"tensor":)", request.job.tensor, ",\n\"state_bytes\":{", states,
+                R"(,"tensor":)", request.job.tensor, R"(,"pipeline":)", request.job.pipeline,
+                R"(,"stages":)", ddp::detail::stages_of(request.job),
+                ",\n\"proposal\":", plan.proposal ? object_of(*plan.proposal) : "null",
+                ",\n\"activation_bytes\":[", activations, "]", ",\n\"state_bytes\":{", states,
                 "},\n\"lowest_fitting_sharding\":",
                 plan.lowest_stage ? concat(JsonString{name_of(*plan.lowest_stage)}) : "null",
                 R"(,"includes_activations":false)", ",\n\"gpu\":", object_of(request.cluster.gpu),

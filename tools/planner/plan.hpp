@@ -1,13 +1,14 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <ddp/scaling/job.hpp>
+#include <ddp/scaling/propose.hpp>
 #include <ddp/scaling/step_time.hpp>
 
 #include "tools/planner/request.hpp"
@@ -27,9 +28,13 @@ struct Point {
 struct Plan {
   explicit Plan(Request asked);
 
+  /// If there is a proposal, the request has its job.
   Request request;
-  /// These are the bytes of state at each stage, for the requested number of ranks.
-  std::array<double, ddp::scaling::stages.size()> state_bytes{};
+  std::optional<ddp::scaling::Proposal> proposal;
+  /// These are the bytes of state at each stage that the job can use, for the requested ranks.
+  std::vector<std::pair<ddp::scaling::Stage, double>> state_bytes;
+  /// These are the bytes on each rank of the pipeline. They need the job's layers and width.
+  std::vector<double> activation_bytes;
   std::optional<ddp::scaling::Stage> lowest_stage;
   /// The curve has a point at each doubling from one replica up to 4,096 ranks, and at the
   /// requested number.

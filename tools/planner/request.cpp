@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include <ddp/scaling/presets.hpp>
 
@@ -27,6 +28,7 @@ constexpr auto precision_names = std::to_array<Words>({"bf16", "fp16", "fp32"});
 constexpr std::array precisions{scaling::adam_16_bit, scaling::adam_16_bit, scaling::adam_32_bit};
 constexpr auto stage_names =
     std::to_array<Words>({"auto", "replicated", "zero1", "zero2", "zero3"});
+constexpr auto schedule_names = std::to_array<Words>({"1f1b", "zero-bubble"});
 
 constexpr common::Scale in_ms{common::Unit::seconds, 1e-3};
 constexpr common::Scale in_us{common::Unit::seconds, 1e-6};
@@ -40,6 +42,12 @@ struct Flags {
   double parameters = 0;
   std::int64_t ranks = 8;
   std::int64_t tensor = 1;
+  std::int64_t pipeline = 1;
+  std::int64_t stages = 0;
+  std::size_t schedule = 0;
+  double tied = 0;
+  double activations = scaling::Job{}.activations;
+  Figure batch;
   std::int64_t layers = 0;
   std::int64_t width = 0;
   std::size_t precision = 0;
@@ -81,6 +89,14 @@ void add_flags(CLI::App& app, Flags& flags) {
   add_integer(app, "--width", flags.width, 1, 1'000'000'000, "of its activations")->default_str("");
   add_integer(app, "--tensor", flags.tensor, 1, 4096,
               "ranks that split each layer, and share their tokens");
+  add_integer(app, "--pipeline", flags.pipeline, 1, 4096, "ranks over which the stages are spread");
+  add_integer(app, "--stages", flags.stages, 0, 4096, "a multiple of those; 0 is one for each");
+  add_choice(app, "--schedule", flags.schedule, schedule_names, "of the pipeline");
+  add_real(app, "--tied", flags.tied, 0, 1e15, "parameters of both the first and the last stage");
+  add_real(app, "--activations", flags.activations, 0, 1e6,
+           "values that a layer keeps for each token and unit of width");
+  add_real(app, "--propose", flags.batch, 1, 1e15,
+           "finds the fastest mesh that fits, for this many tokens a step");
   add_choice(app, "--precision", flags.precision, precision_names, "of the weights");
   add_real(app, "--optimizer-bytes", flags.optimizer_bytes, 0, 1000,
            "a parameter's state and master weight, if not Adam's");
@@ -127,8 +143,16 @@ std::optional<Flags> parse_flags(common::Arguments arguments) {
   CLI::App app{"Tells whether a model's state fits, and predicts how its training scales."};
   add_flags(app, flags);
   if (!common::parse(app, arguments)) return std::nullopt;
-  if (flags.tensor > 1 && (flags.layers == 0 || flags.width == 0))
-    throw common::UsageError{"--tensor needs --layers and --width"};
+  for (const auto& [name, is_used] :
+       {std::pair{"--tensor", flags.tensor > 1}, std::pair{"--pipeline", flags.pipeline > 1},
+        std::pair{"--stages", flags.stages > 1}, std::pair{"--propose", flags.batch.has_value()}}) {
+    if (is_used && (flags.layers == 0 || flags.width == 0))
+      throw common::UsageError{std::string{name} + " needs --layers and --width"};
+  }
+  for (const char* name : {"--tensor", "--pipeline", "--stages", "--micro-batches", "--sharding"}) {
+    if (flags.batch && app.count(name) > 0)
+      throw common::UsageError{std::string{name} + " cannot go with --propose, which chooses it"};
+  }
   flags.has_ranks_per_node = app.count("--ranks-per-node") > 0;
   flags.has_collectives = app.count("--collectives") > 0;
   return flags;
@@ -156,7 +180,12 @@ scaling::Job job_of(const Flags& flags) {
           .update = milliseconds(flags.update_ms),
           .tensor = flags.tensor,
           .layers = flags.layers,
-          .width = flags.width};
+          .width = flags.width,
+          .pipeline = flags.pipeline,
+          .stages = flags.stages,
+          .schedule = static_cast<scaling::Pipelining>(flags.schedule),
+          .tied = flags.tied,
+          .activations = flags.activations};
 }
 
 template <class T>
@@ -189,7 +218,7 @@ std::optional<Request> parse_request(common::Arguments arguments) {
   const std::optional<Flags> flags = parse_flags(arguments);
   if (!flags) return std::nullopt;
   Request request{job_of(*flags),  cluster_of(*flags), flags->ranks, flags->stage > 0,
-                  flags->measures, flags->as_json,     flags->svg};
+                  flags->measures, flags->as_json,     flags->svg,   flags->batch};
   override_network(arguments, request);
   return request;
 }

@@ -22,6 +22,8 @@ struct Request {
   bool as_json = false;
   /// The path is empty if no chart is wanted.
   std::string svg;
+  /// If the planner is to propose the mesh, this has the tokens of a step on all ranks.
+  std::optional<double> batch;
 };
 
 /// Returns nothing if the user only asked for help. Throws a one-line `UsageError` for bad flags.

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string_view>
@@ -17,6 +18,9 @@ namespace ddp::scaling {
 enum class Stage : std::uint8_t { replicated, zero1, zero2, zero3 };
 
 inline constexpr std::array stages{Stage::replicated, Stage::zero1, Stage::zero2, Stage::zero3};
+
+/// The schedules of a pipeline, as values.
+enum class Pipelining : std::uint8_t { one_forward_one_backward, zero_bubble };
 
 /// The memory that one parameter takes.
 struct BytesPerParameter {
@@ -53,9 +57,20 @@ struct Job {
   /// The ranks over which each layer is split. They share one micro-batch of `tokens`, and each
   /// does its share of the measured times.
   Count tensor = 1;
-  /// A transformer's blocks and the width of its activations, which only a split job needs.
+  /// A transformer's blocks and the width of its activations, which only a split job and
+  /// the memory of the activations need.
   Count layers = 0;
   Count width = 0;
+  /// The ranks over which the stages are spread. Each micro-batch passes through all of them.
+  Count pipeline = 1;
+  /// The number of stages, which is a multiple of `pipeline`. 0 means one for each of those ranks.
+  Count stages = 0;
+  Pipelining schedule = Pipelining::one_forward_one_backward;
+  /// How many of the parameters both the first and the last stage hold.
+  FractionalCount tied = 0;
+  /// The values that a layer keeps for its backward pass, for each token and each unit of `width`.
+  /// A transformer that keeps no attention scores has 17, and a layer that is recomputed has 1.
+  double activations = 17;
 };
 
 }  // namespace ddp::scaling
@@ -69,6 +84,64 @@ inline void require_above_zero(std::string_view figure, double value) {
 
 inline void require_at_least_zero(std::string_view figure, double value) {
   if (!is_non_negative(value)) throw_error("a plan's ", figure, " must be at least 0, not ", value);
+}
+
+/// The time to simulate a pipeline grows with the square of its stages.
+inline constexpr std::int64_t most_planned_stages = 512;
+
+inline std::int64_t stages_of(const scaling::Job& job) {
+  return job.stages > 0 ? job.stages : job.pipeline;
+}
+
+/// Returns whether the trainer accepts the job's stage of ZeRO.
+inline bool can_shard(const scaling::Job& job) {
+  return job.stage != scaling::Stage::zero3 || stages_of(job) == 1;
+}
+
+/// Returns the share of the layers that the largest stage has. The planner gives it to all stages.
+inline double stage_share(const scaling::Job& job) {
+  if (stages_of(job) == 1) return 1;
+  const auto layers = static_cast<double>(job.layers);
+  return std::ceil(layers / static_cast<double>(stages_of(job))) / layers;
+}
+
+inline double stages_per_rank(const scaling::Job& job) {
+  return static_cast<double>(stages_of(job)) / static_cast<double>(job.pipeline);
+}
+
+/// Returns the parameters of the first rank, which no other rank exceeds.
+inline double parameters_per_rank(const scaling::Job& job) {
+  return ((job.parameters - job.tied) * stage_share(job) * stages_per_rank(job) + job.tied) /
+         static_cast<double>(job.tensor);
+}
+
+inline std::int64_t replicas_of(const scaling::Job& job, std::int64_t ranks) {
+  return ranks / job.tensor / job.pipeline;
+}
+
+inline void require_transformer(const scaling::Job& job) {
+  require_above_zero("layers", static_cast<double>(job.layers));
+  require_above_zero("width", static_cast<double>(job.width));
+}
+
+inline void require_plannable_mesh(const scaling::Job& job, std::int64_t ranks) {
+  require_above_zero("tensor ranks", static_cast<double>(job.tensor));
+  require_above_zero("pipeline ranks", static_cast<double>(job.pipeline));
+  require_at_least_zero("stages", static_cast<double>(job.stages));
+  const std::int64_t stages = stages_of(job);
+  if (job.tensor == 1 && job.pipeline == 1 && stages == 1) return;
+  require_transformer(job);
+  if (stages % job.pipeline != 0)
+    throw_error("a plan's stages (", stages, ") must be a multiple of its pipeline ranks (",
+                job.pipeline, ")");
+  if (stages > job.layers)
+    throw_error("a plan's stages (", stages, ") cannot exceed its layers (", job.layers, ")");
+  if (stages > most_planned_stages)
+    throw_error("a plan has at most ", most_planned_stages, " stages, not ", stages);
+  if (ranks % job.tensor != 0 || ranks / job.tensor % job.pipeline != 0)
+    throw_error("a plan's ranks (", ranks, ") must be a multiple of its tensor ranks (", job.tensor,
+                ") times its pipeline ranks (", job.pipeline, ")");
+  if (!can_shard(job)) throw_error("Zero3 does not work with a pipeline of several stages");
 }
 
 inline void require_plannable(const scaling::Job& job, std::int64_t ranks) {
@@ -85,13 +158,11 @@ inline void require_plannable(const scaling::Job& job, std::int64_t ranks) {
   require_at_least_zero("tensors", static_cast<double>(job.tensors));
   for (const auto& time : {job.forward, job.backward, job.update})
     require_at_least_zero("measured time", time ? time->count() : 0);
-  require_above_zero("tensor ranks", static_cast<double>(job.tensor));
-  if (job.tensor == 1) return;
-  require_above_zero("layers", static_cast<double>(job.layers));
-  require_above_zero("width", static_cast<double>(job.width));
-  if (ranks % job.tensor != 0)
-    throw_error("a plan's ranks (", ranks, ") must be a multiple of its tensor ranks (", job.tensor,
-                ")");
+  require_at_least_zero("activations", job.activations);
+  require_at_least_zero("tied parameters", job.tied);
+  if (job.tied > job.parameters)
+    throw_error("a plan's tied parameters cannot exceed its parameters");
+  require_plannable_mesh(job, ranks);
 }
 
 }  // namespace ddp::detail
@@ -100,15 +171,14 @@ namespace ddp::scaling {
 
 /// Returns the bytes of a rank's values, gradients and optimizer state, as in ZeRO
 /// (arXiv:1910.02054). Micro-batches of 16-bit gradients add a `float` sum. Activations and buckets
-/// in flight are left out.
+/// in flight are left out. In a pipeline this is the first rank, which no other exceeds.
 [[nodiscard]] inline double state_bytes(const Job& job, Count ranks) {
   detail::require_plannable(job, ranks);
   const auto share = [&](Stage sharded_from) {
-    return job.stage >= sharded_from ? static_cast<double>(job.tensor) / static_cast<double>(ranks)
-                                     : 1;
+    return job.stage >= sharded_from ? 1 / static_cast<double>(detail::replicas_of(job, ranks)) : 1;
   };
   const double sum = job.micro_batches > 1 && job.bytes.gradient < 4 ? 4 : 0;
-  return job.parameters / static_cast<double>(job.tensor) *
+  return detail::parameters_per_rank(job) *
          (job.bytes.optimizer * share(Stage::zero1) +
           (job.bytes.gradient + sum) * share(Stage::zero2) + job.bytes.value * share(Stage::zero3));
 }
@@ -118,7 +188,7 @@ namespace ddp::scaling {
                                                                double memory) {
   for (const Stage stage : stages) {
     job.stage = stage;
-    if (state_bytes(job, ranks) <= memory) return stage;
+    if (detail::can_shard(job) && state_bytes(job, ranks) <= memory) return stage;
   }
   return std::nullopt;
 }

@@ -4,13 +4,16 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "ddp/count.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/scaling/hardware.hpp"
 #include "ddp/scaling/job.hpp"
+#include "ddp/scaling/pipeline_time.hpp"
 
 namespace ddp {
 namespace scaling {
@@ -22,11 +25,17 @@ struct Prediction {
   std::chrono::duration<double> update{};
   /// The time of the communication that overlaps no pass.
   std::chrono::duration<double> exposed{};
+  /// The time for which a rank of a pipeline would wait even if communication took no time.
+  std::chrono::duration<double> bubble{};
 
   /// Returns the time of the whole step.
-  [[nodiscard]] std::chrono::duration<double> step() const { return compute + update + exposed; }
+  [[nodiscard]] std::chrono::duration<double> step() const {
+    return compute + update + exposed + bubble;
+  }
   /// Returns the fraction of the step in which the ranks work.
-  [[nodiscard]] double efficiency() const { return exposed.count() > 0 ? 1 - exposed / step() : 1; }
+  [[nodiscard]] double efficiency() const {
+    return (exposed + bubble).count() > 0 ? 1 - (exposed + bubble) / step() : 1;
+  }
 };
 
 }  // namespace scaling
@@ -123,12 +132,13 @@ inline double passes_with_communication(const scaling::Job& job, const Collectiv
   }
 }
 
-/// Returns the time of a step's sums within a tensor group. Each layer makes four in each
-/// micro-batch, and its next product needs the result.
-inline Seconds activation_time(const scaling::Job& job, const scaling::Network& network) {
-  const double bytes = job.tokens * static_cast<double>(job.width) * job.bytes.value;
-  const double sums = 4 * static_cast<double>(job.layers) * static_cast<double>(job.micro_batches);
-  return Seconds{job.tensor > 1 ? sums * CollectiveTime{network, job.tensor}.all_reduce(bytes) : 0};
+/// Returns the seconds of one pass's sums within a tensor group. Each layer makes two in each
+/// direction, and its next product needs the result.
+inline double sums_of_pass(const scaling::Job& job, const scaling::Network& network) {
+  const double sums = 2 * static_cast<double>(job.layers) * stage_share(job);
+  return job.tensor > 1
+             ? sums * CollectiveTime{network, job.tensor}.all_reduce(layer_output_bytes(job))
+             : 0;
 }
 
 /// Returns the network as one data group has it. The groups of a node share its link.
@@ -137,6 +147,48 @@ inline scaling::Network along_data(scaling::Network network, std::int64_t tensor
   network.ranks_per_node /= groups;
   network.between.bandwidth /= static_cast<double>(groups);
   return network;
+}
+
+/// Returns the job as a data group has it, with that many parameters on each rank.
+inline scaling::Job with_parameters(scaling::Job job, double parameters) {
+  job.parameters = parameters;
+  return job;
+}
+
+/// Does for a pipeline what `passes_with_communication` does for one stage. `forward` and
+/// `backward` are the seconds of one stage's passes.
+inline double pipeline_with_communication(const scaling::Job& job, const scaling::Network& network,
+                                          std::int64_t ranks, double forward, double backward) {
+  const std::int64_t replicas = replicas_of(job, ranks);
+  const CollectiveTime time{along_data(network, job.tensor), replicas};
+  const bool is_sharded = job.stage != scaling::Stage::replicated;
+  const auto reduce = [&](double size) {
+    const double bytes = size * job.bytes.gradient;
+    return is_sharded ? time.one_way(bytes) : time.all_reduce(bytes);
+  };
+  const auto gather = [&](double size) { return time.one_way(size * job.bytes.value); };
+  const BucketQueue buckets{with_parameters(job, parameters_per_rank(job))};
+
+  PassTimes passes = pass_times(job, forward, backward, sums_of_pass(job, network));
+  double last_reduction = 0;
+  if (job.stage == scaling::Stage::zero2) {
+    // Each backward pass reduces all of the rank's buckets, even those of its other stages.
+    passes.reduction = buckets.finish(passes.backward, reduce) - passes.backward;
+  } else {
+    const double last_pass = puts_off_weights(job) ? passes.weights : passes.backward;
+    last_reduction = buckets.finish(last_pass, reduce) - last_pass;
+  }
+
+  const PipelineLinks links{network, ranks / job.pipeline};
+  const std::vector<double> ends = ends_of_passes(job, passes, &links);
+  double end = *std::max_element(ends.begin(), ends.end());
+  if (job.tied > 0) {
+    const auto shards = static_cast<double>(job.tensor * (is_sharded ? replicas : 1));
+    const scaling::Link link = links.between(0, job.pipeline - 1);
+    end = std::max(end, std::max(ends.front(), ends.back()) + link.latency.count() +
+                            job.tied * job.bytes.gradient / shards / link.bandwidth);
+  }
+  return end + last_reduction + (is_sharded ? buckets.finish(0, gather) : 0);
 }
 
 }  // namespace detail
@@ -153,23 +205,38 @@ namespace scaling {
   const double peak = job.bytes.value > 2 ? cluster.gpu.flops / 2 : cluster.gpu.flops;
   const Seconds estimate{2 * job.parameters * job.tokens / (peak * job.utilization)};
   const Seconds whole_forward = job.forward.value_or(job.backward ? *job.backward / 2 : estimate);
-  const auto parts = static_cast<double>(job.tensor);
-  const Seconds forward = whole_forward / parts;
-  const Seconds backward = job.backward.value_or(2 * whole_forward) / parts;
-  const Seconds compute = static_cast<double>(job.micro_batches) * (forward + backward);
+  const double share = detail::stage_share(job) / static_cast<double>(job.tensor);
+  const double forward = whole_forward.count() * share;
+  const double backward = job.backward.value_or(2 * whole_forward).count() * share;
+  const double passes = static_cast<double>(job.micro_batches) * detail::stages_per_rank(job);
 
-  const std::int64_t replicas = ranks / job.tensor;
-  Job part = job;
-  part.parameters /= parts;
-  const Seconds with_communication{detail::passes_with_communication(
-      part, {detail::along_data(cluster.network, job.tensor), replicas}, forward.count(),
-      backward.count())};
+  const std::int64_t replicas = detail::replicas_of(job, ranks);
+  const double held = detail::parameters_per_rank(job);
   const double shards = job.stage == Stage::replicated ? 1 : static_cast<double>(replicas);
-  return {
-      .compute = compute,
-      .update = detail::update_time(job, cluster.gpu) / parts / shards,
-      .exposed = detail::activation_time(job, cluster.network) +
-                 (replicas > 1 ? std::max(with_communication - compute, Seconds{}) : Seconds{})};
+  Prediction time{
+      .compute = Seconds{passes * (forward + backward)},
+      .update = detail::update_time(job, cluster.gpu) * (held / job.parameters) / shards};
+  const auto beyond = [](Seconds known, double seconds) {
+    return std::max(Seconds{seconds} - known, Seconds{});
+  };
+  if (detail::stages_of(job) > 1) {
+    const std::vector<double> ends =
+        detail::ends_of_passes(job, detail::pass_times(job, forward, backward, 0), nullptr);
+    time.bubble = beyond(time.compute, *std::max_element(ends.begin(), ends.end()));
+    time.exposed =
+        beyond(time.compute + time.bubble,
+               detail::pipeline_with_communication(job, cluster.network, ranks, forward, backward));
+    return time;
+  }
+  time.exposed = Seconds{2 * passes * detail::sums_of_pass(job, cluster.network)};
+  if (replicas > 1) {
+    time.exposed +=
+        beyond(time.compute,
+               detail::passes_with_communication(
+                   detail::with_parameters(job, held),
+                   {detail::along_data(cluster.network, job.tensor), replicas}, forward, backward));
+  }
+  return time;
 }
 
 }  // namespace scaling
