@@ -10,6 +10,7 @@ SMALL_EXAMPLES = [
     "observers",
     "optimizers",
     "own_policies",
+    "pipeline",
     "plain_vectors",
     "resume",
     "scaling",

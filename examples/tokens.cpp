@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -28,6 +29,26 @@ std::size_t count_targets(ddp::World& world, const std::string& folder) {
     targets += batch.targets.size();
   }
   return world.sum(targets);
+}
+
+/// Evaluates a model that always predicts 7, with the absolute error as its loss.
+double mean_error(ddp::World& world, const std::string& folder) {
+  const ddp::TokenDataset data{folder + "/train_*.bin", {.length = 64}};
+  const ddp::Sampler sampler{world, {.samples = data.samples(), .global_batch = 8}};
+  const auto loss_of = [](const ddp::TokenBatch& batch) {
+    ddp::Loss loss{.count = batch.targets.size()};
+    for (const auto target : batch.targets) loss.sum += std::abs(static_cast<double>(target) - 7);
+    return loss;
+  };
+  ddp::Loss own;
+  for (const std::vector<std::int64_t>& ids : sampler.evaluation_pass()) {
+    const ddp::Loss loss = loss_of(data.batch(ids));
+    own.sum += loss.sum;
+    own.count += loss.count;
+  }
+  const double total = world.sum(own.sum);
+  const double loss = total / world.sum(own.count);
+  return loss;
 }
 
 std::size_t count_mixed_targets(ddp::World& world, const std::string& folder) {
@@ -56,7 +77,8 @@ int main() {
   const int status = ddp::launch(3, [&](ddp::World& world) {
     const std::size_t targets = count_targets(world, folder);
     const std::size_t mixed = count_mixed_targets(world, folder);  // 10 steps of 2, and 10 of 8.
-    return targets == 1280 && mixed == 6400 ? 0 : 1;
+    const double error = mean_error(world, folder);                // 281 targets are wrong by 2.
+    return targets == 1280 && mixed == 6400 && error == 2.0 * 281 / 1280 ? 0 : 1;
   });
   std::filesystem::remove_all(folder);
   return status;

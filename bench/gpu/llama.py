@@ -52,6 +52,7 @@ def check_losses(verdicts: Verdicts, program: str, flags: dict[str, Any]) -> Non
         ([], 2e-3),
         (["--sharding=zero2", "--micro-batch=1"], 2e-3),
         (["--sharding=zero3", "--recompute"], 2e-3),
+        (["--stages=2", "--schedule=zero-bubble"], 2e-3),
         (["--precision=bf16", "--sharding=zero1"], 0.1),
         (["--precision=bf16", "--autocast"], 0.1),
     ]:

@@ -120,9 +120,20 @@ constexpr std::array by_precision{by_sharding<Optimizer, Summation, ddp::Fp32>,
                                   by_sharding<Optimizer, Summation, ddp::Bf16>,
                                   by_sharding<Optimizer, Summation, ddp::Fp16>};
 
+}  // namespace
+
+/// Chooses the other policies by the flags.
 template <class Summation>
-constexpr std::array by_optimizer{by_precision<ddp::AdamW, Summation>,
-                                  by_precision<common::WithMuon, Summation>};
+bool train_with(Gpt& model, const common::Dataset& data, const Flags& flags,
+                const ddp::Mesh& mesh) {
+  constexpr std::array trainers{by_precision<ddp::AdamW, Summation>,
+                                by_precision<common::WithMuon, Summation>};
+  return trainers.at(flags.optimizer)
+      .at(flags.precision)
+      .at(flags.sharding)(model, data, flags, mesh);
+}
+
+namespace {
 
 double training_bytes(const Flags& flags, const ddp::World& replicas) {
   // Each rank initializes all the weights before they are sharded, so it needs room for all of them
@@ -145,14 +156,10 @@ bool run_rank(const common::Dataset& data, const Flags& flags, ddp::World& world
     std::cout << "training " << flags.sizes.parameters() << " parameters on " << data.describe()
               << ", on " << world.size() << (world.size() == 1 ? " rank\n" : " ranks\n");
   }
-  const auto& trainers =
-      flags.reproducible ? by_optimizer<ddp::Reproducible> : by_optimizer<ddp::Fastest>;
-  // NOLINTNEXTLINE(misc-const-correctness): the call through a pointer writes to it.
   Gpt model{flags.sizes, static_cast<std::uint64_t>(flags.seed),
             static_cast<Precision>(flags.precision), &mesh};
-  return trainers.at(flags.optimizer)
-      .at(flags.precision)
-      .at(flags.sharding)(model, data, flags, mesh);
+  return flags.reproducible ? train_with<ddp::Reproducible>(model, data, flags, mesh)
+                            : train_with<ddp::Fastest>(model, data, flags, mesh);
 }
 
 std::unique_ptr<const common::Dataset> open_data(const Flags& flags) {

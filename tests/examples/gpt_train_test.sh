@@ -49,6 +49,8 @@ uneven=(--layers 1 --heads 3 --width 12 --context 16 --sample 20 --steps 5 --opt
 one=$("$program" "${uneven[@]}" --ranks=1 | validation_loss)
 split=$("$program" "${uneven[@]}" --ranks=4 --tensor=2 --sharding=zero3 | validation_loss)
 awk "BEGIN { exit !(($one - $split) ^ 2 < 4e-8) }" || fail "1 rank: $one, split: $split"
+staged=$("$program" "${uneven[@]}" --ranks=4 --tensor=2 --pipeline=2 --schedule=zero-bubble | validation_loss)
+awk "BEGIN { exit !(($one - $staged) ^ 2 < 4e-8) }" || fail "1 rank: $one, in stages: $staged"
 
 # With --reproducible not a bit changes.
 hash_with() { "$program" "${tiny[@]}" --steps=20 --reproducible "$@" | grep '^weights hash'; }
@@ -58,6 +60,11 @@ for precision in fp32 bf16 fp16; do
   alone=$(hash_with --precision=$precision --ranks=1)
   for choice in 2:zero3 3:replicated 3:zero2 4:zero1 5:replicated; do
     hash=$(hash_with --precision=$precision "--ranks=${choice%:*}" "--sharding=${choice#*:}")
+    [[ $hash == "$alone" ]] || fail "$precision, $choice: $hash against $alone"
+  done
+  for choice in 2:2:1f1b 4:2:interleaved 3:3:zero-bubble 2:2:gpipe; do
+    IFS=: read -r ranks pipeline schedule <<<"$choice"
+    hash=$(hash_with --precision=$precision "--ranks=$ranks" "--pipeline=$pipeline" "--schedule=$schedule" --sharding=zero1)
     [[ $hash == "$alone" ]] || fail "$precision, $choice: $hash against $alone"
   done
 done
@@ -155,6 +162,8 @@ refuses '--a\nb' $'--a\nb'
 refuses "needs --checkpoint" --min-ranks 1 --sharding zero1
 refuses "at most --heads" --tensor 8
 refuses "does not fit a world of 3 ranks" --tensor 2 --ranks 3
+refuses "multiple of --pipeline" --pipeline 2 --stages 3
+refuses "not zero3" --pipeline 2 --sharding zero3
 refuses "cannot be below --batch" --max-batch 2
 refuses "cannot be --reproducible" --max-batch 20 --reproducible
 refuses "--lr needs a number" --lr nan

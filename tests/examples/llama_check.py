@@ -176,6 +176,8 @@ class TinyLlama(Case):
         alone = train(example(PROGRAM), **flags | {"ranks": 1})
         for words, tolerance in [
             ("--sharding=zero1", 1e-4),
+            ("--pipeline=2 --schedule=zero-bubble", 1e-4),
+            ("--ranks=4 --pipeline=2 --schedule=interleaved --sharding=zero2 --recompute", 1e-4),
             ("--sharding=zero2 --micro-batch=4", 1e-4),
             ("--sharding=zero3", 1e-4),
             ("--sharding=zero3 --recompute --micro-batch=1", 1e-4),
@@ -200,6 +202,8 @@ class TinyLlama(Case):
         for words in [
             "--ranks=3 --tensor=3",
             "--ranks=4 --tensor=2 --sharding=zero3 --recompute --sequence-parallel",
+            "--ranks=2 --pipeline=2 --schedule=zero-bubble --stages=4",
+            "--ranks=8 --tensor=2 --pipeline=2 --schedule=zero-bubble --sequence-parallel",
         ]:
             with self.subTest(words):
                 own = {name: value for name, value in flags.items() if name != "ranks"}
@@ -227,10 +231,10 @@ class TinyLlama(Case):
         flags |= {"steps": 6, "context": 32, "batch": 2}
         verdicts = Verdicts()
         gpu_stage.check_losses(verdicts, PROGRAM, flags)
-        self.assertEqual(verdicts.counts, {"passed": 5, "failed": 0, "skipped": 0})
+        self.assertEqual(verdicts.counts, {"passed": 6, "failed": 0, "skipped": 0})
         # Only a benchmark may judge speed, so this asks for a result and not for a good one.
         gpu_stage.check_cost(verdicts, PROGRAM, flags, host_bytes)
-        self.assertEqual(sum(verdicts.counts.values()), 7)
+        self.assertEqual(sum(verdicts.counts.values()), 8)
 
     def test_an_export_has_the_type_of_its_weights(self):
         tuned = self.scratch / "tuned"
@@ -427,6 +431,22 @@ class Published(Gpt2):
         )
         self.assertLess(after, before - 0.02)
         self.check_close("after", after, self.reference_loss(tuned), 1e-3)
+
+    def test_smollm2_trains_on_all_three_axes_and_resumes_on_one_rank(self):
+        model = snapshot_download("HuggingFaceTB/SmolLM2-135M")
+        script = [sys.executable, "examples/llama/make_tokens.py"]
+        subprocess.run([*script, model, os.environ["TEXT"], self.tokens], check=True)
+        np.save(self.tokens, np.load(self.tokens)[: 40 * self.context])
+        words = [f"--init={model}", f"--tokens={self.tokens}", "--batch=4"]
+        words.append(f"--checkpoint={self.scratch / 'run'}")
+        mesh = ["--ranks=12", "--tensor=3", "--pipeline=2", "--sharding=zero1"]
+        staged, tuned = self.scratch / "staged", self.scratch / "tuned"
+        first = validation_loss(self.succeeds(*words, *mesh, "--steps=2", f"--export={staged}"))
+        self.assertLess(first, self.reference_loss(model) - 0.01)
+        self.check_close("12 ranks", first, self.reference_loss(staged), 1e-3)
+        output = self.succeeds(*words, "--ranks=1", "--steps=3", f"--export={tuned}")
+        self.assertIn("resumed from step 2", output)
+        self.check_close("resumed", validation_loss(output), self.reference_loss(tuned), 1e-3)
 
 
 if __name__ == "__main__":

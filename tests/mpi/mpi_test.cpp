@@ -24,6 +24,7 @@
 #include "tests/support/layers.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/split_model.hpp"
+#include "tests/support/staged_model.hpp"
 
 namespace {
 
@@ -161,6 +162,29 @@ TEST_CASE("a split model trains as an unsplit one does" * doctest::test_suite("o
   const test::Numbers expected = weights_at(1);
   CHECK(test::distance(weights_at(2), expected) < 1e-10);
   CHECK(test::distance(weights_at(4), expected) < 1e-10);
+}
+
+TEST_CASE("a pipeline trains as one stage does" * doctest::test_suite("on a mesh")) {
+  ddp::World world = ddp::World::from_environment();
+  const auto weights_on = [&](const ddp::MeshOptions& options) {
+    const ddp::Mesh mesh{world, options};
+    test::StagedModel<double, ddp::Mpi> model{mesh};
+    ddp::Trainer trainer{model,
+                         mesh,
+                         ddp::Mpi{mesh.data()},
+                         ddp::Fp64{},
+                         ddp::Sgd{.lr = 0.1},
+                         ddp::ClipNorm{0.1},
+                         ddp::Zero1{}};
+    while (trainer.steps() < 3) {
+      const std::vector<std::size_t> samples = test::ragged_samples(trainer.steps(), mesh);
+      trainer.step(samples.size(), model.on(samples));
+    }
+    return model.whole_weights();
+  };
+  const test::Numbers expected = weights_on({});
+  CHECK(test::distance(weights_on({.pipeline = 2, .stages = 4}), expected) < 1e-10);
+  CHECK(test::distance(weights_on({.tensor = 2, .pipeline = 2}), expected) < 1e-10);
 }
 
 TEST_CASE("ranks that MPI does not know are refused" * doctest::test_suite("without mpirun")) {

@@ -30,9 +30,10 @@ BucketPlan plan(const auto& policy, const std::vector<std::int64_t>& bytes) {
 }
 
 TensorInfo tensor(const std::string& name, std::int64_t size, bool is_tied = false) {
-  return {{.type = ddp::detail::data_type_of<float>(), .shape = {size}, .is_trained = true},
-          name,
-          std::vector<std::string>(is_tied ? 1 : 0)};
+  TensorInfo made{{.type = ddp::detail::data_type_of<float>(), .shape = {size}, .is_trained = true},
+                  name};
+  made.visits = is_tied ? 2 : 1;
+  return made;
 }
 
 BucketLayout place(std::span<const TensorInfo> tensors, const auto& policy,

@@ -45,7 +45,41 @@ static_assert(requires(ddp::World& world, const ddp::Mesh& mesh, ddp::Split spli
   ddp::StepEvent::Kind::gather < ddp::StepEvent::Kind::exchange;
 });
 
+static_assert(requires(ddp::Trainer<Empty, ddp::ZeroBubble>& trainer, ddp::Forward& pass,
+                       ddp::Backward& back, void (*(&forward)(ddp::Forward&))(ddp::Backward&),
+                       void (*work)(), ddp::Parameter<float>& weight,
+                       const ddp::FinishedStep& step) {
+  std::array<ddp::StepReport, 2>{trainer.step(4, forward), trainer.reduce(4, forward)};
+  { trainer.evaluate(4, forward) } -> std::same_as<ddp::Loss>;
+  std::array<std::int64_t, 2>{pass.stage(), back.micro_batch()};
+  std::array<bool, 4>{pass.is_first(), back.is_last(), pass.is_evaluation(), back.puts_off_work()};
+  pass.send(weight.value());
+  back.receive(weight.grad());
+  pass.report({.sum = pass.loss_scale()});
+  { pass.use(weight) } -> std::same_as<ddp::ValueGuard>;
+  back.later(work);
+  ddp::Mark{ddp::tied};
+  step.idle_share < 1;
+  std::array{ddp::StepEvent::Kind::forward, ddp::StepEvent::Kind::backward,
+             ddp::StepEvent::Kind::weights};
+  std::array{ddp::PipelineAction::Kind::backward, ddp::PipelineAction::Kind::weights};
+  ddp::OneForwardOneBackward::actions({}).front() == ddp::ZeroBubble::actions({}).front();
+  requires ddp::PipeliningPolicy<ddp::ZeroBubble>;
+  requires std::same_as<ddp::ZeroBubble::Role, ddp::role::Pipelining>;
+  requires std::same_as<ddp::OneForwardOneBackward::Role, ddp::role::Pipelining>;
+});
+
 TEST_CASE("options keep their order, types and defaults") {
+  fields<ddp::PipelineAction>()
+      .next<ddp::PipelineAction::Kind>(&ddp::PipelineAction::kind,
+                                       ddp::PipelineAction::Kind::forward)
+      .next<int>(&ddp::PipelineAction::stage, 0)
+      .next<std::int64_t>(&ddp::PipelineAction::micro_batch, 0);
+  fields<ddp::PipelineContext>()
+      .next<int>(&ddp::PipelineContext::rank, 0)
+      .next<int>(&ddp::PipelineContext::ranks, 1)
+      .next<int>(&ddp::PipelineContext::stages, 1)
+      .next<std::int64_t>(&ddp::PipelineContext::micro_batches, 0);
   fields<ddp::LaunchOptions>()
       .next<Count>(&ddp::LaunchOptions::ranks, 1)
       .next<Seconds>(&ddp::LaunchOptions::timeout, std::chrono::seconds{60})
@@ -200,7 +234,9 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<std::chrono::steady_clock::time_point>(&ddp::StepEvent::end)
       .next<std::size_t>(&ddp::StepEvent::bucket, 0)
       .next<std::int64_t>(&ddp::StepEvent::bytes, 0)
-      .next<std::span<const std::string_view>>(&ddp::StepEvent::names);
+      .next<std::span<const std::string_view>>(&ddp::StepEvent::names)
+      .next<int>(&ddp::StepEvent::stage, 0)
+      .next<std::int64_t>(&ddp::StepEvent::micro_batch, 0);
   fields<ddp::StepReport>()
       .next<double>(&ddp::StepReport::loss, 0)
       .next<double>(&ddp::StepReport::count, 0)
@@ -275,7 +311,8 @@ TEST_CASE("reports and contexts keep their fields") {
   fields<ddp::Straggler>()
       .next<int>(&ddp::Straggler::rank, 0)
       .next<ddp::Straggler::Cause>(&ddp::Straggler::cause, ddp::Straggler::Cause::compute)
-      .next<Seconds>(&ddp::Straggler::delay);
+      .next<Seconds>(&ddp::Straggler::delay)
+      .next<std::optional<int>>(&ddp::Straggler::stage);
   fields<ddp::StragglerReport>()
       .next<std::vector<ddp::StepTimes>>(&ddp::StragglerReport::ranks)
       .next<std::optional<ddp::Straggler>>(&ddp::StragglerReport::straggler);
@@ -332,11 +369,23 @@ TEST_CASE("the planner's descriptions keep their fields") {
       .next<std::optional<Seconds>>(&scaling::Job::update)
       .next<Count>(&scaling::Job::tensor, 1)
       .next<Count>(&scaling::Job::layers, 0)
-      .next<Count>(&scaling::Job::width, 0);
+      .next<Count>(&scaling::Job::width, 0)
+      .next<Count>(&scaling::Job::pipeline, 1)
+      .next<Count>(&scaling::Job::stages, 0)
+      .next<scaling::Pipelining>(&scaling::Job::schedule,
+                                 scaling::Pipelining::one_forward_one_backward)
+      .next<ddp::FractionalCount>(&scaling::Job::tied, 0)
+      .next<double>(&scaling::Job::activations, 17);
   fields<scaling::Prediction>()
       .next<Seconds>(&scaling::Prediction::compute)
       .next<Seconds>(&scaling::Prediction::update)
-      .next<Seconds>(&scaling::Prediction::exposed);
+      .next<Seconds>(&scaling::Prediction::exposed)
+      .next<Seconds>(&scaling::Prediction::bubble);
+  fields<scaling::Proposal>()
+      .next<scaling::Job>(&scaling::Proposal::job)
+      .next<Count>(&scaling::Proposal::data, 1)
+      .next<double>(&scaling::Proposal::memory, 0)
+      .next<scaling::Prediction>(&scaling::Proposal::time);
 }
 
 }  // namespace

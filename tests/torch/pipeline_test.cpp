@@ -46,7 +46,7 @@ struct Chain : torch::nn::Module {
       x = x.tanh_() * mask;
     } else if (part == 2) {
       x = torch::linear(x, weights["matrix"], weights["bias"]);
-      x.register_hook([](const Tensor& gradient) { return gradient * 2; });
+      if (x.requires_grad()) x.register_hook([](const Tensor& gradient) { return gradient * 2; });
       x = ddp::recompute([](const Tensor& y, const Tensor& w) { return y.sin().mm(w); }, x,
                          weights["matrix"]);
     } else {
@@ -82,6 +82,7 @@ Doubles train_plain(Chain& net) {
 }
 
 ddp::TorchStage run_stage(Chain& net, int stages, std::int64_t number, ddp::Forward& pass) {
+  const c10::AutoGradMode unchanged{c10::GradMode::is_enabled()};  // It ends before the stage does.
   ddp::TorchStage stage{pass};
   Tensor x = ids_of(number), residual, mask;
   if (!pass.is_first()) {

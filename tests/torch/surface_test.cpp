@@ -52,6 +52,13 @@ static_assert(requires(ddp::Nccl nccl, torch::Tensor tensor) {
 });
 #endif
 
+static_assert(requires(ddp::Forward& pass, ddp::Backward& back, ddp::TorchStage stage) {
+  ddp::TorchStage{pass};
+  stage.send(stage.receive());
+  stage.report(torch::Tensor{}, 1);
+  stage(back);
+});
+
 static_assert(requires(const ddp::Mesh& mesh, ddp::TensorParallel parallel, ddp::Split split,
                        torch::Tensor x, torch::nn::LayerNorm norm, int (&function)()) {
   ddp::TensorParallel{mesh, {.sequence_dimension = 1}};

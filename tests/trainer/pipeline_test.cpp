@@ -146,7 +146,7 @@ TEST_CASE("with Reproducible, the bits do not depend on the replicas, stages or 
   };
   const Numbers expected = on({});
   for (const Layout& layout :
-       {Layout{1, 1, 1, 3, zero_bubble, true}, Layout{2, 1, 2, 4, zero_bubble},
+       {Layout{1, 1, 1, 2}, Layout{1, 1, 1, 3, zero_bubble, true}, Layout{2, 1, 2, 4, zero_bubble},
         Layout{1, 1, 3, 3, gpipe}, Layout{2, 1, 1, 1, alternating, true}})
     CHECK(test::same_bits(on(layout), expected));
 }

@@ -143,6 +143,18 @@ TEST_CASE("a send never waits for its peer, and the array may be reused at once"
   CHECK(sent == 3);
 }
 
+TEST_CASE("a backward function may capture its forward pass") {
+  test::on_threads(1, [](ddp::World& world) {
+    const ddp::Mesh mesh{world, {.stages = 2}};
+    Stages model{mesh};
+    Trainer{model, mesh}.step(3, [](ddp::Forward& pass) {
+      return [&](ddp::Backward& back) {
+        CHECK((pass.stage() == back.stage() && pass.micro_batch() == back.micro_batch()));
+      };
+    });
+  });
+}
+
 TEST_CASE("the memory in flight does not grow with the number of micro-batches") {
   test::on_threads(2, [](ddp::World& world) {
     const ddp::Mesh mesh{world, {.pipeline = 2}};
@@ -249,8 +261,13 @@ TEST_CASE("arrays that do not match are an error that names both stages") {
         return Backward{};
       },
       {"receives float64 [], but stage 0 sent float32"});
-  check_pass([](ddp::Forward& /*pass*/) { return Backward{}; },
-             {"stage 2 receives float32 [], but stage 1 sent nothing more"});
+  check_pass(
+      [](ddp::Forward& pass) {
+        float x = 0;
+        pass.receive(x);
+        return Backward{};
+      },
+      {"stage 2 receives float32 [], but stage 1 sent nothing more"});
   check_pass(
       [](ddp::Forward& pass) {
         pass.send(1.0F);
@@ -260,7 +277,10 @@ TEST_CASE("arrays that do not match are an error that names both stages") {
   check_pass(
       [](ddp::Forward& pass) {
         relay(pass);
-        return [](ddp::Backward& /*back*/) {};
+        return [](ddp::Backward& back) {
+          float dx = 0;
+          back.receive(dx);
+        };
       },
       {"backward pass of micro-batch 2, stage 0 receives"});
 }
@@ -276,9 +296,8 @@ TEST_CASE("other mistakes in a pass are errors on all stages") {
              {"rank 1 failed: no data"});
   check_pass(
       [](ddp::Forward& pass) {
-        relay(pass);
-        return [](ddp::Backward& back) {
-          back.send(1.0F);
+        return [rest = relay(pass)](ddp::Backward& back) {
+          rest(back);
           back.later([&] { back.send(1.0F); });
         };
       },
@@ -310,6 +329,30 @@ TEST_CASE("a pipeline that is set up wrongly is an error on all stages") {
         trainer.step(sampler.next().size(), relay);
       },
       {"build the ddp::Sampler on mesh.data()"});
+}
+
+TEST_CASE("a last stage without parameters must read the loss scale too") {
+  struct Scaled : ddp::Fp16 {
+    using Value = float;
+    using Wire = float;
+  };
+  check_mistake(
+      [](Stages& model, const ddp::Mesh& mesh) {
+        if (mesh.holds(2)) model.held.clear();
+        ddp::Trainer{model, mesh, Scaled{}}.step(2, relay);
+      },
+      {"has not read it"});
+}
+
+TEST_CASE("a trainer with tied tensors may end as soon as it is built") {
+  test::on_hosts("ab", [](ddp::World& world) {
+    const ddp::Mesh mesh{world, {.pipeline = 2}};
+    Stages model{mesh};
+    model.held[0] = {"table", model.held[0].name, true, ddp::Parameter<float>{{8'000'000}}};
+    model.held[0].weight.value().back() = mesh.holds(0) ? 1 : 2;
+    static_cast<void>(Trainer{model, mesh});
+    CHECK(model.held[0].weight.value().back() == 1);
+  });
 }
 
 TEST_CASE("names that do not make up one model are an error") {

@@ -48,6 +48,9 @@ class FrameworkHook {
   virtual void run_closure(Backward& pass, Seed seed, OnStream on_stream,
                            FunctionRef<void()> closure) = 0;
 
+  /// Runs `task`, which no backward pass follows.
+  virtual void run_evaluation(FunctionRef<void()> task) { task(); }
+
   /// Within a closure, begins a forward pass of a pipeline, whose random numbers follow from `key`.
   virtual void begin_forward(std::uint64_t /*key*/) {}
 

@@ -129,7 +129,8 @@ class Announcements {
     if (progress.bytes + size > tensor.bytes() ||
         (size < tensor.bytes() && !progress.insert(slice)))
       throw_error(
-          "ready() or unused() was called twice for '", tensor.name, "' in one closure",
+          "ready() or unused() was called twice for '", tensor.name,
+          "' in one closure or micro-batch",
           size < tensor.bytes() || !progress.slices.empty() ? ", with slices that overlap" : "");
     progress.bytes += size;
     progress.is_used = progress.is_used || is_used;

@@ -38,6 +38,7 @@ struct StepContext {
   World* pipeline_group;
   /// It reaches the other ranks of the pipeline, and this one.
   Mailbox* mailbox;
+  int stages;
 
   [[nodiscard]] int tensor_rank() const {
     return tensor_group != nullptr ? tensor_group->rank() : 0;

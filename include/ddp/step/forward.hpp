@@ -8,6 +8,7 @@
 
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/meta.hpp"
+#include "ddp/detail/numeric.hpp"
 #include "ddp/error.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/loss.hpp"
@@ -18,7 +19,7 @@ namespace ddp {
 class TorchStage;
 
 /// A forward function's link to its trainer, for one micro-batch on one stage of a pipeline. It is
-/// valid until that function returns.
+/// valid as long as the pass's backward function, which may so capture it.
 class Forward : public detail::StagePass {
  public:
   Forward(const Forward&) = delete;
@@ -29,6 +30,10 @@ class Forward : public detail::StagePass {
   void report(const Loss& loss) {
     if (!is_last())
       detail::throw_error("stage ", stage(), " called report(), which only the last stage may do");
+    if (has_ended_)
+      detail::throw_error("report() belongs in the forward function, not the backward one");
+    if (!detail::is_non_negative(loss.count))
+      detail::throw_error("a loss's count must be finite and at least 0, not ", double{loss.count});
     loss_.sum += loss.sum;
     loss_.count += loss.count;
   }
@@ -56,6 +61,7 @@ class Forward : public detail::StagePass {
   bool is_evaluation_;
   int gpu_;  // It is the trainer's, or `MemorySpace::host`.
   Loss loss_;
+  bool has_ended_ = false;
 };
 
 namespace detail {

@@ -42,8 +42,10 @@ class Replica {
       tensor_updater_ =
           std::make_unique<WholeTensorUpdater>(context, optimizers_, store_->gradients());
     const std::span<const TensorInfo> tensors = context.table->tensors();
-    if (std::any_of(tensors.begin(), tensors.end(),
-                    [](const TensorInfo& any) { return any.is_copy; }))
+    const auto needs_care = [&](const TensorInfo& any) {
+      return any.is_copy || (any.is_tied() && fixed_point_ != nullptr && context.stages > 1);
+    };
+    if (std::any_of(tensors.begin(), tensors.end(), needs_care))
       tied_ = std::make_unique<TiedTensors>(context, *store_, state.frozen());
     if (context.tensor_group == nullptr) return;
     partial_ = std::make_unique<PartialGradients>(context, store_->gradients(), state.frozen());
@@ -68,7 +70,8 @@ class Replica {
   /// These two return null unless the trainer has a tensor group.
   [[nodiscard]] PartialGradients* partial_gradients() const { return partial_.get(); }
   [[nodiscard]] UnsplitTensors* unsplit_tensors() const { return unsplit_.get(); }
-  /// Returns null unless a tensor of the whole model has copies.
+  /// Returns null unless a tensor of the whole model has copies, or is shared by stages under
+  /// `Reproducible`.
   [[nodiscard]] const TiedTensors* tied_tensors() const { return tied_.get(); }
   /// Requires `Reproducible`.
   [[nodiscard]] const FixedPointSum& fixed_point() const { return *fixed_point_; }

@@ -67,8 +67,11 @@ class UnusedTensors {
     return marks_[tensor] >= tensors_[tensor].visits || !tensors_[tensor].is_held;
   }
 
+  /// Returns false on a rank that holds no tensor, whose closure works for other stages.
   [[nodiscard]] bool are_all_marked() const {
-    return std::all_of(trained_.begin(), trained_.end(),
+    const auto is_held = [&](std::size_t tensor) { return tensors_[tensor].is_held; };
+    return (trained_.empty() || std::any_of(trained_.begin(), trained_.end(), is_held)) &&
+           std::all_of(trained_.begin(), trained_.end(),
                        [&](std::size_t tensor) { return is_marked(tensor); });
   }
 

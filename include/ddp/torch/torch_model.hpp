@@ -233,6 +233,11 @@ class TorchModel final : private detail::FrameworkHook {
       detail::throw_error("a closure has changed the parameters. ", detail::OptimizerGuard::advice);
   }
 
+  void run_evaluation(detail::FunctionRef<void()> task) override {
+    const c10::AutoGradMode recording{false};
+    task();
+  }
+
   /// A cast that autocast has cached would join the graphs of two passes.
   void begin_forward(std::uint64_t key) override {
     reseed_(key);

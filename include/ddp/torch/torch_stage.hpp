@@ -35,7 +35,9 @@ class StageInput final : public AutogradNode {
  private:
   std::vector<at::Tensor> apply(
       std::vector<at::Tensor>&& gradients) override {  // NOLINT(*-param-not-moved)
-    *gradient_ = std::move(gradients.front());
+    // A program may run a backward pass of its own too, as for an auxiliary loss.
+    const at::Tensor& more = gradients.front();
+    if (more.defined()) *gradient_ = gradient_->defined() ? *gradient_ + more : more;
     return {};
   }
 
@@ -60,14 +62,10 @@ struct TensorForm {
 
 /// Cuts autograd's graph between the stages of a pipeline, and joins it in the backward pass. Make
 /// one in the forward function, and return it as the backward function.
-///
-/// In `Trainer::evaluate`, autograd records nothing while it lives.
 class TorchStage {
  public:
   /// Only the forward function may call `receive`, `send` and `report`.
-  explicit TorchStage(Forward& pass) : pass_{&pass} {
-    if (pass.is_evaluation()) no_grad_ = std::make_unique<c10::AutoGradMode>(false);
-  }
+  explicit TorchStage(Forward& pass) : pass_{&pass} {}
 
   /// Returns the next tensor that the stage before has sent, with its shape and type.
   [[nodiscard]] at::Tensor receive() {
@@ -80,7 +78,8 @@ class TorchStage {
 
   /// Sends a tensor to the next stage. It may be undefined, or need no gradient, as a mask does.
   void send(const at::Tensor& tensor) {
-    const bool requires_grad = tensor.defined() && tensor.requires_grad() && !no_grad_;
+    const bool requires_grad =
+        tensor.defined() && tensor.requires_grad() && !pass_->is_evaluation();
     send_tensor(*pass_, tensor, requires_grad);
     if (requires_grad) outputs_.push_back(torch::autograd::impl::gradient_edge(tensor));
   }
@@ -90,6 +89,8 @@ class TorchStage {
   void report(const at::Tensor& loss, FractionalCount count) {
     if (!loss.defined() || loss.numel() != 1)
       detail::throw_error("report() needs the sum of the losses, as a tensor of one element");
+    if (!c10::GradMode::is_enabled() && !pass_->is_evaluation())
+      detail::throw_error("report() was called in a step while autograd was switched off");
     pass_->report({.sum = loss.item<double>(), .count = count});
     if (loss.requires_grad())
       roots_.add(torch::autograd::impl::gradient_edge(loss),
@@ -148,7 +149,6 @@ class TorchStage {
 
   Forward* pass_;
   int gpu_ = pass_->gpu_;
-  std::unique_ptr<c10::AutoGradMode> no_grad_;
   std::vector<std::shared_ptr<at::Tensor>> inputs_;  // Each gets the gradient of a received tensor.
   std::vector<detail::AutogradEdge> outputs_;
   detail::GraphRoots roots_;

@@ -41,7 +41,7 @@ namespace ddp::detail {
 /// Describes a message of a `Mailbox`. Only `tag`, `type` and `shape` mean anything to that.
 struct Envelope {
   /// Messages with one tag are taken in the order in which they were sent.
-  using Tag = std::array<std::int64_t, 3>;
+  using Tag = std::array<std::int64_t, 4>;
 
   Tag tag{};
   DataType type{};
@@ -105,6 +105,11 @@ class Mailbox {
     peer->outgoing.push_back(std::move(packet));
     if (peer->outgoing.size() == 1) write(*peer);
     if (!peer->outgoing.empty() && wake_) wake_->set();
+  }
+
+  [[nodiscard]] bool has(const Envelope::Tag& tag) {
+    const std::lock_guard lock{mutex_};
+    return arrived_.contains(tag);
   }
 
   /// Waits for the next message with this tag, and leaves it where it is.

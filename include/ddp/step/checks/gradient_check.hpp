@@ -113,7 +113,7 @@ class GradientCheck {
     if (is_empty_ && words_[change] != 0 && words_[non_finite] == 0)
       throw_error(
           "a closure added to the gradients, but returned a count of 0; return the number of its "
-          "samples, or add nothing");
+          "samples, or add nothing. In a pipeline, the last stage gives that to report()");
     for (std::size_t tensor = 0; is_full_check_ && tensor < notes_.size(); ++tensor)
       verify_tensor(tensor);
   }

@@ -18,7 +18,7 @@ DDP_DECL bool TrainerCore::run_pipeline(std::int64_t micro_batches, ForwardFunct
   const std::int64_t earlier = state_->closures();
   bool has_run_last = false;
   record_exchanges([&] {
-    has_run_last = PipelineRun{*replica_, placement_.stages(), micro_batches, forward}.train(
+    has_run_last = PipelineRun{*replica_, micro_batches, forward}.train(
         *training_schedules_,
         [&](const PipelineContext& context) { return policies_->actions(context); }, *state_,
         [&](std::int64_t micro_batch, int stage) { return seed_of(earlier + micro_batch, stage); });
@@ -30,7 +30,7 @@ DDP_DECL Loss TrainerCore::evaluate(std::int64_t micro_batches, ForwardFunction 
   if (!evaluation_schedules_) evaluation_schedules_ = std::make_shared<ScheduleCache>();
   std::array<double, 2> sums{};
   evaluate_with([&](ValueGatherer* gatherer) {
-    const Loss own = PipelineRun{*replica_, placement_.stages(), micro_batches, forward}.evaluate(
+    const Loss own = PipelineRun{*replica_, micro_batches, forward}.evaluate(
         *evaluation_schedules_,
         [](const PipelineContext& context) { return OneForwardOneBackward::actions(context); },
         gatherer);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <set>
 #include <span>
 #include <string>
@@ -51,19 +53,18 @@ class OtherStages {
   /// Throws, naming the tensor, if the stages' names do not make up one model.
   void add_to(ParameterTable& table, int stages) {
     table.add_other_stages(holder_, std::move(before_), after_);
-    // Two stages of one rank may share a tensor, which then needs no copy.
-    const bool may_be_shared = stages > holder_.ranks;
-    const TensorInfo* alone = nullptr;
+    // Two stages of one rank may share a tensor, which then needs no copy. But if another rank has
+    // one of its size that is alone too, the two are probably one under different names.
+    std::map<std::int64_t, int> holders_by_size;
     for (const TensorInfo& tensor : table.tensors()) {
-      if (!tensor.partition.is_tied || tensor.has_copies) continue;
-      const bool has_likely_copy = alone != nullptr && alone->holder.rank != tensor.holder.rank &&
-                                   alone->held_shape == tensor.held_shape;
-      if (has_likely_copy || !may_be_shared) {
+      if (!tensor.partition.is_tied || tensor.has_copies || tensor.visits > 1) continue;
+      const int holder =
+          holders_by_size.emplace(tensor.held_shape.size(), tensor.holder.rank).first->second;
+      if (holder != tensor.holder.rank || stages == holder_.ranks) {
         throw_error("'", tensor.name,
                     "' is marked with ddp::tied, but no other stage has that name; all stages must "
                     "visit a tied tensor under one name");
       }
-      alone = &tensor;
     }
   }
 

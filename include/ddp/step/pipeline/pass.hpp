@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <span>
@@ -36,7 +37,7 @@ class PipelinePass final : private StagePort, private ReadyListener {
     int ranks = 1;
     bool puts_off_work = false;
     /// The passes whose end marks have yet to be taken, each with its direction.
-    std::vector<std::pair<Position, Traffic>> unchecked{};
+    std::deque<std::pair<Position, Traffic>> unchecked{};
   };
   using StagePort::Position;
 
@@ -56,12 +57,15 @@ class PipelinePass final : private StagePort, private ReadyListener {
 
   /// `gatherer` is null except under `Zero3`. An evaluation has no `outer` closure.
   void run_forward(ForwardFunction forward, const Backward* outer, ValueGatherer* gatherer) {
-    // NOLINTNEXTLINE(*-owning-memory, modernize-make-unique): its constructor is private.
+    // NOLINTBEGIN(*-owning-memory, modernize-make-unique): the constructors are private.
     backward_.reset(new Backward{*this, outer != nullptr ? outer->gatherer_ : gatherer,
                                  outer != nullptr ? outer->loss_scale_ : 1, this});
-    Forward pass{*this, *backward_, outer == nullptr, shared_->backend->space().gpu()};
-    function_ = forward(pass);
-    loss_ = pass.loss_;
+    forward_.reset(
+        new Forward{*this, *backward_, outer == nullptr, shared_->backend->space().gpu()});
+    // NOLINTEND(*-owning-memory, modernize-make-unique)
+    function_ = forward(*forward_);
+    forward_->has_ended_ = true;
+    loss_ = forward_->loss_;
     end_pass();
   }
 
@@ -88,11 +92,14 @@ class PipelinePass final : private StagePort, private ReadyListener {
   /// Returns the micro-batch's loss, which a stage other than the last knows only after `await`.
   [[nodiscard]] const Loss& loss() const { return loss_; }
 
-  /// Throws if a pass has left an array that was sent to it. It waits for the passes that sent.
-  static void require_all_received(Shared& shared) {
-    for (const auto& [position, traffic] : std::exchange(shared.unchecked, {})) {
+  /// Throws if a pass has left an array that was sent to it. Unless it `waits`, it stops at the
+  /// first pass whose sender has not ended yet.
+  static void require_all_received(Shared& shared, bool waits) {
+    for (; !shared.unchecked.empty(); shared.unchecked.pop_front()) {
+      const auto [position, traffic] = shared.unchecked.front();
       PipelinePass pass{shared, position};
       pass.traffic_ = traffic;
+      if (!waits && !shared.mailbox->has(pass.tag_for(position.stage))) return;
       const Envelope next = pass.take().envelope;
       if (!next.is_end) {
         throw_error(pass.where(), ", stage ", pass.source(), " sent ",
@@ -191,6 +198,7 @@ class PipelinePass final : private StagePort, private ReadyListener {
 
   void end_pass() {
     if (has_stage(source())) shared_->unchecked.emplace_back(position_, traffic_);
+    require_all_received(*shared_, /*waits=*/false);
     if (!has_stage(target())) return;
     shared_->mailbox->send(
         target() % shared_->ranks,
@@ -206,6 +214,7 @@ class PipelinePass final : private StagePort, private ReadyListener {
   Backward* outer_ = nullptr;  // It belongs to the reducer's running closure.
   // Each of these may refer to those before it.
   std::unique_ptr<Backward> backward_;
+  std::unique_ptr<Forward> forward_;
   BackwardFunction function_;
   std::vector<std::function<void()>> put_off_;
 };

@@ -40,16 +40,16 @@ class PipelineRun {
   static constexpr std::int64_t max_passes = std::int64_t{1} << 24U;
 
   /// Throws if the number of micro-batches is out of range.
-  PipelineRun(Replica& replica, int stages, std::int64_t micro_batches, ForwardFunction forward)
+  PipelineRun(Replica& replica, std::int64_t micro_batches, ForwardFunction forward)
       : replica_{&replica},
         context_{&replica.context()},
-        stages_{stages},
+        stages_{context_->stages},
         micro_batches_{micro_batches},
         forward_{forward},
         shared_{context_->mailbox, context_->backend,
                 context_->pipeline_group != nullptr ? context_->pipeline_group->size() : 1} {
-    if (micro_batches < 0 || micro_batches > max_passes / stages) {
-      throw_error("a pipeline of ", stages, " stages takes 0 to ", max_passes / stages,
+    if (micro_batches < 0 || micro_batches > max_passes / stages_) {
+      throw_error("a pipeline of ", stages_, " stages takes 0 to ", max_passes / stages_,
                   " micro-batches, not ", micro_batches);
     }
   }
@@ -77,7 +77,7 @@ class PipelineRun {
       rest = rest.subspan(forwards.size() + 1);
       run_closure(forwards, *backward, rest.empty(), state, seed_of);
     }
-    PipelinePass::require_all_received(shared_);
+    PipelinePass::require_all_received(shared_, /*waits=*/true);
     const Seconds elapsed = watch.elapsed();
     state.set_pipeline_times({elapsed - (shared_.mailbox->waited() - waited_before), elapsed});
     if (actions.empty()) state.add_without_loss();
@@ -92,7 +92,9 @@ class PipelineRun {
          agree_on_actions(schedules, list, micro_batches_, "evaluate")) {
       PipelinePass& pass = await(action);
       if (action.kind == Kind::forward) {
-        pass.run_forward(forward_, nullptr, gatherer);
+        const auto run = [&] { pass.run_forward(forward_, nullptr, gatherer); };
+        const std::span<FrameworkHook* const> hooks = context_->table->hooks();
+        hooks.empty() ? run() : hooks.front()->run_evaluation(run);
         total.sum += pass.loss().sum;
         total.count += pass.loss().count;
       } else {
@@ -100,7 +102,7 @@ class PipelineRun {
         passes_.erase({action.micro_batch, action.stage});
       }
     }
-    PipelinePass::require_all_received(shared_);
+    PipelinePass::require_all_received(shared_, /*waits=*/true);
     return total;
   }
 

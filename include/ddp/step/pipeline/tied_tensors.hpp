@@ -9,6 +9,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
@@ -37,7 +38,7 @@ class TiedTensors {
       : context_{context}, store_{&store}, frozen_{&frozen} {
     std::int64_t largest = 0;
     for (std::size_t index = 0; const TensorInfo& tensor : tensors()) {
-      if (tensor.has_copies) {
+      if (tensor.is_tied()) {
         Tie& tie = ties_[tensor.original];
         tie.copies.push_back(index);
         tie.holders.insert(tensor.holder.rank);
@@ -65,6 +66,8 @@ class TiedTensors {
         if (copy != original) context_.backend->copy_now(from, values[copy].data());
       }
     }
+    // A rank must not go on and end while its messages are unread.
+    if (context_.pipeline_group != nullptr) context_.pipeline_group->barrier();
     store_->publish_shard();
   }
 
@@ -72,7 +75,7 @@ class TiedTensors {
   /// copies' gradients, added in their order.
   void sum_gradients() const {
     for (const auto& [original, tie] : ties_) {
-      if (!is_trained(original)) continue;
+      if (!is_trained(original) || tie.copies.size() == 1) continue;
       std::vector<Array> own;
       for (const std::size_t copy : tie.own) {
         own.push_back(store_->gradients().reduced(context_.layout->slot_of(copy)));
@@ -93,24 +96,26 @@ class TiedTensors {
   // added up before that as it would be on one stage. The next two functions carry the sum so far
   // from each backward pass to the next that can add to it.
 
-  /// Call it before the backward function, when the gradients are zero.
+  /// Call it before the backward function.
   void take_over(const StagePort::Position& pass) const {
     for (const auto& [original, tie] : ties_) {
       const std::optional<int> from = next_stage(tie, pass, 1);
       if (!from || !is_trained(original)) continue;
       const Mailbox::Message message = context_.mailbox->take(
-          *from % ranks(), tag_of(Traffic::tied_terms, pass.stage, pass.micro_batch));
-      context_.backend->copy_now({message.data.get(), message.envelope.bytes()},
-                                 gradient_of(tie.own.front()).data);
-      if (ParameterMemory* memory = tensors()[tie.own.front()].memory)
-        memory->is_grad_stale = false;
+          *from % ranks(), tag_of(Traffic::tied_terms, pass.stage, pass.micro_batch,
+                                  static_cast<std::int64_t>(original)));
+      const Array sum = gradient_of(tie.own.front());
+      ParameterMemory* memory = tensors()[tie.own.front()].memory;
+      const bool is_stale = memory != nullptr && std::exchange(memory->is_grad_stale, false);
+      const std::array terms{Term{message.data.get(), /*is_message=*/true}, Term{sum.data}};
+      add_up(std::span{terms}.first(is_stale ? 1 : 2), {&sum, 1});
     }
   }
 
   /// Call it once the pass has written its gradients.
   void pass_on(const StagePort::Position& pass) const {
     for (const auto& [original, tie] : ties_) {
-      if (!is_trained(original)) continue;
+      if (!is_trained(original) || (tie.own.size() == 1 && pass.stages == 1)) continue;
       const Array sum = gradient_of(tie.own.front());
       for (const std::size_t copy : std::span{tie.own}.subspan(1)) {
         add_up(std::array{Term{sum.data}, Term{gradient_of(copy).data}}, {&sum, 1});
@@ -118,7 +123,9 @@ class TiedTensors {
       }
       const std::optional<int> to = next_stage(tie, pass, -1);
       if (!to) continue;
-      send(*to % ranks(), tag_of(Traffic::tied_terms, *to, pass.micro_batch), sum.bytes());
+      send(*to % ranks(),
+           tag_of(Traffic::tied_terms, *to, pass.micro_batch, static_cast<std::int64_t>(original)),
+           sum.bytes());
       clear(*context_.backend, sum);
     }
   }
@@ -137,7 +144,7 @@ class TiedTensors {
     for (std::size_t index = 0; index < checksums.size() && error.empty(); ++index) {
       if (checksums[index] == checksums[tensors()[index].original]) continue;
       error = concat("the stages' copies of the tied tensor ", Quoted{tensors()[index].name},
-                     " differ; after writing to one, call values_changed()");
+                     " differ; write the same values on each stage that has one");
     }
     agree_on_error(*context_.all_ranks, context_.call("step"), error);
   }

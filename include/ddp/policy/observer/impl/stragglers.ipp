@@ -133,7 +133,11 @@ DDP_DECL void Stragglers::announce(const std::optional<Straggler>& before,
   const std::optional<Straggler>& now = report_.straggler;
   const auto opening = [&](const Straggler& straggler) {
     std::string name = detail::supervisor_of(step.world).topology().describe(straggler.rank);
-    if (straggler.stage) name = detail::concat("stage ", *straggler.stage, " on ", name);
+    if (straggler.stage) {
+      const bool has_more = step.mesh->stages() > step.mesh->pipeline().size();
+      name =
+          detail::concat("stage ", *straggler.stage, has_more ? " or another on " : " on ", name);
+    }
     return detail::concat("ddp: step ", step.steps, ": ", name);
   };
   if (now && (!before || before->rank != now->rank || before->cause != now->cause)) {
