@@ -176,8 +176,8 @@ class TinyLlama(Case):
         alone = train(example(PROGRAM), **flags | {"ranks": 1})
         for words, tolerance in [
             ("--sharding=zero1", 1e-4),
-            ("--pipeline=2 --schedule=zero-bubble", 1e-4),
-            ("--ranks=4 --pipeline=2 --schedule=interleaved --sharding=zero2 --recompute", 1e-4),
+            ("--pipeline=3 --schedule=zero-bubble", 1e-4),
+            ("--stages=2 --sharding=zero2 --recompute", 1e-4),
             ("--sharding=zero2 --micro-batch=4", 1e-4),
             ("--sharding=zero3", 1e-4),
             ("--sharding=zero3 --recompute --micro-batch=1", 1e-4),

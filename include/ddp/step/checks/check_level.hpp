@@ -23,9 +23,14 @@ struct CheckLevel {
   [[nodiscard]] bool holds_buckets_back() const { return is_full_check() && step > 0; }
 
   [[nodiscard]] Sampling sampling_of(const BucketLayout& layout) const {
+    return is_full_check() ? Sampling{} : usual_sampling_of(layout);
+  }
+
+  /// Returns the sampling that the step would have if it were no full check.
+  [[nodiscard]] Sampling usual_sampling_of(const BucketLayout& layout) const {
     constexpr std::int64_t least_read = 1 << 15;
     constexpr std::int64_t longest_period = 128;
-    if (reads_all || is_full_check()) return {};
+    if (reads_all) return {};
     std::int64_t elements = 0;
     for (const Bucket& bucket : layout.buckets()) elements += bucket.size;
     const std::int64_t period = std::clamp<std::int64_t>(elements / least_read, 1, longest_period);

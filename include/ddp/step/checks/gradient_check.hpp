@@ -49,12 +49,16 @@ class GradientCheck {
 
   void begin_step(const CheckLevel& level) {
     sampling_ = level.sampling_of(*layout_);
+    // A framework guards its own gradients, so only the first of many closures reads all of them.
+    later_sampling_ = level.usual_sampling_of(*layout_);
     is_full_check_ = level.is_full_check();
     holds_back_ = false;
     if (is_full_check_) {
       std::fill(notes_.begin(), notes_.end(), Notes{});
-      for_each_own_gradient(
-          [&](std::size_t /*tensor*/) { holds_back_ = level.holds_buckets_back(); });
+      for_each_own_gradient([&](std::size_t /*tensor*/) {
+        holds_back_ = level.holds_buckets_back();
+        later_sampling_ = sampling_;
+      });
     }
     is_first_closure_ = true;
     clear_words(non_finite, 1);
@@ -63,6 +67,7 @@ class GradientCheck {
   // The reducer calls these for each closure, in this order.
 
   void before_zeroing() {
+    if (!is_first_closure_) sampling_ = later_sampling_;
     clear_words(change, is_full_check_ ? words_.size() - change : 1);
     if (is_full_check_ && !is_first_closure_)
       for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
@@ -72,12 +77,12 @@ class GradientCheck {
   void note_kept(const Bucket& bucket, const Segments& gradients) {
     sample(bucket, gradients, -1);
     for (const Slot& slot : bucket.slots) {
-      if (is_full_check_) take(slot.tensor, started);
+      if (is_followed(slot.tensor)) take(slot.tensor, started);
     }
   }
 
   void note_ready(std::size_t tensor) {
-    if (!is_full_check_) return;
+    if (!is_followed(tensor)) return;
     notes_[tensor].is_announced = true;
     take(tensor, announced);
   }
@@ -86,7 +91,8 @@ class GradientCheck {
   void note_final(const Bucket& bucket, const Segments& gradients) {
     sample(bucket, gradients, 1);
     for (const Slot& slot : bucket.slots) {
-      if (is_full_check_) take(slot.tensor, ended);
+      if (is_followed(slot.tensor) || (is_full_check_ && bucket.format.is_fixed_point()))
+        take(slot.tensor, ended);
     }
   }
 
@@ -219,6 +225,10 @@ class GradientCheck {
                        backend_->space());
   }
 
+  [[nodiscard]] bool is_followed(std::size_t tensor) const {
+    return is_full_check_ && table_->tensors()[tensor].hook == nullptr;
+  }
+
   /// Calls `use` for the gradients that the program's own code writes, and not a framework.
   void for_each_own_gradient(const auto& use) const {
     for (std::size_t index = 0; const TensorInfo& tensor : table_->tensors()) {
@@ -287,6 +297,7 @@ class GradientCheck {
   std::vector<Notes> notes_;                // By tensor.
   std::vector<std::int64_t> first_places_;  // By bucket.
   Sampling sampling_;
+  Sampling later_sampling_;
   bool is_full_check_ = false;
   bool holds_back_ = false;
   bool is_first_closure_ = true;
