@@ -19,8 +19,7 @@ DDP_DECL void LiveState::start() {
   if (!snapshotter_ || snapshotter_->is_replicated()) return;
   throw detail::CommonError{
       "ddp::LiveState cannot keep a trainer that is sharded, is split over a mesh, or is on a part "
-      "of "
-      "the world, since a lost rank takes its share along; use ddp::Checkpoints"};
+      "of the world, since a lost rank takes its share along; use ddp::Checkpoints"};
 }
 
 }  // namespace ddp
