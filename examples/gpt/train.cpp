@@ -143,7 +143,9 @@ double training_bytes(const Flags& flags, const ddp::World& replicas) {
   const std::int64_t batch = std::max(flags.batch, flags.max_batch);
   const std::int64_t micro_batch = flags.micro_batch_on(replicas.size());
   const std::int64_t at_once =
-      micro_batch == 0 ? batch : std::min(batch, micro_batch * flags.pipeline * replicas.size());
+      micro_batch == 0 || common::schedules.at(flags.schedule) == "gpipe"
+          ? batch
+          : std::min(batch, micro_batch * flags.pipeline * replicas.size());
   const std::int64_t integers = flags.reproducible && flags.sharding < 2 ? 8 : 0;
   return flags.sizes.training_bytes(replicas.size(), at_once, flags.context,
                                     whole.at(flags.sharding) + integers);

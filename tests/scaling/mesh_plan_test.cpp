@@ -133,7 +133,10 @@ TEST_CASE("the first and the last rank each hold the tied weights, and exchange 
 TEST_CASE("the largest stage counts if the layers do not divide evenly") {
   const scaling::Job job = pipeline_of(3, 3, 1);
   CHECK(state_bytes(job, 3) == Approx(16 * 300));
-  CHECK(predict(job, nodes(1), 3).compute.count() == Approx(9));
+  const scaling::Prediction time = predict(job, nodes(1), 3);
+  CHECK(time.compute.count() == Approx(8));
+  CHECK((time.compute + time.bubble).count() == Approx(27));
+  CHECK(state_bytes(pipeline_of(1, 3, 1), 1) == Approx(16 * 800));
 }
 
 TEST_CASE("a rank keeps the activations of the passes that it has not finished") {

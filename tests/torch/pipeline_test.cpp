@@ -140,37 +140,41 @@ TEST_CASE("libtorch stages give plain libtorch's losses, norms and weights") {
   check_pipeline<ddp::Zero2>(2, {.pipeline = 2, .stages = 4});
 }
 
-TEST_CASE("a split backward pass leaves the weights of products to its second part") {
+TEST_CASE("a split backward pass leaves only a trainer's weights to its second part") {
   Chain net{nullptr};
+  Tensor received;
+  const ddp::detail::GradientHook hook{net.weights["matrix"],
+                                       [&](const Tensor& gradient) { received = gradient; }};
   const Tensor x = test::noise_tensor(1, {3, 4}).to(torch::kDouble).requires_grad_();
-  const Tensor y = torch::linear(x * net.weights["bias"], net.weights["matrix"]).sum();
+  const Tensor y = torch::linear(x, net.weights["matrix"]).sum();
   ddp::detail::SplitBackward split{
       {{torch::autograd::impl::gradient_edge(y)}, {torch::ones_like(y)}}};
-  CHECK(!net.weights["matrix"].grad().defined());
-  const Tensor first = x.grad().clone();
+  CHECK(!received.defined());
+  const Tensor expected = net.weights["matrix"].sum(0).expand({3, 4});
+  CHECK(torch::allclose(x.grad(), expected));
   split.finish();
-  CHECK(x.grad().equal(first));
-  CHECK(torch::allclose(net.weights["matrix"].grad(),
-                        (x * net.weights["bias"]).sum(0).expand({4, 4})));
+  CHECK(torch::allclose(x.grad(), expected));
+  CHECK(torch::allclose(received, x.sum(0).expand({4, 4})));
 }
 
 TEST_CASE("each pass of a pipeline draws its own random numbers, whatever the schedule") {
-  const auto drawn_under = [](auto schedule) {
+  const auto drawn_under = [](auto schedule, int stages = 2) {
     std::map<std::int64_t, double> drawn;
     test::on_threads(1, [&](ddp::World& world) {
-      const ddp::Mesh mesh{world, {.stages = 2}};
+      const ddp::Mesh mesh{world, {.stages = stages}};
       Chain net{&mesh};
       ddp::TorchModel model{net};
       ddp::Trainer trainer{model, mesh, ddp::Fp64{}, schedule};
       trainer.step(3, [&](ddp::Forward& pass) {
         drawn[2 * pass.micro_batch() + pass.stage()] = torch::rand({}).item<double>();
-        return run_stage(net, 2, pass.micro_batch(), pass);
+        return run_stage(net, stages, pass.micro_batch(), pass);
       });
     });
     return drawn;
   };
   const std::map<std::int64_t, double> drawn = drawn_under(ddp::ZeroBubble{});
   CHECK(drawn == drawn_under(GPipe{}));
+  CHECK(drawn_under(ddp::ZeroBubble{}, 1) == drawn_under(GPipe{}, 1));
   CHECK(drawn.at(0) != drawn.at(1));
   CHECK(drawn.at(0) != drawn.at(2));
 }

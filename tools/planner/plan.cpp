@@ -23,7 +23,9 @@ Point point_at(const Request& request, std::int64_t ranks, scaling::Stage highes
   const double state = state_bytes(job, ranks);
   const scaling::Prediction prediction = predict(job, request.cluster, ranks);
   const std::int64_t replicas = ddp::detail::replicas_of(job, ranks);
-  const double tokens = job.tokens * static_cast<double>(job.micro_batches * replicas);
+  double tokens = job.tokens * static_cast<double>(job.micro_batches * replicas);
+  if (request.batch && ranks == request.ranks)
+    tokens = *request.batch;  // Some replicas may have less.
   return {ranks, job.stage, state, state <= memory, prediction, tokens / prediction.step().count()};
 }
 

@@ -51,10 +51,10 @@ void print_proposal(std::ostream& out, const Plan& plan, const scaling::Proposal
       << ". It is predicted, not measured.\n\n  Mesh:     data " << proposal.data << " x tensor "
       << job.tensor << " x pipeline " << job.pipeline;
   if (job.stages > 1) out << ", in " << job.stages << " stages";
-  out << "\n  Sharding: " << name_of(job.stage) << "\n  Batch:    " << job.micro_batches << " x "
-      << job.tokens << " tokens on each replica\n  Memory:   " << rounded(proposal.memory / 1e9)
-      << " of " << plan.request.cluster.gpu.memory / 1e9 << " GB, with "
-      << rounded(activations / 1e9)
+  out << "\n  Sharding: " << name_of(job.stage) << "\n  Batch:    up to " << job.micro_batches
+      << " x " << job.tokens
+      << " tokens on each replica\n  Memory:   " << rounded(proposal.memory / 1e9) << " of "
+      << plan.request.cluster.gpu.memory / 1e9 << " GB, with " << rounded(activations / 1e9)
       << " GB of activations\n  Step:     " << rounded(time.step().count() * 1e3) << " ms, with "
       << rounded(time.bubble.count() * 1e3) << " ms of bubble and "
       << rounded(time.exposed.count() * 1e3) << " ms of exposed communication\n";

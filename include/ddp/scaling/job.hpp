@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <cmath>
@@ -111,8 +112,14 @@ inline double stages_per_rank(const scaling::Job& job) {
 
 /// Returns the parameters of the first rank, which no other rank exceeds.
 inline double parameters_per_rank(const scaling::Job& job) {
-  return ((job.parameters - job.tied) * stage_share(job) * stages_per_rank(job) + job.tied) /
-         static_cast<double>(job.tensor);
+  double share = stage_share(job) * stages_per_rank(job);
+  if (const std::int64_t stages = stages_of(job); stages > 1) {
+    // Only this many stages have one layer more than the others.
+    const std::int64_t larger = job.layers % stages;
+    const std::int64_t layers = job.layers / stages * (stages / job.pipeline) + larger;
+    share = std::min(share, static_cast<double>(layers) / static_cast<double>(job.layers));
+  }
+  return ((job.parameters - job.tied) * share + job.tied) / static_cast<double>(job.tensor);
 }
 
 inline std::int64_t replicas_of(const scaling::Job& job, std::int64_t ranks) {

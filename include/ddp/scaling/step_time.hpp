@@ -220,6 +220,8 @@ namespace scaling {
     return std::max(Seconds{seconds} - known, Seconds{});
   };
   if (detail::stages_of(job) > 1) {
+    // What the smaller stages lack of the largest is no work, and so is part of the bubble.
+    time.compute /= detail::stage_share(job) * static_cast<double>(detail::stages_of(job));
     const std::vector<double> ends =
         detail::ends_of_passes(job, detail::pass_times(job, forward, backward, 0), nullptr);
     time.bubble = beyond(time.compute, *std::max_element(ends.begin(), ends.end()));

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <deque>
 #include <functional>
@@ -45,6 +46,13 @@ class GradientHook {
     auto hook = std::make_unique<PreHook>(std::move(receiver));
     hook_ = hook.get();
     accumulator_->add_pre_hook(std::move(hook));
+  }
+
+  /// Returns whether the node is the accumulator of a leaf that has such a hook.
+  static bool is_on(const torch::autograd::Node& node) {
+    return std::any_of(node.pre_hooks().begin(), node.pre_hooks().end(), [](const auto& hook) {
+      return dynamic_cast<const PreHook*>(hook.get()) != nullptr;
+    });
   }
 
   [[nodiscard]] torch::autograd::Node* node() const { return accumulator_.get(); }

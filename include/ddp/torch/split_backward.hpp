@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function_hook.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +13,7 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/torch/autograd_pass.hpp"
 #include "ddp/torch/graph.hpp"
 
 namespace ddp::detail {
@@ -100,13 +100,14 @@ class SplitBackward {
     return std::find(names.begin(), names.end(), node.name()) != names.end();
   }
 
-  /// Returns whether only views and casts, which save no tensor, lie between the edge and a leaf.
+  /// Returns whether only views and casts, which save no tensor, lie between the edge and a leaf
+  /// whose gradient goes straight to a trainer. The program may read that of any other at once.
   static bool leads_to_weight(const AutogradEdge& edge) {
     constexpr std::array<std::string_view, 5> views{
         "TBackward0", "ToCopyBackward0", "TransposeBackward0", "PermuteBackward0", "ViewBackward0"};
     AutogradNode* node = edge.function.get();
     while (node != nullptr && is_one_of(*node, views)) node = node->next_edge(0).function.get();
-    return dynamic_cast<torch::autograd::AccumulateGrad*>(node) != nullptr;
+    return node != nullptr && GradientHook::is_on(*node);
   }
 
   /// Returns false unless the edge leads to a product with a weight.

@@ -94,7 +94,7 @@ class TorchStage {
     pass_->report({.sum = loss.item<double>(), .count = count});
     if (loss.requires_grad())
       roots_.add(torch::autograd::impl::gradient_edge(loss),
-                 at::full_like(loss, pass_->loss_scale()));
+                 at::ones_like(loss) * pass_->loss_scale());
   }
 
   /// Runs the backward pass. If the schedule puts work off, that is the gradients of the weights of

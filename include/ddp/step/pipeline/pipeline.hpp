@@ -162,9 +162,8 @@ class PipelineRun {
   void run_forward(const PipelineAction& action, const Backward& outer, SeedOf seed_of) {
     if (action.micro_batch >= micro_batches_) return;
     PipelinePass& pass = await(action);
-    for (FrameworkHook* hook : context_->table->hooks()) {
-      if (stages_ > 1) hook->begin_forward(seed_of(action.micro_batch, action.stage).key);
-    }
+    for (FrameworkHook* hook : context_->table->hooks())
+      hook->begin_forward(seed_of(action.micro_batch, action.stage).key);
     record(action, [&] { pass.run_forward(forward_, &outer, nullptr); });
   }
 
