@@ -29,7 +29,7 @@ using Schedule = std::function<Actions(const ddp::PipelineContext&)>;
 double idle_share(const Schedule& schedule, const ddp::PipelineContext& context) {
   const std::vector<Actions> all = ddp::detail::checked_schedule(schedule, context);
   const bool is_split =
-      std::ssize(all[0]) * context.ranks == 3 * context.stages * context.micro_batches;
+      std::ssize(all[0]) * context.ranks == 3 * context.micro_batches * context.stages;
   std::vector<std::span<const ddp::PipelineAction>> rest{all.begin(), all.end()};
   std::vector<int> clocks(all.size());
   std::map<std::tuple<Kind, int, std::int64_t>, int> ends;

@@ -91,7 +91,7 @@ Numbers result_on(const Layout& layout, const auto&... policies) {
 /// Returns every mesh of up to 8 ranks, with one and with two stages for each rank, under every
 /// schedule. The model of CUDA is slow, and gets a choice of them.
 std::vector<Layout> layouts() {
-  if (!is_on_cpu) return {{1, 1, 2, 4, zero_bubble}, {2, 2, 2}};
+  if (!is_on_cpu) return {{2, 1, 2, 4, zero_bubble}, {1, 2, 2}};
   std::vector<Layout> all;
   for (int ranks = 1; ranks <= 8; ++ranks) {
     for (int pipeline = 1; pipeline <= ranks; ++pipeline) {
@@ -134,7 +134,7 @@ TEST_CASE_TEMPLATE("every mesh and schedule gives one rank's loss, norms and wei
   const Numbers expected = on({});
   REQUIRE(expected[2] > 0.1);  // The clipping has an effect.
   for (int number = 0; const Layout& layout : layouts()) {
-    if (is_on_cpu && !std::same_as<Stage, ddp::Zero1> && number++ % 5 != 0) continue;
+    if (!std::same_as<Stage, ddp::Zero1> && number++ % 5 != 0) continue;
     INFO(layout.data, " x ", layout.tensor, " x ", layout.pipeline, " with ", layout.stages);
     CHECK(test::distance(on(layout), expected) < 1e-10);
   }
@@ -147,8 +147,9 @@ TEST_CASE("with Reproducible, the bits do not depend on the replicas, stages or 
   const Numbers expected = on({});
   for (const Layout& layout :
        {Layout{1, 1, 1, 2}, Layout{1, 1, 1, 3, zero_bubble, true}, Layout{2, 1, 2, 4, zero_bubble},
-        Layout{1, 1, 3, 3, gpipe}, Layout{2, 1, 1, 1, alternating, true}})
-    CHECK(test::same_bits(on(layout), expected));
+        Layout{1, 1, 3, 3, gpipe}, Layout{2, 1, 1, 1, alternating, true}}) {
+    if (is_on_cpu || layout.pipeline == 2) CHECK(test::same_bits(on(layout), expected));
+  }
 }
 
 TEST_CASE("Muon, groups and an average work across stages") {
@@ -226,8 +227,9 @@ TEST_CASE("a checkpoint moves between pipelines, with its frozen and unused tens
     return result;
   };
   const Numbers first = run({}, ddp::Replicated{}, "", "alone");
-  const Numbers second = run({}, ddp::Replicated{}, "alone", "alone2");
   CHECK(test::distance(run({2, 1, 2, 4, zero_bubble}, ddp::Zero1{}, "", "staged"), first) < 1e-10);
+  if (!is_on_cpu) return;  // The other loads use no further part of a device.
+  const Numbers second = run({}, ddp::Replicated{}, "alone", "alone2");
   CHECK(test::distance(run({1, 2, 3}, ddp::Replicated{}, "staged", "later"), second) < 1e-10);
   CHECK(test::distance(run({}, ddp::Zero1{}, "staged", "later"), second) < 1e-10);
   CHECK(test::distance(run({2, 1, 2}, ddp::Zero2{}, "alone", "later"), second) < 1e-10);

@@ -114,9 +114,6 @@ class BucketLayout {
         slots_(tensors.size()) {
     const GradientList gradients{tensors, formats};
     gradients.require_each_once(plan);
-    const auto kind_of = [&](const TensorInfo& tensor) -> std::size_t {
-      return tensor.type == formats.front().value ? 0 : 1;
-    };
     for (const auto& members : plan) {
       std::array<PerKind<std::vector<std::size_t>>, 2> by_mark;
       for (const std::size_t i : members) {
@@ -131,18 +128,7 @@ class BucketLayout {
           add_bucket(kind, by_kind[kind], tensors);
       }
     }
-    PerKind<std::vector<std::size_t>> of_other_stages;
-    for (std::size_t index = 0; index < tensors.size(); ++index) {
-      const TensorInfo& tensor = tensors[index];
-      if (!tensor.is_trained) continue;
-      if (!tensor.is_held) {
-        of_other_stages[kind_of(tensor)].push_back(index);
-      } else if (tensor.has_copies) {
-        add_bucket(kind_of(tensor), {&index, 1}, tensors);
-      }
-    }
-    for (std::size_t kind = 0; kind < formats.size(); ++kind)
-      add_bucket(kind, of_other_stages[kind], tensors);
+    add_unplanned_buckets(tensors);
   }
 
   /// Returns the layout of the same trainer for another plan.
@@ -176,6 +162,26 @@ class BucketLayout {
   }
 
  private:
+  [[nodiscard]] std::size_t kind_of(const TensorInfo& tensor) const {
+    return tensor.type == formats_.front().value ? 0 : 1;
+  }
+
+  /// Adds the buckets of the tensors that have copies, and then those of other stages' tensors.
+  void add_unplanned_buckets(std::span<const TensorInfo> tensors) {
+    PerKind<std::vector<std::size_t>> of_other_stages;
+    for (std::size_t index = 0; index < tensors.size(); ++index) {
+      const TensorInfo& tensor = tensors[index];
+      if (!tensor.is_trained) continue;
+      if (!tensor.is_held) {
+        of_other_stages[kind_of(tensor)].push_back(index);
+      } else if (tensor.has_copies) {
+        add_bucket(kind_of(tensor), {&index, 1}, tensors);
+      }
+    }
+    for (std::size_t kind = 0; kind < formats_.size(); ++kind)
+      add_bucket(kind, of_other_stages[kind], tensors);
+  }
+
   void add_bucket(std::size_t kind, std::span<const std::size_t> members,
                   std::span<const TensorInfo> tensors) {
     if (members.empty()) return;

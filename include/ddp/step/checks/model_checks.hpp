@@ -16,6 +16,20 @@
 
 namespace ddp::detail {
 
+/// Throws, naming the tensor, if it cannot have a `torch::optim` optimizer.
+inline void require_fit_for_framework(const TensorInfo& tensor) {
+  if (tensor.partition.is_split() || tensor.holder.ranks > 1) {
+    throw_error("'", tensor.name, tensor.partition.is_split() ? "' is split" : "' is in a pipeline",
+                ", so it cannot have a torch::optim optimizer, whose state is saved by "
+                "one rank; use one of ddp's optimizers, such as ddp::AdamW");
+  }
+  if (tensor.hook == nullptr || tensor.options != ParameterOptions{}) {
+    throw_error("'", tensor.name,
+                "' has a torch::optim optimizer, so it must be in a ddp::TorchModel, "
+                "without parameter_options; use that optimizer's parameter groups");
+  }
+}
+
 /// Throws, naming the tensor, if the model does not suit the precision or the stage of ZeRO.
 inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerSetup& setup) {
   for (const OptimizerKernels& optimizer : setup.optimizers) {
@@ -40,19 +54,7 @@ inline void require_suitable(std::span<const TensorInfo> tensors, const TrainerS
                   "' is in storage that the model owns, but ddp::Zero2 and ddp::Zero3 need a "
                   "ddp::Parameter");
     }
-    if (setup.optimizers[tensor.group].is_frameworks &&
-        (tensor.partition.is_split() || tensor.holder.ranks > 1)) {
-      throw_error("'", tensor.name,
-                  tensor.partition.is_split() ? "' is split" : "' is in a pipeline",
-                  ", so it cannot have a torch::optim optimizer, whose state is saved by "
-                  "one rank; use one of ddp's optimizers, such as ddp::AdamW");
-    }
-    if (setup.optimizers[tensor.group].is_frameworks &&
-        (tensor.hook == nullptr || tensor.options != ParameterOptions{})) {
-      throw_error("'", tensor.name,
-                  "' has a torch::optim optimizer, so it must be in a ddp::TorchModel, "
-                  "without parameter_options; use that optimizer's parameter groups");
-    }
+    if (setup.optimizers[tensor.group].is_frameworks) require_fit_for_framework(tensor);
   }
 }
 

@@ -172,7 +172,8 @@ class PipelineRun {
                    bool ends_step, StepState& state, SeedOf seed_of) {
     const PipelinePass::Position position{last.stage, stages_, last.micro_batch};
     const bool exists = last.micro_batch < micro_batches_;
-    const TiedTensors* tied = exists && state.reproducible() ? replica_->tied_tensors() : nullptr;
+    const TiedTensors* tied =
+        exists && state.reproducible() != nullptr ? replica_->tied_tensors() : nullptr;
     const auto closure = [&](Backward& outer) {
       for (const PipelineAction& action : forwards) run_forward(action, outer, seed_of);
       if (!exists) return Loss{};
