@@ -75,7 +75,7 @@ class StepChecks {
       if (!constants.empty()) require_equal_checksums(*world_, constants, state_->steps());
     }
     if (tensor_group_ != nullptr && level_.is_full_check())
-      replica.unsplit_tensors()->require_equal_buffers(/*with_constants=*/false);
+      replica.unsplit_tensors()->require_equal_buffers(/*with_constants=*/level_.step == 0);
     if (const TiedTensors* tied = replica.tied_tensors(); tied != nullptr && level_.is_full_check())
       tied->require_equal();
 
