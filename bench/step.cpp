@@ -23,10 +23,10 @@ double take_step(ddp::World& world, auto& trainer, auto& model) {
 }
 
 /// Times zeroing, reducing, clipping and AdamW.
-template <class Model, std::size_t Tensors, class Sharding = ddp::Replicated>
+template <class Model, std::size_t Tensors, class... Policies>
 double whole_step(ddp::World& world, std::size_t elements) {
   Model model{elements, Tensors};
-  ddp::Trainer<Model, Sharding, ddp::ClipNorm> trainer{model, world};
+  ddp::Trainer<Model, ddp::ClipNorm, Policies...> trainer{model, world};
   return bench::median_of_trials([&] {
     double in_closure = 0;
     world.barrier();
@@ -36,34 +36,16 @@ double whole_step(ddp::World& world, std::size_t elements) {
   });
 }
 
-struct UpdateTimer {
-  using Role = ddp::role::Observer;
-
-  void after_step(const ddp::FinishedStep& step) { seconds = step.times.update.count(); }
-
-  double seconds = 0;
-};
-
-/// Times the pass for the norm, and the pass that divides, clips, applies AdamW and narrows.
-template <class Precision>
-double update(ddp::World& world, std::size_t elements) {
-  bench::Parameters<typename Precision::Value> model{elements, 1};
-  ddp::Trainer trainer{model, world, Precision{}, ddp::ClipNorm{}, UpdateTimer{}};
-  return bench::median_of_trials([&] {
-    take_step(world, trainer, model);
-    return world.max(trainer.template observer<UpdateTimer>().seconds);
-  });
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
+  using Halves = bench::Parameters<ddp::bfloat16>;
   using Floats = bench::Parameters<float>;
   return bench::run_program(argc, argv,
                             {{"flat", whole_step<Floats, 1>},
                              {"zero1", whole_step<Floats, 1, ddp::Zero1>},
                              {"small_tensors", whole_step<Floats, 10'000>},
                              {"vector", whole_step<bench::Vectors, 1>},
-                             {"update_fp32", update<ddp::Fp32>},
-                             {"update_bf16", update<ddp::Bf16>}});
+                             {"bf16", whole_step<Halves, 1, ddp::Bf16>},
+{"bf16_zero1", whole_step<Halves, 1, ddp::Bf16, ddp::Zero1>}});
 }

@@ -292,7 +292,7 @@ class Trainer {
       if (!core_.is_reduced()) core_.finish_reduction(has_run_last);
       // One small message carries the count, the rate, the coefficients and the fingerprints.
       core_.agree_on_plan("step");
-      // One pass over memory finds the norm. A second divides by the count, clips and updates.
+      // The reductions have left the norm's terms. One pass divides by the count, clips and updates.
       if constexpr (PolicySet::sees_whole_tensors) {
         core_.update_with_tensors(
             [&](const detail::AnyWholeTensor& any) { policies_.update_tensor(core_, any); },
@@ -300,7 +300,7 @@ class Trainer {
       } else {
         core_.update();
       }
-      // If each rank has updated only its shard, the ranks gather the values.
+      // If each rank has updated only a part, it waits for the other parts, or gathers them.
       core_.finish_update();
     });
     return end_step();

@@ -23,6 +23,7 @@ enum class Distribution : std::uint8_t {
   assumed_equal,  ///< The program must keep it equal on all ranks, and a save checks that.
   from_rank_0,    ///< All ranks have it, and rank 0's copy is saved.
   sharded,        ///< Each rank has a slice, and the slices make up the tensor.
+  by_machine,     ///< The slices of each machine's ranks make up the tensor, and never change.
   per_rank,       ///< Each rank has its own tensor, which is saved under a name of its own.
 };
 
@@ -65,6 +66,8 @@ struct Entry {
   Holder holder{};
   /// Whether an earlier entry has the same name and values. A file has them once.
   bool is_copy = false;
+  /// Whether another machine writes the elements of this slice, which is `by_machine`.
+  bool is_saved_elsewhere = false;
 
   [[nodiscard]] Shape whole_shape() const { return partition.whole_shape(shape); }
 };

@@ -89,6 +89,12 @@ class Backend {
   virtual void fingerprint(const FingerprintJob& job, std::size_t element_bytes) = 0;
   /// Stores the sum of the squares of the sources, added in the order of `norm_order.hpp`.
   virtual void sum_squares(const Segments& segments, DataType type, double* sum, Store how) = 0;
+  /// These two do the same in parts. The first writes the sum of each tile from `segments.start` to
+  /// `segments.stop` at that tile's index. The range may begin and end within the rows, but must be
+  /// of whole tiles, unless it ends with the last row.
+  virtual void square_tiles(const Segments& segments, DataType type, double* tile_sums,
+                            StreamKind on) = 0;
+  virtual void add_tiles(std::span<const double> tile_sums, double* sum, Store how) = 0;
   /// Writes the sources to the targets, which must be padded, as the integers of `fixed_point.hpp`.
   virtual void encode(const Segments& segments, DataType from, Store how,
                       const Encoding& encoding) = 0;

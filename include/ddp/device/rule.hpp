@@ -59,6 +59,16 @@ struct CoefficientTable {
   std::span<const std::int32_t> rows;
 };
 
+/// The copies of the values that other ranks keep in shared memory. Only the CPU's kernel writes
+/// them.
+struct PeerCopies {
+  /// For each copy, the bytes from an element of this rank to the same element there.
+  const std::ptrdiff_t* distances = nullptr;
+  std::size_t count = 0;
+  /// The kernel stores a `Segment::tensor` here if a copy of it differed before the update.
+  std::int64_t* differing = nullptr;
+};
+
 /// The arrays of one fused update.
 struct UpdateJob {
   /// The targets are the values, and the sources are their reduced gradients.
@@ -71,6 +81,7 @@ struct UpdateJob {
   /// decay`, or the value if `decay` is 0. That happens for untouched tensors too.
   void* average = nullptr;
   double decay = 0;
+  PeerCopies peers{};
 };
 
 /// The arguments of an optimizer's kernel. All addresses are the device's.

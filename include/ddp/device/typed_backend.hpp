@@ -62,6 +62,15 @@ class TypedBackend : public Device {
     }
   }
 
+  void square_tiles(const Segments& segments, DataType type, double* tile_sums,
+                    StreamKind on) override {
+    if constexpr (!is_fixed) {
+      is<Wire>(type)
+          ? Device::template run_square_tiles<Wire>(segments, tile_sums, on)
+          : Device::template run_square_tiles<FloatWire<Value, Wire>>(segments, tile_sums, on);
+    }
+  }
+
   void encode(const Segments& segments, DataType from, Store how,
               const Encoding& encoding) override {
     if constexpr (is_fixed) {

@@ -7,6 +7,8 @@
 #include <type_traits>
 
 #include "ddp/detail/bytes.hpp"
+#include "ddp/detail/meta.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/detail/data_type.hpp"
 #include "ddp/device/backend.hpp"
 #include "ddp/policy/communicator/channel.hpp"
@@ -29,7 +31,9 @@ class AnyCommunicator {
   /// Must be called before any of the functions below.
   virtual void attach(const Backend& backend) = 0;
   virtual Memory allocate(std::size_t bytes) = 0;
-  virtual void reduce(const GradientBucket<std::byte>& bucket, DataType type) = 0;
+  /// `on_progress` may be null.
+  virtual void reduce(const GradientBucket<std::byte>& bucket, DataType type,
+ const SumProgress* on_progress) = 0;
   /// Sums the numbers in which the norm is kept: `double`s, or `Fixed` under `Reproducible`.
   virtual void sum_norm(std::span<std::byte> data) = 0;
   /// A reduce-scatter of numbers of the update's type, each of which is zero on all ranks but one.
@@ -50,6 +54,9 @@ class TypedCommunicator final : public AnyCommunicator {
   static constexpr bool has_reduce_bucket =
       HasReduceBucket<C, Wire> || HasReduceBucket<C, FloatWire<Value, Wire>>;
 
+  /// A class that derives from one of these does not count, since it may change the sums.
+  static constexpr bool uses_shared_memory = OneOf<C, Host, SharedMemory>;
+
   /// `make` returns the communicator, which need not be movable.
   explicit TypedCommunicator(const std::invocable auto& make) : communicator_(make()) {}
 
@@ -60,14 +67,15 @@ class TypedCommunicator final : public AnyCommunicator {
   void attach(const Backend& backend) override { channel_.emplace(communicator_, backend); }
   Memory allocate(std::size_t bytes) override { return channel().allocate(bytes); }
 
-  void reduce(const GradientBucket<std::byte>& bucket, DataType type) override {
-    type == data_type_of<Wire>() ? reduce_as<Wire>(bucket)
-                                 : reduce_as<FloatWire<Value, Wire>>(bucket);
+  void reduce(const GradientBucket<std::byte>& bucket, DataType type,
+              const SumProgress* on_progress) override {
+    type == data_type_of<Wire>() ? reduce_as<Wire>(bucket, on_progress)
+                                 : reduce_as<FloatWire<Value, Wire>>(bucket, on_progress);
   }
 
   void sum_norm(std::span<std::byte> data) override {
     constexpr bool is_fixed = std::same_as<Wire, Fixed>;
-    if constexpr (IsSharded || is_fixed)
+    if constexpr (IsSharded || is_fixed || uses_shared_memory)
       channel().all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(data));
   }
 
@@ -94,13 +102,14 @@ class TypedCommunicator final : public AnyCommunicator {
   Channel<C>& channel() { return *channel_; }  // NOLINT(bugprone-unchecked-optional-access)
 
   template <class T>
-  void reduce_as(const GradientBucket<std::byte>& bucket) {
-    channel().template reduce<IsSharded>(GradientBucket<T>{bucket.index,
-                                                           view_as<T>(bucket.gradients),
-                                                           {},
-                                                           bucket.layout,
-                                                           bucket.loss_scale,
-                                                           bucket.names});
+  void reduce_as(const GradientBucket<std::byte>& bucket, const SumProgress* on_progress) {
+    const std::span<T> data = view_as<T>(bucket.gradients);
+    if constexpr (uses_shared_memory) {
+      reduce_reporting(communicator_, data, /*gathers=*/!IsSharded, on_progress);
+    } else {
+      channel().template reduce<IsSharded>(GradientBucket<T>{
+          bucket.index, data, {}, bucket.layout, bucket.loss_scale, bucket.names});
+    }
   }
 
   C communicator_;

@@ -26,6 +26,22 @@ struct StagedChunk {
   Segments after{};
 };
 
+/// Follows the reductions of buckets, on the communication stream.
+class ReductionListener {
+ public:
+  /// Returns whether it wants to hear of the bucket's progress.
+  virtual bool begin_bucket(std::size_t bucket) = 0;
+  /// See `SumProgress`.
+  virtual void note_progress(std::size_t bytes) = 0;
+  virtual void end_bucket() = 0;
+
+ protected:
+  ReductionListener() = default;
+  ReductionListener(const ReductionListener&) = default;
+  ReductionListener& operator=(const ReductionListener&) = default;
+  ~ReductionListener() = default;
+};
+
 /// One call of the communicator, which works in place.
 struct Collective {
   enum class Kind : std::uint8_t {
@@ -51,6 +67,7 @@ struct Collective {
   /// If set, it runs on the rank's tensor group of this many ranks, and not along the data axis.
   int tensor_ranks = 0;
   int root = 0;
+  ReductionListener* listener = nullptr;
 };
 
 /// Runs a trainer's collectives in order on the communication stream, beside the closure. Every
@@ -181,6 +198,19 @@ class CollectiveQueue {
                      });
   }
 
+  void reduce(const Collective& collective, AnyCommunicator& communicator) {
+    ReductionListener* const listener = collective.listener;
+    const auto note_progress = [&](std::size_t bytes) { listener->note_progress(bytes); };
+    const SumProgress on_progress{note_progress};
+    const bool reports = listener != nullptr && listener->begin_bucket(collective.bucket) &&
+                         collective.chunks.empty();
+    run_bucket(collective, StepEvent::Kind::reduce, [&](std::span<std::byte> part) {
+      communicator.reduce({collective.bucket, part, {}, layout_, loss_scale_, collective.names},
+                          collective.type, reports ? &on_progress : nullptr);
+    });
+    if (listener != nullptr) listener->end_bucket();
+  }
+
   void execute(const Collective& collective) {
     const std::span<std::byte> data = collective.data;
     const bool is_on_tensor_group = collective.tensor_ranks > 0;
@@ -188,10 +218,7 @@ class CollectiveQueue {
     const int ranks = is_on_tensor_group ? collective.tensor_ranks : supervisor_->size();
     switch (collective.kind) {
       case Collective::Kind::reduce:
-        return run_bucket(collective, StepEvent::Kind::reduce, [&](std::span<std::byte> part) {
-          communicator.reduce({collective.bucket, part, {}, layout_, loss_scale_, collective.names},
-                              collective.type);
-        });
+        return reduce(collective, communicator);
       case Collective::Kind::all_gather:
         return run_bucket(collective, StepEvent::Kind::gather,
                           [&](std::span<std::byte> part) { communicator.all_gather(part, ranks); });

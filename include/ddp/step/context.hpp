@@ -18,6 +18,7 @@
 namespace ddp::detail {
 
 class Mailbox;
+class SharedUpdate;
 
 /// What the stores, the reducer and the optimizer of one trainer all work with. It owns nothing.
 struct StepContext {
@@ -39,6 +40,8 @@ struct StepContext {
   /// It reaches the other ranks of the pipeline, and this one.
   Mailbox* mailbox;
   int stages;
+  /// It is null unless the ranks of a machine make one update between them.
+  SharedUpdate* shared_update;
 
   [[nodiscard]] int tensor_rank() const {
     return tensor_group != nullptr ? tensor_group->rank() : 0;

@@ -119,7 +119,8 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
         .make_backend = Device::template make_backend<Value, Wire>,
         .make_store = &make_store<Stage>,
         .has_observers = has_observers,
-        .needs_whole_buckets = ErasedCommunicator::has_reduce_bucket};
+        .needs_whole_buckets = ErasedCommunicator::has_reduce_bucket,
+        .uses_shared_memory = ErasedCommunicator::uses_shared_memory};
   }
   // NOLINTEND(*-missing-std-forward)
 

@@ -50,12 +50,13 @@ class Reducer final : private ReadyListener {
 
   /// `fixed_point` is null unless the summation is `Reproducible`.
   Reducer(const StepContext& context, ParameterStore& store, StepState& state,
-          FixedPointSum* fixed_point)
+          FixedPointSum* fixed_point, ReductionListener& listener)
       : context_{context},
         store_{&store},
         gradients_{&store.gradients()},
         state_{&state},
         fixed_point_{fixed_point},
+        listener_{&listener},
         gradient_counts_(context.buckets().size()) {}
 
   [[nodiscard]] GradientCheck& check() { return check_; }
@@ -171,9 +172,13 @@ class Reducer final : private ReadyListener {
   void start_reduction(const Bucket& bucket) {
     const Array wire = gradients_->pack(bucket);
     note_packed(bucket, wire);
-    gradients_->on_started(
-        bucket, context_.queue->start({Collective::Kind::reduce, wire.bytes(), wire.type,
-                                       bucket.index, bucket.names, gradients_->chunks_of(bucket)}));
+    gradients_->on_started(bucket, context_.queue->start({.kind = Collective::Kind::reduce,
+                                                          .data = wire.bytes(),
+                                                          .type = wire.type,
+                                                          .bucket = bucket.index,
+                                                          .names = bucket.names,
+                                                          .chunks = gradients_->chunks_of(bucket),
+                                                          .listener = listener_}));
   }
 
   void note_packed(const Bucket& bucket, const Array& wire) {
@@ -330,6 +335,7 @@ class Reducer final : private ReadyListener {
   GradientStore* gradients_;
   StepState* state_;
   FixedPointSum* fixed_point_;
+  ReductionListener* listener_;
   GradientCheck check_{*context_.backend, *context_.table, *context_.layout};
   FirstNorm first_norm_{*context_.backend};
   Announcements announcements_{*context_.table, *gradients_};

@@ -80,7 +80,7 @@ class Replica {
   /// Prepares for the steps in which the tensors are frozen as they are now.
   void follow_frozen_tensors() {
     optimizers_.allocate_as_needed();
-    norms_.list_tensors();
+    norms_.list_tensors(/*are_sums_final=*/!context_.stage.shards_gradients && !partial_ && !tied_);
     if (unsplit_) unsplit_->list_tensors();
   }
 
@@ -152,7 +152,7 @@ class Replica {
   std::unique_ptr<PartialGradients> partial_;
   std::unique_ptr<UnsplitTensors> unsplit_;
   std::unique_ptr<TiedTensors> tied_;
-  Reducer reducer_{context_, *store_, *state_, fixed_point_.get()};
+  Reducer reducer_{context_, *store_, *state_, fixed_point_.get(), norms_.tiles()};
   std::unique_ptr<ValueCheck> value_check_;
   std::shared_ptr<const void> lifetime_ = std::make_shared<char>();  // `Parameter`s see it expire.
 };

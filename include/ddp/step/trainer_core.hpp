@@ -37,6 +37,7 @@ class Mailbox;
 class ParameterTable;
 class Replica;
 class ScheduleCache;
+class SharedUpdate;
 class StepChecks;
 class StepState;
 
@@ -174,6 +175,7 @@ class TrainerCore {
   std::unique_ptr<CallGuard> guard_;
   StateHooks hooks_;
   std::unique_ptr<Mailbox> mailbox_;
+  std::unique_ptr<SharedUpdate> shared_update_;
   std::unique_ptr<Replica> replica_;
   std::unique_ptr<Buffers> buffers_;
   std::unique_ptr<Average> average_;  // It exists only under `Ema`.
@@ -192,7 +194,7 @@ class TrainerCore {
   std::int64_t rewinds_ = 0;
   std::int64_t gathers_ = 0;  // The calls of `with_values`.
   bool is_rebucketing_ = false;
-  bool is_updating_shards_ = false;
+  bool is_updating_parts_ = false;
 };
 
 }  // namespace ddp::detail

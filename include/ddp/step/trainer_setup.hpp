@@ -136,6 +136,8 @@ struct TrainerSetup {  // NOLINT(*-pro-type-member-init): a ModelRef has no defa
   bool has_observers = false;
   /// Whether the communicator's `reduce_bucket` treats a bucket as a whole, as compression does.
   bool needs_whole_buckets = false;
+  /// Whether the communicator shows that the ranks of a machine can share memory.
+  bool uses_shared_memory = false;
 };
 
 }  // namespace ddp::detail

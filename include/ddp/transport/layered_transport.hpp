@@ -112,6 +112,7 @@ class LayeredTransport final : public Transport {
     if (!operation.reduces()) return all_gather(operation);
     Operation local_sum = operation;
     local_sum.gathers = true;
+    local_sum.on_progress = nullptr;  // The other machines have yet to add to these sums.
     local_.run(local_sum);
     if (operation.data.size() <= TreeTransport::max_bytes) {
       if (is_leader()) tree_.all_reduce(operation);

@@ -151,6 +151,9 @@ class SharedTransport final : public Transport {
   /// Up to this many bytes over all ranks, reading everything is faster than a second round.
   static constexpr std::size_t small_bytes = std::size_t{16} << 10U;
 
+  /// So much of all ranks' arrays is still in a core's own cache when its sum is reported.
+  static constexpr std::size_t reported_bytes = std::size_t{128} << 10U;
+
   /// Says where an array lies among the allocations.
   struct Location {
     static constexpr std::uint64_t nowhere = ~std::uint64_t{0};
@@ -234,12 +237,22 @@ class SharedTransport final : public Transport {
 
   /// Each rank sums its shard straight from the others' arrays, and writes it straight back.
   void run_in_place(const Operation& operation, std::ptrdiff_t stride) {
-    const auto part = operation.reduces() ? operation.shard(rank_, ranks_) : operation.data;
-    point_copies_at([&](int rank) { return part.data() + (rank - rank_) * stride; });
+    const auto point_at = [&](std::byte* own) {
+      point_copies_at([&](int rank) { return own + (rank - rank_) * stride; });
+    };
     if (operation.reduces()) {
-      sum_copies(operation, part.size(),
-                 operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
+      const std::span<std::byte> shard = operation.shard(rank_, ranks_);
+      const std::size_t most = operation.on_progress != nullptr ? reported_bytes : shard.size();
+      for (std::size_t done = 0; done < shard.size(); done += most) {
+        const std::span<std::byte> piece = window(shard, done, most);
+        point_at(piece.data());
+        sum_copies(operation, piece.size(),
+                   operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
+        if (operation.on_progress != nullptr)
+          (*operation.on_progress)(operation.offset_of(piece) + piece.size());
+      }
     } else {
+      point_at(operation.data.data());
       read_copies(operation);
     }
     staging_.exchange();  // No rank may go on while another still uses its array.

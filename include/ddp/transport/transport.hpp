@@ -52,6 +52,10 @@ using SumType = std::conditional_t<std::integral<T>,
 template <class T>
 const SumKernels& sum_kernels();
 
+/// Hears that this rank has summed its shard up to so many bytes from the array's start, while those
+/// sums are still in its cache. Only some routes call it.
+using SumProgress = FunctionRef<void(std::size_t bytes)>;
+
 /// One collective on host memory, with its element type erased. An all-reduce both reduces and
 /// gathers, a reduce-scatter and an all-gather do one of the two, and a broadcast does neither.
 struct Operation {
@@ -64,6 +68,7 @@ struct Operation {
   bool gathers = false;
   /// The source of a broadcast, as an index into the group that runs it.
   int root = 0;
+  const SumProgress* on_progress = nullptr;
 
   [[nodiscard]] bool reduces() const { return kernels != nullptr; }
   [[nodiscard]] bool is_broadcast() const { return !reduces() && !gathers; }

@@ -128,8 +128,9 @@ class SavePlan {
     const std::int64_t ranks = holders / entry.partition.ranks;
     const std::int64_t rank = rank_ % holders / entry.partition.ranks;
     if (entry.distribution == Distribution::per_rank) return item;
-    if (entry.distribution == Distribution::sharded) {
-      if (!entry.partition.is_split() && rank_ % entry.tensor_ranks != 0) item.size = 0;
+    if (entry.distribution == Distribution::sharded || entry.distribution == Distribution::by_machine) {
+      const bool is_repeated = !entry.partition.is_split() && rank_ % entry.tensor_ranks != 0;
+      if (is_repeated || entry.is_saved_elsewhere) item.size = 0;
     } else if (entry.distribution == Distribution::from_rank_0) {
       if (rank != 0) item.size = 0;
     } else if (entry.partition.is_split() ||

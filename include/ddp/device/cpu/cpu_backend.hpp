@@ -51,6 +51,13 @@ class CpuBackend : public Backend {
   void record_time(StreamKind /*kind*/) final { times_.push_back(Clock::now()); }
   std::vector<Clock::time_point> take_times() final { return std::exchange(times_, {}); }
 
+  void add_tiles(std::span<const double> tile_sums, double* sum, Store how) final {
+    const IeeeMode mode;
+    TileTotal total;
+    for (std::size_t tile = 0; const double term : tile_sums) total.add(tile++, term);
+    *sum = opaque(total.fold()) + (how == Store::add ? *sum : 0);
+  }
+
   void update(UpdateFunction kernel, const UpdateJob& job) final {
     kernel({job, coefficients_.numbers.data(), coefficients_.rows.data(), &decision_}, nullptr);
   }
@@ -74,6 +81,11 @@ class CpuBackend : public Backend {
   template <class T>
   static void run_sum_squares(const Segments& segments, double* sum, Store how) {
     *sum = sum_of_squares<T>(segments) + (how == Store::add ? *sum : 0);
+  }
+
+  template <class T>
+  static void run_square_tiles(const Segments& segments, double* tile_sums, StreamKind /*on*/) {
+    detail::square_tiles<T>(segments, tile_sums);
   }
 
   template <class From, Store How>

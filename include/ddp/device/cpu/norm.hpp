@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/numeric.hpp"
@@ -15,21 +16,46 @@
 
 namespace ddp::detail {
 
-/// Adds squares in the order of `norm_order.hpp`, whatever the width of the registers.
+/// Adds the sums of tiles in the order of `norm_order.hpp`.
+class TileTotal {
+ public:
+  void add(std::size_t tile, double sum) {
+    double& column = columns_[tile % columns_.size()];
+    column = opaque(column + sum);
+  }
+
+  double fold() {
+    for (std::size_t half = columns_.size() / 2; half > 0; half /= 2) {
+      for (std::size_t k = 0; k < half; ++k) add(k, columns_[half + k]);
+    }
+    return columns_.front();
+  }
+
+ private:
+  std::array<double, norm_columns<double>> columns_{};
+};
+
+/// Adds squares in the order of `norm_order.hpp`, whatever the width of the registers. Each tile's
+/// sum goes to `tile_sums` if that is set, and otherwise to `total`.
 template <class T>
 struct SumOfSquaresKernel {
   Segments segments;
-  double result = 0;
+  double* tile_sums = nullptr;
+  TileTotal* total = nullptr;
 
   template <class Isa>
-  DDP_INLINE void run() {
+  DDP_INLINE void run() const {
     using Number = Pack<double, Isa>;
     alignas(Number) std::array<double, norm_columns<T>> columns{};
-    alignas(Number) std::array<double, norm_columns<double>> tiles{};
-    for (const Segment& segment : segments) {
-      const T* elements = static_cast<const T*>(segment.source);
-      const std::int64_t size = segment.size;
-      for (std::int64_t i = 0, at = segment.offset; i < size; i += granule) {
+    const Segment* segment =
+        std::partition_point(segments.begin(), segments.end(), [&](const Segment& row) {
+          return row.offset + row.size <= segments.start;
+        });
+    for (; segment != segments.end() && segment->offset < segments.stop; ++segment) {
+      const T* elements = static_cast<const T*>(segment->source);
+      const std::int64_t size = std::min(segment->size, segments.stop - segment->offset);
+      std::int64_t at = std::max(segment->offset, segments.start);
+      for (std::int64_t i = at - segment->offset; i < size; i += granule) {
         double* sums = &columns[static_cast<std::size_t>(at) % columns.size()];
         if (i + granule <= size) {
           prefetch_ahead(elements + i);
@@ -41,16 +67,19 @@ struct SumOfSquaresKernel {
         }
         at += granule;
         if (at % norm_tile == 0 || at >= segments.stop) {
-          double& sum = tiles[static_cast<std::size_t>((at - 1) / norm_tile) % tiles.size()];
-          sum = opaque(sum + fold<Number>(columns));
+          keep(static_cast<std::size_t>((at - 1) / norm_tile), fold<Number>(columns));
           columns = {};
         }
       }
     }
-    result = fold<Number>(tiles);
   }
 
  private:
+  void keep(std::size_t tile, double sum) const {
+    if (tile_sums == nullptr) return total->add(tile, sum);
+    tile_sums[tile] = sum;
+  }
+
   template <class Isa>
   DDP_INLINE static void add_granule(const T* elements, double* sums) {
     using Number = Pack<double, Isa>;
@@ -79,9 +108,18 @@ struct SumOfSquaresKernel {
 /// Returns the sum of the squares of the sources, which is not finite if any element is not.
 template <class T>
 double sum_of_squares(const Segments& segments) {
-  SumOfSquaresKernel<T> kernel{segments};
+  const IeeeMode mode;
+  TileTotal total;
+  SumOfSquaresKernel<T> kernel{segments, nullptr, &total};
   run_simd(kernel);
-  return kernel.result;
+  return total.fold();
+}
+
+/// See `Backend::square_tiles`.
+template <class T>
+void square_tiles(const Segments& segments, double* tile_sums) {  // NOLINT(*-non-const-parameter)
+  SumOfSquaresKernel<T> kernel{segments, tile_sums};
+  run_simd(kernel);
 }
 
 }  // namespace ddp::detail

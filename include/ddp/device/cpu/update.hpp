@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
+#include <cstring>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
@@ -31,12 +33,17 @@ struct UpdateKernel {
   /// Holds one segment's arrays and constants, which the compiler keeps in registers.
   template <class Number>
   struct Loop {
+    using Bits = typename VectorOf<std::uint64_t, Number::lanes * sizeof(Value) / 8>::Type;
+
     Value* value;
     const Grad* grad;
     T* state;
     std::size_t state_pitch;
     Number grad_factor;
     Number coefficients[Rule::coefficients];  // NOLINT(*-avoid-c-arrays): see `Element`.
+    std::span<const std::ptrdiff_t> peers;
+    /// The bits in which a peer's copy has differed from this rank's values.
+    Bits differences{};
 
     [[nodiscard]] DDP_INLINE T* array(std::size_t k) const { return state + k * state_pitch; }
 
@@ -66,8 +73,31 @@ struct UpdateKernel {
       }
     }
 
+    /// Writes the result to every copy. A store would fetch a peer's cache line anyway, so comparing
+    /// it first costs nothing, and no write by one rank alone is lost unseen.
+    DDP_INLINE void store_value(const Number& result, std::size_t at, std::size_t values) {
+      const std::size_t bytes = values * sizeof(Value);
+      Bits before{};
+      std::memcpy(&before, value + at, bytes);
+      result.store(value + at, values);
+      for (const std::ptrdiff_t distance : peers) {
+        std::byte* const copy = reinterpret_cast<std::byte*>(value + at) + distance;
+        prefetch_ahead(copy);
+        Bits theirs{};
+        std::memcpy(&theirs, copy, bytes);
+        differences |= theirs ^ before;
+        std::memcpy(copy, value + at, bytes);
+      }
+    }
+
+    [[nodiscard]] DDP_INLINE bool has_found_difference() const {
+      std::uint64_t any = 0;
+      for (std::size_t k = 0; k < sizeof(Bits) / 8; ++k) any |= differences[k];
+      return any != 0;
+    }
+
     /// Only the model's own arrays can end within a vector, since the trainer's are padded.
-    DDP_INLINE void update(std::size_t at, std::size_t values) const {
+    DDP_INLINE void update(std::size_t at, std::size_t values) {
       typename Rule::template ElementOf<Number> element{
           load_value(at, values), load_grad(at, values) * grad_factor, {}, coefficients};
       DDP_UNROLL
@@ -76,7 +106,7 @@ struct UpdateKernel {
 #if !defined(__CUDA_ARCH__)  // nvcc's pass for the GPU would refuse a rule on the host's vectors.
       Rule::Optimizer::update(element);
 #endif
-      element.value.store(value + at, values);
+      store_value(element.value, at, values);
       if constexpr (Narrow<Value>) element.value.store(array(Rule::states) + at);
       DDP_UNROLL
       for (std::size_t k = 0; k != Rule::states; ++k) element.state[k].store(array(k) + at);
@@ -93,7 +123,8 @@ struct UpdateKernel {
                       job.state != nullptr ? static_cast<T*>(job.state) + segment.offset : nullptr,
                       static_cast<std::size_t>(job.state_pitch),
                       arguments.decision->grad_factor,
-                      {}};
+                      {},
+                      {job.peers.distances, job.peers.count}};
     if (is_touched) {
       const double* const own = static_cast<const double*>(arguments.coefficients) + row;
       DDP_UNROLL
@@ -114,10 +145,11 @@ struct UpdateKernel {
           update_average(loop, static_cast<T*>(job.average) + segment.offset, start, stop);
       }
     }
+    if (loop.has_found_difference()) *job.peers.differing = segment.tensor;
   }
 
   template <class Number>
-  DDP_INLINE static void apply_rule(const Loop<Number>& loop, std::size_t at, std::size_t stop) {
+  DDP_INLINE static void apply_rule(Loop<Number>& loop, std::size_t at, std::size_t stop) {
     for (; at + Number::lanes <= stop; at += Number::lanes) {
       loop.prefetch(at);
       loop.update(at, Number::lanes);

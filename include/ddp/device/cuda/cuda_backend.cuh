@@ -92,6 +92,11 @@ class CudaBackend : public Backend {
     return times;
   }
 
+  void add_tiles(std::span<const double> tile_sums, double* sum, Store how) final {
+    const NvtxRange range{"ddp::norm"};
+    launch_add_tiles(tile_sums.data(), std::ssize(tile_sums), sum, how, streams_.compute());
+  }
+
   void update(UpdateFunction kernel, const UpdateJob& job) final {
     const NvtxRange range{"ddp::update"};
     kernel({job, table_.as<std::byte>().data() + numbers_offset_, table_.as<std::int32_t>().data(),
@@ -121,6 +126,12 @@ class CudaBackend : public Backend {
   void run_sum_squares(const Segments& segments, double* sum, Store how) {
     const NvtxRange range{"ddp::norm"};
     launch_measure<T>(segments, tiles_.as<double>().data(), sum, how, streams_.compute());
+  }
+
+  template <class T>
+  void run_square_tiles(const Segments& segments, double* tile_sums, StreamKind on) {
+    const NvtxRange range{"ddp::norm"};
+    launch_square_tiles<T>(segments, tile_sums, stream(on));
   }
 
   template <class From, Store How>

@@ -141,6 +141,16 @@ class HostCollectives {
  private:
   struct State;
 
+  /// Runs a trainer's `all_reduce`, or without `gathers` its `reduce_scatter`.
+  template <class T>
+  friend void reduce_reporting(HostCollectives& self, std::span<T> data, bool gathers,
+                               const SumProgress* on_progress) {
+    Operation operation = describe(gathers ? CallName{"all_reduce"} : CallName{"reduce_scatter"},
+                                   data, &kernels_for<std::span<T>>(), gathers);
+    operation.on_progress = on_progress;
+    self.run(operation);
+  }
+
   template <class Array>
   static const SumKernels& kernels_for() {
     return sum_kernels<SumType<std::ranges::range_value_t<Array>>>();

@@ -87,9 +87,10 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
                                                std::move(tensor_communicator), std::move(backend));
     guard_ = std::make_unique<CallGuard>(*supervisor_, *queue_);
     require_reachable(table_->tensors(), queue_->backend());
+    shared_update_ = SharedUpdate::make(placement, setup, table_->tensors(), call("step"));
     const StepContext context{&data_group,  object_,        stage_,         &queue_->backend(),
                               queue_.get(), table_.get(),   layout_.get(),  world_,
-                              tensor_group, pipeline_group, mailbox_.get(), placement.stages()};
+                              tensor_group, pipeline_group, mailbox_.get(), placement.stages(), shared_update_.get()};
     if (&data_group != world_) require_data_axis(context);
     replica_ = std::make_unique<Replica>(context, *state_, setup.make_store, setup.optimizers);
     buffers_ = std::make_unique<Buffers>(data_group, *queue_, *table_, state_->averages());

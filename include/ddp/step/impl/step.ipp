@@ -37,7 +37,7 @@ DDP_DECL void TrainerCore::within_step(Activity activity, FunctionRef<void()> ph
       phases();
     });
   } catch (...) {
-    if (is_updating_shards_) table_->mark_torn();
+    if (is_updating_parts_) table_->mark_torn();
     throw;
   }
 }
@@ -217,7 +217,9 @@ DDP_DECL void TrainerCore::run_in_framework(FunctionRef<void()> task) const {
 }
 
 DDP_DECL void TrainerCore::run_update(FunctionRef<void(const CoefficientTable&)> after_kernels) {
-  is_updating_shards_ = stage_.shards_state;
+  is_updating_parts_ = stage_.shards_state || shared_update_;
+  // No rank may write to a peer that has yet to set that flag. Otherwise the norm sees to that.
+  if (shared_update_ && is_reduced()) shared_update_->wait_for_peers();
   queue_->timeline().time(StepEvent::Kind::update, [&] {
     if (average_) average_->read_buffers();
     const double decay = average_ ? average_->next_decay() : 0;
@@ -234,9 +236,13 @@ DDP_DECL void TrainerCore::drop_gradient() {
 }
 
 DDP_DECL void TrainerCore::finish_update() {
-  replica_->store().publish_shard();
+  if (shared_update_) {
+    queue_->timeline().time(StepEvent::Kind::waiting, [&] { shared_update_->finish(steps()); });
+  } else {
+    replica_->store().publish_shard();
+  }
   decision_ = queue_->synchronize();
-  is_updating_shards_ = false;
+  is_updating_parts_ = false;
   if (average_ && decision_.update) average_->end_update();
   if (decision_.update) table_->note_values_written();
   checks_->require_gradient(state_->report(decision_));

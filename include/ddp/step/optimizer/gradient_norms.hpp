@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
+#include "ddp/step/optimizer/shared_update.hpp"
+#include "ddp/step/optimizer/tile_sums.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/context.hpp"
@@ -29,33 +31,37 @@ class GradientNorms {
         gradients_{&gradients},
         frozen_{&frozen},
         fixed_point_{fixed_point},
+        share_{share_of(context)},
+        tiles_{context, fixed_point != nullptr ? ShardIndex{} : share_},
         total_{space().allocate(sizeof(double))} {}
 
-  /// Lists the tensors that count. Call it before the first step, and after any are frozen.
-  void list_tensors() {
-    tables_ = {};
-    for_each_own([&](const Bucket& bucket, const Slot& /*slot*/, const Array& own) {
-      tables_[bucket.kind].add({.source = own.data, .size = own.size});
-    });
-    for (SegmentTable& table : tables_) table.upload(space());
+  [[nodiscard]] TileSums& tiles() { return tiles_; }
+
+  /// Lists the tensors that count. Call it before the first step, and after any are frozen. See
+  /// `TileSums::list` for `are_sums_final`.
+  void list_tensors(bool are_sums_final) {
+    const auto counted = [&](const Slot& slot) {
+      const Array own = counts(slot) ? gradients_->reduced(slot) : Array{};
+      if (fixed_point_ == nullptr) return own;
+      // An exact sum needs no tiles, so ranks with the same sums may each take part of a tensor.
+      const auto [start, size] = part_of(own.size, share_);
+      return own.part(start, size);
+    };
+    tiles_.list(counted, are_sums_final && fixed_point_ == nullptr);
   }
 
   /// Returns where `compute_total` leaves the squared norm, on the device.
   [[nodiscard]] double* total() const { return total_.as<double>().data(); }
 
-  /// Makes the step's first pass over memory. It is collective under sharding, and on a mesh.
-  void compute_total() const {
-    const std::span<const Format> formats = context_.layout->formats();
+  /// Completes the norm. It is collective under sharding, with a `SharedUpdate`, and on a mesh.
+  void compute_total() {
     if (fixed_point_ != nullptr) {
-      for (const SegmentTable& table : tables_) fixed_point_->add_squares(table.all());
+      for (const SegmentTable& table : tiles_.tables()) fixed_point_->add_squares(table.all());
+      if (share_.shards > 1) context_.queue->run({Collective::Kind::sum_norm, fixed_point_->squares()});
       sum_over_shards(fixed_point_->squares());
       return fixed_point_->close(total());
     }
-    for (std::size_t kind = 0; kind < formats.size(); ++kind) {
-      if (kind > 0 && tables_[kind].size() == 0) continue;
-      context_.backend->sum_squares(tables_[kind].all(), formats[kind].wire, total(),
-                                    kind > 0 ? Store::add : Store::assign);
-    }
+    tiles_.add_up(total());
     sum_over_shards(total_.as<std::byte>());
   }
 
@@ -89,12 +95,22 @@ class GradientNorms {
  private:
   [[nodiscard]] MemorySpace space() const { return context_.backend->space(); }
 
+  /// Ranks that share an update without shards all have the same sums, and so divide the work.
+  static ShardIndex share_of(const StepContext& context) {
+    if (context.shared_update == nullptr || context.stage.shards_state) return {};
+    return {context.world->rank(), context.world->size()};
+  }
+
+  [[nodiscard]] bool counts(const Slot& slot) const {
+    return !frozen_->is_frozen(slot.tensor) && context_.counts(slot);
+  }
+
   /// Calls `use` with this rank's piece of each reduced gradient that counts.
   void for_each_own(FunctionRef<void(const Bucket&, const Slot&, const Array&)> use) const {
     for (const Bucket& bucket : context_.buckets()) {
       for (const Slot& slot : bucket.slots) {
         const Array own = gradients_->reduced(slot);
-        if (own.size > 0 && !frozen_->is_frozen(slot.tensor) && context_.counts(slot))
+        if (own.size > 0 && counts(slot))
           use(bucket, slot, own);
       }
     }
@@ -136,7 +152,8 @@ class GradientNorms {
   const GradientStore* gradients_;
   const FrozenTensors* frozen_;
   const FixedPointSum* fixed_point_;
-  PerKind<SegmentTable> tables_;
+  ShardIndex share_;
+  TileSums tiles_;
   Memory total_;
   Memory by_tensor_;  // This and the next are made on the first request.
   Memory exact_;

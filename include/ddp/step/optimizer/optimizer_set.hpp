@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <tuple>
+#include <map>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -9,6 +11,7 @@
 #include <vector>
 
 #include "ddp/checkpoint/entry.hpp"
+#include "ddp/step/optimizer/shared_update.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/optimizer/frozen_tensors.hpp"
@@ -24,7 +27,7 @@ namespace ddp::detail {
 ///
 /// Each tensor has numbered arrays: its optimizer's states, then `masters()`, `average()` and
 /// `values()`. They are sharded as the buckets are, but a `TensorOptimizer`'s states lie whole at
-/// their owner.
+/// their owner, and a rank has all but the values only for its part of a divided tensor.
 class OptimizerSet {
  public:
   OptimizerSet(const StepContext& context, std::span<const OptimizerKernels> groups,
@@ -60,17 +63,14 @@ class OptimizerSet {
   /// Gives their arrays to the wanted tensors that have none yet. The states start at zero, and the
   /// master weights and the average at the values.
   void allocate(FunctionRef<bool(std::size_t tensor)> is_wanted) {
-    const std::size_t kinds = context_.layout->formats().size();
-    std::vector<std::vector<Slot>> members(groups_.size() * kinds);
-    for (const Bucket& bucket : context_.buckets()) {
-      for (const Slot& slot : bucket.slots) {
-        if (!places_[slot.tensor].block && is_wanted(slot.tensor))
-          members[context_.tensor(slot).group * kinds + bucket.kind].push_back(slot);
+    std::map<std::tuple<std::size_t, std::size_t, bool>, std::vector<Slot>> members;
+    for_each_slot([&](const Slot& slot) {
+      if (!places_[slot.tensor].block && is_wanted(slot.tensor)) {
+        members[{context_.tensor(slot).group, context_.buckets()[slot.bucket].kind, is_shared(slot)}]
+            .push_back(slot);
       }
-    }
-    for (std::size_t i = 0; i < members.size(); ++i) {
-      if (!members[i].empty()) add_block(groups_[i / kinds], i % kinds, members[i]);
-    }
+    });
+    for (const auto& [key, slots] : members) add_block(slots);
   }
 
   void allocate_as_needed() {
@@ -105,7 +105,7 @@ class OptimizerSet {
     if (has_reset) reconcile_masters();
   }
 
-  /// Makes the step's second pass, which scales the gradient, clips it and applies each
+  /// Makes the step's one pass over the values, which scales the gradient, clips it and applies each
   /// element-wise optimizer's rule. The same pass updates the average, if there is one.
   void update(double decay) const {
     for (const Block& block : blocks_) {
@@ -138,12 +138,15 @@ class OptimizerSet {
     return kept;
   }
 
-  /// Overwrites the values that this rank owns with their average, if they have one.
+  /// Overwrites the values that this rank owns with their average, if they have one. It is
+  /// collective if any are divided.
   void write_average() const {
     for_each_slot([&](const Slot& slot) {
       if (places_[slot.tensor].block)
-        transfer(*context_.backend, array_of(average(), slot), array_of(values(), slot));
+        transfer(*context_.backend, array_of(average(), slot), updated_values(slot));
     });
+    if (context_.shared_update != nullptr && !context_.stage.shards_state)
+      context_.shared_update->gather_parts();
   }
 
   /// Writes back what `copy_values` has returned.
@@ -161,6 +164,11 @@ class OptimizerSet {
     for (const Block& block : blocks_) {
       if (block.group->sees_whole_tensors || !only_for_whole_tensors) reconcile(block);
     }
+  }
+
+  /// Returns whether the ranks of each machine divide the state of a tensor that is not sharded.
+  [[nodiscard]] bool is_divided(const Slot& slot) const {
+    return is_shared(slot) && !context_.stage.shards_state;
   }
 
   [[nodiscard]] std::size_t masters() const { return most_states_; }
@@ -235,6 +243,8 @@ class OptimizerSet {
   struct Block {
     const OptimizerKernels* group = nullptr;
     std::size_t kind = 0;
+    /// Whether the kernel writes the peers' values too.
+    bool is_shared = false;
     /// The elements in this rank's shard, with padding.
     std::int64_t size = 0;
     /// Leads from the reduced gradients to the values. For whole tensors, whose kernel only has
@@ -270,9 +280,25 @@ class OptimizerSet {
   }
 
   [[nodiscard]] BucketLayout::Range range_of(std::size_t array, const Slot& slot) const {
+    if (array != values() && is_divided(slot)) return context_.shared_update->own_part(slot.tensor);
     if (!is_at_owner(array, slot)) return context_.layout->owned_of(slot);
     const bool is_owner = owners_.owner_of(slot.tensor) == context_.layout->shard().index;
     return {0, is_owner ? slot.size : 0};
+  }
+
+  [[nodiscard]] bool is_shared(const Slot& slot) const {
+    return context_.shared_update != nullptr && context_.shared_update->covers(context_.tensor(slot));
+  }
+
+  /// Returns the elements of an array like the values or their gradients that this rank updates.
+  [[nodiscard]] Array updated_part(const Array& owned, const Slot& slot) const {
+    if (!is_divided(slot)) return owned;
+    const auto [start, size] = context_.shared_update->own_part(slot.tensor);
+    return owned.part(start, size);
+  }
+
+  [[nodiscard]] Array updated_values(const Slot& slot) const {
+    return updated_part(array_of(values(), slot), slot);
   }
 
   void reconcile(const Block& block) const {
@@ -285,11 +311,12 @@ class OptimizerSet {
     context_.backend->update(
         block.group->update[block.kind],
         {block.updating.all(), block.sharded.as<std::byte>().data(), block.pitch(),
-         averages_ ? block.average.as<std::byte>().data() : nullptr, decay});
+         averages_ ? block.average.as<std::byte>().data() : nullptr, decay,
+ block.is_shared ? context_.shared_update->peers() : PeerCopies{}});
   }
 
   void start_average(const Slot& slot) const {
-    if (averages_) transfer(*context_.backend, array_of(values(), slot), array_of(average(), slot));
+    if (averages_) transfer(*context_.backend, updated_values(slot), array_of(average(), slot));
   }
 
   void for_each_slot(FunctionRef<void(const Slot&)> use) const {
@@ -298,13 +325,15 @@ class OptimizerSet {
     }
   }
 
-  void add_block(const OptimizerKernels& group, std::size_t kind, std::span<const Slot> slots) {
+  void add_block(std::span<const Slot> slots) {
+    const OptimizerKernels& group = group_of(slots.front());
+    const std::size_t kind = context_.buckets()[slots.front().bucket].kind;
     std::vector<Place> places;
     Place end{blocks_.size()};
     for (const Slot& slot : slots) {
       places.push_back(end);
       // A rank's shard starts at a granule, so the pieces of tensors in it do too.
-      end.offset += round_up(range_of(values(), slot).size, granule);
+      end.offset += round_up(range_of(average(), slot).size, granule);
       if (group.sees_whole_tensors)
         end.whole_offset +=
             round_up(range_of(0, slot).size, granule) * std::ssize(group.state_names);
@@ -313,7 +342,7 @@ class OptimizerSet {
     const auto allocate = [&](std::int64_t size) {
       return space().allocate(format.wide.size_of(size));
     };
-    Block made{&group, kind, end.offset};
+    Block made{&group, kind, is_shared(slots.front()), end.offset};
     const auto arrays =
         static_cast<std::int64_t>(made.sharded_states()) + (format.has_master() ? 1 : 0);
     made.sharded = allocate(made.pitch() * arrays);
@@ -323,9 +352,9 @@ class OptimizerSet {
     Block& block = blocks_.emplace_back(std::move(made));
     for (std::size_t i = 0; const Slot& slot : slots) {
       places_[slot.tensor] = places[i++];
-      const Array own = array_of(values(), slot);
+      const Array own = updated_values(slot);
       const Array master = array_of(masters(), slot);
-      Segment segment{own.data, store_->gradients().reduced(slot).data, own.size,
+      Segment segment{own.data, updated_part(store_->gradients().reduced(slot), slot).data, own.size,
                       static_cast<std::int64_t>(slot.tensor)};
       if (group.sees_whole_tensors) {
         segment.target = format.has_master() ? master.data : own.data;

@@ -29,6 +29,10 @@ inline void emit_array(const Scope& scope, const StepContext& context, Optimizer
     Entry entry = entry_of(
         tensor, context.stage.shards_state ? Distribution::sharded : Distribution::replicated,
         is_import ? optimizers.imported_masters(slot) : optimizers.slice_of(array, slot));
+    if (array != optimizers.values() && optimizers.is_divided(slot)) {
+      entry.distribution = Distribution::by_machine;
+      entry.is_saved_elsewhere = !context.shared_update->saves(i);
+    }
     entry.name = name_of(slot);
     entry.type = type;
     entry.tensor_ranks = context.tensor_ranks();

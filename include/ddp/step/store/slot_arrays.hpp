@@ -20,8 +20,7 @@ class SlotArrays {
  public:
   SlotArrays() = default;
 
-  /// With `is_shared`, it is collective, and takes its memory from the communicator.
-  SlotArrays(const StepContext& context, FunctionRef<bool(const Slot&)> is_here, bool is_shared)
+  SlotArrays(const StepContext& context, FunctionRef<bool(const Slot&)> is_here, FunctionRef<Memory(std::size_t)> allocate)
       : buckets_{context.buckets()}, offsets_(context.table->tensors().size()) {
     const auto shape = [&](const Bucket& bucket) {
       Array array{.type = bucket.format.value};
@@ -33,7 +32,7 @@ class SlotArrays {
       if (std::all_of(bucket.slots.begin(), bucket.slots.end(), is_here)) array.size = bucket.size;
       return array;
     };
-    arrays_ = is_shared ? context.allocate_shared(shape) : context.allocate(shape);
+    arrays_ = {*context.layout, shape, allocate};
   }
 
   [[nodiscard]] const Array& operator[](const Bucket& bucket) const { return arrays_[bucket]; }

@@ -43,7 +43,7 @@ class WholeGradients final : public GradientStore {
       is_apart.push_back(wire_[bucket].size == 0 || is_converted(bucket));
     apart_ = {context,
               [&](const Slot& slot) { return is_apart[slot.bucket] && context.is_parameter(slot); },
-              /*is_shared=*/false};
+              [&](std::size_t bytes) { return context.backend->space().allocate(bytes); }};
     staging_ = {context, Collective::Kind::reduce,
                 [&](const Bucket& bucket) { return wire_[bucket].size == 0; },
                 [&](const Slot& slot) { return gradient_of(slot); }};

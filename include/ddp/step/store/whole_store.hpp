@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ddp/step/context.hpp"
+#include "ddp/step/optimizer/shared_update.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/store/parameter_store.hpp"
 #include "ddp/step/store/slot_arrays.hpp"
@@ -22,7 +23,8 @@ class WholeStore final : public ParameterStore {
   WholeStore(const StepContext& context, std::unique_ptr<GradientStore> gradients)
       : ParameterStore{std::move(gradients)},
         context_{context},
-        parameters_{context, [&](const Slot& slot) { return is_moved(slot); }, is_gathered()},
+        parameters_{context, [&](const Slot& slot) { return is_moved(slot); },
+ [&](std::size_t bytes) { return allocate(bytes); }},
         staging_{context, Collective::Kind::all_gather,
                  [&](const Bucket& bucket) {
                    return is_gathered() &&
@@ -83,6 +85,13 @@ class WholeStore final : public ParameterStore {
 
  private:
   [[nodiscard]] bool is_gathered() const { return context_.stage.shards_state; }
+  /// Collective.
+  [[nodiscard]] Memory allocate(std::size_t bytes) const {
+    if (context_.shared_update != nullptr) return context_.shared_update->allocate(bytes);
+    return is_gathered() ? context_.queue->communicator().allocate(bytes)
+                         : context_.backend->space().allocate(bytes);
+  }
+
   [[nodiscard]] bool is_moved(const Slot& slot) const {
     return context_.tensor(slot).is_value_movable();
   }

@@ -58,14 +58,27 @@ void launch_move(const Segments& segments, cudaStream_t stream) {
                 segments);
 }
 
+/// See `Backend::square_tiles`.
+template <class T>
+void launch_square_tiles(const Segments& segments, double* tiles, cudaStream_t stream) {
+  const std::int64_t count = divide_up(segments.stop - segments.start, norm_tile);
+  launch_kernel(tile_kernel<T>, {divide_up<std::int64_t>(count, tiles_per_block)}, stream, segments,
+                tiles);
+}
+
+/// `tiles` must be aligned to 16 bytes.
+template <class Unused = void>
+void launch_add_tiles(const double* tiles, std::int64_t count, double* sum, Store how,
+                      cudaStream_t stream) {
+  launch_kernel(total_kernel<Unused>, {.threads = warp_threads}, stream, tiles, count, sum, how);
+}
+
 /// Sums the squares. `tiles` must have room for one `double` for every `norm_tile` offsets.
 template <class T>
 void launch_measure(const Segments& segments, double* tiles, double* sum, Store how,
                     cudaStream_t stream) {
-  const std::int64_t count = divide_up(segments.stop, norm_tile);
-  launch_kernel(tile_kernel<T>, {divide_up<std::int64_t>(count, tiles_per_block)}, stream, segments,
-                tiles);
-  launch_kernel(total_kernel<>, {.threads = warp_threads}, stream, tiles, count, sum, how);
+  launch_square_tiles<T>(segments, tiles, stream);
+  launch_add_tiles(tiles, divide_up(segments.stop, norm_tile), sum, how, stream);
 }
 
 template <class From, Store How>

@@ -62,7 +62,7 @@ inline constexpr int tiles_per_block = block_threads / warp_threads;
 /// Each warp sums the squares of one tile.
 template <class T>
 __global__ void __launch_bounds__(block_threads) tile_kernel(Segments segments, double* tiles) {
-  const std::int64_t tile = blockIdx.x * std::int64_t{tiles_per_block} + threadIdx.x / warp_threads;
+  const std::int64_t tile = segments.start / norm_tile + blockIdx.x * std::int64_t{tiles_per_block} + threadIdx.x / warp_threads;
   const std::int64_t start = tile * norm_tile;
   if (start >= segments.stop) return;
 
