@@ -41,7 +41,7 @@ template <class Communicator, class Stage>
 void check_no_allocation() {
   test::on_threads(3, [](ddp::World& world) {
     const long at_start = allocations;
-    test::Tensors model{{50'000, 50'000, 7, 7}, Stage::shards_gradients};
+    test::Tensors model{{140'000, 50'000, 7, 7}, Stage::shards_gradients};
     model.options(2).weight_decay = false;
     ddp::Trainer trainer{model,
                          world,

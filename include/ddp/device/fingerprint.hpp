@@ -38,12 +38,16 @@ struct FingerprintJob {
   std::uint64_t exponent = 0;
 };
 
+/// Returns the odd number by which the element at `place` is multiplied.
+DDP_ANY_DEVICE constexpr std::uint64_t fingerprint_weight(std::int64_t place) {
+  return (2 * static_cast<std::uint64_t>(place) + 1) * 0x9e37'79b9'7f4a'7c15;
+}
+
 /// Returns one element's term. Negative zero counts as zero.
 template <class Word>
 DDP_ANY_DEVICE inline std::uint64_t fingerprint_term(Word bits, std::int64_t place) {
   const std::uint64_t number = static_cast<Word>(bits << 1U) == 0 ? 0U : bits;
-  const std::uint64_t product =
-      number * ((2 * static_cast<std::uint64_t>(place) + 1) * 0x9e37'79b9'7f4a'7c15);
+  const std::uint64_t product = number * fingerprint_weight(place);
   return product ^ (product >> 32U);
 }
 

@@ -71,6 +71,8 @@ struct Encoding {
   /// This is the index, or place, by which `ExactSum` reports the first element. The place of a
   /// later element grows with its offset.
   std::int64_t first_place = 0;
+  /// Whether the kernel also zeroes the gradients that it has read.
+  bool clears_sources = false;
 };
 
 }  // namespace ddp::detail

@@ -311,6 +311,7 @@ class Reducer final : private ReadyListener {
         note_packed(bucket, gradients_->accumulate(bucket, first_norm_.is_measuring()));
       gradients_->end_pass();
       check_.verify(pass.is_user_closure);
+      if (gradients_->is_cleared()) check_.note_cleared();
     }
   }
 

@@ -6,6 +6,9 @@
 #include <cstring>
 
 #include "ddp/device/fingerprint.hpp"
+#include "ddp/detail/annotations.hpp"
+#include "ddp/device/cpu/simd/pack.hpp"
+#include "ddp/device/cpu/simd/dispatch.hpp"
 #include "ddp/device/segment.hpp"
 
 namespace ddp::detail {
@@ -26,6 +29,53 @@ std::uint64_t fingerprint_run(const FingerprintJob& job, const std::byte* elemen
   return sum;
 }
 
+/// Computes what `fingerprint_run` does, a vector at a time.
+template <class Word>
+struct FingerprintKernel {
+  const FingerprintJob* job;
+  const std::byte* elements;
+  std::int64_t place;
+  std::int64_t count;
+  std::uint64_t sum = 0;
+
+  template <class Isa>
+  DDP_INLINE void run() {
+    constexpr std::size_t lanes = Isa::vector_bytes / sizeof(std::uint64_t);
+    constexpr std::uint64_t sign = std::uint64_t{1} << (8 * sizeof(Word) - 1);
+    using Terms = typename VectorOf<std::uint64_t, lanes>::Type;
+    const std::uint64_t exponent = job->exponent;
+    const std::uint64_t one = exponent & -exponent;
+    Terms weights{};
+    for (std::size_t lane = 0; lane < lanes; ++lane)
+      weights[lane] = fingerprint_weight(place + static_cast<std::int64_t>(lane));
+    Terms sums{};
+    Terms carries{};
+    std::int64_t done = 0;
+    for (; done + std::int64_t{lanes} <= count; done += std::int64_t{lanes}) {
+      typename VectorOf<Word, lanes>::Type words;
+      std::memcpy(&words, address_of(done), sizeof words);
+      const Terms bits = __builtin_convertvector(words, Terms);
+      carries |= (bits & exponent) + one;  // Only a full exponent carries.
+      // Only a magnitude above zero carries into the sign, so negative zero loses its sign.
+      const Terms product = (bits & (((bits & (sign - 1)) + (sign - 1)) | (sign - 1))) * weights;
+      sums += product ^ (product >> 32U);
+      weights += fingerprint_weight(lanes) - fingerprint_weight(0);
+    }
+    std::uint64_t any_carry = 0;
+    for (std::size_t lane = 0; lane < lanes; ++lane) {
+      sum += sums[lane];
+      any_carry |= carries[lane];
+    }
+    if ((any_carry & (exponent + one)) != 0) fingerprint_run<Word>(*job, elements, place, done);
+    sum += fingerprint_run<Word>(*job, address_of(done), place + done, count - done);
+  }
+
+ private:
+  [[nodiscard]] const std::byte* address_of(std::int64_t index) const {
+    return elements + index * std::int64_t{sizeof(Word)};
+  }
+};
+
 template <class Word>
 void add_fingerprint(const FingerprintJob& job) {
   constexpr std::int64_t block = Sampling::block;
@@ -41,7 +91,9 @@ void add_fingerprint(const FingerprintJob& job) {
   const auto advance_to = [&](const Run& next) {
     for (std::int64_t byte = 0; stride > block && byte < next.count * width; byte += 64)
       __builtin_prefetch(next.elements + byte);
-    sum += fingerprint_run<Word>(job, pending.elements, pending.place, pending.count);
+    FingerprintKernel<Word> kernel{&job, pending.elements, pending.place, pending.count};
+    run_simd(kernel);
+    sum += kernel.sum;
     pending = next;
   };
   std::int64_t at = job.sampling.next_block(job.first_place / block) * block;

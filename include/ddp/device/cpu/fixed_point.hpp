@@ -24,12 +24,26 @@ struct EncodeKernel {
 
   template <class Isa>
   DDP_INLINE void run() const {
+    // A piece is still in the cache when it is cleared.
+    constexpr std::int64_t most = 2048;
     for (const Segment& segment : segments) {
-      if (!encode<Isa>(segment)) note_faults(segment);
+      for (std::int64_t at = 0; at < segment.size; at += most) {
+        const Segment piece{static_cast<Fixed*>(segment.target) + at,
+                            static_cast<const From*>(segment.source) + at,
+                            std::min(most, segment.size - at), 0, segment.offset + at};
+        if (!encode<Isa>(piece)) note_faults(piece);
+        if (encoding.clears_sources) clear(piece);
+      }
     }
   }
 
  private:
+  /// It is out of line, since the compiler's own expansion is slower than the C library.
+  [[gnu::noinline]] static void clear(const Segment& piece) {
+    std::memset(const_cast<void*>(piece.source), 0,  // NOLINT(*-const-cast)
+                static_cast<std::size_t>(piece.size) * sizeof(From));
+  }
+
   /// Returns whether every element fits.
   template <class Isa>
   [[nodiscard]] DDP_INLINE bool encode(const Segment& segment) const {
@@ -45,6 +59,9 @@ struct EncodeKernel {
     Words spread{};
     for (std::int64_t at = 0; at < size; at += granule) {
       const From* elements = from + at;
+      prefetch_ahead(elements);
+      prefetch_ahead(to + at);
+      prefetch_ahead(to + at + granule / 2);
       if (at + granule > size) {
         std::copy(elements, from + size, padded.begin());
         elements = padded.data();
@@ -95,21 +112,24 @@ void encode_sources(const Segments& segments, const Encoding& encoding) {
 inline void add_squares(const Segments& segments, ExactSum& exact_sum) {
   __extension__ using Int128 = __int128;
   __extension__ using Uint128 = unsigned __int128;
-  Uint128 low = 0;
-  Uint128 high = 0;  // It counts in units of 2^64.
+  Uint128 sum = 0;
+  std::uint64_t carries = 0;  // They count in units of 2^128.
   for (const Segment& segment : segments) {
     const auto* numbers = static_cast<const Fixed*>(segment.source);
-    for (std::int64_t i = 0; i < segment.size; ++i) {
-      const auto square = static_cast<Uint128>(Int128{numbers[i]} * numbers[i]);
-      low += static_cast<std::uint64_t>(square);
-      high += square >> 64U;
-    }
+    const auto square = [&](std::int64_t i) {
+      return static_cast<Uint128>(Int128{numbers[i]} * numbers[i]);
+    };
+    const auto add = [&](Uint128 term) { carries += __builtin_add_overflow(sum, term, &sum) ? 1 : 0; };
+    std::int64_t i = 0;
+    // A square is at most 2^126, so three of them cannot overflow.
+    for (; i + 3 <= segment.size; i += 3) add(square(i) + square(i + 1) + square(i + 2));
+    for (; i < segment.size; ++i) add(square(i));
   }
   for (unsigned i = 0; i < 4; ++i) {
-    const unsigned shift = i * ExactSum::digit_bits;
-    exact_sum.squares[i] += static_cast<std::uint64_t>(low >> shift) & ExactSum::digit_mask;
-    exact_sum.squares[i + 2] += static_cast<std::uint64_t>(high >> shift) & ExactSum::digit_mask;
+    const auto digit = static_cast<std::uint64_t>(sum >> (i * ExactSum::digit_bits));
+    exact_sum.squares[i] += digit & ExactSum::digit_mask;
   }
+  exact_sum.squares[4] += carries;
 }
 
 }  // namespace ddp::detail

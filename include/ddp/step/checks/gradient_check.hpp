@@ -124,10 +124,16 @@ class GradientCheck {
       verify_tensor(tensor);
   }
 
+  /// Called after `verify` if the trainer has zeroed the gradients since the closure.
+  void note_cleared() {
+    for (std::size_t tensor = 0; is_full_check_ && tensor < notes_.size(); ++tensor)
+      notes_[tensor].last_ended = 0;
+  }
+
   /// Called before a pass that follows a reduction, which has replaced the gradients by their sums.
   void forget_gradients() {
     is_first_closure_ = true;
-    for (Notes& notes : notes_) notes.last_ended = 0;
+    note_cleared();
   }
 
   // These are called after a step's closures.

@@ -35,13 +35,15 @@ class FixedPointSum {
   /// Sets the factor by which later gradients are multiplied before they are rounded.
   void set_factor(double factor) { factor_ = factor; }
 
+  [[nodiscard]] bool reads_all_gradients() const { return !frozen_->is_in_use(); }
+
   /// Turns a bucket's gradients into the integers of `wire`. `all` leads there from them, and is
-  /// laid out as the bucket is. A frozen gradient counts as zero, whatever it holds.
+  /// laid out as the bucket is. A frozen gradient counts as zero, whatever it holds. With `clears`, the other gradients become zero.
   void encode(const Bucket& bucket, const Segments& all, const Array& wire, Store how,
-              FunctionRef<std::byte*(const Slot&)> gradient_of) const {
+              FunctionRef<std::byte*(const Slot&)> gradient_of, bool clears = false) const {
     const auto run = [&](const Segments& segments, std::int64_t offset) {
       const std::int64_t place = static_cast<std::int64_t>(bucket.index) * stride_ + offset;
-      backend_->encode(segments, bucket.format.value, how, {factor_, exact_sum(), place});
+      backend_->encode(segments, bucket.format.value, how, {factor_, exact_sum(), place, clears});
     };
     const auto is_frozen = [&](const Slot& slot) { return frozen_->is_frozen(slot.tensor); };
     if (!frozen_->is_in_use() || std::none_of(bucket.slots.begin(), bucket.slots.end(), is_frozen))

@@ -49,6 +49,8 @@ class GradientStore {
   /// Learns that the reduction of that array has started. It may wait for earlier ones.
   virtual void on_started(const Bucket& /*bucket*/, CollectiveQueue::Work /*work*/) {}
   virtual void end_pass() = 0;
+  /// Returns whether `accumulate` has left the gradients zero.
+  [[nodiscard]] virtual bool is_cleared() const { return false; }
   /// Ends the step's passes. Later compute sees the `reduced` gradients.
   virtual void complete() = 0;
   /// Returns the sum for those elements of a tensor that lie in this rank's shard.

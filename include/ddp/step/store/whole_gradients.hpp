@@ -68,6 +68,7 @@ class WholeGradients final : public GradientStore {
   }
 
   void begin_pass(bool /*finds_late_writes*/) override {
+    if (is_cleared()) return;
     const std::span<const Format> formats = context_.layout->formats();
     for (std::size_t kind = 0; kind < formats.size(); ++kind) {
       if (is_in_place(formats[kind])) continue;
@@ -85,7 +86,7 @@ class WholeGradients final : public GradientStore {
 
   /// 16-bit gradients are accumulated as `float`s.
   Array accumulate(const Bucket& bucket, bool needs_packed) override {
-    if (bucket.format.is_fixed_point()) return pack(bucket);
+    if (bucket.format.is_fixed_point()) return encode(bucket, encoding_clears());
     if (bucket.format.has_master()) add_to_sums(bucket);
     if (needs_packed) convert(bucket);
     return wire_[bucket];
@@ -93,10 +94,8 @@ class WholeGradients final : public GradientStore {
 
   Array pack(const Bucket& bucket) override {
     const Format& format = bucket.format;
-    if (format.is_fixed_point()) {
-      fixed_point_->encode(bucket, packing_.part(bucket.index), wire_[bucket], summing(),
-                           [&](const Slot& slot) { return gradient_of(slot); });
-    } else if (passes_ > 0 && format.has_master()) {
+    if (format.is_fixed_point()) return encode(bucket, /*clears=*/false);
+    if (passes_ > 0 && format.has_master()) {
       add_to_sums(bucket);
       context_.backend->move(narrowing_.part(bucket.index), format.wire, format.wide,
                              Store::assign);
@@ -111,6 +110,8 @@ class WholeGradients final : public GradientStore {
   }
 
   void end_pass() override { ++passes_; }
+
+  [[nodiscard]] bool is_cleared() const override { return passes_ > 0 && encoding_clears(); }
 
   void complete() override {
     passes_ = 0;
@@ -176,6 +177,19 @@ class WholeGradients final : public GradientStore {
   }
 
   [[nodiscard]] Store summing() const { return passes_ > 0 ? Store::add : Store::assign; }
+
+  /// Between two closures, the pass that encodes the gradients also clears them. A framework's need
+  /// no clearing.
+  [[nodiscard]] bool encoding_clears() const {
+    return fixed_point_ != nullptr && fixed_point_->reads_all_gradients() &&
+           context_.table->hooks().empty();
+  }
+
+  [[nodiscard]] Array encode(const Bucket& bucket, bool clears) const {
+    fixed_point_->encode(bucket, packing_.part(bucket.index), wire_[bucket], summing(),
+                         [&](const Slot& slot) { return gradient_of(slot); }, clears);
+    return wire_[bucket];
+  }
 
   void convert(const Bucket& bucket) const {
     context_.backend->move(packing_.part(bucket.index), bucket.format.wire, bucket.format.value,

@@ -39,6 +39,8 @@ __global__ void __launch_bounds__(block_threads)
       terms.lane[i] += term;
     }
     terms.store(at.target<std::uint64_t>());  // The targets are padded.
+    // NOLINTNEXTLINE(*-const-cast)
+    if (encoding.clears_sources) Chunk<From>{}.store(const_cast<From*>(at.source<From>()), count);
     ExactSum& exact_sum = *encoding.exact_sum;
     if (!are_finite) {
       exact_sum.faults.non_finite = 1;
