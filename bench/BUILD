@@ -88,6 +88,11 @@ cc_library(
             ["//examples/common:training"],
         ),
         (
+            "pipeline_growth",
+            [],
+            [],
+        ),
+        (
             "pipeline_links",
             [],
             [],

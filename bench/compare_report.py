@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bench import convergence_report, growth_report, llama_report
 from bench.contenders import (
+    KEEP_FREED,
     Contender,
     Results,
     bare_loop,
@@ -20,6 +21,7 @@ from bench.contenders import (
     open_mpi,
     program,
     pytorch,
+    pytorch_command,
     take_turns,
 )
 from bench.plots import plot
@@ -120,27 +122,34 @@ def tcp(flags: Flags) -> None:
     print_by_size("Loopback TCP", MEBIBYTE_UP, take_turns(contenders, flags.repeats))
 
 
-def update(flags: Flags) -> None:
-    print_pairs_head()
-    for precision in ("fp32", "bf16"):
-        work = f"update_{precision}"
-        ours, limit = ddp("step", work, PARAMETERS), bare_loop(work, PARAMETERS)
-        compare(f"The update, {precision}", ours, "The limit", limit, flags)
-
-
 def step(flags: Flags) -> None:
     works = {
-        "One flat tensor": "flat",
-        "With Zero1": "zero1",
+        "Default policies": "flat",
+        "Zero1": "zero1",
+        "Bf16": "bf16",
+        "Bf16 and Zero1": "bf16_zero1",
         "10,000 tensors": "small_tensors",
         "Model-owned storage": "vector",
     }
     contenders = {name: ddp("step", work, PARAMETERS) for name, work in works.items()}
-    contenders["PyTorch"] = eager_or_compiled(lambda peer: program([*peer, "step"], PARAMETERS))
+    contenders |= {
+        "The bare loop": bare_loop("flat", PARAMETERS),
+        "The bare loop of Zero1": bare_loop("zero1", PARAMETERS),
+        "PyTorch": eager_or_compiled(lambda peer: program([*peer, "step"], PARAMETERS)),
+        "FSDP2": program([*KEEP_FREED, *pytorch_command("mixed_step")], PARAMETERS),
+    }
     results = take_turns(contenders, flags.repeats)
     print_pairs_head()
-    for name, peer in zip(works, ["PyTorch"] * 2 + ["One flat tensor"] * 2, strict=True):
-        print_pair(name, results, name, peer)
+    for ours, peers in {
+        "Default policies": ["PyTorch", "The bare loop"],
+        "Zero1": ["PyTorch", "The bare loop of Zero1"],
+        "Bf16": ["FSDP2"],
+        "Bf16 and Zero1": ["FSDP2"],
+        "10,000 tensors": ["Default policies"],
+        "Model-owned storage": ["Default policies", "PyTorch"],
+    }.items():
+        for peer in peers:
+            print_pair(ours, results, ours, peer)
 
 
 def optimizers(flags: Flags) -> None:
@@ -226,7 +235,7 @@ def growth(flags: Flags) -> None:
 
 
 def main() -> None:
-    every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
+    every: list[Callable[[Flags], None]] = [shared_memory, tcp, step, gpt, efficiency]
     every += [optimizers, muon, libtorch, llama, fsdp, tensor, pipeline, saves, growth]
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)

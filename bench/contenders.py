@@ -13,6 +13,8 @@ from bench.runs import Command, output_of
 
 # A contender makes one run, and returns a figure for each size. Lower is better.
 Contender = Callable[[], list[float]]
+# PyTorch allocates in each step, and is fastest with a malloc that keeps what is freed.
+KEEP_FREED = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
 
 
 def program(command: Command, *sizes: int) -> Contender:

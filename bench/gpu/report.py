@@ -49,8 +49,8 @@ def report(measure: str, ranks: int, elements: int, device: str) -> None:
     print(f"Clip + AdamW + zero, {elements} parameters: {update * 1e3:.3f} ms")
     print(f"The same with the all-reduce over {ranks} GPUs: {step * 1e3:.3f} ms")
     verdicts = Verdicts()
-    verdicts.check(share >= 0.9, f"{update_rate:.0f} GB/s, {share:.0%} of the copy's (90%)")
-    verdicts.check(ratio >= 1.3, f"{ratio:.2f} times as fast as PyTorch's {theirs:.4f} s (1.3)")
+    verdicts.check(share >= 0.92, f"{update_rate:.0f} GB/s, {share:.0%} of the copy's (92%)")
+    verdicts.check(ratio >= 1.5, f"{ratio:.2f} times as fast as PyTorch's {theirs:.4f} s (1.5)")
     verdicts.finish()
 
 

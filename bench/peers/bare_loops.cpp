@@ -1,5 +1,5 @@
 // These loops give the hardware limits for bench/compare. They run on two ranks, move the bytes of
-// an all-reduce or of an update, and check nothing. `bare_loops WORK ELEMENTS...` prints the
+// an all-reduce or of a step, and check nothing. `bare_loops WORK ELEMENTS...` prints the
 // seconds for each size, with or without prefetching, whichever is faster. It is built with
 // -march=native.
 #include <sys/mman.h>
@@ -16,6 +16,8 @@
 #include <span>
 #include <string>
 #include <vector>
+
+#include <ddp/device/cpu/streaming.hpp>
 
 #include "bench/all_reduce_trials.hpp"
 #include "bench/cores.hpp"
@@ -91,42 +93,50 @@ double all_reduce(Pair& pair, std::span<Line> shared, std::size_t elements) {
       [&](const auto& seconds) { return pair.max(seconds); });
 }
 
-/// Reads the gradients, as for the norm. Then it reads them again, reads and writes three `float`
-/// arrays, and if the gradients are narrow writes narrow values too.
-template <std::size_t Ahead, std::size_t GradientBytes>
-double update(Pair& pair, std::span<Line> /*shared*/, std::size_t elements) {
-  constexpr std::size_t spread = sizeof(float) / GradientBytes;
-  const std::size_t lines = elements / lanes;
-  const std::size_t pitch = lines + 17;  // The padding avoids cache set conflicts.
-  Line* grads = bench::huge_array<Line>(5 * pitch, MAP_PRIVATE).data();
-  Line* values = grads + pitch;
-  Line* means = values + pitch;
-  Line* squares = means + pitch;
-  Line* narrow = squares + pitch;
-  const auto passes = [=] {
+/// Moves the bytes of a step. A rank zeroes its gradients, and sums its half of both ranks', which
+/// under ZeRO only it gets. It then updates that half of its values and of two moments, and writes
+/// the values to the other rank.
+template <std::size_t Ahead, bool IsSharded>
+double step(Pair& pair, std::span<Line> shared, std::size_t elements) {
+  const std::size_t half = elements / lanes / 2;
+  const auto rank = static_cast<std::size_t>(pair.rank());
+  const auto array = [&](std::size_t index) { return &shared[shared.size() / 4 * index]; };
+  const std::span<Line> all_grads{array(rank), 2 * half};
+  Line* grads = array(rank) + half * rank;
+  Line* other_grads = array(1 - rank) + half * rank;
+  Line* values = array(2 + rank) + half * rank;
+  Line* other_values = array(3 - rank) + half * rank;
+  Line* means = bench::huge_array<Line>(2 * half + 17, MAP_PRIVATE).data();
+  Line* squares = means + half + 17;  // The padding avoids cache set conflicts.
+
+  const auto zero = [=] {
+    ddp::detail::zero_by_streaming(std::as_writable_bytes(all_grads));
+    ddp::detail::finish_streaming();
+  };
+  const auto sum_and_update = [=, &pair] {
     Line total{};
-    for (std::size_t i = 0; i < lines / spread; ++i) {
-      prefetch<Ahead>(grads + i);
-      total += grads[i];
+    for (std::size_t i = 0; i < half; ++i) {
+      prefetch<Ahead>(grads + i, other_grads + i);
+      const Line sum = grads[i] + other_grads[i];
+      total += sum;
+      grads[i] = sum;
+      if (!IsSharded) other_grads[i] = sum;
     }
-    for (std::size_t i = 0; i < lines / spread; ++i) {
-      prefetch<Ahead>(grads + i);
+    pair.meet();
+    for (std::size_t i = 0; i < half; ++i) {
+      prefetch<Ahead>(grads + i, values + i, other_values + i, means + i, squares + i);
       const Line grad = grads[i] + total;
-      for (std::size_t k = spread * i; k < spread * (i + 1); ++k) {
-        prefetch<Ahead>(values + k, means + k, squares + k);
-        values[k] += grad;
-        means[k] += grad;
-        squares[k] += grad;
-      }
-      if (spread == 1) continue;
-      prefetch<Ahead>(narrow + i);
-      narrow[i] = grad;
+      means[i] += grad;
+      squares[i] += grad;
+      other_values[i] = values[i] += grad;
     }
   };
   return bench::median_of_trials([&] {
-    std::fill_n(grads, lines / spread, Line{} + 0.5F);
     pair.meet();
-    return pair.max({bench::seconds_of(passes)}).front();
+    const double zeroing = bench::seconds_of(zero);
+    std::ranges::fill(all_grads, Line{} + 0.5F);
+    pair.meet();
+    return pair.max({zeroing + bench::seconds_of(sum_and_update)}).front();
   });
 }
 
@@ -136,15 +146,16 @@ int main(int argc, char** argv) {
   using Loop = double (*)(Pair&, std::span<Line>, std::size_t);
   const std::map<std::string, std::array<Loop, 2>> works{
       {"all_reduce", {all_reduce<0>, all_reduce<32>}},
-      {"update_fp32", {update<0, 4>, update<32, 4>}},
-      {"update_bf16", {update<0, 2>, update<32, 2>}}};
+      {"flat", {step<0, false>, step<32, false>}},
+      {"zero1", {step<0, true>, step<32, true>}}};
   const auto [plain, prefetching] = works.at(argv[1]);
   std::vector<std::size_t> sizes;
   for (const char* elements : std::span{argv + 2, argv + argc})
     sizes.push_back(std::stoul(elements));
 
+  const std::size_t arrays = plain == all_reduce<0> ? 2 : 4;
   const auto shared =
-      bench::huge_array<Line>(2 * (std::ranges::max(sizes) / lanes + 17), MAP_SHARED);
+      bench::huge_array<Line>(arrays * (std::ranges::max(sizes) / lanes + 17), MAP_SHARED);
   Pair pair;
   for (const std::size_t size : sizes) {
     const double without = plain(pair, shared, size);

@@ -11,12 +11,14 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.multiprocessing.spawn import start_processes
 
 from examples.gpt import reference
@@ -70,6 +72,51 @@ def step(elements: int) -> float:
         update()
 
     return median_seconds(lambda: gradient.fill_(0.5), work)
+
+
+class Weights(torch.nn.Module):
+    """One tensor. Its backward pass costs nothing, since the gradient exists already."""
+
+    def __init__(self, elements: int) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(elements))
+        self.gradient = torch.full((elements,), 0.5, dtype=torch.bfloat16)
+
+    def forward(self) -> Tensor:
+        return cast(Tensor, Inject.apply(self.weight, self))  # type: ignore[no-untyped-call]
+
+
+class Inject(torch.autograd.Function):
+    """Gives away a module's gradient, so that autograd need not copy it."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, module: Weights) -> Tensor:
+        ctx.module = module
+        return weight.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None]:
+        return ctx.module.gradient.detach(), None
+
+
+def mixed_step(elements: int) -> float:
+    """FSDP2 gathers bf16 weights once, reduces in bf16, and updates its shard in float."""
+    model = Weights(elements)
+    fully_shard(
+        model,
+        mesh=init_device_mesh("cpu", (RANKS,)),
+        mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16),
+        reshard_after_forward=False,
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+    def work() -> None:
+        model().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return median_seconds(lambda: None, work)
 
 
 def muon(width: int) -> float:
@@ -179,7 +226,7 @@ def run_rank(rank: int, meeting: str, work: str, *arguments: str) -> None:
     if work == "gpt":
         results = [gpt(int(arguments[0]), Path(arguments[1]))]
     else:
-        works = [all_reduce, step, muon, mlp, save]
+        works = [all_reduce, step, mixed_step, muon, mlp, save]
         measure = {function.__name__: function for function in works}[work]
         results = [measure(int(size)) for size in arguments]
     if rank == 0:

@@ -3,6 +3,6 @@
 
 // NOLINTBEGIN(*-macro-usage)
 #define DDP_VERSION_MAJOR 0
-#define DDP_VERSION_MINOR 1
+#define DDP_VERSION_MINOR 2
 #define DDP_VERSION_PATCH 0
 // NOLINTEND(*-macro-usage)
