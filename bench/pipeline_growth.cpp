@@ -15,10 +15,12 @@
 
 namespace {
 
+constexpr int parameters = 1'000'000;
+
 struct Stages {
   explicit Stages(const ddp::Mesh& mesh) {
     for (int stage = 0; stage < mesh.stages(); ++stage) {
-      if (mesh.holds(stage)) weights.emplace(stage, ddp::Parameter<float>{{1024}});
+      if (mesh.holds(stage)) weights.emplace(stage, ddp::Parameter<float>{{parameters / mesh.stages()}});
     }
   }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -45,9 +46,11 @@ struct FingerprintKernel {
     using Terms = typename VectorOf<std::uint64_t, lanes>::Type;
     const std::uint64_t exponent = job->exponent;
     const std::uint64_t one = exponent & -exponent;
+    constexpr std::uint64_t step = fingerprint_weight(1) - fingerprint_weight(0);
+    static constexpr std::array<std::uint64_t, 8> numbers{0, 1, 2, 3, 4, 5, 6, 7};
     Terms weights{};
-    for (std::size_t lane = 0; lane < lanes; ++lane)
-      weights[lane] = fingerprint_weight(place + static_cast<std::int64_t>(lane));
+    std::memcpy(&weights, numbers.data(), sizeof weights);
+    weights = weights * step + fingerprint_weight(place);
     Terms sums{};
     Terms carries{};
     std::int64_t done = 0;
@@ -59,7 +62,7 @@ struct FingerprintKernel {
       // Only a magnitude above zero carries into the sign, so negative zero loses its sign.
       const Terms product = (bits & (((bits & (sign - 1)) + (sign - 1)) | (sign - 1))) * weights;
       sums += product ^ (product >> 32U);
-      weights += fingerprint_weight(lanes) - fingerprint_weight(0);
+      weights += lanes * step;
     }
     std::uint64_t any_carry = 0;
     for (std::size_t lane = 0; lane < lanes; ++lane) {

@@ -46,26 +46,28 @@ struct SumOfSquaresKernel {
   template <class Isa>
   DDP_INLINE void run() const {
     using Number = Pack<double, Isa>;
-    alignas(Number) std::array<double, norm_columns<T>> columns{};
+    alignas(Number) Columns columns{};
     const Segment* segment =
-        std::partition_point(segments.begin(), segments.end(), [&](const Segment& row) {
-          return row.offset + row.size <= segments.start;
+        std::partition_point(segments.begin(), segments.end(), [&](const Segment& any) {
+          return any.offset + any.size <= segments.start;
         });
     for (; segment != segments.end() && segment->offset < segments.stop; ++segment) {
       const T* elements = static_cast<const T*>(segment->source);
       const std::int64_t size = std::min(segment->size, segments.stop - segment->offset);
       std::int64_t at = std::max(segment->offset, segments.start);
-      for (std::int64_t i = at - segment->offset; i < size; i += granule) {
-        double* sums = &columns[static_cast<std::size_t>(at) % columns.size()];
-        if (i + granule <= size) {
-          prefetch_ahead(elements + i);
-          add_granule<Isa>(elements + i, sums);
+      for (std::int64_t i = at - segment->offset; i < size; i = at - segment->offset) {
+        const std::int64_t rest = std::min(size - i, norm_tile - at % norm_tile);
+        if (at % row == 0 && rest >= row) {
+          add_rows<Isa>(elements + i, rest / row, columns);
+          at += rest / row * row;
         } else {
           std::array<T, granule> padded{};
-          std::copy(elements + i, elements + size, padded.begin());
-          add_granule<Isa>(padded.data(), sums);
+          const bool is_whole = rest >= granule;
+          if (!is_whole) std::copy(elements + i, elements + size, padded.begin());
+          add_granule<Isa>(is_whole ? elements + i : padded.data(),
+                           &columns[static_cast<std::size_t>(at % row)]);
+          at += granule;
         }
-        at += granule;
         if (at % norm_tile == 0 || at >= segments.stop) {
           keep(static_cast<std::size_t>((at - 1) / norm_tile), fold<Number>(columns));
           columns = {};
@@ -75,6 +77,21 @@ struct SumOfSquaresKernel {
   }
 
  private:
+  using Columns = std::array<double, norm_columns<T>>;
+  static constexpr std::int64_t row = norm_columns<T>;
+
+  /// Adds a square to each column, `rows` times.
+  template <class Isa>
+  DDP_INLINE static void add_rows(const T* elements, std::int64_t rows, Columns& columns) {
+    for (const T* const end = elements + rows * row; elements != end; elements += row) {
+      DDP_UNROLL
+      for (std::size_t k = 0; k < columns.size(); k += granule) {
+        prefetch_ahead(elements + k);
+        add_granule<Isa>(elements + k, &columns[k]);
+      }
+    }
+  }
+
   void keep(std::size_t tile, double sum) const {
     if (tile_sums == nullptr) return total->add(tile, sum);
     tile_sums[tile] = sum;
