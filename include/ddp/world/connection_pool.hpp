@@ -23,6 +23,18 @@
 
 namespace ddp::detail {
 
+/// Returns a closed socket if the peer cannot be reached. That takes longer than `timeout`, so that
+/// the watchdog names a peer that is frozen or cut off first.
+inline FileDescriptor await_connection(Supervisor& supervisor, Connector& connector) {
+  constexpr std::chrono::seconds longest_lap{1};
+  LapTimer timer;
+  for (Seconds waited{}; waited <= supervisor.timeout() + longest_lap; wait_briefly_for(connector)) {
+    if (FileDescriptor socket = connector.advance(); socket.is_open()) return socket;
+    supervisor.check_wait(waited += timer.lap(longest_lap));
+  }
+  return {};
+}
+
 /// Connects any two ranks of a world over TCP, when they first need it.
 class ConnectionPool {
  public:
@@ -56,15 +68,9 @@ class ConnectionPool {
     Connector connector{{&address, 1},
                         {.rank = supervisor_->rank(), .tag = line, .world = callee.world},
                         listener_->credentials_of(callee.job_rank)};
-    LapTimer timer;
-    for (Seconds waited{};; wait_briefly_for(connector)) {
-      if (FileDescriptor socket = connector.advance(); socket.is_open())
-        return {peer, std::move(socket)};
-      supervisor_->check_wait(waited += timer.lap(longest_lap));
-      // A peer that is frozen or cut off is named by the watchdog first.
-      if (waited > supervisor_->timeout() + longest_lap)
-        fail_to_reach(peer, concat(" at ", address));
-    }
+    FileDescriptor socket = await_connection(*supervisor_, connector);
+    if (!socket.is_open()) fail_to_reach(peer, concat(" at ", address));
+    return {peer, std::move(socket)};
   }
 
   /// Waits until `peer` has connected.

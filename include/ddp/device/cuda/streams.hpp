@@ -91,11 +91,7 @@ class StreamPair {
     is_joined_ = false;
     all_done_.record(compute());
     const ScopedTimer own_work{Activity::compute};
-    poll_until([&] { return own_work_done_.is_reached(); },
-               [&](Seconds waited) {
-                 supervisor_->throw_if_failed();
-                 check_busy_timeout(waited);
-               });
+    await_own_work(own_work_done_);
     supervisor_->enter({.name = "the wait for its GPU"});
     const ScopedTimer peers_work{Activity::waiting};
     poll_until([&] { return all_done_.is_reached(); },
@@ -116,17 +112,22 @@ class StreamPair {
   void copy_now(std::span<const std::byte> from, void* to) {
     if (from.empty()) return;
     all_done_.record(compute());
-    poll_until([&] { return all_done_.is_reached(); },
-               [&](Seconds waited) {
-                 supervisor_->throw_if_failed();
-                 check_busy_timeout(waited);
-               });
+    await_own_work(all_done_);
     check_cuda(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, compute()),
                "copy a GPU's memory");
     synchronize_compute();
   }
 
  private:
+  /// Waits for work that needs no peer, and throws if the job fails meanwhile.
+  void await_own_work(const GpuEvent& done) {
+    poll_until([&] { return done.is_reached(); },
+               [&](Seconds waited) {
+                 supervisor_->throw_if_failed();
+                 check_busy_timeout(waited);
+               });
+  }
+
   /// One task for the worker. It has events of its own, since the next task may be submitted before
   /// the worker has waited for this one's inputs.
   struct Launch {

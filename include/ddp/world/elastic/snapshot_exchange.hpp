@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
+#include "ddp/world/connection_pool.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
@@ -199,13 +200,9 @@ class SnapshotExchange {
     if (link.socket.is_open()) return link;
     const SocketAddress& address = addresses_[static_cast<std::size_t>(rank)];
     Connector connector{{&address, 1}, {}, credentials_};
-    LapTimer timer;
-    for (Seconds waited{};; wait_briefly_for(connector)) {
-      if (FileDescriptor socket = connector.advance(); socket.is_open())
-        return link = {rank, std::move(socket)};
-      supervisor.check_wait(waited += timer.lap(std::chrono::seconds{1}));
-      if (waited > supervisor.timeout()) supervisor.fail_on_lost_link(rank);
-    }
+    link = {rank, await_connection(supervisor, connector)};
+    if (!link.socket.is_open()) supervisor.fail_on_lost_link(rank);
+    return link;
   }
 
   Credentials credentials_;
