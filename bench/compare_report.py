@@ -17,7 +17,8 @@ from bench.contenders import (
     eager_or_compiled,
     gpt_step,
     on_each_core,
-    open_mpi,
+    open_mpi_all_reduce,
+    open_mpi_send,
     program,
     pytorch,
     take_turns,
@@ -71,6 +72,13 @@ def print_by_size(title: str, sizes: Sequence[int], results: Results) -> None:
         print_row(bytes_text(size), time_text(results.median("ddp", i)), *ratios)
 
 
+def print_against_open_mpi(title: str, results: Results, ours: str) -> None:
+    print_head(title, ours, "Open MPI / ddp")
+    for i, size in enumerate(FLOATS):
+        ratio = ratio_text(results.ratios("Open MPI", i, over=ours))
+        print_row(bytes_text(size), time_text(results.median(ours, i)), ratio)
+
+
 def print_pair(work: str, results: Results, ours: str, peer: str) -> None:
     times = time_text(results.median(ours)), peer, time_text(results.median(peer))
     print_row(work, *times, ratio_text(results.ratios(peer, over=ours)))
@@ -88,16 +96,13 @@ def shared_memory(flags: Flags) -> None:
     contenders = {
         "ddp": ddp("all_reduce", "arena", *FLOATS),
         "The limit": bare_loop("all_reduce", *FLOATS),
-        "Open MPI": open_mpi("sm", *FLOATS),
+        "Open MPI": open_mpi_all_reduce("sm", *FLOATS),
         "Gloo": pytorch("all_reduce", *FLOATS),
         "ddp in a std::vector": ddp("all_reduce", "vector", *FLOATS),
     }
     results = take_turns(contenders, flags.repeats)
     print_by_size("Shared memory", FLOATS, results)
-    print_head("In a std::vector", "ddp", "Open MPI / ddp")
-    for i, size in enumerate(FLOATS):
-        ratio = ratio_text(results.ratios("Open MPI", i, over="ddp in a std::vector"))
-        print_row(bytes_text(size), time_text(results.median("ddp in a std::vector", i)), ratio)
+    print_against_open_mpi("Shared memory", results, "ddp in a std::vector")
     if not flags.plots:
         return
     with plot("all-reduce") as figure:
@@ -114,10 +119,21 @@ def shared_memory(flags: Flags) -> None:
 def tcp(flags: Flags) -> None:
     contenders = {
         "ddp": ddp("all_reduce", "tcp", *MEBIBYTE_UP),
-        "Open MPI": open_mpi("tcp", *MEBIBYTE_UP),
+        "Open MPI": open_mpi_all_reduce("tcp", *MEBIBYTE_UP),
         "Gloo": pytorch("all_reduce", *MEBIBYTE_UP),
     }
     print_by_size("Loopback TCP", MEBIBYTE_UP, take_turns(contenders, flags.repeats))
+
+
+def send(flags: Flags) -> None:
+    contenders = {
+        "ddp": ddp("send", "arena", *FLOATS),
+        "Open MPI": open_mpi_send(*FLOATS),
+        "ddp in a std::vector": ddp("send", "vector", *FLOATS),
+    }
+    results = take_turns(contenders, flags.repeats)
+    for ours in ("ddp", "ddp in a std::vector"):
+        print_against_open_mpi("Send and receive", results, ours)
 
 
 def update(flags: Flags) -> None:
@@ -226,8 +242,8 @@ def growth(flags: Flags) -> None:
 
 
 def main() -> None:
-    every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
-    every += [optimizers, muon, libtorch, llama, fsdp, tensor, pipeline, saves, growth]
+    every: list[Callable[[Flags], None]] = [shared_memory, tcp, send, update, step, gpt]
+    every += [efficiency, optimizers, muon, libtorch, llama, fsdp, tensor, pipeline, saves, growth]
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", help="a text for the GPT and the Llama [the project's own]")

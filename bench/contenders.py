@@ -4,7 +4,7 @@ import os
 import re
 import statistics
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from bench.runs import Command, output_of
 
 # A contender makes one run, and returns a figure for each size. Lower is better.
 Contender = Callable[[], list[float]]
+# These are values of Open MPI's parameters.
+Settings = dict[str, str]
 
 
 def program(command: Command, *sizes: int) -> Contender:
@@ -59,25 +61,40 @@ def eager_or_compiled(contender: Callable[[Command], Contender]) -> Contender:
     return best_of(contender(pytorch_command()), contender(pytorch_command("--compile")))
 
 
-def open_mpi(transport: str, *sizes: int) -> Contender:
-    """Runs Open MPI with its own choice of algorithm, or with one of five forced ones."""
+def open_mpi(work: str, transport: str, sizes: Sequence[int], more: Settings) -> Contender:
+    settings = {"pml": "ob1", "btl": f"self,{transport}", "btl_tcp_if_include": "lo"} | more
+    flags = [word for name, value in settings.items() for word in ("--mca", name, value)]
+    launcher = ["mpirun", "--allow-run-as-root", "--bind-to", "core", "-n", "2"]
+    return program([*launcher, *flags, f"{os.environ['DDP_PEERS']}/open_mpi", work], *sizes)
 
-    def with_settings(**more: str) -> Contender:
-        settings = {"pml": "ob1", "btl": f"self,{transport}", "btl_tcp_if_include": "lo"} | more
-        flags = [word for name, value in settings.items() for word in ("--mca", name, value)]
-        launcher = ["mpirun", "--allow-run-as-root", "--bind-to", "core", "-n", "2"]
-        return program([*launcher, *flags, f"{os.environ['DDP_PEERS']}/open_mpi"], *sizes)
 
-    def forced(algorithm: str, segment_bytes: int = 0) -> Contender:
-        return with_settings(
-            coll_tuned_use_dynamic_rules="1",
-            coll_tuned_allreduce_algorithm=algorithm,
-            coll_tuned_allreduce_algorithm_segmentsize=str(segment_bytes),
-        )
+def two_copies(piece_bytes: int) -> Settings:
+    """Makes Open MPI copy through shared memory, and send the first piece without a handshake."""
+    limits = ("eager_limit", "rndv_eager_limit", "max_send_size")
+    return {"smsc": "^cma"} | {f"btl_sm_{limit}": str(piece_bytes) for limit in limits}
 
-    whole = (forced(algorithm) for algorithm in ("recursive_doubling", "ring", "rabenseifner"))
-    in_segments = (forced("segmented_ring", size) for size in (256 << 10, 1 << 20))
-    return best_of(with_settings(), *whole, *in_segments)
+
+def open_mpi_all_reduce(transport: str, *sizes: int) -> Contender:
+    """Runs Open MPI with its own choice of algorithm, and with forced ones."""
+
+    def forced(algorithm: str, segment_bytes: int = 0) -> Settings:
+        return {
+            "coll_tuned_use_dynamic_rules": "1",
+            "coll_tuned_allreduce_algorithm": algorithm,
+            "coll_tuned_allreduce_algorithm_segmentsize": str(segment_bytes),
+        }
+
+    choices = [{}, *map(forced, ("recursive_doubling", "ring", "rabenseifner"))]
+    choices += [forced("segmented_ring", size) for size in (256 << 10, 1 << 20)]
+    if transport == "sm":
+        choices += [two_copies(256 << 10), two_copies(256 << 10) | choices[-1]]
+    return best_of(*(open_mpi("all_reduce", transport, sizes, choice) for choice in choices))
+
+
+def open_mpi_send(*sizes: int) -> Contender:
+    """Runs Open MPI with its default, which is one copy by the kernel, and with two copies."""
+    choices = [{}, *(two_copies(kibibytes << 10) for kibibytes in (32, 128, 256))]
+    return best_of(*(open_mpi("send", "sm", sizes, choice) for choice in choices))
 
 
 def gpt_step(command: Command, sequences: int) -> Contender:

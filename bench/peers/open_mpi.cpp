@@ -1,4 +1,5 @@
-// Open MPI's side of bench/compare: `open_mpi ELEMENTS...` prints the seconds of each all-reduce.
+// Open MPI's side of bench/compare: `open_mpi WORK ELEMENTS...` prints the seconds for each size.
+// The work is `all_reduce` or `send`.
 #include <sys/mman.h>
 
 #include <cstddef>
@@ -11,6 +12,7 @@
 
 #include "bench/all_reduce_trials.hpp"
 #include "bench/peers/pages.hpp"
+#include "bench/send_trials.hpp"
 
 namespace {
 
@@ -25,16 +27,32 @@ std::vector<double> max_over_ranks(std::vector<double> seconds) {
   return seconds;
 }
 
+double time_all_reduce(std::span<float> array) {
+  return bench::time_all_reduce(
+      array, [] { MPI_Barrier(MPI_COMM_WORLD); }, all_reduce, max_over_ranks);
+}
+
+double time_send(std::span<float> array, int rank) {
+  const auto send = [&](std::span<float> data) {
+    MPI_Send(data.data(), static_cast<int>(data.size()), MPI_FLOAT, 1 - rank, 0, MPI_COMM_WORLD);
+  };
+  const auto receive = [&](std::span<float> data) {
+    MPI_Recv(data.data(), static_cast<int>(data.size()), MPI_FLOAT, 1 - rank, 0, MPI_COMM_WORLD,
+             MPI_STATUS_IGNORE);
+  };
+  return bench::time_send(array, rank, send, receive);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   int rank = 0;
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-  for (const char* elements : std::span{argv + 1, argv + argc}) {
-    const double seconds = bench::time_all_reduce(
-        bench::huge_array<float>(std::stoul(elements), MAP_PRIVATE),
-        [] { MPI_Barrier(MPI_COMM_WORLD); }, all_reduce, max_over_ranks);
+  const bool sends = argc > 1 && std::string{argv[1]} == "send";
+  for (int i = 2; i < argc; ++i) {
+    const std::span<float> array = bench::huge_array<float>(std::stoul(argv[i]), MAP_PRIVATE);
+    const double seconds = sends ? time_send(array, rank) : time_all_reduce(array);
     if (rank == 0) std::cout << seconds << '\n';
   }
   return MPI_Finalize();

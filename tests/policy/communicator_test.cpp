@@ -115,6 +115,19 @@ TEST_CASE("shared memory copes with arrays that lie differently on each rank") {
   });
 }
 
+TEST_CASE("shared memory takes ordinary arrays of several rounds, whose last pieces are short") {
+  for (const int ranks : {2, 3}) {
+    test::on_threads(ranks, [](ddp::World& world) {
+      constexpr std::size_t round = (std::size_t{512} << 10U) / sizeof(float);
+      ddp::SharedMemory communicator{world};
+      for (const std::size_t size : {2 * round, 2 * round + 1, 3 * round + 77}) {
+        std::vector<float> data(size + 1);
+        check_collectives(communicator, world, std::span{data}.subspan(1));
+      }
+    });
+  }
+}
+
 TEST_CASE("a ring takes shards of several slices, of which the last shard has fewer") {
   constexpr std::size_t slice = (std::size_t{512} << 10U) / sizeof(float);
   test::on_threads(3, [](ddp::World& world) {

@@ -104,6 +104,8 @@ class LayeredTransport final : public Transport {
         ring_{world, leaders(world.rank())},
         tree_{world, leaders(world.rank())} {}
 
+  [[nodiscard]] bool shares_memory() const override { return true; }
+
   Memory allocate(std::size_t bytes) override { return local_.allocate(bytes); }
 
   void run(const Operation& operation) override {

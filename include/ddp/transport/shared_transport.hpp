@@ -1,8 +1,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -11,16 +9,16 @@
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
-#include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/text.hpp"
+#include "ddp/device/cpu/refill.hpp"
 #include "ddp/device/cpu/sum.hpp"
 #include "ddp/device/memory.hpp"
 #include "ddp/transport/shared_block.hpp"
+#include "ddp/transport/shared_buffer.hpp"
 #include "ddp/transport/transport.hpp"
 #include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/topology.hpp"
-#include "ddp/world/wait.hpp"
 #include "ddp/world/world.hpp"
 
 namespace ddp::detail {
@@ -36,18 +34,7 @@ class StagingBuffers {
   /// This is small enough that a round's data is still in the cache when the peers read it.
   static constexpr std::size_t payload_bytes = std::size_t{512} << 10U;
 
-  struct Buffer {
-    FutexWord round;
-    std::atomic<std::uint32_t> sleepers;
-    Call call;
-    /// A short message goes here, in the rest of the cache line that the peers poll.
-    std::array<std::byte, 16> small_payload;
-    alignas(Memory::alignment) std::array<std::byte, payload_bytes> payload;
-
-    std::byte* storage_for(std::size_t bytes) {
-      return bytes <= small_payload.size() ? small_payload.data() : payload.data();
-    }
-  };
+  using Buffer = SharedBuffer<payload_bytes>;
 
   /// Collective over the world. This class numbers the ranks by their indices in `machine`.
   StagingBuffers(World& world, const Group& machine)
@@ -63,35 +50,15 @@ class StagingBuffers {
   /// a few cache lines is fetched during the wait, if its size is given as `bytes`.
   void exchange(std::size_t bytes = 0) {
     Buffer& own = outgoing();
-    own.round = ++round_;
-    if (own.sleepers > 0) futex_wake_all(own.round);
-    for (int rank = 0; rank < ranks_; ++rank) await(incoming(rank), bytes);
+    own.publish(++round_);
+    for (int rank = 0; rank < ranks_; ++rank) {
+      if (rank != own_) incoming(rank).await(round_, bytes, *supervisor_, [] {});
+    }
   }
 
  private:
-  static constexpr int spins = 256;
-  /// With more, the reader takes lines away from a peer that is still writing them.
-  static constexpr std::size_t most_prefetched = 256;
-
   [[nodiscard]] Buffer& buffer(int rank, std::uint32_t round) const {
     return reinterpret_cast<Buffer*>(block_.part(rank))[round % 2];
-  }
-
-  /// `round` and `sleepers` are sequentially consistent: either the owner sees the sleeper, or
-  /// the kernel sees the new round and does not let it sleep.
-  void await(Buffer& peer, std::size_t bytes) const {
-    if (bytes <= peer.small_payload.size() || bytes > most_prefetched) bytes = 0;
-    const auto poll = [&] {
-      for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(&peer.payload[at]);
-      return peer.round.load();
-    };
-    Wait wait{*supervisor_, spins};
-    for (std::uint32_t seen = poll(); seen != round_; seen = poll()) {
-      if (!wait.should_sleep()) continue;
-      ++peer.sleepers;
-      futex_wait(peer.round, seen, Wait::nap);
-      --peer.sleepers;
-    }
   }
 
   Supervisor* supervisor_;
@@ -120,6 +87,8 @@ class SharedTransport final : public Transport {
 
   explicit SharedTransport(World& world) : SharedTransport{world, whole_world(world)} {}
 
+  [[nodiscard]] bool shares_memory() const override { return true; }
+
   Memory allocate(std::size_t bytes) override {
     const SharedBlock block = share_memory(*world_, machine_, bytes);
     std::erase_if(allocations_, [](const Allocation& old) { return old.owner.expired(); });
@@ -132,9 +101,9 @@ class SharedTransport final : public Transport {
     if (operation.data.size() * copies_.size() <= small_bytes) return run_small(operation);
 
     const Allocation* block = allocation_holding(operation.data);
-    const Location location =
+    Location location =
         block != nullptr ? Location{block->id, block->offset_of(operation.data)} : Location{};
-    exchange_first(operation.call, bytes_of(location));
+    exchange_first(operation.call, writable_bytes_of(location));
     const auto has_same_location = [&](const std::byte* message) {
       return read_as<Location>({message, sizeof location}) == location;
     };
@@ -197,15 +166,15 @@ class SharedTransport final : public Transport {
   }
 
   /// Runs the first round, in which the ranks compare their calls. Afterwards `copies_` point at
-  /// their messages.
-  void exchange_first(const Call& call, std::span<const std::byte> message) {
-    StagingBuffers::Buffer& own = staging_.outgoing();
-    copy_bytes(message, own.storage_for(message.size()));
-    own.call = call;  // This comes last, since a waiting peer takes the cache line at once.
+  /// their messages. This rank's is the original, because a peer that reads the copy may take its
+  /// cache lines away.
+  void exchange_first(const Call& call, std::span<std::byte> message) {
+    staging_.outgoing().write(call, message);
     staging_.exchange(message.size());
     point_copies_at([&](int rank) {
+      if (rank == rank_) return message.data();
       StagingBuffers::Buffer& peer = staging_.incoming(rank);
-      if (rank != rank_) supervisor_->expect_same(call, machine_.rank_at(rank), peer.call);
+      supervisor_->expect_same(call, machine_.rank_at(rank), peer.call);
       return peer.storage_for(message.size());
     });
   }
@@ -265,13 +234,20 @@ class SharedTransport final : public Transport {
   }
 
   /// For an all-reduce, a rank writes each sum over the terms that it has just read, and their
-  /// owners fetch it one round later. A cache line then changes cores twice, and not four times.
+  /// owners fetch it as they fill that buffer again, two rounds later. A cache line then changes
+  /// cores twice, and not four times.
   void reduce_in_pieces(const Operation& operation) {
     const std::size_t rounds = rounds_of(operation);
-    for (std::size_t round = 0; round < rounds + (operation.gathers ? 1 : 0); ++round) {
+    const auto refill_slots = [&](std::size_t round) {
       for_each_peer([&](int peer) {
-        copy_bytes(piece_of(operation, peer, round), slot_in(staging_.outgoing(), peer));
+        const bool has_sum = operation.gathers && round >= 2;
+        refill(slot_in(staging_.outgoing(), peer),
+               has_sum ? piece_of(operation, peer, round - 2) : std::span<std::byte>{},
+               piece_of(operation, peer, round));
       });
+    };
+    for (std::size_t round = 0; round < rounds; ++round) {
+      refill_slots(round);
       staging_.exchange();
       const std::span<std::byte> own = piece_of(operation, rank_, round);
       point_copies_at([&](int rank) {
@@ -279,12 +255,11 @@ class SharedTransport final : public Transport {
       });
       sum_copies(operation, own.size(),
                  operation.gathers ? copies_ : std::span{&copy_of(rank_), 1});
-      if (!operation.gathers || round == 0) continue;
-      for_each_peer([&](int peer) {
-        const std::span<std::byte> piece = piece_of(operation, peer, round - 1);
-        copy_bytes({slot_in(staging_.outgoing(), peer), piece.size()}, piece.data());
-      });
     }
+    if (!operation.gathers) return;
+    refill_slots(rounds);
+    staging_.exchange();
+    refill_slots(rounds + 1);
   }
 
   void gather_in_pieces(const Operation& operation) {

@@ -99,7 +99,10 @@ class Transport {
   /// Collective. Returns zeroed memory on which `run` is fastest.
   virtual Memory allocate(std::size_t bytes) { return allocate_on_host(bytes); }
 
-  /// Returns whether `send` and `receive` are implemented. If not, such data goes over TCP.
+  /// Returns whether sends within a machine should go through shared memory.
+  [[nodiscard]] virtual bool shares_memory() const { return false; }
+
+  /// Returns whether `send` and `receive` are implemented. If not, `PointToPoint` moves such data.
   [[nodiscard]] virtual bool has_point_to_point() const { return false; }
   virtual void send(std::span<const std::byte> /*bytes*/, int /*to*/) {}
   virtual void receive(std::span<std::byte> /*bytes*/, int /*from*/) {}
@@ -124,21 +127,25 @@ class ExclusiveUse {
 };
 
 /// Matches one communicator's sends with its receives. Each direction between two ranks has a TCP
-/// connection, on which the `Call` goes ahead of the data.
+/// connection, and the `Call` goes ahead of the data. A `receive` fails the job, before any data
+/// moves, if the matching send has another type or size.
 class PointToPoint {
  public:
   /// Moves the data, over that connection or by another route.
   using MoveData = FunctionRef<void(const Link& connection)>;
 
-  /// Collective.
-  DDP_DECL explicit PointToPoint(World& world);
+  /// Collective. With `shares_memory`, host arrays go through shared memory within a machine.
+  DDP_DECL explicit PointToPoint(World& world, bool shares_memory = false);
   PointToPoint(const PointToPoint&) = delete;
   PointToPoint& operator=(const PointToPoint&) = delete;
   DDP_DECL ~PointToPoint();
 
-  DDP_DECL void send(Call call, Count to, MoveData move_data);
+  /// These two move a host array.
+  DDP_DECL void send(Call call, Count to, std::span<const std::byte> bytes);
+  DDP_DECL void receive(Call call, Count from, std::span<std::byte> bytes);
 
-  /// Fails the job, before any data moves, if the matching send has another type or size.
+  /// These two leave the data to the caller. A communicator must use only one of the two pairs.
+  DDP_DECL void send(Call call, Count to, MoveData move_data);
   DDP_DECL void receive(Call call, Count from, MoveData move_data);
 
  private:

@@ -23,6 +23,9 @@ inline void zero_in_cache(std::span<std::byte> bytes) {
 
 inline constexpr std::size_t cache_line = 64;
 
+/// More than this does not stay in a core's share of the cache until the program reads it.
+inline constexpr std::size_t cached_bytes = std::size_t{32} << 20U;
+
 inline void zero_by_streaming(std::span<std::byte> bytes) {
 #if defined(__x86_64__)
   const std::size_t head = -reinterpret_cast<std::uintptr_t>(bytes.data()) % cache_line;
@@ -66,8 +69,6 @@ inline void finish_streaming() {
 }
 
 inline void zero_targets(const Segments& segments, std::size_t element_bytes) {
-  // More than this does not stay in a core's share of the cache until the backward pass.
-  constexpr std::size_t cached_bytes = std::size_t{32} << 20U;
   const bool streams =
       static_cast<std::size_t>(segments.stop - segments.start) * element_bytes > cached_bytes;
   for (const Segment& segment : segments) {

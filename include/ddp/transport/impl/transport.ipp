@@ -8,6 +8,7 @@
 #include "ddp/device/cpu/move.hpp"
 #include "ddp/device/cpu/sum.hpp"
 #include "ddp/error.hpp"
+#include "ddp/transport/shared_queue.hpp"
 #include "ddp/transport/transport.hpp"
 #include "ddp/world/connection_pool.hpp"
 #include "ddp/world/stall_timer.hpp"
@@ -49,8 +50,16 @@ DDP_DECL ExclusiveUse::ExclusiveUse(std::atomic<bool>& is_in_use, Supervisor& su
 }
 
 struct PointToPoint::State {
-  explicit State(World& world)
-      : supervisor{&supervisor_of(world)}, connections{&connection_pool_of(world)} {}
+  State(World& world, bool may_share)
+      : supervisor{&supervisor_of(world)},
+        connections{&connection_pool_of(world)},
+        shares_memory{may_share} {}
+
+  [[nodiscard]] bool has_queue_with(Count peer) const {
+    const Topology& topology = supervisor->topology();
+    return shares_memory && peer >= 0 && peer < supervisor->size() &&
+           topology.machine_of(static_cast<int>(peer)) == topology.machine_of(supervisor->rank());
+  }
 
   /// Checks `peer`, writes it into `call`, and runs `body` as that call.
   void run(Call& call, Count peer, FunctionRef<void()> body) const {
@@ -65,13 +74,44 @@ struct PointToPoint::State {
 
   Supervisor* supervisor;
   ConnectionPool* connections;
+  bool shares_memory;
   ConnectionPool::Line line = connections->next_line();
-  std::map<int, Link> outgoing;  // Both maps are keyed by the peer's rank.
+  // The maps are keyed by the peer's rank, and get an entry with the first message.
+  std::map<int, Link> outgoing;
   std::map<int, Link> incoming;
+  std::map<int, QueueSender> senders;
+  std::map<int, QueueReceiver> receivers;
 };
 
-DDP_DECL PointToPoint::PointToPoint(World& world) : state_{std::make_unique<State>(world)} {}
+DDP_DECL PointToPoint::PointToPoint(World& world, bool shares_memory)
+    : state_{std::make_unique<State>(world, shares_memory)} {}
 DDP_DECL PointToPoint::~PointToPoint() = default;
+
+DDP_DECL void PointToPoint::send(Call call, Count to, std::span<const std::byte> bytes) {
+  State& state = *state_;
+  if (!state.has_queue_with(to))
+    return send(call, to, [&](const Link& link) { send_all(*state.supervisor, link, bytes); });
+  state.run(call, to, [&] {
+    const int peer = call.root;
+    if (!state.senders.contains(peer))
+      state.senders.try_emplace(peer, *state.supervisor, state.connections->call(peer, state.line));
+    state.senders.at(peer).send(call, bytes);
+  });
+}
+
+DDP_DECL void PointToPoint::receive(Call call, Count from, std::span<std::byte> bytes) {
+  State& state = *state_;
+  if (!state.has_queue_with(from))
+    return receive(call, from,
+                   [&](const Link& link) { receive_all(*state.supervisor, link, bytes); });
+  state.run(call, from, [&] {
+    const int peer = call.root;
+    if (!state.receivers.contains(peer))
+      state.receivers.try_emplace(peer, *state.supervisor,
+                                  state.connections->answer(peer, state.line));
+    state.receivers.at(peer).receive(call, bytes);
+  });
+}
 
 DDP_DECL void PointToPoint::send(Call call, Count to, MoveData move_data) {
   state_->run(call, to, [&] {
@@ -88,8 +128,7 @@ DDP_DECL void PointToPoint::receive(Call call, Count from, MoveData move_data) {
     if (!link.socket.is_open()) link = state_->connections->answer(call.root, state_->line);
     Call sent;
     receive_all(*state_->supervisor, link, writable_bytes_of(sent));
-    if (sent.type != call.type || sent.count != call.count)
-      state_->supervisor->fail_on_mismatch(call, link.peer, sent);
+    expect_matching_send(*state_->supervisor, call, sent);
     move_data(link);
   });
 }

@@ -27,7 +27,7 @@ struct HostCollectives::State {
       : supervisor{&supervisor_of(world)},
         object{number},
         transport{make(world)},
-        point_to_point{world} {}
+        point_to_point{world, transport->shares_memory()} {}
 
   /// Marks `call` as this communicator's, and keeps other threads out while the result lives. A
   /// trainer's calls get another number, so that a bucket is never summed with a program's array.
@@ -81,8 +81,9 @@ DDP_DECL void HostCollectives::run_receive(Operation operation, Count from) {
   Supervisor& supervisor = *state_->supervisor;
   const std::span<std::byte> bytes = operation.data;
   const ExclusiveUse use = state_->begin(operation.call);
+  if (!state_->transport->has_point_to_point())
+    return state_->point_to_point.receive(operation.call, from, bytes);
   state_->point_to_point.receive(operation.call, from, [&](const Link& link) {
-    if (!state_->transport->has_point_to_point()) return receive_all(supervisor, link, bytes);
     if (bytes.size() > State::max_eager_bytes) send_all(supervisor, link, bytes_of('!'));
     state_->transport->receive(bytes, link.peer);
   });
@@ -91,8 +92,8 @@ DDP_DECL void HostCollectives::run_receive(Operation operation, Count from) {
 DDP_DECL void HostCollectives::run_send(Call call, std::span<const std::byte> bytes, Count to) {
   Supervisor& supervisor = *state_->supervisor;
   const ExclusiveUse use = state_->begin(call);
+  if (!state_->transport->has_point_to_point()) return state_->point_to_point.send(call, to, bytes);
   state_->point_to_point.send(call, to, [&](const Link& link) {
-    if (!state_->transport->has_point_to_point()) return send_all(supervisor, link, bytes);
     char ready = 0;
     if (bytes.size() > State::max_eager_bytes)
       receive_all(supervisor, link, writable_bytes_of(ready));
