@@ -151,7 +151,9 @@ TEST_CASE("in the queue, another size or type is an error") {
       ddp::Host host{world};
       open_queue(host, world);
       auto own = array;
-      world.rank() == 0 ? host.send(std::vector<float>(100'000), 1) : host.receive(own, 0);
+      if (world.rank() == 0) host.send(std::vector<float>(100'000), 1);
+      world.barrier();
+      if (world.rank() == 1) host.receive(own, 0);
       world.barrier();
     };
   };

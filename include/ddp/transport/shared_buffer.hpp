@@ -22,6 +22,11 @@ inline constexpr int shared_memory_spins = 256;
 /// writer must know by other means that the readers have finished with the previous message.
 template <std::size_t PayloadBytes>
 struct SharedBuffer {
+  /// With more, a waiting reader takes lines away from a writer that is still filling them.
+  static constexpr std::size_t most_prefetched = 256;
+  /// Above this, `memcpy` overwrites whole lines without fetching them.
+  static constexpr std::size_t most_prepared = 2048;
+
   FutexWord number;
   Call call;
   /// A short message goes here, in the rest of the cache line that the readers poll.
@@ -41,25 +46,39 @@ struct SharedBuffer {
     call = of;  // This comes last, since a waiting reader takes the cache line at once.
   }
 
+  /// Takes back the readers' copies of the cache lines that a message of `bytes` bytes would fill,
+  /// so that writing one need not wait for that.
+  void prepare_to_write(std::size_t bytes) const {
+    if (bytes <= most_prefetched || bytes > most_prepared) return;
+    for (std::size_t at = 0; at < bytes; at += 64) {
+#if defined(__x86_64__)
+      asm volatile("prefetchw %0" : : "m"(payload[at]));  // The builtin needs a compiler flag.
+#else
+      __builtin_prefetch(&payload[at], 1);
+#endif
+    }
+  }
+
   /// Ends the waits for message `next`, and publishes everything that this rank has written so far.
   void publish(std::uint32_t next) {
     number = next;
     if (sleepers > 0) futex_wake_all(number);
   }
 
-  /// Waits for message `wanted`, and calls `before_sleep` before each sleep. A payload of a few
-  /// cache lines is fetched during the wait, if its size is given as `bytes`.
+  /// Returns the number of the last message. If the awaited one has a few cache lines, which
+  /// `bytes` tells, this fetches them too.
+  [[nodiscard]] std::uint32_t poll(std::size_t bytes) const {
+    if (bytes > small_payload.size() && bytes <= most_prefetched) {
+      for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(&payload[at]);
+    }
+    return number.load();
+  }
+
+  /// Waits for message `wanted`, and calls `before_sleep` before each sleep.
   void await(std::uint32_t wanted, std::size_t bytes, Supervisor& supervisor,
              const auto& before_sleep) {
-    // With more, the reader takes lines away from a writer that is still filling them.
-    constexpr std::size_t most_prefetched = 1024;
-    if (bytes <= small_payload.size() || bytes > most_prefetched) bytes = 0;
-    const auto poll = [&] {
-      for (std::size_t at = 0; at < bytes; at += 64) __builtin_prefetch(&payload[at]);
-      return number.load();
-    };
     Wait wait{supervisor, shared_memory_spins};
-    for (std::uint32_t seen = poll(); seen != wanted; seen = poll()) {
+    for (std::uint32_t seen = poll(bytes); seen != wanted; seen = poll(bytes)) {
       if (!wait.should_sleep()) continue;
       before_sleep();
       ++sleepers;

@@ -55,6 +55,8 @@ struct SharedQueue {
   std::atomic<std::uint32_t> taken;
   std::array<Buffer, capacity> buffers;
 
+  static bool is_change_of_route(const Call& call) { return call.count == Call::unstated; }
+
   Buffer& buffer_of(std::uint32_t piece) { return buffers[piece % capacity]; }
 
   /// Maps the queue that `file` holds.
@@ -110,14 +112,21 @@ class QueueSender {
     send_all(supervisor, link_, bytes_of(address));
   }
 
+  /// Returns true only if a `send` of so many bytes would not wait.
+  [[nodiscard]] bool is_ready_for(std::size_t bytes) const {
+    return !uses_socket_ && bytes <= SharedQueue::min_piece_bytes && !seems_full();
+  }
+
   /// Returns when `message` may change.
   void send(const Call& call, std::span<const std::byte> message) {
     SharedQueue::for_each_piece(message, [&](std::span<const std::byte> piece) {
       if (uses_socket_ ? is_queue_empty() : !await_room()) change_route();
       put(call, piece);
     });
-    // The next send would have to look anyway, and its receiver may be waiting by then.
+    if (uses_socket_) return;
+    // This is work for the next send, whose receiver may be waiting by then.
     if (seems_full()) look_at_receiver();
+    queue_->buffer_of(sent_ + 1).prepare_to_write(message.size());
   }
 
  private:
@@ -184,6 +193,18 @@ class QueueReceiver {
     if (queue_) release_buffer();
   }
 
+  /// Returns true only if a `receive` of so many bytes would not wait. It spins briefly for that.
+  [[nodiscard]] bool is_ready_for(std::size_t bytes) const {
+    if (uses_socket_ || bytes > SharedQueue::min_piece_bytes) return false;
+    const SharedQueue::Buffer& next = next_buffer();
+    Wait wait{*supervisor_, shared_memory_spins};
+    for (int spin = 0; spin < shared_memory_spins; ++spin) {
+      if (next.poll(bytes) == taken_ + 1) return !SharedQueue::is_change_of_route(next.call);
+      static_cast<void>(wait.should_sleep());
+    }
+    return false;
+  }
+
   /// Fails the job, before it writes to `message`, if the next send has another type or size.
   void receive(const Call& call, std::span<std::byte> message) {
     const bool streams = message.size() > cached_bytes;
@@ -211,7 +232,7 @@ class QueueReceiver {
         next_buffer().await(taken_ + 1, bytes, *supervisor_, [&] { require_sender(); });
         sent = next_buffer().call;
       }
-      if (sent != SharedQueue::change_of_route) return sent;
+      if (!SharedQueue::is_change_of_route(sent)) return sent;
       if (!uses_socket_) release_buffer();
     }
   }

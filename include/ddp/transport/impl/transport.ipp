@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 
 #include "ddp/detail/bytes.hpp"
@@ -72,6 +73,18 @@ struct PointToPoint::State {
     supervisor->guard([&] { supervisor->between_two(call, body); });
   }
 
+  /// Returns this rank's end of the queue with `peer`, if that end
+  /// can move `bytes` at once. Such a call needs no `run`, whose log serves only to explain waits,
+  /// and would slow a short message down.
+  template <class End>
+  End* find_ready(std::map<std::int64_t, End>& ends, Count peer, std::size_t bytes) const {
+    const auto found = ends.find(static_cast<std::int64_t>(peer));
+    if (found == ends.end()) return nullptr;
+    supervisor->throw_if_failed();
+    const ScopedTimer timer{Activity::waiting};
+    return found->second.is_ready_for(bytes) ? &found->second : nullptr;
+  }
+
   Supervisor* supervisor;
   ConnectionPool* connections;
   bool shares_memory;
@@ -79,8 +92,8 @@ struct PointToPoint::State {
   // The maps are keyed by the peer's rank, and get an entry with the first message.
   std::map<int, Link> outgoing;
   std::map<int, Link> incoming;
-  std::map<int, QueueSender> senders;
-  std::map<int, QueueReceiver> receivers;
+  std::map<std::int64_t, QueueSender> senders;
+  std::map<std::int64_t, QueueReceiver> receivers;
 };
 
 DDP_DECL PointToPoint::PointToPoint(World& world, bool shares_memory)
@@ -89,6 +102,10 @@ DDP_DECL PointToPoint::~PointToPoint() = default;
 
 DDP_DECL void PointToPoint::send(Call call, Count to, std::span<const std::byte> bytes) {
   State& state = *state_;
+  if (QueueSender* sender = state.find_ready(state.senders, to, bytes.size()); sender != nullptr) {
+    call.root = static_cast<int>(to);
+    return sender->send(call, bytes);
+  }
   if (!state.has_queue_with(to))
     return send(call, to, [&](const Link& link) { send_all(*state.supervisor, link, bytes); });
   state.run(call, to, [&] {
@@ -101,6 +118,11 @@ DDP_DECL void PointToPoint::send(Call call, Count to, std::span<const std::byte>
 
 DDP_DECL void PointToPoint::receive(Call call, Count from, std::span<std::byte> bytes) {
   State& state = *state_;
+  if (QueueReceiver* receiver = state.find_ready(state.receivers, from, bytes.size());
+      receiver != nullptr) {
+    call.root = static_cast<int>(from);
+    return receiver->receive(call, bytes);
+  }
   if (!state.has_queue_with(from))
     return receive(call, from,
                    [&](const Link& link) { receive_all(*state.supervisor, link, bytes); });
