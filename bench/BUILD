@@ -22,8 +22,8 @@ cc_library(
     for name, copts, deps in [
         (
             "across_hosts",
-            NATIVE,
-            ["//:eigen"],
+            [],
+            ["//:torch"],
         ),
         (
             "all_reduce",

@@ -1,7 +1,7 @@
 """Runs ddp and its peers in turn, and prints their times and ratios."""
 
 import argparse
-import statistics
+import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -23,7 +23,7 @@ from bench.contenders import (
     take_turns,
 )
 from bench.plots import plot
-from bench.runs import chosen_text, output_of, positive
+from bench.runs import chosen_text, output_of, positive, ratio_text
 
 FLOATS = [4**power for power in range(14)]
 MEBIBYTE_UP = FLOATS[9:]
@@ -47,10 +47,6 @@ def time_text(seconds: float) -> str:
 def bytes_text(floats: int) -> str:
     unit = ((4 * floats).bit_length() - 1) // 10
     return f"{4 * floats >> 10 * unit} {['B', 'KiB', 'MiB'][unit]}"
-
-
-def ratio_text(ratios: list[float]) -> str:
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def print_row(*cells: str) -> None:
@@ -197,6 +193,10 @@ def libtorch(flags: Flags) -> None:
     compare("The MLP in libtorch", ours, "PyTorch DDP", pytorch("mlp", 32), flags)
 
 
+def links(flags: Flags) -> None:
+    subprocess.run(["bench/links", f"--repeats={flags.repeats}"], check=True)
+
+
 def llama(flags: Flags) -> None:
     llama_report.report(flags.text, flags.repeats)
 
@@ -227,7 +227,7 @@ def growth(flags: Flags) -> None:
 
 def main() -> None:
     every: list[Callable[[Flags], None]] = [shared_memory, tcp, update, step, gpt, efficiency]
-    every += [optimizers, muon, libtorch, llama, fsdp, tensor, pipeline, saves, growth]
+    every += [optimizers, muon, libtorch, links, llama, fsdp, tensor, pipeline, saves, growth]
     parts = {part.__name__: part for part in every}
     parser = argparse.ArgumentParser(prog="bench/compare", description=__doc__)
     parser.add_argument("--data", help="a text for the GPT and the Llama [the project's own]")

@@ -14,13 +14,11 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from bench.llama_runs import Run, example, host_bytes, largest_difference, peer, train
-from bench.runs import output_of, print_spreads
+from bench.runs import TUNED, output_of, print_spreads
 
 TOKENS_A_RANK = 256
 STEPS = 10
 PROGRAM = example("bazel-bin/examples/llama/train")
-# PyTorch is fastest with huge pages and with a malloc that keeps what is freed, as the example's.
-TUNED = ["env", "THP_MEM_ALLOC_ENABLE=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
 # These have the flags of each schedule for a pipeline of two ranks.
 OUR_SCHEDULES = {
     "ddp, 1F1B": ["--schedule=1f1b"],

@@ -8,9 +8,16 @@ from pathlib import Path
 
 Command = list[str]
 
+# PyTorch is fastest with huge pages and with a malloc that keeps what is freed.
+TUNED = ["env", "THP_MEM_ALLOC_ENABLE=1", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
+
 
 def output_of(command: Command) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def ratio_text(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def print_spreads(heading: str, runs: list[dict[str, float]], digits: int = 0) -> None:

@@ -141,12 +141,14 @@ class Trainer {
 
   /// Collective, outside closures. Returns `function()`, during which the values exist even under
   /// `Zero3`: those of `parts`, which are `Parameter`s, sub-models, or libtorch's modules and
-  /// tensors, or else all. It may write them. This costs nothing at the other stages.
+  /// tensors, or else all. It may write them. At the other stages it only waits for what
+  /// `overlap_gather` has left in flight.
   template <std::invocable Function, class... Modules>
   std::invoke_result_t<Function&> with_values(
       Function function,
       Modules&&... parts) {  // NOLINT(*-missing-std-forward)
     if constexpr (!Chosen::Sharding::shards_values) {
+      core_.await_gather();
       return function();
     } else {
       const auto list = [&](auto action) {
@@ -159,10 +161,11 @@ class Trainer {
 
   /// Collective, between steps. Returns `function()`, during which `run_block` gathers the weights
   /// of one block at a time under `Zero3`. Ranks may run different blocks, or none, but the
-  /// function must make no other collective call. This costs nothing at the other stages.
+  /// function must make no other collective call. At the other stages it is `with_values`.
   template <std::invocable Function>
   std::invoke_result_t<Function&> evaluate(Function function) {
     if constexpr (!Chosen::Sharding::shards_values) {
+      core_.await_gather();
       return function();
     } else {
       return detail::result_within(function, [&](auto body) { core_.evaluate(body); });
@@ -229,9 +232,11 @@ class Trainer {
   [[nodiscard]] Optimizer& optimizer() { return policies_.optimizer(); }
   [[nodiscard]] const Optimizer& optimizer() const { return policies_.optimizer(); }
 
-  /// Returns the trainer's communicator, which the program may use between steps.
+  /// Returns the trainer's communicator, which the program may use between steps. So from this
+  /// call on, `overlap_gather` has no effect.
   [[nodiscard]] Communicator& communicator() {
-    return static_cast<ErasedCommunicator&>(core_.communicator()).get();
+    core_.lend_communicator();
+    return own_communicator();
   }
 
   /// Returns the trainer's own copy of one of its observers.
@@ -340,9 +345,13 @@ class Trainer {
                             names);
   }
 
+  Communicator& own_communicator() {
+    return static_cast<ErasedCommunicator&>(core_.communicator()).get();
+  }
+
   void emit_state(const detail::Scope& scope) {
     core_.emit_state(scope, [&](const detail::Scope& own) {
-      policies_.emit(own, core_.group_checksums(), communicator());
+      policies_.emit(own, core_.group_checksums(), own_communicator());
     });
   }
 

@@ -45,12 +45,21 @@ BucketLayout place(std::span<const TensorInfo> tensors, const auto& policy,
 
 TEST_CASE("sized buckets close at their size, and the first one sooner") {
   constexpr std::int64_t mib = 1 << 20;
-  CHECK(plan(ddp::SizedBuckets{}, {mib / 2, mib / 2, 24 * mib, mib, 90 * mib, 4}) ==
-        BucketPlan{{0, 1}, {2, 3}, {4}, {5}});
+  CHECK(plan(ddp::SizedBuckets{.bytes = 25 * mib}, {mib / 2, mib / 2, 24 * mib, mib, 90 * mib,
+                                                    4}) == BucketPlan{{0, 1}, {2, 3}, {4}, {5}});
   CHECK(plan(ddp::SizedBuckets{.bytes = 8}, {4, 4, 4, 0, 4, 4}) ==
         BucketPlan{{0, 1}, {2, 3, 4}, {5}});
   test::check_mentions(test::error_of([] { plan(ddp::SizedBuckets{.bytes = 0}, {4}); }),
                        {"bytes is 0"});
+}
+
+TEST_CASE("by default a bucket has an eighth of the gradients, but from 4 to 25 MiB") {
+  const auto second_bucket_of = [](std::size_t mebibytes) {
+    return plan(ddp::SizedBuckets{}, std::vector<std::int64_t>(mebibytes, 1 << 20)).at(1).size();
+  };
+  CHECK(second_bucket_of(10) == 4);
+  CHECK(second_bucket_of(80) == 10);
+  CHECK(second_bucket_of(800) == 25);
 }
 
 TEST_CASE("one bucket, or one for each tensor") {

@@ -143,7 +143,7 @@ TEST_CASE("options keep their order, types and defaults") {
       .next<Count>(&ddp::TokenDatasetOptions::vocabulary, std::int64_t{1} << 31U)
       .next<Count>(&ddp::TokenDatasetOptions::token_bytes, 0);
   fields<ddp::SizedBuckets>()
-      .next<Count>(&ddp::SizedBuckets::bytes, 25 << 20)
+      .next<std::optional<Count>>(&ddp::SizedBuckets::bytes)
       .next<Count>(&ddp::SizedBuckets::first_bytes, 1 << 20);
   fields<ddp::TunedBuckets>()
       .next<Count>(&ddp::TunedBuckets::steps, 5)
@@ -333,8 +333,12 @@ TEST_CASE("reports and contexts keep their fields") {
       .next<std::int64_t>(&ddp::MemoryReport::average, 0)
       .next<std::int64_t>(&ddp::MemoryReport::copies, 0);
   fields<ddp::Replicated>().next<Count>(&ddp::Replicated::copies, 2);
-  fields<ddp::Zero1>().next<Count>(&ddp::Zero1::copies, 2);
-  fields<ddp::Zero2>().next<Count>(&ddp::Zero2::copies, 2);
+  fields<ddp::Zero1>()
+      .next<Count>(&ddp::Zero1::copies, 2)
+      .next<bool>(&ddp::Zero1::overlap_gather, false);
+  fields<ddp::Zero2>()
+      .next<Count>(&ddp::Zero2::copies, 2)
+      .next<bool>(&ddp::Zero2::overlap_gather, false);
   fields<ddp::Zero3>().next<Count>(&ddp::Zero3::copies, 2);
 }
 

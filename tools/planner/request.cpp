@@ -56,7 +56,7 @@ struct Flags {
   double tokens = scaling::Job{}.tokens;
   std::int64_t micro_batches = 1;
   double utilization = scaling::Job{}.utilization;
-  double bucket_mib = 25;
+  Figure bucket_mib;
   double first_bucket_mib = 1;
   std::int64_t tensors = 0;
   Figure forward_ms, backward_ms, update_ms;
@@ -111,7 +111,8 @@ void add_flags(CLI::App& app, Flags& flags) {
   add_real(app, "--backward-ms", flags.backward_ms, 0, 1e9, "a measured backward pass", in_ms);
   add_real(app, "--update-ms", flags.update_ms, 0, 1e9,
            "a measured update of the whole model on one rank", in_ms);
-  add_real(app, "--bucket-mib", flags.bucket_mib, tiny, 1e9, "the size of a bucket", in_mib);
+  add_real(app, "--bucket-mib", flags.bucket_mib, tiny, 1e9,
+           "the size of a bucket [an eighth of the gradients, from 4 to 25]", in_mib);
   add_real(app, "--first-bucket-mib", flags.first_bucket_mib, tiny, 1e9, "of the first", in_mib);
   add_integer(app, "--tensors", flags.tensors, 0, 1'000'000'000,
               "how many of equal size, which no bucket splits; 0 is very many");
@@ -166,14 +167,15 @@ std::optional<std::chrono::duration<double>> milliseconds(Flags::Figure figure) 
 scaling::Job job_of(const Flags& flags) {
   scaling::BytesPerParameter bytes = precisions.at(flags.precision);
   bytes.optimizer = flags.optimizer_bytes.value_or(bytes.optimizer);
+  ddp::SizedBuckets buckets{.first_bytes = std::llround(std::ldexp(flags.first_bucket_mib, 20))};
+  if (flags.bucket_mib) buckets.bytes = std::llround(std::ldexp(*flags.bucket_mib, 20));
   return {.parameters = flags.parameters,
           .bytes = bytes,
           .stage = scaling::stages.at(flags.stage > 0 ? flags.stage - 1 : 0),
           .tokens = flags.tokens,
           .micro_batches = flags.micro_batches,
           .utilization = flags.utilization,
-          .buckets = {.bytes = std::llround(std::ldexp(flags.bucket_mib, 20)),
-                      .first_bytes = std::llround(std::ldexp(flags.first_bucket_mib, 20))},
+          .buckets = buckets,
           .tensors = flags.tensors,
           .forward = milliseconds(flags.forward_ms),
           .backward = milliseconds(flags.backward_ms),

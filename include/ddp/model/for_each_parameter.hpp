@@ -56,6 +56,7 @@ void for_each_parameter(M& model, Function function) {
     if constexpr (!detail::is_buffer<Visited>) {
       using T = typename decltype(visited.value)::Element;
       detail::Tensor tensor = detail::erase(name, visited);
+      if (tensor.memory != nullptr) tensor.memory->await_value();
       if (tensor.shard != nullptr) {
         tensor.value = tensor.memory->open_value();
         tensor.grad = tensor.memory->open_grad();

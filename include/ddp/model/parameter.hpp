@@ -51,6 +51,7 @@ struct ParameterOptions {
 namespace detail {
 
 class ShardHandle;
+class ValueGate;
 
 /// The memory of a `Parameter`, which a trainer replaces with parts of its flat arrays.
 struct ParameterMemory {
@@ -67,10 +68,13 @@ struct ParameterMemory {
   std::weak_ptr<const void> trainer{};
   /// It is set if a failure has left some elements updated and others not.
   bool is_torn = false;
+  /// If set, `value` may still be in flight, and can be read only after `await_value`.
+  std::shared_ptr<ValueGate> gate{};
 
   [[nodiscard]] DDP_DECL bool is_value_sharded() const;
   /// Returns whether the value is in the shards of a `Zero3` trainer that has been destroyed.
   [[nodiscard]] DDP_DECL bool is_orphan() const;
+  DDP_DECL void await_value() const;
   [[nodiscard]] DDP_DECL std::span<std::byte> open_value() const;
   [[nodiscard]] DDP_DECL std::span<std::byte> open_grad() const;
 };
@@ -119,7 +123,8 @@ class Parameter {
   /// Returns the number of elements.
   [[nodiscard]] std::int64_t size() const { return shape().size(); }
 
-  /// Returns the weights. Under `Zero3`, it throws unless they are in use.
+  /// Returns the weights. Under `Zero3`, it throws unless they are in use. Under `overlap_gather`,
+  /// it waits for them, and the span is valid only until the next update.
   [[nodiscard]] std::span<T> value() { return detail::view_as<T>(memory().open_value()); }
   /// Returns the weights for reading, under the same condition.
   [[nodiscard]] std::span<const T> value() const {

@@ -84,7 +84,9 @@ struct detail::Requirements<role::BucketPolicy, P> {
 struct SizedBuckets {
   using Role = role::BucketPolicy;
 
-  Count bytes = 25 << 20;
+  /// The default is an eighth of all gradients, but from 4 to 25 MiB. Nothing overlaps the last
+  /// bucket's reduction, so that bucket must be a small part of the model.
+  std::optional<Count> bytes{};
   /// A small first bucket starts the traffic early. It is never larger than the others.
   Count first_bytes = 1 << 20;
 
@@ -129,6 +131,11 @@ struct TunedBuckets {
 };
 
 namespace detail {
+
+inline constexpr std::int64_t max_default_bucket_bytes = 25 << 20;
+
+/// Returns the size at which the policy closes a bucket, if all gradients have `total` bytes.
+DDP_DECL std::int64_t bucket_bytes(const SizedBuckets& policy, double total);
 
 /// Cuts the gradients, in the order in which they become ready, into the buckets that finish
 /// soonest on a link that carries one at a time. Of nearly equal plans it returns the shortest.

@@ -26,6 +26,10 @@ struct Zero1 {
 
   /// In an elastic job, this many ranks keep each shard, on as many machines if there are enough.
   Count copies = 2;
+  /// If set, a step may return while the other ranks' new values are still arriving, so that this
+  /// overlaps the next forward pass. `Parameter::value`, libtorch's operations and the trainer's
+  /// calls wait for them. Do not keep a span or a pointer across a step: it may show NaNs.
+  bool overlap_gather = false;
 };
 
 /// Like `Zero1`, but a rank also keeps only its shard of the gradients. It needs `Parameter`s.
@@ -37,6 +41,8 @@ struct Zero2 {
 
   /// See `Zero1::copies`.
   Count copies = 2;
+  /// See `Zero1::overlap_gather`.
+  bool overlap_gather = false;
 };
 
 /// Like `Zero2`, but the values are sharded too, and gathered while in use, as in PyTorch's FSDP.

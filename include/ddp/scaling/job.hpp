@@ -160,7 +160,7 @@ inline void require_plannable(const scaling::Job& job, std::int64_t ranks) {
   require_above_zero("tokens", job.tokens);
   require_above_zero("micro-batches", static_cast<double>(job.micro_batches));
   require_above_zero("utilization", job.utilization);
-  require_above_zero("bucket size", static_cast<double>(job.buckets.bytes));
+  require_above_zero("bucket size", static_cast<double>(job.buckets.bytes.value_or(1)));
   require_above_zero("first bucket's size", static_cast<double>(job.buckets.first_bytes));
   require_at_least_zero("tensors", static_cast<double>(job.tensors));
   for (const auto& time : {job.forward, job.backward, job.update})

@@ -53,7 +53,8 @@ class BucketQueue {
     const auto closed_at = [&](double bytes) {
       return std::ceil(bytes / job.bytes.gradient / piece) * piece;
     };
-    const double usual = closed_at(static_cast<double>(job.buckets.bytes));
+    const double usual =
+        closed_at(static_cast<double>(bucket_bytes(job.buckets, parameters_ * job.bytes.gradient)));
     const double first =
         std::min({parameters_, usual, closed_at(static_cast<double>(job.buckets.first_bytes))});
     const double count = std::floor((parameters_ - first) / usual);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <utility>
@@ -51,6 +52,8 @@ struct Collective {
   /// If set, it runs on the rank's tensor group of this many ranks, and not along the data axis.
   int tensor_ranks = 0;
   int root = 0;
+  /// If set, it runs on the communication thread after a call that has succeeded.
+  std::optional<FunctionRef<void()>> on_done{};
 };
 
 /// Runs a trainer's collectives in order on the communication stream, beside the closure. Every
@@ -104,12 +107,17 @@ class CollectiveQueue {
     await_all();
   }
 
+  /// Waits until each collective has ended or failed, and never throws.
+  void drain() {
+    started_ = 0;
+    backend_->abandon_communication();
+  }
+
   /// Stops the collectives of a step that has failed, so that their memory can be freed.
   void abandon() {
-    started_ = 0;
     communicator_->abort();
     if (tensor_communicator_) tensor_communicator_->abort();
-    backend_->abandon_communication();
+    drain();
   }
 
   /// Blocks until the device is idle, and returns its last decision.
@@ -157,6 +165,7 @@ class CollectiveQueue {
 
     void operator()() const {
       queue->guarded([&] { queue->execute(collective); });
+      if (collective.on_done) (*collective.on_done)();
     }
   };
 

@@ -106,7 +106,8 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
         .model = model,
         .policy_names = names_of(typename Chosen::Common{}),
         .formats = formats_of<Value, Wire>(),
-        .stage = {Stage::shards_state, Stage::shards_gradients, Stage::shards_values},
+        .stage = {Stage::shards_state, Stage::shards_gradients, Stage::shards_values,
+                  overlaps_gather(take_policy<Stage, Given...>(world, given...))},
         .copies = take_policy<Stage, Given...>(world, given...).copies,
         .loss_scaling = loss_scaling_of(take_policy<Precision, Given...>(world, given...)),
         .reproducible = is_reproducible
@@ -251,6 +252,16 @@ class PolicySet<Chosen, TypeList<Observers...>> final : public AnyPolicies {
     static constexpr std::array<std::string_view, sizeof...(Policies)> names{
         type_name<Policies>()...};
     return names;
+  }
+
+  /// A communicator's `after_step` may communicate, so no gather can be in flight then.
+  static bool overlaps_gather([[maybe_unused]] const Stage& stage) {
+    using Communicator = typename Chosen::Communicator;
+    constexpr bool has_after_step =
+        requires(Communicator& communicator) { communicator.after_step(StepReport{}); };
+    if constexpr (requires { stage.overlap_gather; })
+      return stage.overlap_gather && !has_after_step;
+    return false;
   }
 
   static std::optional<LossScaling> loss_scaling_of([[maybe_unused]] const Precision& precision) {

@@ -92,7 +92,8 @@ class Replica {
         ParameterMemory memory{.value = store_->value_memory(slot),
                                .grad = {},
                                .space = context_.backend->space(),
-                               .trainer = lifetime_};
+                               .trainer = lifetime_,
+                               .gate = store_->gate_of(slot)};
         store_->gradients().bind(slot, memory);
         table.set_memory(slot.tensor, std::move(memory));
       }

@@ -118,6 +118,11 @@ class TrainerCore {
   [[nodiscard]] DDP_DECL MemoryReport memory() const;
   [[nodiscard]] DDP_DECL AnyCommunicator& communicator() const;
 
+  /// Waits for the values that `overlap_gather` has left in flight. Any thread may call it.
+  DDP_DECL void await_gather() const;
+  /// The program may keep its reference to the communicator, so no later gather outlasts its step.
+  DDP_DECL void lend_communicator();
+
   /// Lists all sharded values, for `with_values`.
   DDP_DECL void for_each_shard_handle(FunctionRef<void(const ShardHandle&)> action) const;
 
@@ -153,7 +158,7 @@ class TrainerCore {
   DDP_DECL void run_update(FunctionRef<void(const CoefficientTable&)> after_kernels);
   DDP_DECL void handle_non_finite_step();
   DDP_DECL void rebucket(std::unique_ptr<BucketLayout> layout);
-  DDP_DECL void wait_for_framework() const;
+  DDP_DECL void wait_for_values() const;
   DDP_DECL void meet_between_steps(CallName name);
   [[nodiscard]] DDP_DECL FrameworkHook::Seed seed_of(std::int64_t micro_batch, int stage);
 
@@ -193,6 +198,7 @@ class TrainerCore {
   std::int64_t gathers_ = 0;  // The calls of `with_values`.
   bool is_rebucketing_ = false;
   bool is_updating_shards_ = false;
+  bool is_communicator_lent_ = false;
 };
 
 }  // namespace ddp::detail

@@ -63,6 +63,8 @@ struct ZeroStage {
   bool shards_state = false;
   bool shards_gradients = false;
   bool shards_values = false;
+  /// See `Zero1::overlap_gather`.
+  bool overlaps_gather = false;
 };
 
 /// What the core must know to run an optimizer.

@@ -18,6 +18,7 @@
 #include "ddp/error.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shard_handle.hpp"
+#include "ddp/torch/gated_storage.hpp"
 #include "ddp/torch/generators.hpp"
 #include "ddp/torch/marks.hpp"
 #include "ddp/torch/modules.hpp"
@@ -40,6 +41,7 @@ inline bool has_elements(const at::Tensor& tensor) {
 
 /// Returns an address that tied parameters share.
 inline const void* identity_of(const at::Tensor& tensor) {
+  if (const GatedStorage* storage = GatedStorage::of(tensor)) return storage->address_of(tensor);
   if (has_elements(tensor)) return tensor.const_data_ptr();
   if (tensor.storage().nbytes() != tensor.nbytes()) return tensor.unsafeGetTensorImpl();
   return tensor.storage().unsafeGetStorageImpl();
@@ -87,6 +89,11 @@ class TorchParameters {
     if (parameter.numel() == 0) return nullptr;
     auto& memory = memories_[identity_of(parameter)];
     if (!memory) memory = std::make_unique<ParameterMemory>();
+    // Another `TorchModel`'s trainer may be gathering the values, and `memory` cannot wait for
+    // that.
+    if (const GatedStorage* storage = GatedStorage::of(parameter);
+        storage != nullptr && &storage->gate() != memory->gate.get())
+      storage->gate().open();
     if (is_adopted(*memory)) return memory.get();
     if (const ShardedStorage* storage = ShardedStorage::of(parameter)) {
       memory->shard = storage->handle();  // Another `TorchModel` has had it.
@@ -115,10 +122,15 @@ class TorchParameters {
     std::unordered_map<const ParameterMemory*, std::unique_ptr<ParameterMemory>> by_memory;
     for (auto& [identity, memory] : memories_) by_memory.emplace(memory.get(), std::move(memory));
     memories_.clear();
-    std::unordered_map<const ParameterMemory*, c10::Storage> sharded;
+    std::unordered_map<const ParameterMemory*, c10::Storage> storages;
     for (const TorchLeaf& leaf : leaves) {
       if (leaf.memory->is_value_sharded()) {
-        shard(leaf, sharded[leaf.memory]);
+        shard(leaf, storages[leaf.memory]);
+      } else if (leaf.memory->gate) {
+        c10::Storage& storage = storages[leaf.memory];
+        if (!storage)
+          storage = c10::Storage{c10::make_intrusive<GatedStorage>(leaf.name, *leaf.memory)};
+        replace_data(leaf.tensor, ShardedStorage::tensor_on(storage, leaf.tensor));
       } else if (!leaf.memory->is_value_fixed) {
         replace_data(leaf.tensor, tensor_like(leaf.tensor, *leaf.memory));
       }

@@ -29,6 +29,7 @@
 #include "ddp/model/visitor.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/torch/autograd_pass.hpp"
+#include "ddp/torch/gated_storage.hpp"
 #include "ddp/torch/generators.hpp"
 #include "ddp/torch/marks.hpp"
 #include "ddp/torch/modules.hpp"
@@ -150,14 +151,16 @@ class TorchModel final : private detail::FrameworkHook {
     const ParameterOptions options = options_.parameter_options
                                          ? options_.parameter_options(leaf.name, leaf.tensor)
                                          : ParameterOptions{};
-    const auto use = [&]<class T>(const detail::Storage<T>& value) {
+    const detail::GatedStorage* gated = detail::GatedStorage::of(leaf.tensor);
+    const auto use = [&]<class T>(detail::Storage<T> value) {
+      if (gated != nullptr) value.data = static_cast<T*>(gated->address_of(leaf.tensor));
       detail::Storage<T> grad = value;
       grad.data = leaf.memory->grad.as<T>().data();
       visit(leaf.name, detail::VisitedParameter<T>{value, grad, options, leaf.memory, this,
                                                    detail::TensorMarks::all().find(leaf.tensor)});
     };
     detail::with_floating_storage(leaf.name, detail::as_real(leaf.tensor), use,
-                                  detail::has_elements(leaf.tensor));
+                                  detail::has_elements(leaf.tensor) && gated == nullptr);
   }
 
   static void visit_buffer(const auto& visit, std::string_view name, const at::Tensor& tensor,

@@ -4,6 +4,7 @@
 
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shard_handle.hpp"
+#include "ddp/model/value_gate.hpp"
 
 namespace ddp::detail {
 
@@ -13,7 +14,12 @@ DDP_DECL bool ParameterMemory::is_orphan() const {
   return is_value_sharded() && shard->is_detached();
 }
 
+DDP_DECL void ParameterMemory::await_value() const {
+  if (gate) gate->request();
+}
+
 DDP_DECL std::span<std::byte> ParameterMemory::open_value() const {
+  await_value();
   return is_value_sharded() ? shard->value(space) : value.as<std::byte>();
 }
 

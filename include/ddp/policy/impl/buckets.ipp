@@ -13,6 +13,12 @@
 namespace ddp {
 namespace detail {
 
+DDP_DECL std::int64_t bucket_bytes(const SizedBuckets& policy, double total) {
+  constexpr double least = 4 << 20;
+  return policy.bytes.value_or(
+      static_cast<std::int64_t>(std::clamp(total / 8, least, double{max_default_bucket_bytes})));
+}
+
 DDP_DECL BucketPlan fastest_plan(std::span<const BucketContext::Gradient> gradients,
                                  const ReductionCost& cost, double max_bytes) {
   std::vector<std::size_t> order(gradients.size());
@@ -62,21 +68,24 @@ inline double max_bucket_bytes(const BucketContext& context, const ReductionCost
   for (const BucketContext::Gradient& gradient : context.gradients)
     total += static_cast<double>(gradient.wire_bytes);
   const double bytes = std::max(100 * cost.latency.count() * cost.bandwidth, total / 16);
-  return context.frees_buckets ? std::min(bytes, static_cast<double>(SizedBuckets{}.bytes)) : bytes;
+  return context.frees_buckets ? std::min(bytes, double{max_default_bucket_bytes}) : bytes;
 }
 
 }  // namespace detail
 
 DDP_DECL BucketPlan SizedBuckets::plan(const BucketContext& context) const {
-  if (bytes < 1 || first_bytes < 1) {
-    detail::throw_error("bucket sizes must be at least 1, but bytes is ", bytes,
+  std::int64_t total = 0;
+  for (const BucketContext::Gradient& gradient : context.gradients) total += gradient.bytes;
+  const Count size = detail::bucket_bytes(*this, static_cast<double>(total));
+  if (size < 1 || first_bytes < 1) {
+    detail::throw_error("bucket sizes must be at least 1, but bytes is ", size,
                         " and first_bytes is ", first_bytes);
   }
   BucketPlan buckets;
   std::int64_t room = 0;
   for (std::size_t i = 0; i < context.gradients.size(); ++i) {
     if (room <= 0) {
-      room = buckets.empty() && first_bytes < bytes ? first_bytes : bytes;
+      room = buckets.empty() && first_bytes < size ? first_bytes : size;
       buckets.emplace_back();
     }
     buckets.back().push_back(i);

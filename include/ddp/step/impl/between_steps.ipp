@@ -32,6 +32,13 @@ DDP_DECL MemoryReport TrainerCore::memory() const {
 
 DDP_DECL AnyCommunicator& TrainerCore::communicator() const { return queue_->communicator(); }
 
+DDP_DECL void TrainerCore::lend_communicator() {
+  is_communicator_lent_ = true;
+  await_gather();
+}
+
+DDP_DECL void TrainerCore::await_gather() const { replica_->store().await_values(); }
+
 DDP_DECL void TrainerCore::values_changed() {
   guard_->run([&] {
     meet_between_steps("values_changed");
@@ -102,6 +109,7 @@ DDP_DECL void TrainerCore::evaluate_with(FunctionRef<void(ValueGatherer*)> body)
     guard_->require_outside_with_values("evaluate()");
     if (state_->is_accumulating())
       throw_error("evaluate() must come between steps, not after accumulate() or reduce()");
+    await_gather();
     control_plane_of(placement_.data_group()).barrier(call("evaluate"));
     const auto no_reduction = [](const Bucket& /*bucket*/) {};
     body(replica_->store().begin_pass(no_reduction));
@@ -122,7 +130,7 @@ DDP_DECL void TrainerCore::with_average(FunctionRef<void()> body) {
     const std::vector<Memory> kept = optimizers.copy_values();
     const auto swap_out = [&] {
       table_->require_unmoved();
-      wait_for_framework();
+      wait_for_values();
       optimizers.restore_values(kept);
       buffers_->restore();
       table_->note_values_written();
@@ -166,7 +174,7 @@ DDP_DECL StateDict TrainerCore::state_dict(std::function<void(const Scope&)> emi
           .require_equal_replicas =
               [this] {
                 table_->require_unmoved();
-                wait_for_framework();
+                wait_for_values();
                 checks_->require_equal_replicas(*replica_);
               },
           .layout = layout_of_ranks(),
@@ -192,7 +200,7 @@ DDP_DECL std::uint64_t TrainerCore::checksum_of_calls() const {
 DDP_DECL std::uint64_t TrainerCore::checksum_of_values() const {
   if (stage_.shards_values) return 0;
   table_->require_unmoved();
-  wait_for_framework();
+  wait_for_values();
   if (queue_->backend().space().gpu() != MemorySpace::host)
     return replica_->value_check().take_whole();
   return checksum_of_all(*table_);
@@ -213,7 +221,7 @@ DDP_DECL void TrainerCore::emit_state(const Scope& scope,
     if (!scope.is_for_weights() || !scope.is_saving())
       guard_->require_outside_with_average("a save, a load or an import");
     table_->require_unmoved();
-    wait_for_framework();
+    wait_for_values();
   }
 
   const Scope own = scope.in_section(Section::optimizer).child("trainer");
@@ -242,7 +250,8 @@ DDP_DECL void TrainerCore::emit_state(const Scope& scope,
 }
 
 /// Must be called before the values or the buffers are read outside a closure.
-DDP_DECL void TrainerCore::wait_for_framework() const {
+DDP_DECL void TrainerCore::wait_for_values() const {
+  await_gather();
   replica_->context().order_with_frameworks();
 }
 
@@ -252,7 +261,7 @@ DDP_DECL void TrainerCore::meet_between_steps(CallName name) {
   if (state_->is_accumulating())
     throw_error(call(name), " must come between steps, not after accumulate() or reduce()");
   table_->require_unmoved();
-  wait_for_framework();
+  wait_for_values();
   control_plane_of(*world_).barrier(call(name));
 }
 

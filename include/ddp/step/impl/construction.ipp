@@ -99,7 +99,7 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
   });
 
   guard_->run([&] {
-    wait_for_framework();
+    wait_for_values();
     const bool are_equal = are_rebuilt_replicas_equal();
     replica_->store().take_from_model(/*from_rank_0=*/!are_equal);
     replica_->bind_parameters(*table_);

@@ -46,15 +46,16 @@ DDP_DECL bool TrainerCore::begin_step() {
   if (state_->is_accumulating()) return false;
   if (state_->frozen().begin_step()) {
     table_->require_unmoved();
-    wait_for_framework();
+    wait_for_values();
     state_->unused().list_tensors();
     replica_->follow_frozen_tensors();
   }
   queue_->set_loss_scale(state_->loss_scale().value());
   checks_->begin_step(*replica_);
+  replica_->store().begin_step();
   if (buffers_->are_any()) {
     table_->require_unmoved();
-    wait_for_framework();
+    replica_->context().order_with_frameworks();
     buffers_->save();
   }
   return true;
@@ -117,6 +118,7 @@ DDP_DECL void TrainerCore::finish_reduction(bool has_run_last) {
   if (placement_.stages() > 1 && !state_->is_accumulating())
     run_pipeline(0, [](Forward& /*pass*/) { return BackwardFunction{}; });
   replica_->reducer().finish(has_run_last);
+  await_gather();
   if (PartialGradients* partial = replica_->partial_gradients()) partial->sum();
   if (const TiedTensors* tied = replica_->tied_tensors())
     queue_->timeline().time(StepEvent::Kind::waiting, [&] { tied->sum_gradients(); });
@@ -136,7 +138,7 @@ DDP_DECL void TrainerCore::agree_on_plan(CallName name) {
   if (is_reduced()) {
     // The program may have changed the rate since `reduce`, and all ranks must have chosen alike.
     table_->require_unmoved();
-    wait_for_framework();
+    wait_for_values();
     replica_->reducer().check().require_unchanged(replica_->store().gradients());
     refuse_gradient_use(false);
     return state_->agree(*world_, call(name), {});
@@ -234,7 +236,7 @@ DDP_DECL void TrainerCore::drop_gradient() {
 }
 
 DDP_DECL void TrainerCore::finish_update() {
-  replica_->store().publish_shard();
+  is_communicator_lent_ ? replica_->store().publish_shard() : replica_->store().start_publishing();
   decision_ = queue_->synchronize();
   is_updating_shards_ = false;
   if (average_ && decision_.update) average_->end_update();
@@ -273,8 +275,12 @@ DDP_DECL void TrainerCore::observe(const StepReport& report,
       if (event.kind == StepEvent::Kind::reduce || event.kind == StepEvent::Kind::gather)
         event.names = layout_->buckets()[event.bucket].names;
     }
-    const auto checksums = [&] { return replica_->checksums(); };
+    const auto checksums = [&] {
+      await_gather();
+      return replica_->checksums();
+    };
     const auto with_all_values = [&](FunctionRef<void()> body) {
+      await_gather();
       replica_->store().with_values([&](auto action) { for_each_shard_handle(action); }, body);
     };
     // The loss scale has already moved on, so the report gives the one that this step used.
@@ -350,6 +356,7 @@ DDP_DECL void TrainerCore::tune_buckets() {
   try {
     guard_->run_after_effect([&] {
       table_->require_unmoved();
+      await_gather();
       auto next = std::make_unique<BucketLayout>(
           layout_->with_plan(table_->tensors(), tuner->plan(replica_->context(), *policies_)));
       if (next->describe() == layout_->describe()) return;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/model/parameter.hpp"
 #include "ddp/step/backward.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/step_report.hpp"
@@ -40,6 +41,18 @@ class ParameterStore {
   /// Frees the values early, to lower peak memory while the buckets are rebuilt.
   virtual void free() {}
   virtual void add_to(MemoryReport& report) const = 0;
+
+  // Only `overlap_gather` needs these four.
+
+  /// Returns null unless the value's readers may have to wait for it.
+  [[nodiscard]] virtual std::shared_ptr<ValueGate> gate_of(const Slot& /*slot*/) const {
+    return {};
+  }
+  virtual void begin_step() {}
+  /// Collective. Does what `publish_shard` does, but may return before the values have arrived.
+  virtual void start_publishing() { publish_shard(); }
+  /// Waits for those values. Any thread may call it.
+  virtual void await_values() {}
 
   // Only sharded values need the rest.
 

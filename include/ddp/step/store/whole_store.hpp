@@ -1,12 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "ddp/step/context.hpp"
 #include "ddp/step/step_report.hpp"
+#include "ddp/step/store/overlapped_gather.hpp"
 #include "ddp/step/store/parameter_store.hpp"
 #include "ddp/step/store/slot_arrays.hpp"
 #include "ddp/step/store/staging.hpp"
@@ -35,6 +38,7 @@ class WholeStore final : public ParameterStore {
         if (is_moved(slot)) context.copy_in(slot, parameters_[slot]);
       }
     }
+    if (OverlappedGather::is_possible(context)) overlapped_.emplace(context);
   }
 
   [[nodiscard]] Memory value_memory(const Slot& slot) const override {
@@ -54,19 +58,32 @@ class WholeStore final : public ParameterStore {
     context_.queue->await_all();
   }
 
-  /// It also runs after a skipped update, since a GPU's host does not yet know of the skip.
+  /// It also runs after a skipped update, since a GPU's host does not yet know of the skip. The
+  /// last bucket goes first, since the forward pass needs it first.
   void publish_shard() override {
     if (!is_gathered()) return;
     context_.queue->timeline().time(StepEvent::Kind::waiting, [&] {
-      for (const Bucket& bucket : context_.buckets()) {
-        context_.queue->start({.kind = Collective::Kind::all_gather,
-                               .data = parameters_[bucket].bytes(),
-                               .type = bucket.format.value,
-                               .bucket = bucket.index,
-                               .chunks = staging_.chunks_of(bucket)});
-      }
+      for (std::size_t index = context_.buckets().size(); index-- > 0;)
+        context_.queue->start(gather_of(context_.buckets()[index]));
       context_.queue->await_all();
     });
+  }
+
+  [[nodiscard]] std::shared_ptr<ValueGate> gate_of(const Slot& slot) const override {
+    return overlapped_ ? overlapped_->gate_of(slot) : nullptr;
+  }
+
+  void begin_step() override {
+    if (overlapped_) overlapped_->forget_requests();
+  }
+
+  void start_publishing() override {
+    if (!overlapped_) return publish_shard();
+    overlapped_->start([&](const Bucket& bucket) { return gather_of(bucket); });
+  }
+
+  void await_values() override {
+    if (overlapped_) overlapped_->finish();
   }
 
   void free() override {
@@ -87,6 +104,14 @@ class WholeStore final : public ParameterStore {
     return context_.tensor(slot).is_value_movable();
   }
 
+  [[nodiscard]] Collective gather_of(const Bucket& bucket) const {
+    return {.kind = Collective::Kind::all_gather,
+            .data = parameters_[bucket].bytes(),
+            .type = bucket.format.value,
+            .bucket = bucket.index,
+            .chunks = staging_.chunks_of(bucket)};
+  }
+
   [[nodiscard]] Array array_of(const Slot& slot) const {
     const TensorInfo& tensor = context_.tensor(slot);
     return is_moved(slot) ? parameters_[slot] : Array{tensor.value.data(), slot.size, tensor.type};
@@ -95,6 +120,7 @@ class WholeStore final : public ParameterStore {
   StepContext context_;
   SlotArrays parameters_;
   Staging staging_;
+  std::optional<OverlappedGather> overlapped_;  // It is last, since it waits for users of the rest.
 };
 
 }  // namespace ddp::detail

@@ -1,0 +1,244 @@
+// The gather of the new values, when it goes on after the step has returned.
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <cmath>
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include <doctest/doctest.h>
+
+#include "ddp/ddp.hpp"
+
+#include "tests/support/checks.hpp"
+#include "tests/support/files.hpp"
+#include "tests/support/noise.hpp"
+#include "tests/support/ranks.hpp"
+#include "tests/support/tensors.hpp"
+
+namespace {
+
+using namespace std::chrono_literals;
+using Floats = std::vector<float>;
+using Model = test::Tensors<>;
+
+/// Calls `before` on the communication thread, ahead of each gather.
+class Watched : public ddp::TcpRing {
+ public:
+  Watched(ddp::World& world, std::function<void()> before)
+      : TcpRing{world}, before_{std::move(before)} {}
+
+  void all_gather(std::span<std::byte> data) {
+    before_();
+    TcpRing::all_gather(data);
+  }
+
+ private:
+  std::function<void()> before_;
+};
+
+using Trainer = ddp::Trainer<Model, Watched, ddp::Sgd, ddp::SizedBuckets, ddp::Zero1, ddp::Ema>;
+constexpr ddp::Zero1 overlapping{.overlap_gather = true};
+constexpr ddp::SizedBuckets one_each{.bytes = 1};
+constexpr ddp::Sgd sgd{.lr = 0.5};
+constexpr std::size_t size = 64;
+
+void dawdle() { std::this_thread::sleep_for(2ms); }
+
+Model three_parameters() { return Model{{size, size, size}, /*only_parameters=*/true}; }
+
+/// The gradient is the value less 1, so after n steps of `sgd` each value is 1 - 2^-n.
+void descend(auto& trainer, Model& model, int steps = 1) {
+  for (int step = 0; step < steps; ++step) {
+    trainer.step([&](ddp::Backward& pass) {
+      Floats gradient = model.values();
+      for (float& x : gradient) x -= 1;
+      return model.adding(gradient)(pass);
+    });
+  }
+}
+
+bool are_after(int steps, std::span<const float> values) {
+  return std::ranges::all_of(values, [&](float x) { return x == 1 - std::ldexp(1.0F, -steps); });
+}
+
+TEST_CASE_TEMPLATE("the option changes no bit, even if ranks differ in it or buckets change", Stage,
+                   ddp::Zero1, ddp::Zero2) {
+  for (const bool only_parameters : {true, Stage::shards_gradients}) {
+    Floats expected;
+    for (const int overlapping_ranks : {0, 1, 3}) {
+      test::on_threads(3, [&](ddp::World& world) {
+        Model model{{33, 1, 5000, 0, 17, 300}, only_parameters};
+        ddp::Trainer trainer{model,
+                             world,
+                             Watched{world, dawdle},
+                             ddp::Reproducible{},
+                             ddp::TunedBuckets{.steps = 3},
+                             Stage{.overlap_gather = world.rank() < overlapping_ranks}};
+        for (int step = 0; step < 7; ++step) {
+          const auto closure = [&](ddp::Backward& pass) {
+            Floats gradient = test::whole_noise(10 * step + world.rank(), 5351);
+            test::add(std::span{gradient}, model.values());
+            return model.adding(gradient)(pass);
+          };
+          if (world.rank() == 1) trainer.accumulate(closure);
+          trainer.step(closure);
+        }
+        if (world.rank() == 0 && expected.empty()) expected = model.values();
+        world.barrier();
+        CHECK(test::same_bits(model.values(), expected));
+      });
+    }
+  }
+}
+
+TEST_CASE("a step returns before its gathers, and a reader waits only for its own tensor") {
+  test::on_threads(2, [](ddp::World& world) {
+    Model model = three_parameters();
+    std::atomic<int> allowed = 3;
+    const auto wait_for_turn = [&] {
+      while (allowed == 0) std::this_thread::yield();
+      --allowed;
+    };
+    Trainer trainer{model, world, Watched{world, wait_for_turn}, sgd, one_each, overlapping};
+    descend(trainer, model, 2);  // It would never return, were there no overlap.
+    for (std::size_t i = 0; i < 3; ++i) {
+      ++allowed;
+      const std::jthread other{[&] { CHECK(are_after(2, model.value(i))); }};
+      CHECK(are_after(2, model.value(i)));
+    }
+  });
+}
+
+TEST_CASE("a closure that keeps its spans gets the values before its step") {
+  test::on_threads(2, [](ddp::World& world) {
+    Model model = three_parameters();
+    Trainer trainer{model, world, Watched{world, dawdle}, sgd, one_each, overlapping};
+    std::span<float> kept;
+    for (int step = 0; step < 5; ++step) {
+      CHECK(are_after(step, model.values()));  // Such a read must not make the spans unsafe.
+      trainer.step([&](ddp::Backward& pass) {
+        if (kept.empty()) kept = model.value(1);
+        CHECK(are_after(step, kept));
+        const float value = (model.value(0)[0] + model.value(2)[0]) / 2;
+        return model.adding(Floats(3 * size, value - 1))(pass);
+      });
+      CHECK(are_after(step + 1, kept));
+    }
+  });
+}
+
+TEST_CASE("a span that is read too early never shows an old value") {
+  test::on_threads(2, [](ddp::World& world) {
+    Model model = three_parameters();
+    std::atomic<bool> is_held = false;
+    const auto hold = [&] { is_held.wait(true); };
+    Trainer trainer{model, world, Watched{world, hold}, sgd, one_each, overlapping};
+    descend(trainer, model);
+    const std::span<float> kept = model.value(2);
+    is_held = true;
+    descend(trainer, model);
+    CHECK(std::ranges::count(kept, 0.75F) == size / 2);
+    CHECK(std::ranges::count_if(kept, [](float x) { return std::isnan(x); }) == size / 2);
+    is_held = false;
+    is_held.notify_all();
+  });
+}
+
+TEST_CASE("whatever reads the values between steps waits for them") {
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    Model model = three_parameters();
+    std::optional<Trainer> trainer;
+    trainer.emplace(model, world, Watched{world, dawdle}, sgd, one_each, overlapping);
+    const std::span<float> kept = model.value(2);
+    const auto nothing = [] {};
+    const std::vector<std::function<void()>> readers{
+        [&] { trainer->with_values(nothing); },
+        [&] { trainer->evaluate(nothing); },
+        [&] { trainer->with_average(nothing); },
+        [&] { trainer->values_changed(); },
+        [&] { trainer->save(scratch / "run"); },
+        [&] { trainer->export_weights(scratch / "weights"); },
+        [&] { trainer->unfreeze("*"); },
+        [&] { ddp::for_each_parameter(model, [](const auto& /*parameter*/) {}); },
+        [&] { CHECK(are_after(10, Model{model}.values())); },
+        [&] { trainer.reset(); }};
+    descend(*trainer, model);
+    for (int steps = 1; const std::function<void()>& read : readers) {
+      descend(*trainer, model);
+      read();
+      CHECK(are_after(++steps, kept));
+    }
+  });
+}
+
+TEST_CASE("a load and a second trainer come after the gather") {
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
+    Model model = three_parameters();
+    Trainer trainer{model, world, Watched{world, dawdle}, sgd, one_each, overlapping};
+    descend(trainer, model, 2);
+    trainer.save(scratch / "run");
+    descend(trainer, model, 2);
+    trainer.load(scratch / "run");
+    descend(trainer, model);
+    ddp::Trainer second{model, world, sgd};
+    descend(second, model);
+    CHECK(are_after(4, model.values()));
+  });
+}
+
+TEST_CASE("a communicator that is used between steps never meets a gather") {
+  struct Chatty : Watched {
+    using Watched::Watched;
+    void after_step(const ddp::StepReport& /*report*/) { all_reduce(numbers); }
+    Floats numbers = Floats(4);
+  };
+  test::on_threads(2, [](ddp::World& world) {
+    Model model = three_parameters();
+    Trainer trainer{model, world, Watched{world, dawdle}, sgd, one_each, overlapping};
+    descend(trainer, model, 2);
+    Watched& kept = trainer.communicator();
+    for (Floats numbers{1}; numbers[0] < 8; descend(trainer, model)) kept.all_reduce(numbers);
+    ddp::Trainer second{model, world, Chatty{world, dawdle}, sgd, one_each, overlapping};
+    descend(second, model, 3);
+    CHECK(are_after(8, model.values()));
+  });
+}
+
+TEST_CASE("a rank that fails during the gather makes the missing values unreadable") {
+  const test::Scratch scratch;
+  const auto run = [&](ddp::World& world) {
+    Model model = three_parameters();
+    {
+      std::atomic<bool> is_due = false;
+      const auto fail = [&, gathers = 0]() mutable {
+        if (++gathers < 5 || world.rank() == 0) return;
+        while (!is_due) std::this_thread::yield();
+        throw std::runtime_error{"link down"};
+      };
+      Trainer trainer{model, world, Watched{world, fail}, sgd, one_each, overlapping};
+      descend(trainer, model, 2);
+      CHECK(are_after(2, model.value(0)));
+      // The barrier itself may see the failure that follows it.
+      test::error_of([&] { world.barrier(); });
+      is_due = true;
+      test::check_mentions(test::error_of([&] { model.value(1); }), {"link down"});
+      test::check_mentions(test::error_of([&] { descend(trainer, model); }), {"link down"});
+    }
+    test::check_mentions(test::error_of([&] { model.value(2); }), {"'2.w' is partly updated"});
+    test::check_mentions(test::error_of([&] { ddp::export_weights(model, scratch / "weights"); }),
+                         {"'1.w' is partly updated"});
+    world.barrier();
+  };
+  test::check_all_throw(2, run, {"link down"});
+}
+
+}  // namespace
