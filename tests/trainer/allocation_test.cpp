@@ -38,20 +38,21 @@ extern "C" void* aligned_alloc(std::size_t alignment, std::size_t bytes) noexcep
 namespace {
 
 template <class Communicator, class Stage>
-void check_no_allocation() {
-  test::on_threads(3, [](ddp::World& world) {
+void check_no_allocation(Stage stage = {}) {
+  test::on_threads(3, [&](ddp::World& world) {
     const long at_start = allocations;
     test::Tensors model{{50'000, 50'000, 7, 7}, Stage::shards_gradients};
     model.options(2).weight_decay = false;
     ddp::Trainer trainer{model,
                          world,
                          Communicator{world},
-                         Stage{},
+                         stage,
                          ddp::SizedBuckets{.bytes = 20},
                          ddp::ClipNorm{1},
                          ddp::Cosine{.total_steps = 1000}};
     const auto closure = [&](ddp::Backward& pass) {
       const ddp::ValueGuard guard = pass.use(model);
+      for (std::size_t i = 0; i < model.count(); ++i) model.value(i);
       for (std::size_t i = model.count(); i-- > 0;) std::ranges::fill(model.grad(i), 1);
       pass.ready(model);
       return ddp::Loss{.sum = 1, .count = 1};
@@ -76,6 +77,7 @@ TEST_CASE("a step allocates nothing once warm, on any thread") {
   check_no_allocation<ddp::Host, ddp::Replicated>();
   check_no_allocation<ddp::TcpRing, ddp::Replicated>();
   check_no_allocation<ddp::Host, ddp::Zero3>();
+  check_no_allocation<ddp::TcpRing>(ddp::Zero2{.overlap_gather = true});
 }
 
 }  // namespace

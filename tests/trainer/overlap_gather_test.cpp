@@ -1,13 +1,18 @@
 // The gather of the new values, when it goes on after the step has returned.
+#include <signal.h>  // NOLINT(modernize-deprecated-headers): <csignal> need not declare POSIX.
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstddef>
 #include <functional>
+#include <iostream>
 #include <optional>
 #include <span>
 #include <stdexcept>
+#include <string>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -99,7 +104,8 @@ TEST_CASE_TEMPLATE("the option changes no bit, even if ranks differ in it or buc
 }
 
 TEST_CASE("a step returns before its gathers, and a reader waits only for its own tensor") {
-  test::on_threads(2, [](ddp::World& world) {
+  const test::Scratch scratch;
+  test::on_threads(2, [&](ddp::World& world) {
     Model model = three_parameters();
     std::atomic<int> allowed = 3;
     const auto wait_for_turn = [&] {
@@ -107,7 +113,10 @@ TEST_CASE("a step returns before its gathers, and a reader waits only for its ow
       --allowed;
     };
     Trainer trainer{model, world, Watched{world, wait_for_turn}, sgd, one_each, overlapping};
+    ddp::Checkpoints checkpoints{{.directory = scratch / "run"}, trainer};
+    checkpoints.resume();
     descend(trainer, model, 2);  // It would never return, were there no overlap.
+    checkpoints.after_step();
     for (std::size_t i = 0; i < 3; ++i) {
       ++allowed;
       const std::jthread other{[&] { CHECK(are_after(2, model.value(i))); }};
@@ -211,6 +220,37 @@ TEST_CASE("a communicator that is used between steps never meets a gather") {
     descend(second, model, 3);
     CHECK(are_after(8, model.values()));
   });
+}
+
+TEST_CASE("an elastic job gathers within the step") {
+  const test::JobResult job =
+      test::on_processes({.ranks = 2, .min_ranks = 1}, [](ddp::World& world) {
+        Model model = three_parameters();
+        Trainer trainer{model, world, Watched{world, dawdle}, sgd, one_each, overlapping};
+        const ddp::LiveState live{trainer};
+        const std::span<float> kept = model.value(2);
+        descend(trainer, model, 3);
+        return are_after(3, kept) ? 0 : 1;
+      });
+  CHECK_MESSAGE(job.status == 0, job.errors);
+}
+
+TEST_CASE("a rank that is killed during the gather is an error for a reader") {
+  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
+    Model model = three_parameters();
+    const auto die = [&, gathers = 0]() mutable {
+      if (++gathers == 6 && world.rank() == 1) ::kill(::getpid(), SIGKILL);
+    };
+    Trainer trainer{model, world, Watched{world, die}, sgd, one_each, overlapping};
+    const std::string error = test::error_of([&] {
+      descend(trainer, model, 2);
+      model.value(2);
+    });
+    std::cerr << "the reader saw: " << error << '\n';
+    return 0;
+  });
+  CHECK(job.status != 0);
+  test::check_mentions(job.errors, {"the reader saw: rank 1"});
 }
 
 TEST_CASE("a rank that fails during the gather makes the missing values unreadable") {
