@@ -116,7 +116,7 @@ TEST_CASE("a step returns before its gathers, and a reader waits only for its ow
     ddp::Checkpoints checkpoints{{.directory = scratch / "run"}, trainer};
     checkpoints.resume();
     descend(trainer, model, 2);  // It would never return, were there no overlap.
-    checkpoints.after_step();
+    CHECK(!checkpoints.after_step().saved);
     for (std::size_t i = 0; i < 3; ++i) {
       ++allowed;
       const std::jthread other{[&] { CHECK(are_after(2, model.value(i))); }};
