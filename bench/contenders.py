@@ -13,8 +13,6 @@ from bench.runs import Command, output_of
 
 # A contender makes one run, and returns a figure for each size. Lower is better.
 Contender = Callable[[], list[float]]
-# PyTorch allocates in each step, and is fastest with a malloc that keeps what is freed.
-KEEP_FREED = ["env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}"]
 # These are values of Open MPI's parameters.
 Settings = dict[str, str]
 

@@ -1,6 +1,6 @@
-// For bench/compare: `pipeline_growth STAGES MICRO_BATCHES` prints the seconds of building a trainer
-// on a pipeline of two ranks, of its first step, of a later step, and then a rank's bytes. The
-// stages compute nothing, so all that time is ddp's.
+// For bench/compare: `pipeline_growth STAGES MICRO_BATCHES` prints the seconds of building a
+// trainer on a pipeline of two ranks, of its first step, of a later step, and then a rank's bytes.
+// The stages compute nothing, so all that time is ddp's.
 #include <array>
 #include <iostream>
 #include <map>
@@ -20,7 +20,8 @@ constexpr int parameters = 1'000'000;
 struct Stages {
   explicit Stages(const ddp::Mesh& mesh) {
     for (int stage = 0; stage < mesh.stages(); ++stage) {
-      if (mesh.holds(stage)) weights.emplace(stage, ddp::Parameter<float>{{parameters / mesh.stages()}});
+      if (mesh.holds(stage))
+        weights.emplace(stage, ddp::Parameter<float>{{parameters / mesh.stages()}});
     }
   }
 
@@ -56,7 +57,8 @@ void measure(ddp::World& world, int stages, int micro_batches) {
   const double first = step();
   const double later = bench::median_of_trials(step, 11);
   const double bytes = bench::bytes_per_rank(world) - idle;
-  if (world.rank() == 0) std::cout << building << ' ' << first << ' ' << later << ' ' << bytes << '\n';
+  if (world.rank() == 0)
+    std::cout << building << ' ' << first << ' ' << later << ' ' << bytes << '\n';
 }
 
 }  // namespace

@@ -47,5 +47,5 @@ int main(int argc, char** argv) {
                              {"small_tensors", whole_step<Floats, 10'000>},
                              {"vector", whole_step<bench::Vectors, 1>},
                              {"bf16", whole_step<Halves, 1, ddp::Bf16>},
-{"bf16_zero1", whole_step<Halves, 1, ddp::Bf16, ddp::Zero1>}});
+                             {"bf16_zero1", whole_step<Halves, 1, ddp::Bf16, ddp::Zero1>}});
 }

@@ -52,7 +52,8 @@ struct Model {
       pass.ready(gain);
       for (std::size_t i = layers.size(); i-- > 0;) {
         const std::span<T> grad = layers[i].grad();
-        std::ranges::copy(test::noise<T>(sample + 100 * layers[i].size(), grad.size()), grad.begin());
+        std::ranges::copy(test::noise<T>(sample + 100 * layers[i].size(), grad.size()),
+                          grad.begin());
         pass.ready(layers[i]);
       }
       return ddp::Loss{.sum = 1, .count = 1};
@@ -107,8 +108,10 @@ void check_same_bits(std::string_view hosts, std::size_t own = 0) {
   CAPTURE(hosts);
   const test::Scratch scratch;
   test::on_hosts(hosts, [&](ddp::World& world) {
-    const auto shared = run<ddp::Host, Precision, ddp::SizedBuckets, Policies...>(world, scratch / "a", own);
-    const auto alone = run<Unshared, Precision, ddp::SizedBuckets, Policies...>(world, scratch / "b", own);
+    const auto shared =
+        run<ddp::Host, Precision, ddp::SizedBuckets, Policies...>(world, scratch / "a", own);
+    const auto alone =
+        run<Unshared, Precision, ddp::SizedBuckets, Policies...>(world, scratch / "b", own);
     CHECK(same_bits(shared, alone));
   });
   for (const char* file : {"/model.safetensors", "/optimizer.safetensors"})
@@ -149,13 +152,15 @@ TEST_CASE("the norm is that of one pass over the sum, for any buckets") {
     append(first.gain, second.gain);
     for (std::size_t i = first.layers.size(); i-- > 0;) append(first.layers[i], second.layers[i]);
     const double expected = std::sqrt(ddp::detail::sum_of_squares<float>(
-                                ddp::detail::Segments::of(nullptr, sum.data(), std::ssize(sum)))) / 2;
+                                ddp::detail::Segments::of(nullptr, sum.data(), std::ssize(sum)))) /
+                            2;
 
     for (const int bytes : {1, 40'000, 420'000, 1 << 30}) {
       const ddp::SizedBuckets buckets{.bytes = bytes, .first_bytes = bytes};
       const auto closure = first.closure(world.rank());
       CHECK(ddp::Trainer{first, world, buckets}.step(closure).grad_norm == expected);
-      CHECK(ddp::Trainer{first, world, buckets, Unshared{world}}.step(closure).grad_norm == expected);
+      CHECK(ddp::Trainer{first, world, buckets, Unshared{world}}.step(closure).grad_norm ==
+            expected);
     }
   });
 }
@@ -177,13 +182,15 @@ TEST_CASE("the state keeps its parts when the buckets are tuned") {
 TEST_CASE_TEMPLATE("a write to one element on one rank is an error in the next step", Stage,
                    ddp::Replicated, ddp::Zero1) {
   for (const std::size_t element : {40'000U, 99'999U}) {
-    test::check_all_throw(2, [&](ddp::World& world) {
-          Model<float> model;
-          ddp::Trainer trainer{model, world, Stage{}};
-          for (int step = 0; step < 2; ++step) trainer.step(model.closure(step));
-          if (world.rank() == 1) model.layers[3].value()[element] = 5;
-          trainer.step(model.closure(0));
-        }, {"diverged", "'layers.3'", "values_changed()"});
+    test::check_all_throw(2,
+                          [&](ddp::World& world) {
+                            Model<float> model;
+                            ddp::Trainer trainer{model, world, Stage{}};
+                            for (int step = 0; step < 2; ++step) trainer.step(model.closure(step));
+                            if (world.rank() == 1) model.layers[3].value()[element] = 5;
+                            trainer.step(model.closure(0));
+                          },
+                          {"diverged", "'layers.3'", "values_changed()"});
   }
 }
 
@@ -203,7 +210,8 @@ TEST_CASE("weights that a dead rank has left half updated cannot be exported") {
     ddp::Trainer trainer{model, world, DyingSgd{}};
     DyingSgd::dies = world.rank() == 1;
     const std::string step = test::error_of([&] { trainer.step(model.closure(0)); });
-    const std::string save = test::error_of([&] { ddp::export_weights(model, scratch / "weights"); });
+    const std::string save =
+        test::error_of([&] { ddp::export_weights(model, scratch / "weights"); });
     test::write_file(scratch / "errors", step + save);
     return 0;
   });

@@ -7,12 +7,12 @@
 #include <type_traits>
 
 #include "ddp/detail/bytes.hpp"
-#include "ddp/detail/meta.hpp"
-#include "ddp/policy/communicator/host.hpp"
 #include "ddp/detail/data_type.hpp"
+#include "ddp/detail/meta.hpp"
 #include "ddp/device/backend.hpp"
 #include "ddp/policy/communicator/channel.hpp"
 #include "ddp/policy/communicator/concept.hpp"
+#include "ddp/policy/communicator/host.hpp"
 #include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
@@ -33,7 +33,7 @@ class AnyCommunicator {
   virtual Memory allocate(std::size_t bytes) = 0;
   /// `on_progress` may be null.
   virtual void reduce(const GradientBucket<std::byte>& bucket, DataType type,
- const SumProgress* on_progress) = 0;
+                      const SumProgress* on_progress) = 0;
   /// Sums the numbers in which the norm is kept: `double`s, or `Fixed` under `Reproducible`.
   virtual void sum_norm(std::span<std::byte> data) = 0;
   /// A reduce-scatter of numbers of the update's type, each of which is zero on all ranks but one.

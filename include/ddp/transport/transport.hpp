@@ -52,8 +52,8 @@ using SumType = std::conditional_t<std::integral<T>,
 template <class T>
 const SumKernels& sum_kernels();
 
-/// Hears that this rank has summed its shard up to so many bytes from the array's start, while those
-/// sums are still in its cache. Only some routes call it.
+/// Hears that this rank has summed its shard up to so many bytes from the array's start, while
+/// those sums are still in its cache. Only some routes call it.
 using SumProgress = FunctionRef<void(std::size_t bytes)>;
 
 /// One collective on host memory, with its element type erased. An all-reduce both reduces and

@@ -28,7 +28,8 @@ namespace ddp::detail {
 inline FileDescriptor await_connection(Supervisor& supervisor, Connector& connector) {
   constexpr std::chrono::seconds longest_lap{1};
   LapTimer timer;
-  for (Seconds waited{}; waited <= supervisor.timeout() + longest_lap; wait_briefly_for(connector)) {
+  for (Seconds waited{}; waited <= supervisor.timeout() + longest_lap;
+       wait_briefly_for(connector)) {
     if (FileDescriptor socket = connector.advance(); socket.is_open()) return socket;
     supervisor.check_wait(waited += timer.lap(longest_lap));
   }

@@ -6,10 +6,10 @@
 #include <cstdint>
 #include <cstring>
 
-#include "ddp/device/fingerprint.hpp"
 #include "ddp/detail/annotations.hpp"
-#include "ddp/device/cpu/simd/pack.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
+#include "ddp/device/cpu/simd/pack.hpp"
+#include "ddp/device/fingerprint.hpp"
 #include "ddp/device/segment.hpp"
 
 namespace ddp::detail {

@@ -119,7 +119,9 @@ inline void add_squares(const Segments& segments, ExactSum& exact_sum) {
     const auto square = [&](std::int64_t i) {
       return static_cast<Uint128>(Int128{numbers[i]} * numbers[i]);
     };
-    const auto add = [&](Uint128 term) { carries += __builtin_add_overflow(sum, term, &sum) ? 1 : 0; };
+    const auto add = [&](Uint128 term) {
+      carries += __builtin_add_overflow(sum, term, &sum) ? 1 : 0;
+    };
     std::int64_t i = 0;
     // A square is at most 2^126, so three of them cannot overflow.
     for (; i + 3 <= segment.size; i += 3) add(square(i) + square(i + 1) + square(i + 2));

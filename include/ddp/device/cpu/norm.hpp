@@ -47,10 +47,9 @@ struct SumOfSquaresKernel {
   DDP_INLINE void run() const {
     using Number = Pack<double, Isa>;
     alignas(Number) Columns columns{};
-    const Segment* segment =
-        std::partition_point(segments.begin(), segments.end(), [&](const Segment& any) {
-          return any.offset + any.size <= segments.start;
-        });
+    const Segment* segment = std::partition_point(
+        segments.begin(), segments.end(),
+        [&](const Segment& any) { return any.offset + any.size <= segments.start; });
     for (; segment != segments.end() && segment->offset < segments.stop; ++segment) {
       const T* elements = static_cast<const T*>(segment->source);
       const std::int64_t size = std::min(segment->size, segments.stop - segment->offset);

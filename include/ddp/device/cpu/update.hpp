@@ -1,11 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <span>
-#include <cstring>
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
+#include <span>
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/device/cpu/simd/dispatch.hpp"
@@ -73,8 +73,8 @@ struct UpdateKernel {
       }
     }
 
-    /// Writes the result to every copy. A store would fetch a peer's cache line anyway, so comparing
-    /// it first costs nothing, and no write by one rank alone is lost unseen.
+    /// Writes the result to every copy. A store would fetch a peer's cache line anyway, so
+    /// comparing it first costs nothing, and no write by one rank alone is lost unseen.
     DDP_INLINE void store_value(const Number& result, std::size_t at, std::size_t values) {
       const std::size_t bytes = values * sizeof(Value);
       Bits before{};

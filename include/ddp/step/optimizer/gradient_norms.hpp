@@ -8,12 +8,12 @@
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
-#include "ddp/step/optimizer/shared_update.hpp"
-#include "ddp/step/optimizer/tile_sums.hpp"
 #include "ddp/device/fixed_point.hpp"
 #include "ddp/policy/observer/concept.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/optimizer/frozen_tensors.hpp"
+#include "ddp/step/optimizer/shared_update.hpp"
+#include "ddp/step/optimizer/tile_sums.hpp"
 #include "ddp/step/store/fixed_point_sum.hpp"
 #include "ddp/step/store/gradient_store.hpp"
 #include "ddp/step/store/segment_table.hpp"
@@ -57,7 +57,8 @@ class GradientNorms {
   void compute_total() {
     if (fixed_point_ != nullptr) {
       for (const SegmentTable& table : tiles_.tables()) fixed_point_->add_squares(table.all());
-      if (share_.shards > 1) context_.queue->run({Collective::Kind::sum_norm, fixed_point_->squares()});
+      if (share_.shards > 1)
+        context_.queue->run({Collective::Kind::sum_norm, fixed_point_->squares()});
       sum_over_shards(fixed_point_->squares());
       return fixed_point_->close(total());
     }
@@ -110,8 +111,7 @@ class GradientNorms {
     for (const Bucket& bucket : context_.buckets()) {
       for (const Slot& slot : bucket.slots) {
         const Array own = gradients_->reduced(slot);
-        if (own.size > 0 && counts(slot))
-          use(bucket, slot, own);
+        if (own.size > 0 && counts(slot)) use(bucket, slot, own);
       }
     }
   }

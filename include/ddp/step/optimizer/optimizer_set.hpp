@@ -1,20 +1,20 @@
 #pragma once
 
 #include <algorithm>
-#include <tuple>
-#include <map>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
+#include <tuple>
 #include <utility>
 #include <vector>
 
 #include "ddp/checkpoint/entry.hpp"
-#include "ddp/step/optimizer/shared_update.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/step/context.hpp"
 #include "ddp/step/optimizer/frozen_tensors.hpp"
+#include "ddp/step/optimizer/shared_update.hpp"
 #include "ddp/step/optimizer/tensor_owners.hpp"
 #include "ddp/step/step_report.hpp"
 #include "ddp/step/store/parameter_store.hpp"
@@ -66,7 +66,8 @@ class OptimizerSet {
     std::map<std::tuple<std::size_t, std::size_t, bool>, std::vector<Slot>> members;
     for_each_slot([&](const Slot& slot) {
       if (!places_[slot.tensor].block && is_wanted(slot.tensor)) {
-        members[{context_.tensor(slot).group, context_.buckets()[slot.bucket].kind, is_shared(slot)}]
+        members[{context_.tensor(slot).group, context_.buckets()[slot.bucket].kind,
+                 is_shared(slot)}]
             .push_back(slot);
       }
     });
@@ -105,8 +106,8 @@ class OptimizerSet {
     if (has_reset) reconcile_masters();
   }
 
-  /// Makes the step's one pass over the values, which scales the gradient, clips it and applies each
-  /// element-wise optimizer's rule. The same pass updates the average, if there is one.
+  /// Makes the step's one pass over the values, which scales the gradient, clips it and applies
+  /// each element-wise optimizer's rule. The same pass updates the average, if there is one.
   void update(double decay) const {
     for (const Block& block : blocks_) {
       if (!block.group->sees_whole_tensors) run_kernel(block, decay);
@@ -287,7 +288,8 @@ class OptimizerSet {
   }
 
   [[nodiscard]] bool is_shared(const Slot& slot) const {
-    return context_.shared_update != nullptr && context_.shared_update->covers(context_.tensor(slot));
+    return context_.shared_update != nullptr &&
+           context_.shared_update->covers(context_.tensor(slot));
   }
 
   /// Returns the elements of an array like the values or their gradients that this rank updates.
@@ -312,7 +314,7 @@ class OptimizerSet {
         block.group->update[block.kind],
         {block.updating.all(), block.sharded.as<std::byte>().data(), block.pitch(),
          averages_ ? block.average.as<std::byte>().data() : nullptr, decay,
- block.is_shared ? context_.shared_update->peers() : PeerCopies{}});
+         block.is_shared ? context_.shared_update->peers() : PeerCopies{}});
   }
 
   void start_average(const Slot& slot) const {
@@ -354,8 +356,8 @@ class OptimizerSet {
       places_[slot.tensor] = places[i++];
       const Array own = updated_values(slot);
       const Array master = array_of(masters(), slot);
-      Segment segment{own.data, updated_part(store_->gradients().reduced(slot), slot).data, own.size,
-                      static_cast<std::int64_t>(slot.tensor)};
+      Segment segment{own.data, updated_part(store_->gradients().reduced(slot), slot).data,
+                      own.size, static_cast<std::int64_t>(slot.tensor)};
       if (group.sees_whole_tensors) {
         segment.target = format.has_master() ? master.data : own.data;
         segment.tensor = std::ssize(places_);

@@ -33,8 +33,8 @@ inline BucketLayout::Range part_of(std::int64_t size, ShardIndex which) {
 /// each rank's kernel writes its results to all copies.
 ///
 /// Under `Replicated`, it also says which part of each tensor a rank updates, and so keeps the
-/// optimizer's state for. The parts do not depend on the buckets. Under `Zero1` and `Zero2` the parts
-/// are the shards, which then need no gather.
+/// optimizer's state for. The parts do not depend on the buckets. Under `Zero1` and `Zero2` the
+/// parts are the shards, which then need no gather.
 class SharedUpdate {
  public:
   /// Collective. Returns null if every rank must, or had better, make its own update.
@@ -53,7 +53,8 @@ class SharedUpdate {
       const auto is_left = [&](const TensorInfo& any) {
         return any.is_trained && any.is_held && !made->covers(any);
       };
-      is_useful = is_useful && made->machines_ == 1 && std::none_of(tensors.begin(), tensors.end(), is_left);
+      is_useful = is_useful && made->machines_ == 1 &&
+                  std::none_of(tensors.begin(), tensors.end(), is_left);
     } else {
       // All ranks must describe their state to a checkpoint in the same way.
       is_useful = control_plane_of(*placement.all_ranks).any(call, is_useful ? 1 : 0) != 0;
@@ -63,7 +64,11 @@ class SharedUpdate {
 
   SharedUpdate(World& group, std::span<const OptimizerKernels> optimizers,
                std::span<const TensorInfo> tensors, Call call)
-      : group_{&group}, optimizers_{optimizers}, tensors_{tensors}, call_{call}, owners_(tensors.size()) {
+      : group_{&group},
+        optimizers_{optimizers},
+        tensors_{tensors},
+        call_{call},
+        owners_(tensors.size()) {
     const Topology& topology = supervisor_of(group).topology();
     const std::vector<std::vector<int>> machines = topology.ranks_by_machine();
     machines_ = machines.size();
@@ -127,7 +132,8 @@ class SharedUpdate {
       for (int index = 0; covers(info) && index < std::ssize(distances_); ++index) {
         const auto [start, size] = part(tensor, index < machine_.own ? index : index + 1);
         std::byte* const own = info.value.data() + info.type.size_of(start);
-        copy_bytes({own + distances_[static_cast<std::size_t>(index)], info.type.size_of(size)}, own);
+        copy_bytes({own + distances_[static_cast<std::size_t>(index)], info.type.size_of(size)},
+                   own);
       }
     }
     wait_for_peers();

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <utility>
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
@@ -52,7 +52,8 @@ class TileSums final : public ReductionListener {
     buckets_of_tiles_.assign(static_cast<std::size_t>(tiles), 0);
     for (const Bucket& bucket : context_.buckets()) {
       const auto [first, stop] = tiles_touching(bucket);
-      for (std::int64_t tile = first; tile < stop; ++tile) ++buckets_of_tiles_[index_of(bucket, tile)];
+      for (std::int64_t tile = first; tile < stop; ++tile)
+        ++buckets_of_tiles_[index_of(bucket, tile)];
     }
     are_sums_final_ = are_sums_final;
     begin_step();
@@ -68,14 +69,15 @@ class TileSums final : public ReductionListener {
     if (!are_sums_final_ || reductions_ != ranges_.size()) {
       clear_if_divided();
       for (std::size_t kind = 0; kind < kinds; ++kind)
-        square(kind, share_of({0, count_tiles(kind)}, {0, tables_[kind].size()}), StreamKind::compute);
+        square(kind, share_of({0, count_tiles(kind)}, {0, tables_[kind].size()}),
+               StreamKind::compute);
     }
     // Each tile is zero on all ranks but one, so this sum is exact.
     if (share_.shards > 1) context_.queue->run({Collective::Kind::sum_norm, sums_.as<std::byte>()});
     for (std::size_t kind = 0; kind < kinds; ++kind) {
       if (kind > 0 && count_tiles(kind) == 0) continue;
-      context_.backend->add_tiles({sums_of(kind), static_cast<std::size_t>(count_tiles(kind))}, total,
-                                  kind > 0 ? Store::add : Store::assign);
+      context_.backend->add_tiles({sums_of(kind), static_cast<std::size_t>(count_tiles(kind))},
+                                  total, kind > 0 ? Store::add : Store::assign);
     }
     clear_if_divided();
     begin_step();
@@ -102,7 +104,8 @@ class TileSums final : public ReductionListener {
     const auto [first, stop] = tiles_touching(*bucket_);
     if (first == stop) return false;
     const bool has_first = --unreduced_[index_of(*bucket_, first)] == 0;
-    const bool has_last = stop - 1 == first ? has_first : --unreduced_[index_of(*bucket_, stop - 1)] == 0;
+    const bool has_last =
+        stop - 1 == first ? has_first : --unreduced_[index_of(*bucket_, stop - 1)] == 0;
     due_ = share_of({has_first ? first : first + 1, has_last ? stop : stop - 1}, ranges_[index]);
     // Progress is of this rank's shard, which under `Replicated` is its share only if it has one.
     return !ranges_[index].has_gaps && (context_.stage.shards_state || share_.shards > 1);
@@ -126,15 +129,19 @@ class TileSums final : public ReductionListener {
     Segments segments = tables_[kind].all();
     segments.start = tiles.first * norm_tile;
     segments.stop = std::min(segments.stop, tiles.stop * norm_tile);
-    context_.backend->square_tiles(segments, context_.layout->formats()[kind].wire, sums_of(kind), on);
+    context_.backend->square_tiles(segments, context_.layout->formats()[kind].wire, sums_of(kind),
+                                   on);
   }
 
   /// Returns those of `tiles` that start in this rank's shard of `range`, as `shard_of` cuts it.
   [[nodiscard]] Tiles share_of(Tiles tiles, const Range& range) const {
     const std::int64_t shard = divide_up<std::int64_t>(range.stop - range.start, share_.shards);
-    const auto first_of = [&](int rank) { return divide_up(range.start + shard * rank, norm_tile); };
+    const auto first_of = [&](int rank) {
+      return divide_up(range.start + shard * rank, norm_tile);
+    };
     if (share_.index > 0) tiles.first = std::max(tiles.first, first_of(share_.index));
-    if (share_.index + 1 < share_.shards) tiles.stop = std::min(tiles.stop, first_of(share_.index + 1));
+    if (share_.index + 1 < share_.shards)
+      tiles.stop = std::min(tiles.stop, first_of(share_.index + 1));
     return tiles;
   }
 

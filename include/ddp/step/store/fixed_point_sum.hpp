@@ -38,7 +38,8 @@ class FixedPointSum {
   [[nodiscard]] bool reads_all_gradients() const { return !frozen_->is_in_use(); }
 
   /// Turns a bucket's gradients into the integers of `wire`. `all` leads there from them, and is
-  /// laid out as the bucket is. A frozen gradient counts as zero, whatever it holds. With `clears`, the other gradients become zero.
+  /// laid out as the bucket is. A frozen gradient counts as zero, whatever it holds. With `clears`,
+  /// the other gradients become zero.
   void encode(const Bucket& bucket, const Segments& all, const Array& wire, Store how,
               FunctionRef<std::byte*(const Slot&)> gradient_of, bool clears = false) const {
     const auto run = [&](const Segments& segments, std::int64_t offset) {

@@ -20,7 +20,8 @@ class SlotArrays {
  public:
   SlotArrays() = default;
 
-  SlotArrays(const StepContext& context, FunctionRef<bool(const Slot&)> is_here, FunctionRef<Memory(std::size_t)> allocate)
+  SlotArrays(const StepContext& context, FunctionRef<bool(const Slot&)> is_here,
+             FunctionRef<Memory(std::size_t)> allocate)
       : buckets_{context.buckets()}, offsets_(context.table->tensors().size()) {
     const auto shape = [&](const Bucket& bucket) {
       Array array{.type = bucket.format.value};

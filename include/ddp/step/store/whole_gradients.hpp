@@ -186,8 +186,9 @@ class WholeGradients final : public GradientStore {
   }
 
   [[nodiscard]] Array encode(const Bucket& bucket, bool clears) const {
-    fixed_point_->encode(bucket, packing_.part(bucket.index), wire_[bucket], summing(),
-                         [&](const Slot& slot) { return gradient_of(slot); }, clears);
+    fixed_point_->encode(
+        bucket, packing_.part(bucket.index), wire_[bucket], summing(),
+        [&](const Slot& slot) { return gradient_of(slot); }, clears);
     return wire_[bucket];
   }
 

@@ -9,12 +9,12 @@
 #include <vector>
 
 #include "ddp/detail/bytes.hpp"
-#include "ddp/world/connection_pool.hpp"
 #include "ddp/detail/clock.hpp"
 #include "ddp/detail/function_ref.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/world/abort_state.hpp"
 #include "ddp/world/cluster/connection.hpp"
+#include "ddp/world/connection_pool.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/elastic/snapshot.hpp"
 #include "ddp/world/elastic/snapshot_placement.hpp"
