@@ -89,8 +89,7 @@ class TorchParameters {
     if (parameter.numel() == 0) return nullptr;
     auto& memory = memories_[identity_of(parameter)];
     if (!memory) memory = std::make_unique<ParameterMemory>();
-    // Another `TorchModel`'s trainer may be gathering the values, and `memory` cannot wait for
-    // that.
+    // Another `TorchModel`'s trainer may be gathering the values, behind a gate of its own.
     if (const GatedStorage* storage = GatedStorage::of(parameter);
         storage != nullptr && &storage->gate() != memory->gate.get())
       storage->gate().open();
