@@ -11,7 +11,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from types import SimpleNamespace
+from typing import TypeVar, cast
 from unittest import mock
 
 import torch
@@ -90,12 +91,12 @@ class Inject(torch.autograd.Function):
     """Gives away a module's gradient, so that autograd need not copy it."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, module: Weights) -> Tensor:
+    def forward(ctx: SimpleNamespace, weight: Tensor, module: Weights) -> Tensor:
         ctx.module = module
         return weight.new_zeros(())
 
     @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: SimpleNamespace, *_: Tensor) -> tuple[Tensor, None]:
         return ctx.module.gradient.detach(), None
 
 
