@@ -118,7 +118,7 @@ int print_flat_row(std::string_view name, double bytes_per_parameter, const auto
 
 int main() {
   std::cout << "| Stage | Ranks | Formula | Measured |\n| --- | --- | --- | --- |\n";
-  int failures = print_rows<ddp::Replicated>("Replicated", 16);
+  int failures = print_rows<ddp::Replicated>("Replicated", 4);  // A machine has one state.
   failures += print_rows<ddp::Zero1>("Zero1", 4);
   failures += print_rows<ddp::Zero2>("Zero2", 2);
   failures += print_rows<ddp::Zero3>("Zero3", 0);
