@@ -35,7 +35,7 @@ using test::check_mentions;
 using test::error_of;
 
 TEST_CASE(
-    "a usual step has eleven launches on its own thread, one host wait and no allocation, for any "
+    "a usual step has ten launches on its own thread, one host wait and no allocation, for any "
     "number of tensors") {
   for (const std::size_t tensors : {2U, 300U}) {
     test::on_threads(2, [&](ddp::World& world) {
@@ -44,7 +44,7 @@ TEST_CASE(
       for (int full_check = 0; full_check < 2; ++full_check) trainer.step();
       const cuda_model::Counts before = cuda_model::counts();
       CHECK(trainer.step([](ddp::Backward&) { return ddp::Loss{.count = 1}; }).updated);
-      CHECK(cuda_model::counts().launches - before.launches == 11);
+      CHECK(cuda_model::counts().launches - before.launches == 10);
       CHECK(cuda_model::counts().host_waits - before.host_waits == 1);
       CHECK(cuda_model::counts().allocations == before.allocations);
     });

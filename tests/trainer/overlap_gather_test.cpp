@@ -276,6 +276,9 @@ TEST_CASE("a rank that fails during the gather makes the missing values unreadab
     test::check_mentions(test::error_of([&] { model.value(2); }), {"'2.w' is partly updated"});
     test::check_mentions(test::error_of([&] { ddp::export_weights(model, scratch / "weights"); }),
                          {"'1.w' is partly updated"});
+    const Model saved = three_parameters();
+    model = saved;
+    CHECK(are_after(0, model.value(2)));
     world.barrier();
   };
   test::check_all_throw(2, run, {"link down"});

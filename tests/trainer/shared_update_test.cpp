@@ -1,12 +1,17 @@
 // The update that the ranks of a machine share, and the norm that is taken during the reduction.
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <csignal>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include <doctest/doctest.h>
@@ -103,6 +108,11 @@ std::vector<double> run(ddp::World& world, const std::string& checkpoint, std::s
   return all;
 }
 
+void check_same_files(const test::Scratch& scratch) {
+  for (const char* file : {"/model.safetensors", "/optimizer.safetensors"})
+    CHECK(same_bits(test::read_file(scratch / "a" + file), test::read_file(scratch / "b" + file)));
+}
+
 template <class Precision, class... Policies>
 void check_same_bits(std::string_view hosts, std::size_t own = 0) {
   CAPTURE(hosts);
@@ -114,8 +124,7 @@ void check_same_bits(std::string_view hosts, std::size_t own = 0) {
         run<Unshared, Precision, ddp::SizedBuckets, Policies...>(world, scratch / "b", own);
     CHECK(same_bits(shared, alone));
   });
-  for (const char* file : {"/model.safetensors", "/optimizer.safetensors"})
-    CHECK(same_bits(test::read_file(scratch / "a" + file), test::read_file(scratch / "b" + file)));
+  check_same_files(scratch);
 }
 
 TEST_CASE("a shared update gives the bits and the files of one update on each rank") {
@@ -192,6 +201,70 @@ TEST_CASE_TEMPLATE("a write to one element on one rank is an error in the next s
                           },
                           {"diverged", "'layers.3'", "values_changed()"});
   }
+}
+
+/// Stage 0 has enough elements to share their update, and stage 1 has not.
+struct Stages {
+  explicit Stages(const ddp::Mesh& mesh) {
+    if (mesh.holds(0)) weights.emplace("first", ddp::Shape{140'000});
+    if (mesh.holds(0)) weights.emplace("bias", ddp::Shape{7});
+    if (mesh.holds(1)) weights.emplace("last", ddp::Shape{3000});
+  }
+
+  void visit_parameters(auto&& visit) {
+    for (auto& [name, weight] : weights) visit(name, weight);
+  }
+
+  std::map<std::string, ddp::Parameter<float>> weights;
+};
+
+template <class Communicator>
+void save_pipeline(ddp::World& world, const std::string& checkpoint) {
+  const ddp::Mesh mesh{world, {.pipeline = 2}};
+  Stages model{mesh};
+  ddp::Trainer<Stages, Communicator, ddp::ClipNorm> trainer{model, mesh};
+  const auto forward = [&](ddp::Forward& pass) {
+    if (pass.is_last()) pass.report({.sum = 1, .count = 1});
+    return [&](ddp::Backward& /*back*/) {
+      for (auto& [name, weight] : model.weights)
+        std::ranges::copy(test::noise(world.rank(), weight.grad().size()), weight.grad().begin());
+    };
+  };
+  trainer.step(1, forward);
+  trainer.save(checkpoint);
+  trainer.load(checkpoint);
+  trainer.step(1, forward);
+  trainer.save(checkpoint);
+}
+
+TEST_CASE("the replicas of a pipeline share their updates, and save the same files") {
+  const test::Scratch scratch;
+  test::on_threads(4, [&](ddp::World& world) {
+    save_pipeline<ddp::Host>(world, scratch / "a");
+    save_pipeline<Unshared>(world, scratch / "b");
+  });
+  check_same_files(scratch);
+}
+
+TEST_CASE("a forked child keeps the weights that it was forked with") {
+  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
+    Model<float> model;
+    ddp::Trainer trainer{model, world};
+    const float before = model.layers[0].value()[0];
+    const pid_t child = ::fork();
+    if (child == 0) {
+      static_cast<void>(std::raise(SIGSTOP));
+      ::_exit(std::exchange(model.layers[0].value()[0], 7.0F) == before ? 0 : 1);
+    }
+    int status = 0;
+    ::waitpid(child, &status, WUNTRACED);
+    trainer.step(model.closure(0));
+    const float after = model.layers[0].value()[0];
+    ::kill(child, SIGCONT);
+    ::waitpid(child, &status, 0);
+    return status == 0 && after != before && model.layers[0].value()[0] == after ? 0 : 1;
+  });
+  CHECK_MESSAGE(job.status == 0, job.errors);
 }
 
 struct DyingSgd : ddp::Sgd {

@@ -254,8 +254,8 @@ TEST_CASE("a step's events follow each other, and only who asks gets them") {
                    reduce[0].end, reduce[1].start, reduce[1].end, update[0].start, update[0].end,
                    gather[0].start, gather[1].end, std::chrono::steady_clock::now()}));
     CHECK(reduce[0].bytes == 128);
-    CHECK(gather[1].bucket == 1);
-    CHECK(gather[1].names.front() == "0.w");
+    CHECK(gather[0].bucket == 1);  // The forward pass needs the last bucket first.
+    CHECK(gather[0].names.front() == "0.w");
   });
 }
 

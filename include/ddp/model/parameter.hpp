@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string_view>
 
 #include "ddp/detail/annotations.hpp"
 #include "ddp/detail/bytes.hpp"
@@ -75,9 +76,14 @@ struct ParameterMemory {
   /// Returns whether the value is in the shards of a `Zero3` trainer that has been destroyed.
   [[nodiscard]] DDP_DECL bool is_orphan() const;
   DDP_DECL void await_value() const;
+  /// Waits as `await_value` does. A value that will never arrive becomes torn, and can be written.
+  DDP_DECL void settle_value();
   [[nodiscard]] DDP_DECL std::span<std::byte> open_value() const;
   [[nodiscard]] DDP_DECL std::span<std::byte> open_grad() const;
 };
+
+/// Refuses to read a value that a failure has left partly updated.
+[[noreturn]] DDP_DECL void throw_torn(std::string_view name);
 
 /// The part of a `Parameter` that does not depend on its element type.
 struct UntypedParameter {

@@ -38,6 +38,20 @@ class ValueGate {
     set_closed(true);
   }
 
+  /// Ends the trainer's part. If the value has not arrived, `refuse` throws for each later reader.
+  void abandon(Await refuse) {
+    set_await(std::move(refuse));
+    is_abandoned_ = true;
+  }
+
+  /// Does what `open` does, but also opens an abandoned gate. Returns whether the value is whole.
+  bool open_for_writing() {
+    const bool is_lost = is_abandoned_ && is_closed_;
+    if (is_lost) set_await([] {});
+    open();
+    return !is_lost;
+  }
+
   [[nodiscard]] bool was_requested() const { return was_requested_; }
   void forget_request() { was_requested_ = false; }
 
@@ -62,6 +76,7 @@ class ValueGate {
   Await await_;
   std::optional<Follower> follower_;
   std::atomic<bool> is_closed_ = false;
+  std::atomic<bool> is_abandoned_ = false;
   std::atomic<bool> was_requested_ = false;
 };
 

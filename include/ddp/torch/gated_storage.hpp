@@ -80,7 +80,7 @@ class GatedStorage final : public c10::StorageImpl {
 
   static std::unique_ptr<at::ObserverContext> before_operation(const at::RecordFunction& call) {
     try {
-      for (const c10::IValue& input : call.inputs()) {
+      for (const c10::IValue& input : call.*member(libtorch::Inputs{})) {
         request(input);
         if (!input.isList()) continue;
         for (const c10::IValue& element : input.toListRef()) request(element);

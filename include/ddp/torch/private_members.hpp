@@ -2,6 +2,7 @@
 /// compile here.
 #pragma once
 
+#include <ATen/record_function.h>
 #include <c10/core/StorageImpl.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
@@ -20,6 +21,12 @@ struct Expose {
 struct RefusesAccess {
   using Pointer = bool c10::StorageImpl::*;
   friend Pointer member(RefusesAccess tag);
+};
+
+/// Without `NDEBUG`, this member's accessor asserts a flag that a release of libtorch never sets.
+struct Inputs {
+  using Pointer = c10::ArrayRef<const c10::IValue> at::RecordFunction::*;
+  friend Pointer member(Inputs tag);
 };
 
 // libtorch's schedulers cannot be saved, and these members are their state.
@@ -46,6 +53,7 @@ struct Cooldown {
 
 template struct Expose<RefusesAccess, RefusesAccess::Pointer,
                        &c10::StorageImpl::throw_on_immutable_data_ptr_>;
+template struct Expose<Inputs, Inputs::Pointer, &at::RecordFunction::inputs_>;
 template struct Expose<StepCount, StepCount::Pointer, &torch::optim::LRScheduler::step_count_>;
 template struct Expose<Best, Best::Pointer, &Plateau::best>;
 template struct Expose<BadEpochs, BadEpochs::Pointer, &Plateau::num_bad_epochs>;

@@ -222,10 +222,7 @@ DDP_DECL Tensor Scope::with_values(const TensorInfo& known) const {
   if (tensor.memory == nullptr) return tensor;
   if (tensor.is_orphan()) tensor.value = tensor.memory->open_value();
   if (is_loading()) tensor.memory->is_torn = false;
-  if (is_saving() && tensor.memory->is_torn) {
-    throw_error(Quoted{known.name},
-                " is partly updated, since its step failed; use the last checkpoint");
-  }
+  if (is_saving() && tensor.memory->is_torn) throw_torn(known.name);
   return tensor;
 }
 

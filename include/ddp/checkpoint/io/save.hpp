@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string>
 #include <utility>
@@ -39,7 +40,7 @@ class SavePlan {
   /// Collective. Lists the state and compares it across the ranks. It touches no file.
   SavePlan(const StateDict& state, const FileOperation& operation,
            const PerSection<Metadata>& metadata)
-      : rank_{state.world->rank()}, loads_(static_cast<std::size_t>(state.world->size())) {
+      : rank_{state.world->rank()}, ranks_{state.world->size()} {
     operation.run_on_all_ranks(
         [&] { state.for_each_entry(Traversal::save, [&](const Entry& entry) { list(entry); }); });
     operation.require_same_text(description_);
@@ -102,8 +103,7 @@ class SavePlan {
                              entry.partition.describe(), "\n");
       common_[entry.section].push_back(std::move(tensor));
     }
-    if (entry.distribution == Distribution::assumed_equal && loads_.size() > 1)
-      take_fingerprint(entry);
+    if (entry.distribution == Distribution::assumed_equal && ranks_ > 1) take_fingerprint(entry);
     bytes_ += entry.type.size_of(items_.emplace_back(assign(entry)).size);
   }
 
@@ -111,8 +111,7 @@ class SavePlan {
   /// neighbours.
   void require_all_parts(const Entry& entry) const {
     const Partition& partition = entry.partition;
-    if (std::ssize(loads_) % partition.ranks == 0 && rank_ % partition.ranks == partition.rank)
-      return;
+    if (ranks_ % partition.ranks == 0 && rank_ % partition.ranks == partition.rank) return;
     throw_error(Quoted{entry.name}, " is split over ", partition.ranks,
                 " ranks, so only a trainer on its mesh can write it");
   }
@@ -122,7 +121,7 @@ class SavePlan {
   Item assign(const Entry& entry) {
     Item item{entry.name, entry.type.size_of(entry.slice.size), 0, entry.slice.size};
     // The ranks that hold one stage are consecutive.
-    const std::int64_t holders = std::ssize(loads_) / entry.holder.ranks;
+    const std::int64_t holders = ranks_ / entry.holder.ranks;
     const std::size_t bytes = entry.type.size_of(entry.shape.size());
     // These ranks have the same part of the tensor, which is all of it unless it is split.
     const std::int64_t ranks = holders / entry.partition.ranks;
@@ -140,10 +139,12 @@ class SavePlan {
       item.skipped = entry.slice.size * rank / ranks;
       item.size = entry.slice.size * (rank + 1) / ranks - item.skipped;
     } else {
-      const auto first = loads_.begin() + entry.holder.rank * holders;
+      std::vector<std::size_t>& loads =
+          loads_.try_emplace(entry.holder.ranks, static_cast<std::size_t>(ranks_)).first->second;
+      const auto first = loads.begin() + entry.holder.rank * holders;
       const auto lightest = std::min_element(first, first + holders);
       *lightest += bytes;
-      if (lightest - loads_.begin() != rank_) item.size = 0;
+      if (lightest - loads.begin() != rank_) item.size = 0;
     }
     return item;
   }
@@ -180,12 +181,15 @@ class SavePlan {
   }
 
   int rank_;
+  int ranks_;
   std::vector<Item> items_;  // They are in the order of the visit.
   std::size_t bytes_ = 0;
   PerSection<TensorTable> tables_;
 
   // Only the constructor uses these.
-  std::vector<std::size_t> loads_;
+  // The bytes that each rank has been given, for each `Holder::ranks`. A rank cannot count those of
+  // another stage, since it does not know how their tensors are distributed there.
+  std::map<int, std::vector<std::size_t>> loads_;
   std::string description_;
   PerSection<std::vector<StoredTensor>> common_;
   PerSection<std::vector<StoredTensor>> own_;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ddp/detail/quoted.hpp"
+#include "ddp/error.hpp"
 #include "ddp/model/parameter.hpp"
 #include "ddp/model/shard_handle.hpp"
 #include "ddp/model/value_gate.hpp"
@@ -16,6 +18,14 @@ DDP_DECL bool ParameterMemory::is_orphan() const {
 
 DDP_DECL void ParameterMemory::await_value() const {
   if (gate) gate->request();
+}
+
+DDP_DECL void ParameterMemory::settle_value() {
+  if (gate && !gate->open_for_writing()) is_torn = true;
+}
+
+DDP_DECL void throw_torn(std::string_view name) {
+  throw_error(Quoted{name}, " is partly updated, since its step failed; use the last checkpoint");
 }
 
 DDP_DECL std::span<std::byte> ParameterMemory::open_value() const {
@@ -33,6 +43,7 @@ inline void copy_elements(const ParameterMemory& from, ParameterMemory& to, bool
         ? copy_onto_zeros(source, target.data())
         : to.space.copy(source, target.data(), from.space);
   };
+  to.settle_value();
   copy(from.open_value(), to.open_value());
   to.is_torn = from.is_torn;
   // A sharded gradient has memory only while it is in use.

@@ -87,7 +87,7 @@ DDP_DECL TrainerCore::TrainerCore(const Placement& placement, const AnyPolicies&
                                                std::move(tensor_communicator), std::move(backend));
     guard_ = std::make_unique<CallGuard>(*supervisor_, *queue_);
     require_reachable(table_->tensors(), queue_->backend());
-    shared_update_ = SharedUpdate::make(placement, setup, table_->tensors(), call("step"));
+    shared_update_ = SharedUpdate::make(placement, setup, table_->tensors(), call("Trainer"));
     const StepContext context{&data_group,         object_,        stage_,
                               &queue_->backend(),  queue_.get(),   table_.get(),
                               layout_.get(),       world_,         tensor_group,

@@ -4,18 +4,22 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
+#include "ddp/detail/posix/copy_on_fork.hpp"
 #include "ddp/detail/quoted.hpp"
+#include "ddp/detail/text.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/model/tensor_info.hpp"
 #include "ddp/policy/observer/divergence.hpp"
 #include "ddp/step/bucket_layout.hpp"
 #include "ddp/step/trainer_setup.hpp"
 #include "ddp/transport/shared_block.hpp"
+#include "ddp/transport/shared_transport.hpp"
 #include "ddp/world/control_plane.hpp"
 #include "ddp/world/supervisor.hpp"
 
@@ -42,12 +46,12 @@ class SharedUpdate {
   /// An elastic job has none, since the survivors of a rank that dies during it could not finish
   /// its part, and a rank that was dropped could still write to their values.
   static std::unique_ptr<SharedUpdate> make(const Placement& placement, const TrainerSetup& setup,
-                                            std::span<const TensorInfo> tensors, Call call) {
+                                            std::span<const TensorInfo> tensors, const Call& call) {
     World& group = placement.data_group();
     if (!setup.uses_shared_memory || setup.stage.shards_values || group.size() == 1 ||
         supervisor_of(*placement.all_ranks).elastic() != nullptr)
       return nullptr;
-    auto made = std::make_unique<SharedUpdate>(group, setup.optimizers, tensors, call);
+    auto made = std::make_unique<SharedUpdate>(group, setup.optimizers, tensors);
     bool is_useful = made->machine_.size() > 1 && made->count_covered() >= least_elements;
     if (setup.stage.shards_state) {
       const auto is_left = [&](const TensorInfo& any) {
@@ -56,19 +60,15 @@ class SharedUpdate {
       is_useful = is_useful && made->machines_ == 1 &&
                   std::none_of(tensors.begin(), tensors.end(), is_left);
     } else {
-      // All ranks must describe their state to a checkpoint in the same way.
+      // The ranks of a tensor group must describe their state to a checkpoint in the same way.
       is_useful = control_plane_of(*placement.all_ranks).any(call, is_useful ? 1 : 0) != 0;
     }
     return is_useful ? std::move(made) : nullptr;
   }
 
   SharedUpdate(World& group, std::span<const OptimizerKernels> optimizers,
-               std::span<const TensorInfo> tensors, Call call)
-      : group_{&group},
-        optimizers_{optimizers},
-        tensors_{tensors},
-        call_{call},
-        owners_(tensors.size()) {
+               std::span<const TensorInfo> tensors)
+      : group_{&group}, optimizers_{optimizers}, tensors_{tensors}, owners_(tensors.size()) {
     const Topology& topology = supervisor_of(group).topology();
     const std::vector<std::vector<int>> machines = topology.ranks_by_machine();
     machines_ = machines.size();
@@ -102,30 +102,33 @@ class SharedUpdate {
 
   /// Collective. Returns the memory for this rank's values, in the place of any earlier.
   Memory allocate(std::size_t bytes) {
+    if (!rounds_) rounds_.emplace(*group_, machine_);
     const SharedBlock block = share_memory(*group_, machine_, bytes);
     distances_.clear();
     for (int index = 0; index < machine_.size(); ++index) {
       if (index != machine_.own) distances_.push_back(block.part(index) - block.part(machine_.own));
     }
-    return {{block.start, block.part(machine_.own)}, bytes};
+    return {copy_on_fork({block.start, block.part(machine_.own)}, block.stride), bytes};
   }
 
   [[nodiscard]] PeerCopies peers() { return {distances_.data(), distances_.size(), &differing_}; }
 
-  /// Collective. Returns once all ranks are here, and so have ended their reads and writes.
-  void wait_for_peers() const { control_plane_of(*group_).barrier(call_); }
+  /// Returns once all ranks of the machine are here, even if the job has failed meanwhile. It must
+  /// follow a call on which the ranks have agreed.
+  void wait_for_peers() { rounds_.value().exchange(); }  // NOLINT(*-unchecked-optional-access)
 
   /// Collective, after the kernels of the step that follows `steps` updates.
-  void finish(std::int64_t steps) const {
+  void finish(std::int64_t steps) {
     if (differing_ >= 0) {
-      throw_error("the ranks have diverged by step ", steps, ", in ",
-                  Quoted{tensors_[static_cast<std::size_t>(differing_)].name}, divergence_advice);
+      supervisor_of(*group_).fail(
+          concat("the ranks have diverged by step ", steps, ", in ",
+                 Quoted{tensors_[static_cast<std::size_t>(differing_)].name}, divergence_advice));
     }
     wait_for_peers();
   }
 
   /// Collective, outside a step. Fetches the parts of the values that the peers have written.
-  void gather_parts() const {
+  void gather_parts() {
     wait_for_peers();
     for (std::size_t tensor = 0; tensor < tensors_.size(); ++tensor) {
       const TensorInfo& info = tensors_[tensor];
@@ -164,11 +167,11 @@ class SharedUpdate {
   World* group_;
   std::span<const OptimizerKernels> optimizers_;
   std::span<const TensorInfo> tensors_;
-  Call call_;
   std::vector<std::int64_t> owners_;  // By tensor. Each is an index into `machine_`.
   std::size_t machines_ = 1;
   std::size_t own_machine_ = 0;
   Group machine_;
+  std::optional<StagingBuffers> rounds_;
   std::vector<std::ptrdiff_t> distances_;
   std::int64_t differing_ = -1;
 };

@@ -107,7 +107,7 @@ class TileSums final : public ReductionListener {
     const bool has_last =
         stop - 1 == first ? has_first : --unreduced_[index_of(*bucket_, stop - 1)] == 0;
     due_ = share_of({has_first ? first : first + 1, has_last ? stop : stop - 1}, ranges_[index]);
-    // Progress is of this rank's shard, which under `Replicated` is its share only if it has one.
+    // The transport reports only on this rank's shard, so a rank that needs all tiles must wait.
     return !ranges_[index].has_gaps && (context_.stage.shards_state || share_.shards > 1);
   }
 

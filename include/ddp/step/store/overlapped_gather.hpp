@@ -56,16 +56,13 @@ class OverlappedGather {
   OverlappedGather& operator=(const OverlappedGather&) = delete;
 
   /// Waits for the gathers, which need nothing more from the peers' programs. A value that has not
-  /// arrived then refuses every later read.
+  /// arrived then refuses to be read until it is overwritten.
   ~OverlappedGather() {  // NOLINT(bugprone-exception-escape): a gate opens only if it cannot throw.
     if (started_ > 0) context_.queue->drain();
     for (const Bucket& bucket : context_.buckets()) {
       for_each_gate(bucket, [&](const Slot& slot, ValueGate& gate) {
         if (arrived_ >= count_through(bucket)) gate.open();
-        gate.set_await([name = context_.tensor(slot).name] {
-          throw_error(Quoted{name},
-                      " is partly updated, since its step failed; use the last checkpoint");
-        });
+        gate.abandon([name = context_.tensor(slot).name] { throw_torn(name); });
       });
     }
   }

@@ -114,9 +114,7 @@ class ValueShards : public std::enable_shared_from_this<ValueShards> {
     for (const Stopwatch watch;
          changes_of(run.owner) < changes_of(rank_) && watch.elapsed() < timeout_;)
       std::this_thread::sleep_for(std::chrono::milliseconds{1});
-    if (changes_of(run.owner) == changes_of(rank_)) return;
-    throw_error("'", run.name,
-                "' is partly updated, since its step failed; use the last checkpoint");
+    if (changes_of(run.owner) != changes_of(rank_)) throw_torn(run.name);
   }
 
   int rank_;
