@@ -33,10 +33,10 @@ std::uint64_t fingerprint_run(const FingerprintJob& job, const std::byte* elemen
 /// Computes what `fingerprint_run` does, a vector at a time.
 template <class Word>
 struct FingerprintKernel {
-  const FingerprintJob* job;
-  const std::byte* elements;
-  std::int64_t place;
-  std::int64_t count;
+  const FingerprintJob* job = nullptr;
+  const std::byte* elements = nullptr;
+  std::int64_t place = 0;
+  std::int64_t count = 0;
   std::uint64_t sum = 0;
 
   template <class Isa>

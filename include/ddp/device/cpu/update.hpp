@@ -38,7 +38,7 @@ struct UpdateKernel {
     Value* value;
     const Grad* grad;
     T* state;
-    std::size_t state_pitch;
+    std::size_t state_pitch = 0;
     Number grad_factor;
     Number coefficients[Rule::coefficients];  // NOLINT(*-avoid-c-arrays): see `Element`.
     std::span<const std::ptrdiff_t> peers;

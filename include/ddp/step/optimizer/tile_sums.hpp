@@ -112,7 +112,7 @@ class TileSums final : public ReductionListener {
   }
 
   void note_progress(std::size_t bytes) override {
-    const std::int64_t elements = static_cast<std::int64_t>(bytes) / bucket_->format.wire.bytes;
+    const auto elements = static_cast<std::int64_t>(bytes) / bucket_->format.wire.bytes;
     square_up_to((ranges_[bucket_->index].start + elements - bucket_->own_start) / norm_tile);
   }
 
