@@ -21,7 +21,7 @@ cc_library(
     )
     for name, copts, deps in [
         (
-            "across_hosts",
+            "libtorch_across_hosts",
             [],
             ["//:torch"],
         ),

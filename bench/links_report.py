@@ -7,7 +7,7 @@ import sys
 from bench.hosts import limit_links, output_on_hosts
 from bench.runs import TUNED, Command, positive, ratio_text
 
-DDP: Command = ["bazel-bin/bench/across_hosts"]
+DDP: Command = ["bazel-bin/bench/libtorch_across_hosts"]
 PYTORCH: Command = [sys.executable, "-m", "bench.peers.pytorch_across_hosts"]
 GIGABITS = [1, 10]
 # A layer has 4 MiB, so smaller buckets would be the same as the first of these.

@@ -84,7 +84,7 @@ class Weights(torch.nn.Module):
         self.gradient = torch.full((elements,), 0.5, dtype=torch.bfloat16)
 
     def forward(self) -> Tensor:
-        return cast(Tensor, Inject.apply(self.weight, self))  # type: ignore[no-untyped-call]
+        return cast(Tensor, Inject.apply(self.weight, self))
 
 
 class Inject(torch.autograd.Function):

@@ -21,7 +21,7 @@ inline constexpr int shared_memory_spins = 256;
 /// A place in zeroed shared memory, in which one rank publishes numbered messages for others. The
 /// writer must know by other means that the readers have finished with the previous message.
 template <std::size_t PayloadBytes>
-struct SharedBuffer {  // NOLINT(*-performance.Padding, *-member-init): it is never constructed.
+struct SharedBuffer {  // NOLINT(*.Padding, *-member-init): it is never constructed.
   /// With more, a waiting reader takes lines away from a writer that is still filling them.
   static constexpr std::size_t most_prefetched = 256;
   /// Above this, `memcpy` overwrites whole lines without fetching them.

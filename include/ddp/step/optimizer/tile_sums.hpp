@@ -135,7 +135,7 @@ class TileSums final : public ReductionListener {
 
   /// Returns those of `tiles` that start in this rank's shard of `range`, as `shard_of` cuts it.
   [[nodiscard]] Tiles share_of(Tiles tiles, const Range& range) const {
-    const std::int64_t shard = divide_up<std::int64_t>(range.stop - range.start, share_.shards);
+    const auto shard = divide_up<std::int64_t>(range.stop - range.start, share_.shards);
     const auto first_of = [&](int rank) {
       return divide_up(range.start + shard * rank, norm_tile);
     };

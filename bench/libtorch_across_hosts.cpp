@@ -1,5 +1,5 @@
 // This is ddp's side of bench/links. It runs one rank of the MLP of bench/libtorch_mlp.cpp.
-// `across_hosts ROWS WORK...` prints the seconds that each WORK takes on the slower rank.
+// `libtorch_across_hosts ROWS WORK...` prints the seconds that each WORK takes on the slower rank.
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
