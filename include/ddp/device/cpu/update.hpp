@@ -32,7 +32,7 @@ struct UpdateKernel {
  private:
   /// Holds one segment's arrays and constants, which the compiler keeps in registers.
   template <class Number>
-  struct Loop {
+  struct Loop {  // NOLINT(*.Padding): it lives in registers.
     using Bits = typename VectorOf<std::uint64_t, Number::lanes * sizeof(Value) / 8>::Type;
 
     Value* value;
