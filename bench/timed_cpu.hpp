@@ -40,6 +40,9 @@ class TimedBackend : public ddp::detail::TypedBackend<ddp::detail::CpuBackend, V
 }  // namespace bench
 
 template <>
+inline constexpr bool ddp::detail::is_shared_memory_communicator<bench::TimedHost> = true;
+
+template <>
 struct ddp::detail::DeviceTraits<bench::TimedCpu> : DeviceTraits<Cpu> {
   template <class Value, class Wire>
   static constexpr auto make_backend = &bench::TimedBackend<Value, Wire>::make;

@@ -235,7 +235,7 @@ class Trainer {
   /// Returns the trainer's communicator, which the program may use between steps. So from this
   /// call on, `overlap_gather` has no effect.
   [[nodiscard]] Communicator& communicator() {
-    core_.lend_communicator();
+    core_.stop_overlapping_gathers();
     return own_communicator();
   }
 
@@ -319,7 +319,7 @@ class Trainer {
       begin_step();
       core_.finish_reduction(has_run_last);
       core_.agree_on_plan("reduce");
-      report = core_.hand_back();
+      report = core_.pause_before_update();
     });
     return report;
   }

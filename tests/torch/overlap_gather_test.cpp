@@ -5,9 +5,9 @@
 #include <span>
 #include <stdexcept>
 #include <thread>
-#include <utility>
 #include <vector>
 
+#include "tests/support/watched_gathers.hpp"
 #include "tests/torch/tied_net.hpp"
 
 namespace {
@@ -15,24 +15,10 @@ namespace {
 using Doubles = std::vector<double>;
 using test::on_threads;
 using test::Pair;
+using test::WatchedGathers;
 
 constexpr ddp::Zero1 overlapping{.overlap_gather = true};
 constexpr ddp::SizedBuckets small{.bytes = 1};
-
-/// Calls `before` on the communication thread, ahead of each gather.
-class WatchedGathers : public ddp::TcpRing {
- public:
-  WatchedGathers(ddp::World& world, std::function<void()> before)
-      : TcpRing{world}, before_{std::move(before)} {}
-
-  void all_gather(std::span<std::byte> data) {
-    before_();
-    TcpRing::all_gather(data);
-  }
-
- private:
-  std::function<void()> before_;
-};
 
 /// With a rate of 1, each step takes 1 from each value.
 void descend_twice(auto& trainer, const Pair& net) {

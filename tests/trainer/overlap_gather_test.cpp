@@ -1,5 +1,6 @@
 // The gather of the new values, when it goes on after the step has returned.
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): <csignal> need not declare POSIX.
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,7 +15,6 @@
 #include <stdexcept>
 #include <string>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include <doctest/doctest.h>
@@ -26,28 +26,14 @@
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
 #include "tests/support/tensors.hpp"
+#include "tests/support/watched_gathers.hpp"
 
 namespace {
 
 using namespace std::chrono_literals;
 using Floats = std::vector<float>;
 using Model = test::Tensors<>;
-
-/// Calls `before` on the communication thread, ahead of each gather.
-class Watched : public ddp::TcpRing {
- public:
-  Watched(ddp::World& world, std::function<void()> before)
-      : TcpRing{world}, before_{std::move(before)} {}
-
-  void all_gather(std::span<std::byte> data) {
-    before_();
-    TcpRing::all_gather(data);
-  }
-
- private:
-  std::function<void()> before_;
-};
-
+using Watched = test::WatchedGathers;
 using Trainer = ddp::Trainer<Model, Watched, ddp::Sgd, ddp::SizedBuckets, ddp::Zero1, ddp::Ema>;
 constexpr ddp::Zero1 overlapping{.overlap_gather = true};
 constexpr ddp::SizedBuckets one_each{.bytes = 1};
@@ -222,6 +208,43 @@ TEST_CASE("a communicator that is used between steps never meets a gather") {
   });
 }
 
+TEST_CASE("a forked child has all the values") {
+  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
+    Model model = three_parameters();
+    const auto slowly = [] { std::this_thread::sleep_for(20ms); };
+    Trainer trainer{model, world, Watched{world, slowly}, sgd, one_each, overlapping};
+    descend(trainer, model, 2);
+    const pid_t child = ::fork();
+    if (child == 0) {
+      ::alarm(60);
+      ::_exit(are_after(2, model.values()) ? 0 : 1);
+    }
+    int status = 1;
+    ::waitpid(child, &status, 0);
+    return status == 0 ? 0 : 1;
+  });
+  CHECK_MESSAGE(job.status == 0, job.errors);
+}
+
+TEST_CASE("the warning of a skipped step names a kept span as a cause") {
+  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
+    Model model = three_parameters();
+    std::atomic<bool> is_held = false;
+    const auto hold = [&] { is_held.wait(true); };
+    Trainer trainer{model, world, Watched{world, hold}, sgd, one_each, overlapping};
+    descend(trainer, model);
+    const std::span<float> kept = model.value(2);
+    is_held = true;
+    descend(trainer, model);
+    const Floats gradient(3 * size, kept.front() + kept.back());
+    is_held = false;
+    is_held.notify_all();
+    return trainer.step(model.adding(gradient)).updated ? 1 : 0;
+  });
+  CHECK(job.status == 0);
+  test::check_mentions(job.errors, {"skipping step 3", "a span kept from an earlier step"});
+}
+
 TEST_CASE("an elastic job gathers within the step") {
   const test::JobResult job =
       test::on_processes({.ranks = 2, .min_ranks = 1}, [](ddp::World& world) {
@@ -276,6 +299,9 @@ TEST_CASE("a rank that fails during the gather makes the missing values unreadab
     test::check_mentions(test::error_of([&] { model.value(2); }), {"'2.w' is partly updated"});
     test::check_mentions(test::error_of([&] { ddp::export_weights(model, scratch / "weights"); }),
                          {"'1.w' is partly updated"});
+    test::check_all_throw(1, [&](ddp::World& alone) { const ddp::Trainer next{model, alone, sgd}; },
+                          {"'1.w' is partly updated", "build the model anew"});
+    test::check_mentions(test::error_of([&] { model.value(1); }), {"'1.w' is partly updated"});
     const Model saved = three_parameters();
     model = saved;
     CHECK(are_after(0, model.value(2)));

@@ -246,25 +246,49 @@ TEST_CASE("the replicas of a pipeline share their updates, and save the same fil
   check_same_files(scratch);
 }
 
-TEST_CASE("a forked child keeps the weights that it was forked with") {
+/// Its trainer shares no update, but keeps sharded values in the communicator's shared memory.
+struct OwnHost : ddp::Host {
+  using Host::Host;
+};
+
+TEST_CASE_TEMPLATE("a forked child has its own weights and gradients", Communicator, ddp::Host,
+                   OwnHost) {
   const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
     Model<float> model;
-    ddp::Trainer trainer{model, world};
-    const float before = model.layers[0].value()[0];
+    ddp::Trainer trainer{model, world, Communicator{world}, ddp::Zero1{}};
+    ddp::Parameter<float>& first = model.layers[0];
+    const float before = first.value()[0];
     const pid_t child = ::fork();
     if (child == 0) {
       static_cast<void>(std::raise(SIGSTOP));
-      ::_exit(std::exchange(model.layers[0].value()[0], 7.0F) == before ? 0 : 1);
+      first.grad()[0] = 7;
+      ::_exit(std::exchange(first.value()[0], 7.0F) == before ? 0 : 1);
     }
     int status = 0;
     ::waitpid(child, &status, WUNTRACED);
     trainer.step(model.closure(0));
-    const float after = model.layers[0].value()[0];
+    const float after = first.value()[0];
     ::kill(child, SIGCONT);
     ::waitpid(child, &status, 0);
-    return status == 0 && after != before && model.layers[0].value()[0] == after ? 0 : 1;
+    const bool is_untouched = first.value()[0] == after && first.grad()[0] != 7;
+    return status == 0 && after != before && is_untouched ? 0 : 1;
   });
   CHECK_MESSAGE(job.status == 0, job.errors);
+}
+
+TEST_CASE("a span of shared weights that the next trainer has moved ends the process") {
+  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
+    static_cast<void>(std::signal(SIGSEGV, SIG_DFL));  // doctest's handler would report a crash.
+    Model<float> model;
+    const std::span<volatile float> early = [&] {
+      const ddp::Trainer first{model, world};
+      return model.layers[0].value();
+    }();
+    const ddp::Trainer second{model, world};
+    return static_cast<int>(early[0]);
+  });
+  CHECK(job.status != 0);
+  test::check_mentions(job.errors, {"was used after a trainer had moved it"});
 }
 
 struct DyingSgd : ddp::Sgd {

@@ -53,6 +53,13 @@ constexpr T divide_up(T count, T divisor) {
   return (count + divisor - 1) / divisor;
 }
 
+/// Returns where a rank's shard of `count` elements starts. All shards but the last ones are full.
+template <std::integral T>
+constexpr T shard_start(T count, std::int64_t rank, std::int64_t ranks) {
+  const T start = divide_up(count, static_cast<T>(ranks)) * static_cast<T>(rank);
+  return start < count ? start : count;
+}
+
 template <std::integral T>
 constexpr T round_up(T count, T multiple) {
   return divide_up(count, multiple) * multiple;

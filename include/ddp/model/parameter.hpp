@@ -76,8 +76,6 @@ struct ParameterMemory {
   /// Returns whether the value is in the shards of a `Zero3` trainer that has been destroyed.
   [[nodiscard]] DDP_DECL bool is_orphan() const;
   DDP_DECL void await_value() const;
-  /// Waits as `await_value` does. A value that will never arrive becomes torn, and can be written.
-  DDP_DECL void settle_value();
   [[nodiscard]] DDP_DECL std::span<std::byte> open_value() const;
   [[nodiscard]] DDP_DECL std::span<std::byte> open_grad() const;
 };

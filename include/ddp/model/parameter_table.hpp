@@ -41,7 +41,7 @@ class ParameterTable {
     std::unordered_set<std::string> names;
     std::unordered_map<const void*, std::size_t> by_address;
     model.walk([&](const Name& parts, const Tensor& tensor) {
-      if (tensor.memory != nullptr) tensor.memory->settle_value();
+      if (tensor.memory != nullptr) tensor.memory->await_value();
       std::string name = concat(parts);
       const Partition partition = checked_partition(parts, tensor);
       if (!names.insert(name).second && !partition.is_tied)

@@ -44,14 +44,8 @@ class ValueGate {
     is_abandoned_ = true;
   }
 
-  /// Does what `open` does, but also opens an abandoned gate. Returns whether the value is whole.
-  bool open_for_writing() {
-    const bool is_lost = is_abandoned_ && is_closed_;
-    if (is_lost) set_await([] {});
-    open();
-    return !is_lost;
-  }
-
+  /// Returns whether the value will never arrive.
+  [[nodiscard]] bool is_lost() const { return is_abandoned_ && is_closed_; }
   [[nodiscard]] bool was_requested() const { return was_requested_; }
   void forget_request() { was_requested_ = false; }
 

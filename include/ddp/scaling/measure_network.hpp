@@ -12,7 +12,7 @@
 #include "ddp/device/memory.hpp"
 #include "ddp/error.hpp"
 #include "ddp/policy/buckets.hpp"
-#include "ddp/policy/communicator/channel.hpp"
+#include "ddp/policy/communicator/adapter.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/scaling/hardware.hpp"
@@ -31,13 +31,13 @@ ReductionCost cost_of_all_reduce(World& world, std::size_t max_bytes) {
   Supervisor& supervisor = supervisor_of(world);
   return supervisor.guard([&] {
     const auto backend = DeviceTraits<typename C::Device>::template make_backend<float, float>(
-        {&supervisor, nullptr, Channel<C>::may_overlap(communicator)});
-    Channel<C> channel{communicator, *backend};
-    const Memory buffer = channel.allocate(max_bytes);
+        {&supervisor, nullptr, CommunicatorAdapter<C>::may_overlap(communicator)});
+    CommunicatorAdapter<C> adapter{communicator, *backend};
+    const Memory buffer = adapter.allocate(max_bytes);
     const auto all_reduce = [&](std::span<float> data) {
       const auto task = [&] {
         const UnloggedCalls part_of_this_call;
-        supervisor.guard([&] { channel.all_reduce(data); });
+        supervisor.guard([&] { adapter.all_reduce(data); });
       };
       backend->communicate(task);
       backend->await_communication();

@@ -10,14 +10,15 @@
 #include "ddp/detail/data_type.hpp"
 #include "ddp/detail/meta.hpp"
 #include "ddp/device/backend.hpp"
-#include "ddp/policy/communicator/channel.hpp"
+#include "ddp/policy/communicator/adapter.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/policy/communicator/host.hpp"
 #include "ddp/step/step_report.hpp"
 
 namespace ddp::detail {
 
-/// A trainer's communicator without its type. The calls mean what those of a `Channel` do.
+/// A trainer's communicator without its type. The calls mean what those of a `CommunicatorAdapter`
+/// do.
 class AnyCommunicator {
  public:
   AnyCommunicator() = default;
@@ -46,6 +47,11 @@ class AnyCommunicator {
   virtual void abort() = 0;
 };
 
+/// Whether the trainer may rely on `HostCollectives` itself. A class that derives from one of these
+/// does not count, since it may change the sums.
+template <class C>
+inline constexpr bool is_shared_memory_communicator = OneOf<C, Host, SharedMemory>;
+
 /// Owns a communicator, and instantiates only those of its calls that the precision and the
 /// sharding need.
 template <Communicator C, class Value, class Wire, bool IsSharded>
@@ -54,18 +60,19 @@ class TypedCommunicator final : public AnyCommunicator {
   static constexpr bool has_reduce_bucket =
       HasReduceBucket<C, Wire> || HasReduceBucket<C, FloatWire<Value, Wire>>;
 
-  /// A class that derives from one of these does not count, since it may change the sums.
-  static constexpr bool uses_shared_memory = OneOf<C, Host, SharedMemory>;
+  static constexpr bool uses_shared_memory = is_shared_memory_communicator<C>;
 
   /// `make` returns the communicator, which need not be movable.
   explicit TypedCommunicator(const std::invocable auto& make) : communicator_(make()) {}
 
   [[nodiscard]] C& get() { return communicator_; }
 
-  [[nodiscard]] bool may_overlap() const override { return Channel<C>::may_overlap(communicator_); }
+  [[nodiscard]] bool may_overlap() const override {
+    return CommunicatorAdapter<C>::may_overlap(communicator_);
+  }
   [[nodiscard]] bool needs_whole_buckets() const override { return has_reduce_bucket; }
-  void attach(const Backend& backend) override { channel_.emplace(communicator_, backend); }
-  Memory allocate(std::size_t bytes) override { return channel().allocate(bytes); }
+  void attach(const Backend& backend) override { adapter_.emplace(communicator_, backend); }
+  Memory allocate(std::size_t bytes) override { return adapter().allocate(bytes); }
 
   void reduce(const GradientBucket<std::byte>& bucket, DataType type,
               const SumProgress* on_progress) override {
@@ -76,44 +83,46 @@ class TypedCommunicator final : public AnyCommunicator {
   void sum_norm(std::span<std::byte> data) override {
     constexpr bool is_fixed = std::same_as<Wire, Fixed>;
     if constexpr (IsSharded || is_fixed || uses_shared_memory)
-      channel().all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(data));
+      adapter().all_reduce(view_as<std::conditional_t<is_fixed, Fixed, double>>(data));
   }
 
   /// Under `Reproducible` it adds the bits as integers, which keeps even the sign of a zero.
   void merge_shards(std::span<std::byte> data) override {
     using T = std::conditional_t<std::same_as<Wire, Fixed>, Fixed, Wide<Value>>;
     if constexpr (IsSharded && HasReduceScatter<C, T>) {
-      channel().reduce_scatter(view_as<T>(data));
+      adapter().reduce_scatter(view_as<T>(data));
     } else if constexpr (IsSharded) {
-      channel().all_reduce(view_as<T>(data));
+      adapter().all_reduce(view_as<T>(data));
     }
   }
 
-  void all_reduce(std::span<float> data) override { channel().all_reduce(data); }
+  void all_reduce(std::span<float> data) override { adapter().all_reduce(data); }
   void all_gather(std::span<std::byte> data, int ranks) override {
-    if constexpr (IsSharded) channel().all_gather(data, ranks);
+    if constexpr (IsSharded) adapter().all_gather(data, ranks);
   }
-  void broadcast(std::span<std::byte> data, int root) override { channel().broadcast(data, root); }
-  void after_step(const StepReport& report) override { channel().after_step(report); }
-  void throw_if_failed() override { channel().throw_if_failed(); }
-  void abort() override { channel().abort(); }
+  void broadcast(std::span<std::byte> data, int root) override { adapter().broadcast(data, root); }
+  void after_step(const StepReport& report) override { adapter().after_step(report); }
+  void throw_if_failed() override { adapter().throw_if_failed(); }
+  void abort() override { adapter().abort(); }
 
  private:
-  Channel<C>& channel() { return *channel_; }  // NOLINT(bugprone-unchecked-optional-access)
+  CommunicatorAdapter<C>& adapter() {
+    return *adapter_;
+  }  // NOLINT(bugprone-unchecked-optional-access)
 
   template <class T>
   void reduce_as(const GradientBucket<std::byte>& bucket, const SumProgress* on_progress) {
     const std::span<T> data = view_as<T>(bucket.gradients);
     if constexpr (uses_shared_memory) {
-      reduce_reporting(communicator_, data, /*gathers=*/!IsSharded, on_progress);
+      reduce_with_progress(communicator_, data, /*gathers=*/!IsSharded, on_progress);
     } else {
-      channel().template reduce<IsSharded>(GradientBucket<T>{
+      adapter().template reduce<IsSharded>(GradientBucket<T>{
           bucket.index, data, {}, bucket.layout, bucket.loss_scale, bucket.names});
     }
   }
 
   C communicator_;
-  std::optional<Channel<C>> channel_;
+  std::optional<CommunicatorAdapter<C>> adapter_;
 };
 
 }  // namespace ddp::detail

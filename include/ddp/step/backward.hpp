@@ -134,7 +134,7 @@ class Backward : public detail::StagePass {
   void later(Work work) {
     if (!puts_off_work()) return static_cast<void>(work());
     const std::lock_guard lock{mutex_};
-    port().put_off([kept = std::make_shared<Work>(std::move(work))] { (*kept)(); });
+    port().defer([kept = std::make_shared<Work>(std::move(work))] { (*kept)(); });
   }
 
   /// Returns whether `later` puts its work off. If not, that work needs no copies of its inputs.

@@ -79,7 +79,8 @@ class Reducer final : private ReadyListener {
     if (fixed_point_ != nullptr) fixed_point_->set_factor(state_->gradient_scale() / loss_scale);
     if (is_sharded()) does_any_rank_run(true);
     last_loss_ = run_pass({closure, is_last, /*is_user_closure=*/true, loss_scale, seed, part});
-    // After a last closure whose gradients are whole, `finish` runs that pass with the other ranks.
+    // The last closure's late gradients wait for `finish` unless they are sharded, since all ranks
+    // must take part in their reduction.
     if (has_late_gradients() && (is_sharded() || !is_last)) {
       if (is_sharded()) does_any_rank_run(true);
       run_late_pass(is_last);
@@ -156,7 +157,8 @@ class Reducer final : private ReadyListener {
   [[nodiscard]] bool is_next_bucket_due() const {
     const bool holds_back = check_.holds_buckets_back();
     if (holds_back && !is_sharded()) return false;
-    // Sharded gradients have no room for all buckets at once, so each waits only for the next.
+    // A full check delays a sharded bucket only until the next is complete, since there is no
+    // memory for all of them.
     const std::size_t count = holds_back ? 2 : 1;
     if (count > pending_.size() - next_bucket_) return false;
     return pending_[order_[next_bucket_]] == 0 && pending_[order_[next_bucket_ + count - 1]] == 0;
@@ -168,7 +170,8 @@ class Reducer final : private ReadyListener {
     if (reduces_ && !store_->defer_reduction(bucket)) start_reduction(bucket);
   }
 
-  /// Every bucket's reduction starts here. It runs on the communication stream, beside the closure.
+  /// Every bucket's reduction starts here. This enqueues it, and it then runs on the communication
+  /// stream, beside the closure.
   void start_reduction(const Bucket& bucket) {
     const Array wire = gradients_->pack(bucket);
     note_packed(bucket, wire);
@@ -295,7 +298,7 @@ class Reducer final : private ReadyListener {
 
   /// All gradients are final once the closure has returned, announced or not.
   void end_pass(const Pass& pass) {
-    // A reduction may wait for a peer that is in a call of the world, which must then be noticed.
+    // This logs a call, so that a peer that is blocked in another collective shows as a mismatch.
     if (is_sharded() && !context_.stage.shards_values)
       supervisor_of(*context_.world).enter(context_.call("the end of a closure"));
     while (next_bucket_ < pending_.size()) submit_next_bucket();

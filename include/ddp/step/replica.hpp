@@ -104,8 +104,8 @@ class Replica {
   }
 
   /// Collective. Call it after each rank has written the values that it updates, outside a step.
-  void publish_values() const {
-    store_->publish_shard();
+  void sync_values() const {
+    store_->sync_values();
     context_.queue->await_all();
     context_.queue->synchronize();
     context_.table->note_values_written();

@@ -41,7 +41,7 @@ class StagePort {
   virtual void send(const StageArray& array) = 0;
   virtual void receive(const StageArray& array) = 0;
   [[nodiscard]] virtual bool puts_off_work() const = 0;
-  virtual void put_off(std::function<void()> work) = 0;
+  virtual void defer(std::function<void()> work) = 0;
 
  protected:
   StagePort() = default;

@@ -62,6 +62,10 @@ class Timeline {
   void record(const StepEvent& event, StreamKind stream, FunctionRef<void()> work) {
     if (!is_recording_) return work();
     std::unique_lock lock{mutex_};
+    if (!is_recording_) {  // Another thread has ended the step meanwhile.
+      lock.unlock();
+      return work();
+    }
     if (event.kind == StepEvent::Kind::compute) ready_.clear();
     const std::size_t start = record_time(stream);
     const std::int64_t step = steps_;

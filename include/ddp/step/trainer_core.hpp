@@ -90,8 +90,8 @@ class TrainerCore {
 
   /// Collective. Takes the place of the update in `reduce`: it computes the norm, and leaves the
   /// step open. The step goes on with `agree_on_plan`, and then an update or `drop_gradient`.
-  DDP_DECL StepReport hand_back();
-  /// Returns whether the step is open after `hand_back`.
+  DDP_DECL StepReport pause_before_update();
+  /// Returns whether the step is open after `pause_before_update`.
   [[nodiscard]] DDP_DECL bool is_reduced() const;
   /// Collective. Takes the place of the update in `skip`.
   DDP_DECL void drop_gradient();
@@ -121,8 +121,8 @@ class TrainerCore {
 
   /// Waits for the values that `overlap_gather` has left in flight. Any thread may call it.
   DDP_DECL void await_gather() const;
-  /// The program may keep its reference to the communicator, so no later gather outlasts its step.
-  DDP_DECL void lend_communicator();
+  /// Turns `overlap_gather` off, for a program that may use the communicator between steps.
+  DDP_DECL void stop_overlapping_gathers();
 
   /// Lists all sharded values, for `with_values`.
   DDP_DECL void for_each_shard_handle(FunctionRef<void(const ShardHandle&)> action) const;
@@ -200,7 +200,6 @@ class TrainerCore {
   std::int64_t gathers_ = 0;  // The calls of `with_values`.
   bool is_rebucketing_ = false;
   bool is_updating_parts_ = false;
-  bool is_communicator_lent_ = false;
 };
 
 }  // namespace ddp::detail

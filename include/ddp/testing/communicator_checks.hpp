@@ -12,7 +12,7 @@
 #include "ddp/device/backend.hpp"
 #include "ddp/device/context.hpp"
 #include "ddp/device/memory.hpp"
-#include "ddp/policy/communicator/channel.hpp"
+#include "ddp/policy/communicator/adapter.hpp"
 #include "ddp/policy/communicator/concept.hpp"
 #include "ddp/testing/checks.hpp"
 #include "ddp/world/world.hpp"
@@ -26,8 +26,9 @@ class CommunicatorChecks {
   CommunicatorChecks(const PolicyChecker& checker, C& communicator)
       : checker_{&checker},
         backend_{DeviceTraits<typename C::Device>::template make_backend<float, float>(
-            {&supervisor_of(checker.world()), nullptr, Channel<C>::may_overlap(communicator)})},
-        channel_{communicator, *backend_} {}
+            {&supervisor_of(checker.world()), nullptr,
+             CommunicatorAdapter<C>::may_overlap(communicator)})},
+        adapter_{communicator, *backend_} {}
 
   /// Collective. A trainer's buckets divide evenly among the ranks, and its other arrays need not.
   void run() {
@@ -59,7 +60,7 @@ class CommunicatorChecks {
   /// Runs `call` on this rank's test data, and returns the result.
   template <class T>
   std::vector<T> after(std::size_t size, const auto& call) {
-    const Memory memory = channel_.allocate(size * sizeof(T));
+    const Memory memory = adapter_.allocate(size * sizeof(T));
     const std::span<T> data = memory.as<T>();
     const bool is_aligned = reinterpret_cast<std::uintptr_t>(data.data()) % Memory::alignment == 0;
     checker_->require(is_aligned && download(data, backend_->space()) == std::vector<T>(size),
@@ -70,7 +71,7 @@ class CommunicatorChecks {
     backend_->communicate(task);
     backend_->await_communication();
     backend_->synchronize();
-    channel_.throw_if_failed();
+    adapter_.throw_if_failed();
     return download(data, backend_->space());
   }
 
@@ -82,19 +83,19 @@ class CommunicatorChecks {
 
   template <class T>
   void check_sums(std::size_t size) {
-    require_equal<T>(after<T>(size, [&](std::span<T> data) { channel_.all_reduce(data); }),
+    require_equal<T>(after<T>(size, [&](std::span<T> data) { adapter_.all_reduce(data); }),
                      numbers<T>(size, 0, ranks()), "all_reduce");
   }
 
   void check_broadcast(std::size_t size, int root) {
-    const auto call = [&](auto data) { channel_.broadcast(std::as_writable_bytes(data), root); };
+    const auto call = [&](auto data) { adapter_.broadcast(std::as_writable_bytes(data), root); };
     require_equal<std::uint8_t>(after<std::uint8_t>(size, call),
                                 numbers<std::uint8_t>(size, root, root + 1), "broadcast");
   }
 
   void check_shards(std::size_t size) {
     const std::vector<float> gathered = after<float>(
-        size, [&](auto data) { channel_.all_gather(std::as_writable_bytes(data), ranks()); });
+        size, [&](auto data) { adapter_.all_gather(std::as_writable_bytes(data), ranks()); });
     for (int owner = 0; owner < ranks(); ++owner) {
       const std::vector<float> sent = numbers<float>(size, owner, owner + 1);
       require_equal(shard_of(gathered, owner, ranks()), shard_of(sent, owner, ranks()),
@@ -102,7 +103,7 @@ class CommunicatorChecks {
     }
     if constexpr (HasReduceScatter<C, float>) {
       const std::vector<float> scattered =
-          after<float>(size, [&](auto data) { channel_.reduce_scatter(data); });
+          after<float>(size, [&](auto data) { adapter_.reduce_scatter(data); });
       const std::vector<float> sums = numbers<float>(size, 0, ranks());
       require_equal(shard_of(scattered, rank(), ranks()), shard_of(sums, rank(), ranks()),
                     "reduce_scatter");
@@ -111,7 +112,7 @@ class CommunicatorChecks {
 
   const PolicyChecker* checker_;
   std::unique_ptr<Backend> backend_;
-  Channel<C> channel_;
+  CommunicatorAdapter<C> adapter_;
 };
 
 }  // namespace ddp::detail

@@ -32,12 +32,12 @@ class TreeTransport {
   /// Collective over the world. Only the ranks of `tree` may call `all_reduce`.
   TreeTransport(World& world, const Group& tree) : supervisor_{&supervisor_of(world)} {
     ConnectionPool& connections = connection_pool_of(world);
-    const ConnectionPool::Line line = connections.next_line();
+    const ConnectionPool::Tag tag = connections.next_tag();
     if (tree.size() == 1 || tree.own < 0) return;
-    if (tree.own > 0) parent_ = connections.call(tree.rank_at(parent_of(tree.own)), line);
+    if (tree.own > 0) parent_ = connections.connect(tree.rank_at(parent_of(tree.own)), tag);
     for (int index = 1; index < tree.size(); ++index) {
       if (parent_of(index) == tree.own)
-        children_.push_back(connections.answer(tree.rank_at(index), line));
+        children_.push_back(connections.accept(tree.rank_at(index), tag));
     }
     parts_ = allocate_on_host(children_.size() * max_bytes);
     terms_.resize(children_.size() + 1);
@@ -89,17 +89,16 @@ class TreeTransport {
   std::vector<std::byte> message_;
 };
 
-/// A hierarchical transport. It uses shared memory within each machine, and TCP between the
-/// machines' first ranks, which are their leaders. So the network's traffic does not depend on how
-/// many ranks each machine has.
+/// The transport of a job on several machines. It uses shared memory within each machine, and TCP
+/// between the machines' first ranks, which are their leaders. So the network's traffic does not
+/// depend on how many ranks each machine has.
 class LayeredTransport final : public Transport {
  public:
   explicit LayeredTransport(World& world)
       : ranks_{world.size()},
         topology_{&supervisor_of(world).topology()},
         machines_{topology_->ranks_by_machine()},
-        machine_{Group::of(machines_[static_cast<std::size_t>(topology_->machine_of(world.rank()))],
-                           world.rank())},
+        machine_{topology_->machine_around(world.rank())},
         local_{world, machine_},
         ring_{world, leaders(world.rank())},
         tree_{world, leaders(world.rank())} {}
@@ -109,7 +108,6 @@ class LayeredTransport final : public Transport {
   Memory allocate(std::size_t bytes) override { return local_.allocate(bytes); }
 
   void run(const Operation& operation) override {
-    if (machines_.size() == 1) return local_.run(operation);
     if (operation.is_broadcast()) return broadcast(operation);
     if (!operation.reduces()) return all_gather(operation);
     Operation local_sum = operation;

@@ -70,11 +70,11 @@ class Mailbox {
   Mailbox(World& world, std::int32_t object, const std::set<int>& peers)
       : supervisor_{&supervisor_of(world)}, object_{object}, rank_{world.rank()} {
     ConnectionPool& pool = connection_pool_of(world);
-    const ConnectionPool::Line line = pool.next_line();
+    const ConnectionPool::Tag tag = pool.next_tag();
     const Topology& topology = supervisor_->topology();
     for (const int peer : peers) {
       if (peer == rank_) continue;
-      peers_[peer].link = peer < rank_ ? pool.call(peer, line) : pool.answer(peer, line);
+      peers_[peer].link = peer < rank_ ? pool.connect(peer, tag) : pool.accept(peer, tag);
       peers_[peer].is_near = topology.machine_of(peer) == topology.machine_of(rank_);
     }
     wake_.emplace();

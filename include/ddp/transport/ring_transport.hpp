@@ -34,10 +34,10 @@ class RingTransport final : public Transport {
   RingTransport(World& world, Group ring)
       : supervisor_{&supervisor_of(world)}, ring_{std::move(ring)} {
     ConnectionPool& connections = connection_pool_of(world);
-    const ConnectionPool::Line line = connections.next_line();
+    const ConnectionPool::Tag tag = connections.next_tag();
     if (ring_.size() == 1 || ring_.own < 0) return;
-    next_ = connections.call(ring_.rank_at(neighbour(1)), line);
-    previous_ = connections.answer(ring_.rank_at(neighbour(-1)), line);
+    next_ = connections.connect(ring_.rank_at(neighbour(1)), tag);
+    previous_ = connections.accept(ring_.rank_at(neighbour(-1)), tag);
     scratch_ = allocate_on_host(2 * piece_bytes);
   }
 

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "ddp/detail/annotations.hpp"
+#include "ddp/device/memory.hpp"
 #include "ddp/world/topology.hpp"
 #include "ddp/world/world.hpp"
 
@@ -18,6 +19,10 @@ struct SharedBlock {
   [[nodiscard]] std::byte* part(int rank) const {
     return start.get() + stride * static_cast<std::size_t>(rank);
   }
+
+  /// Returns the first `bytes` of this rank's own part, for arrays that the program can reach. A
+  /// child that the rank forks gets a copy of them.
+  [[nodiscard]] DDP_DECL Memory take_part(int rank, std::size_t bytes) const;
 };
 
 /// Collective over the world. Makes a block on each machine, in which every rank reserves its own

@@ -93,7 +93,7 @@ class SharedTransport final : public Transport {
     const SharedBlock block = share_memory(*world_, machine_, bytes);
     std::erase_if(allocations_, [](const Allocation& old) { return old.owner.expired(); });
     allocations_.push_back({next_id_++, block.start, block.part(rank_), block.stride});
-    return {{block.start, block.part(rank_)}, bytes};
+    return block.take_part(rank_, bytes);
   }
 
   void run(const Operation& operation) override {

@@ -80,9 +80,10 @@ struct Operation {
 
   /// Returns the bytes of the shard that `shard_of` gives to `rank`.
   [[nodiscard]] std::span<std::byte> shard(int rank, int ranks) const {
-    const std::size_t full =
-        divide_up(data.size() / element_bytes, static_cast<std::size_t>(ranks)) * element_bytes;
-    return window(data, full * static_cast<std::size_t>(rank), full);
+    const auto start_of = [&](int index) {
+      return shard_start(data.size() / element_bytes, index, ranks) * element_bytes;
+    };
+    return data.subspan(start_of(rank), start_of(rank + 1) - start_of(rank));
   }
 
   [[nodiscard]] std::size_t offset_of(std::span<const std::byte> part) const {

@@ -23,15 +23,18 @@
 
 namespace ddp::detail {
 
+/// A longer pause in a wait for a connection means that this process was stopped, and does not
+/// count.
+inline constexpr Seconds longest_connection_lap = std::chrono::seconds{1};
+
 /// Returns a closed socket if the peer cannot be reached. That takes longer than `timeout`, so that
 /// the watchdog names a peer that is frozen or cut off first.
 inline FileDescriptor await_connection(Supervisor& supervisor, Connector& connector) {
-  constexpr std::chrono::seconds longest_lap{1};
   LapTimer timer;
-  for (Seconds waited{}; waited <= supervisor.timeout() + longest_lap;
+  for (Seconds waited{}; waited <= supervisor.timeout() + longest_connection_lap;
        wait_briefly_for(connector)) {
     if (FileDescriptor socket = connector.advance(); socket.is_open()) return socket;
-    supervisor.check_wait(waited += timer.lap(longest_lap));
+    supervisor.check_wait(waited += timer.lap(longest_connection_lap));
   }
   return {};
 }
@@ -40,7 +43,7 @@ inline FileDescriptor await_connection(Supervisor& supervisor, Connector& connec
 class ConnectionPool {
  public:
   /// A tag that tells apart the connections between two ranks.
-  using Line = std::int32_t;
+  using Tag = std::int32_t;
 
   /// Collective. `listener` must outlive it.
   ConnectionPool(Supervisor& supervisor, ControlPlane& control_plane, PeerListener& listener)
@@ -55,38 +58,36 @@ class ConnectionPool {
   ~ConnectionPool() { listener_->remove_world(world_); }
 
   /// Returns a new tag. Every rank must take the same tags in order, even those that it won't use.
-  Line next_line() { return ++lines_; }
+  Tag next_tag() { return ++tags_; }
 
   [[nodiscard]] const SocketAddress& address_of(int rank) const {
     return peers_[static_cast<std::size_t>(rank)].address;
   }
 
   /// Connects to `peer`.
-  Link call(int peer, Line line) {
+  Link connect(int peer, Tag tag) {
     const SocketAddress& address = address_of(peer);
     if (address.port == 0) fail_to_reach(peer, ", which cannot listen at its address");
-    const Peer& callee = peers_[static_cast<std::size_t>(peer)];
+    const Peer& target = peers_[static_cast<std::size_t>(peer)];
     Connector connector{{&address, 1},
-                        {.rank = supervisor_->rank(), .tag = line, .world = callee.world},
-                        listener_->credentials_of(callee.job_rank)};
+                        {.rank = supervisor_->rank(), .tag = tag, .world = target.world},
+                        listener_->credentials_of(target.job_rank)};
     FileDescriptor socket = await_connection(*supervisor_, connector);
     if (!socket.is_open()) fail_to_reach(peer, concat(" at ", address));
     return {peer, std::move(socket)};
   }
 
   /// Waits until `peer` has connected.
-  Link answer(int peer, Line line) {
+  Link accept(int peer, Tag tag) {
     LapTimer timer;
-    for (Seconds waited{};; supervisor_->check_wait(waited += timer.lap(longest_lap))) {
+    for (Seconds waited{};; supervisor_->check_wait(waited += timer.lap(longest_connection_lap))) {
       supervisor_->stall_timer().note_wait(waited);
-      FileDescriptor socket = listener_->take({.rank = peer, .tag = line, .world = world_});
+      FileDescriptor socket = listener_->take({.rank = peer, .tag = tag, .world = world_});
       if (socket.is_open()) return {peer, std::move(socket)};
     }
   }
 
  private:
-  static constexpr Seconds longest_lap = std::chrono::seconds{1};
-
   struct Peer {
     SocketAddress address;
     std::int32_t world = 0;  // The number by which its listener knows this world.
@@ -104,7 +105,7 @@ class ConnectionPool {
   PeerListener* listener_;
   std::int32_t world_;
   std::vector<Peer> peers_;
-  Line lines_ = 0;
+  Tag tags_ = 0;
 };
 
 }  // namespace ddp::detail

@@ -33,6 +33,8 @@ struct Topology {
   [[nodiscard]] int machine_of(int rank) const { return machines[static_cast<std::size_t>(rank)]; }
   /// Returns the ranks of each machine, in order.
   [[nodiscard]] DDP_DECL std::vector<std::vector<int>> ranks_by_machine() const;
+  /// Returns the ranks that share a machine with `rank`, as that rank sees them.
+  [[nodiscard]] DDP_DECL Group machine_around(int rank) const;
   /// Returns how many of the ranks below `limit` are on the machine of `rank`.
   [[nodiscard]] DDP_DECL int count_beside(int rank, int limit) const;
   /// Returns how many of the ranks below `limit` have the host name of `rank`. Unlike

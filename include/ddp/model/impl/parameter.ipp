@@ -20,10 +20,6 @@ DDP_DECL void ParameterMemory::await_value() const {
   if (gate) gate->request();
 }
 
-DDP_DECL void ParameterMemory::settle_value() {
-  if (gate && !gate->open_for_writing()) is_torn = true;
-}
-
 DDP_DECL void throw_torn(std::string_view name) {
   throw_error(Quoted{name}, " is partly updated, since its step failed; use the last checkpoint");
 }
@@ -43,7 +39,6 @@ inline void copy_elements(const ParameterMemory& from, ParameterMemory& to, bool
         ? copy_onto_zeros(source, target.data())
         : to.space.copy(source, target.data(), from.space);
   };
-  to.settle_value();
   copy(from.open_value(), to.open_value());
   to.is_torn = from.is_torn;
   // A sharded gradient has memory only while it is in use.
@@ -70,7 +65,7 @@ DDP_DECL UntypedParameter::UntypedParameter(UntypedParameter&& other) noexcept
 
 DDP_DECL UntypedParameter& UntypedParameter::operator=(const UntypedParameter& other) {
   if (this == &other) return *this;
-  if (shape != other.shape || memory.is_orphan()) {
+  if (shape != other.shape || memory.is_orphan() || (memory.gate && memory.gate->is_lost())) {
     memory = UntypedParameter{other.shape, type, other.memory.space}.memory;
     shape = other.shape;
   }

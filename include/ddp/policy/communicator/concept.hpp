@@ -21,9 +21,8 @@ template <std::ranges::contiguous_range Array>
   requires std::ranges::borrowed_range<Array>
 [[nodiscard]] constexpr auto shard_of(Array&& data, Count rank, Count ranks) {
   const std::span all{std::ranges::data(data), std::ranges::size(data)};
-  const std::size_t full = detail::divide_up(all.size(), static_cast<std::size_t>(ranks));
-  const std::size_t first = std::min(full * static_cast<std::size_t>(rank), all.size());
-  return all.subspan(first, std::min(full, all.size() - first));
+  const std::size_t first = detail::shard_start(all.size(), rank, ranks);
+  return all.subspan(first, detail::shard_start(all.size(), rank + 1, ranks) - first);
 }
 // NOLINTEND(*-missing-std-forward)
 

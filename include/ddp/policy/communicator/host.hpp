@@ -141,10 +141,11 @@ class HostCollectives {
  private:
   struct State;
 
-  /// Runs a trainer's `all_reduce`, or without `gathers` its `reduce_scatter`.
+  /// All-reduces a trainer's bucket, or reduce-scatters it if `gathers` is false. It may call
+  /// `on_progress` as the pieces are summed.
   template <class T>
-  friend void reduce_reporting(HostCollectives& self, std::span<T> data, bool gathers,
-                               const SumProgress* on_progress) {
+  friend void reduce_with_progress(HostCollectives& self, std::span<T> data, bool gathers,
+                                   const SumProgress* on_progress) {
     Operation operation = describe(gathers ? CallName{"all_reduce"} : CallName{"reduce_scatter"},
                                    data, &kernels_for<std::span<T>>(), gathers);
     operation.on_progress = on_progress;

@@ -139,13 +139,13 @@ class GradientCheck {
   // These are called after a step's closures.
 
   /// Called when `reduce` returns to the program.
-  void note_handed_back(const GradientStore& gradients) {
+  void note_paused(const GradientStore& gradients) {
     clear_words(change, is_full_check_ ? words_.size() - change : 1);
     sample_all(gradients, -1);
     if (is_full_check_) for_each_own_gradient([&](std::size_t tensor) { take(tensor, found); });
   }
 
-  /// Throws if the program has written a gradient since `note_handed_back`. What the update reads
+  /// Throws if the program has written a gradient since `note_paused`. What the update reads
   /// depends on the storage and the stage, so such a write would count only by chance.
   void require_unchanged(const GradientStore& gradients) {
     constexpr const char* fault =

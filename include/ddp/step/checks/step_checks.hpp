@@ -128,9 +128,11 @@ class StepChecks {
       }
       cause = describe_first(context, check.find_non_finite(), /*names_rank=*/false);
     }
+    if (cause.empty()) cause = "the gradient or its norm is not finite";
+    if (context.stage.overlaps_gather)
+      cause += "; under overlap_gather, a span kept from an earlier step reads NaNs";
     if (all_ranks_->rank() == 0)
-      warn(concat("skipping step ", state_->steps() + 1, ", since ",
-                  cause.empty() ? "the gradient or its norm is not finite" : cause));
+      warn(concat("skipping step ", state_->steps() + 1, ", since ", cause));
   }
 
   /// Throws if the first steps all have a loss but no gradient, which means that the backward pass

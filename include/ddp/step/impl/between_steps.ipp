@@ -32,8 +32,8 @@ DDP_DECL MemoryReport TrainerCore::memory() const {
 
 DDP_DECL AnyCommunicator& TrainerCore::communicator() const { return queue_->communicator(); }
 
-DDP_DECL void TrainerCore::lend_communicator() {
-  is_communicator_lent_ = true;
+DDP_DECL void TrainerCore::stop_overlapping_gathers() {
+  stage_.overlaps_gather = false;
   await_gather();
 }
 
@@ -139,7 +139,7 @@ DDP_DECL void TrainerCore::with_average(FunctionRef<void()> body) {
       if (average_->has_begun()) {
         optimizers.write_average();
         average_->write_buffers();
-        replica_->publish_values();
+        replica_->sync_values();
       }
       guard_->run_with_average(body);
     } catch (...) {
@@ -148,7 +148,7 @@ DDP_DECL void TrainerCore::with_average(FunctionRef<void()> body) {
       throw;
     }
     swap_out();
-    replica_->publish_values();
+    replica_->sync_values();
   });
   if (stage_.shards_state) hooks_.end_rewrite(/*commits=*/false);
 }
@@ -235,7 +235,7 @@ DDP_DECL void TrainerCore::emit_state(const Scope& scope,
     emit_tensors(scope, replica_->context(), replica_->optimizers(), has_state, has_average);
     if (!scope.is_loading()) return;
     if (!scope.is_for_weights()) replica_->optimizers().reset_all_but(has_state);
-    if (scope.wants_trained_tensors()) replica_->publish_values();
+    if (scope.wants_trained_tensors()) replica_->sync_values();
     ++rewrites_;
   };
   scope.is_loading() ? guard_->run(emit_all_tensors) : emit_all_tensors();

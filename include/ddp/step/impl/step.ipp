@@ -132,7 +132,8 @@ DDP_DECL void TrainerCore::require_unreduced() const {
 }
 
 DDP_DECL void TrainerCore::agree_on_plan(CallName name) {
-  // Once the ranks have agreed on the plan, each knows that all have the sums, and needs no peer.
+  // A replicated elastic job ends its reductions before it agrees on the plan. The update can then
+  // finish even if a peer dies.
   if (hooks_.is_replicated()) queue_->commit();
   state_->propose(*policies_);
   if (is_reduced()) {
@@ -159,9 +160,9 @@ DDP_DECL void TrainerCore::agree_on_plan(CallName name) {
   checks_->verify(*replica_);
 }
 
-DDP_DECL StepReport TrainerCore::hand_back() {
+DDP_DECL StepReport TrainerCore::pause_before_update() {
   queue_->timeline().time(StepEvent::Kind::update, [&] { decide(); });
-  replica_->reducer().check().note_handed_back(replica_->store().gradients());
+  replica_->reducer().check().note_paused(replica_->store().gradients());
   refuse_gradient_use(true);
   decision_ = queue_->synchronize();
   decision_.update = false;
@@ -220,7 +221,8 @@ DDP_DECL void TrainerCore::run_in_framework(FunctionRef<void()> task) const {
 
 DDP_DECL void TrainerCore::run_update(FunctionRef<void(const CoefficientTable&)> after_kernels) {
   is_updating_parts_ = stage_.shards_state || shared_update_;
-  // No rank may write to a peer that has yet to set that flag. Otherwise the norm sees to that.
+  // A peer must have set that flag before this rank writes its values. The norm's all-reduce
+  // ensures that, unless `reduce` has run it already.
   if (shared_update_ && is_reduced()) shared_update_->wait_for_peers();
   queue_->timeline().time(StepEvent::Kind::update, [&] {
     if (average_) average_->read_buffers();
@@ -240,10 +242,10 @@ DDP_DECL void TrainerCore::drop_gradient() {
 DDP_DECL void TrainerCore::finish_update() {
   if (shared_update_) {
     queue_->timeline().time(StepEvent::Kind::waiting, [&] { shared_update_->finish(steps()); });
-  } else if (is_communicator_lent_) {
-    replica_->store().publish_shard();
+  } else if (stage_.overlaps_gather) {
+    replica_->store().start_syncing_values();
   } else {
-    replica_->store().start_publishing();
+    replica_->store().sync_values();
   }
   decision_ = queue_->synchronize();
   is_updating_parts_ = false;
@@ -337,8 +339,8 @@ DDP_DECL void TrainerCore::rebucket(std::unique_ptr<BucketLayout> layout) {
                   return entry.section != Section::model ||
                          (stage_.shards_values && entry.distribution == Distribution::sharded);
                 }};
-  // An elastic job cannot take back the last step of a replicated state, so a lost peer must not
-  // leave it half moved. On the host, where allocating is collective, that therefore comes first.
+  // An elastic job cannot roll a replicated state back. Allocating on the host is collective, and
+  // fails if a peer is lost, so there the new replica is made before the old one is freed.
   std::unique_ptr<Replica> next;
   if (hooks_.is_replicated() && queue_->backend().space().gpu() == MemorySpace::host)
     next = replica_->with_layout(*layout);
@@ -353,7 +355,7 @@ DDP_DECL void TrainerCore::rebucket(std::unique_ptr<BucketLayout> layout) {
   replica_->follow_frozen_tensors();
   copy.restore();
   is_rebucketing_ = stage_.shards_state;
-  replica_->publish_values();
+  replica_->sync_values();
   is_rebucketing_ = false;
 }
 

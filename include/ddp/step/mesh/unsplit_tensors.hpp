@@ -113,7 +113,7 @@ class UnsplitTensors {
     for_each_unsplit([&](const Slot& slot) {
       context_.run_on_tensor_group(Collective::Kind::broadcast, value_of(slot).bytes());
     });
-    store_->publish_shard();
+    store_->sync_values();
   }
 
   /// Collective, once the gradients are reduced. Returns a fingerprint of the whole group's values.

@@ -248,10 +248,11 @@ class OptimizerSet {
     bool is_shared = false;
     /// The elements in this rank's shard, with padding.
     std::int64_t size = 0;
-    /// Leads from the reduced gradients to the values. For whole tensors, whose kernel only has
-    /// to average, it leads to the master weights if there are any, and is marked untouched.
+    /// Its sources are the reduced gradients, and its targets the values. For a `TensorOptimizer`
+    /// the kernel only updates the average, so the targets are the master weights, if there are
+    /// any, and are marked untouched.
     SegmentTable updating{};
-    /// Leads from the values to the master weights.
+    /// Its sources are the values, and its targets the master weights.
     SegmentTable widening{};
     /// The arrays that are sharded as the buckets are, each `pitch` elements after the last.
     Memory sharded{};

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
-#include "ddp/detail/posix/copy_on_fork.hpp"
 #include "ddp/detail/quoted.hpp"
+#include "ddp/detail/scoped_timer.hpp"
 #include "ddp/detail/text.hpp"
 #include "ddp/device/rule.hpp"
 #include "ddp/model/tensor_info.hpp"
@@ -41,7 +41,7 @@ inline BucketLayout::Range part_of(std::int64_t size, ShardIndex which) {
 /// parts are the shards, which then need no gather.
 class SharedUpdate {
  public:
-  /// Collective. Returns null if every rank must, or had better, make its own update.
+  /// Collective. Returns null if the ranks cannot share it, or the model is too small to gain.
   ///
   /// An elastic job has none, since the survivors of a rank that dies during it could not finish
   /// its part, and a rank that was dropped could still write to their values.
@@ -70,10 +70,9 @@ class SharedUpdate {
                std::span<const TensorInfo> tensors)
       : group_{&group}, optimizers_{optimizers}, tensors_{tensors}, owners_(tensors.size()) {
     const Topology& topology = supervisor_of(group).topology();
-    const std::vector<std::vector<int>> machines = topology.ranks_by_machine();
-    machines_ = machines.size();
+    machines_ = topology.ranks_by_machine().size();
     own_machine_ = static_cast<std::size_t>(topology.machine_of(group.rank()));
-    machine_ = Group::of(machines[own_machine_], group.rank());
+    machine_ = topology.machine_around(group.rank());
 
     // Small tensors stay whole, and neighbours get the same owner, so that a rank's memory is
     // contiguous.
@@ -108,14 +107,17 @@ class SharedUpdate {
     for (int index = 0; index < machine_.size(); ++index) {
       if (index != machine_.own) distances_.push_back(block.part(index) - block.part(machine_.own));
     }
-    return {copy_on_fork({block.start, block.part(machine_.own)}, block.stride), bytes};
+    return block.take_part(machine_.own, bytes);
   }
 
   [[nodiscard]] PeerCopies peers() { return {distances_.data(), distances_.size(), &differing_}; }
 
-  /// Returns once all ranks of the machine are here, even if the job has failed meanwhile. It must
-  /// follow a call on which the ranks have agreed.
-  void wait_for_peers() { rounds_.value().exchange(); }  // NOLINT(*-unchecked-optional-access)
+  /// Returns once all ranks of the machine are here. It must follow a call on which the ranks have
+  /// agreed.
+  void wait_for_peers() {
+    const ScopedTimer timer{Activity::waiting};
+    rounds_.value().exchange();  // NOLINT(*-unchecked-optional-access)
+  }
 
   /// Collective, after the kernels of the step that follows `steps` updates.
   void finish(std::int64_t steps) {

@@ -107,7 +107,8 @@ class TileSums final : public ReductionListener {
     const bool has_last =
         stop - 1 == first ? has_first : --unreduced_[index_of(*bucket_, stop - 1)] == 0;
     due_ = share_of({has_first ? first : first + 1, has_last ? stop : stop - 1}, ranges_[index]);
-    // The transport reports only on this rank's shard, so a rank that needs all tiles must wait.
+    // Progress covers only this rank's shard. A rank that squares all tiles does so in
+    // `end_bucket`.
     return !ranges_[index].has_gaps && (context_.stage.shards_state || share_.shards > 1);
   }
 
@@ -135,9 +136,9 @@ class TileSums final : public ReductionListener {
 
   /// Returns those of `tiles` that start in this rank's shard of `range`, as `shard_of` cuts it.
   [[nodiscard]] Tiles share_of(Tiles tiles, const Range& range) const {
-    const auto shard = divide_up<std::int64_t>(range.stop - range.start, share_.shards);
     const auto first_of = [&](int rank) {
-      return divide_up(range.start + shard * rank, norm_tile);
+      return divide_up(range.start + shard_start(range.stop - range.start, rank, share_.shards),
+                       norm_tile);
     };
     if (share_.index > 0) tiles.first = std::max(tiles.first, first_of(share_.index));
     if (share_.index + 1 < share_.shards)

@@ -85,7 +85,7 @@ class PipelinePass final : private StagePort, private ReadyListener {
     outer_ = &outer;
     outer.is_scale_read_ = true;
     is_in_weights_ = true;
-    for (std::function<void()>& work : std::exchange(put_off_, {})) std::exchange(work, {})();
+    for (std::function<void()>& work : std::exchange(deferred_, {})) std::exchange(work, {})();
   }
 
   [[nodiscard]] bool is_last() const { return position_.stage + 1 == position_.stages; }
@@ -114,12 +114,12 @@ class PipelinePass final : private StagePort, private ReadyListener {
   [[nodiscard]] bool puts_off_work() const override {
     return shared_->puts_off_work && !is_in_weights_;
   }
-  void put_off(std::function<void()> work) override { put_off_.push_back(std::move(work)); }
+  void defer(std::function<void()> work) override { deferred_.push_back(std::move(work)); }
 
   /// An announcement waits behind the work that has been put off, which may write the gradient.
   void mark_ready(const TensorRef& gradient, bool is_used) override {
-    if (put_off_.empty()) return outer_->announce_ref(gradient, is_used);
-    put_off_.emplace_back([this, gradient, is_used] { outer_->announce_ref(gradient, is_used); });
+    if (deferred_.empty()) return outer_->announce_ref(gradient, is_used);
+    deferred_.emplace_back([this, gradient, is_used] { outer_->announce_ref(gradient, is_used); });
   }
 
   void send(const StageArray& array) override {
@@ -216,7 +216,7 @@ class PipelinePass final : private StagePort, private ReadyListener {
   std::unique_ptr<Backward> backward_;
   std::unique_ptr<Forward> forward_;
   BackwardFunction function_;
-  std::vector<std::function<void()>> put_off_;
+  std::vector<std::function<void()>> deferred_;
 };
 
 }  // namespace ddp::detail

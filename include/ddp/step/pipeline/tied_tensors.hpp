@@ -68,7 +68,7 @@ class TiedTensors {
     }
     // A rank must not go on and end while its messages are unread.
     if (context_.pipeline_group != nullptr) context_.pipeline_group->barrier();
-    store_->publish_shard();
+    store_->sync_values();
   }
 
   /// Collective over the pipeline, once the gradients are reduced. Gives each copy the sum of all

@@ -55,7 +55,7 @@ class GradientStore {
   virtual void complete() = 0;
   /// Returns the sum for those elements of a tensor that lie in this rank's shard.
   [[nodiscard]] virtual Array reduced(const Slot& slot) const = 0;
-  /// Zeroes what the program can read, which is this rank's own gradient or a scaled sum.
+  /// Zeroes the model's gradients, so that an observer cannot mistake them for the mean gradient.
   virtual void clear_after_step() {}
 
   /// Tells a `Parameter` where its gradient is.

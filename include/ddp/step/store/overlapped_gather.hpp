@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/detail/posix/at_fork.hpp"
 #include "ddp/detail/posix/thread.hpp"
 #include "ddp/detail/quoted.hpp"
 #include "ddp/detail/scoped_timer.hpp"
@@ -50,19 +51,31 @@ class OverlappedGather {
         gates_[slot.tensor]->set_await([this, &bucket] { await_count(count_through(bucket)); });
       }
     }
+    // A forked child has no communication thread, so no value would arrive there.
+    ForkHandlers::add(lifetime_, [gates = gates_]() -> ForkHandlers::Finish {
+      try {
+        open_all(gates);
+      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): each reader gets it again.
+      }
+      return {};
+    });
   }
 
   OverlappedGather(const OverlappedGather&) = delete;
   OverlappedGather& operator=(const OverlappedGather&) = delete;
 
   /// Waits for the gathers, which need nothing more from the peers' programs. A value that has not
-  /// arrived then refuses to be read until it is overwritten.
+  /// arrived then refuses every use but an assignment.
   ~OverlappedGather() {  // NOLINT(bugprone-exception-escape): a gate opens only if it cannot throw.
     if (started_ > 0) context_.queue->drain();
     for (const Bucket& bucket : context_.buckets()) {
       for_each_gate(bucket, [&](const Slot& slot, ValueGate& gate) {
         if (arrived_ >= count_through(bucket)) gate.open();
-        gate.abandon([name = context_.tensor(slot).name] { throw_torn(name); });
+        gate.abandon([name = context_.tensor(slot).name] {
+          throw_error(Quoted{name},
+                      " is partly updated, since its gather failed; build the model anew, and "
+                      "resume from the last checkpoint");
+        });
       });
     }
   }
@@ -105,9 +118,7 @@ class OverlappedGather {
   /// Waits for all values, and opens their gates. Any thread may call it.
   void finish() {
     await_count(started_);
-    for (const std::shared_ptr<ValueGate>& gate : gates_) {
-      if (gate) gate->open();
-    }
+    open_all(gates_);
   }
 
  private:
@@ -120,6 +131,12 @@ class OverlappedGather {
       futex_wake_all(*arrived);
     }
   };
+
+  static void open_all(std::span<const std::shared_ptr<ValueGate>> gates) {
+    for (const std::shared_ptr<ValueGate>& gate : gates) {
+      if (gate) gate->open();
+    }
+  }
 
   /// Returns the number of gathers up to and including the bucket's.
   [[nodiscard]] std::uint32_t count_through(const Bucket& bucket) const {
@@ -165,6 +182,7 @@ class OverlappedGather {
   std::uint32_t started_ = 0;
   FutexWord arrived_ = 0;
   OnArrival on_arrival_{&arrived_};
+  std::shared_ptr<const void> lifetime_ = std::make_shared<char>();
 };
 
 }  // namespace ddp::detail

@@ -36,8 +36,9 @@ class ParameterStore {
   [[nodiscard]] virtual void* value_at(const Slot& slot, std::int64_t index) const = 0;
   /// Collective. Gives all ranks rank 0's values.
   virtual void broadcast() = 0;
-  /// Collective. Must be called after each rank has written its shard, or may have.
-  virtual void publish_shard() {}
+  /// Collective. Makes each rank's new shard visible to the others. Call it after the ranks have
+  /// written their shards, or may have.
+  virtual void sync_values() {}
   /// Frees the values early, to lower peak memory while the buckets are rebuilt.
   virtual void free() {}
   virtual void add_to(MemoryReport& report) const = 0;
@@ -49,8 +50,8 @@ class ParameterStore {
     return {};
   }
   virtual void begin_step() {}
-  /// Collective. Does what `publish_shard` does, but may return before the values have arrived.
-  virtual void start_publishing() { publish_shard(); }
+  /// Collective. Does what `sync_values` does, but may return before the values have arrived.
+  virtual void start_syncing_values() { sync_values(); }
   /// Waits for those values. Any thread may call it.
   virtual void await_values() {}
 

@@ -47,7 +47,7 @@ class ShardedStore final : public ParameterStore, private ValueGatherer {
     return values_.at(slot, index);
   }
   void broadcast() override { values_.broadcast(); }
-  void publish_shard() override { values_.note_change(); }
+  void sync_values() override { values_.note_change(); }
   void add_to(MemoryReport& report) const override { values_.add_to(report); }
   void take_from_model(bool from_rank_0) override { values_.take_from_model(from_rank_0); }
 

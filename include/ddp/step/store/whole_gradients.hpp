@@ -171,7 +171,7 @@ class WholeGradients final : public GradientStore {
     return wire.size > 0 ? wire.part(slot) : Array{gradient_of(slot), slot.size, wire.type};
   }
 
-  /// Wide gradients in floating point go on adding up where they are.
+  /// `float` and `double` gradients accumulate in place, except under `Reproducible`.
   [[nodiscard]] bool is_in_place(const Format& format) const {
     return passes_ > 0 && !format.has_master() && !format.is_fixed_point();
   }

@@ -62,7 +62,7 @@ class WholeStore final : public ParameterStore {
 
   /// It also runs after a skipped update, since a GPU's host does not yet know of the skip. The
   /// last bucket goes first, since the forward pass needs it first.
-  void publish_shard() override {
+  void sync_values() override {
     if (!is_gathered()) return;
     context_.queue->timeline().time(StepEvent::Kind::waiting, [&] {
       for (std::size_t index = context_.buckets().size(); index-- > 0;)
@@ -79,8 +79,8 @@ class WholeStore final : public ParameterStore {
     if (overlapped_) overlapped_->forget_requests();
   }
 
-  void start_publishing() override {
-    if (!overlapped_) return publish_shard();
+  void start_syncing_values() override {
+    if (!overlapped_) return sync_values();
     overlapped_->start([&](const Bucket& bucket) { return gather_of(bucket); });
   }
 

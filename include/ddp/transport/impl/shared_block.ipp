@@ -1,17 +1,25 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "ddp/detail/numeric.hpp"
+#include "ddp/detail/posix/at_fork.hpp"
 #include "ddp/detail/posix/mapping.hpp"
 #include "ddp/error.hpp"
 #include "ddp/transport/shared_block.hpp"
 #include "ddp/world/collective_error.hpp"
 
 namespace ddp::detail {
+
+DDP_DECL Memory SharedBlock::take_part(int rank, std::size_t bytes) const {
+  const std::shared_ptr<std::byte> own{start, part(rank)};
+  if (bytes > 0) copy_on_fork(own, round_up(bytes, page_bytes()));
+  return {own, bytes};
+}
 
 DDP_DECL SharedBlock share_memory(World& world, const Group& machine, std::size_t bytes,
                                   bool reads_all) {

@@ -88,7 +88,7 @@ struct PointToPoint::State {
   Supervisor* supervisor;
   ConnectionPool* connections;
   bool shares_memory;
-  ConnectionPool::Line line = connections->next_line();
+  ConnectionPool::Tag tag = connections->next_tag();
   // The maps are keyed by the peer's rank, and get an entry with the first message.
   std::map<int, Link> outgoing;
   std::map<int, Link> incoming;
@@ -111,7 +111,8 @@ DDP_DECL void PointToPoint::send(Call call, Count to, std::span<const std::byte>
   state.run(call, to, [&] {
     const int peer = call.root;
     if (!state.senders.contains(peer))
-      state.senders.try_emplace(peer, *state.supervisor, state.connections->call(peer, state.line));
+      state.senders.try_emplace(peer, *state.supervisor,
+                                state.connections->connect(peer, state.tag));
     state.senders.at(peer).send(call, bytes);
   });
 }
@@ -130,7 +131,7 @@ DDP_DECL void PointToPoint::receive(Call call, Count from, std::span<std::byte> 
     const int peer = call.root;
     if (!state.receivers.contains(peer))
       state.receivers.try_emplace(peer, *state.supervisor,
-                                  state.connections->answer(peer, state.line));
+                                  state.connections->accept(peer, state.tag));
     state.receivers.at(peer).receive(call, bytes);
   });
 }
@@ -138,7 +139,7 @@ DDP_DECL void PointToPoint::receive(Call call, Count from, std::span<std::byte> 
 DDP_DECL void PointToPoint::send(Call call, Count to, MoveData move_data) {
   state_->run(call, to, [&] {
     Link& link = state_->outgoing[call.root];
-    if (!link.socket.is_open()) link = state_->connections->call(call.root, state_->line);
+    if (!link.socket.is_open()) link = state_->connections->connect(call.root, state_->tag);
     send_all(*state_->supervisor, link, bytes_of(call));
     move_data(link);
   });
@@ -147,7 +148,7 @@ DDP_DECL void PointToPoint::send(Call call, Count to, MoveData move_data) {
 DDP_DECL void PointToPoint::receive(Call call, Count from, MoveData move_data) {
   state_->run(call, from, [&] {
     Link& link = state_->incoming[call.root];
-    if (!link.socket.is_open()) link = state_->connections->answer(call.root, state_->line);
+    if (!link.socket.is_open()) link = state_->connections->accept(call.root, state_->tag);
     Call sent;
     receive_all(*state_->supervisor, link, writable_bytes_of(sent));
     expect_matching_send(*state_->supervisor, call, sent);

@@ -110,7 +110,8 @@ class Coordinator {
     return nullptr;
   }
 
-  /// Returns whether too many have died, at a time when they may have gone on without the rest.
+  /// Returns whether deaths have left no quorum, at a time when the dead may have agreed on a new
+  /// view without this member. It must then stop.
   [[nodiscard]] bool is_outvoted() const { return is_outvoted_; }
 
   /// The time in which this process was stopped does not count against the others.

@@ -77,7 +77,7 @@ class MembershipProtocol {
     if (is_joining()) return evict();
     request_change({rank, Liveness::dead});
     relay_.on_death(rank);
-    if (peer == promised_.coordinator) stand_at_ = std::min(stand_at_, own_turn());
+    if (peer == promised_.coordinator) take_over_at_ = std::min(take_over_at_, own_turn());
     if (rank == relay_.parent()) report_to_coordinator();
   }
 
@@ -92,7 +92,8 @@ class MembershipProtocol {
     if (ranks > std::exchange(min_ranks_, std::max(min_ranks_, ranks))) relay_.add({});
   }
 
-  /// Tells all members, since spares cannot know. One member at a time may call it.
+  /// Tells all members whether a regrouping would lose a sharded state that is not saved. Spares
+  /// run no trainer, and so cannot know. One member at a time may call it.
   void set_unsaved(bool is_now) {
     raise_unsaved_epoch(unsaved_epoch_ + (is_now != is_unsaved() ? 1 : 0));
   }
@@ -122,7 +123,7 @@ class MembershipProtocol {
   [[nodiscard]] Seconds next_deadline() const {
     if (broadcast_) return broadcast_->next_deadline();
     if (is_joining()) return asked_at_ + rules_.period();
-    const Seconds next = std::min({now_ + rules_.period(), stand_at_, relay_.next_report_at()});
+    const Seconds next = std::min({now_ + rules_.period(), take_over_at_, relay_.next_report_at()});
     if (!coordinator_ || relay_.has_report()) return next;
     return std::min(next, coordinator_->next_wave_at());
   }
@@ -179,7 +180,7 @@ class MembershipProtocol {
   void set_time(Seconds now) {
     const Seconds pause = now - std::exchange(now_, now) - 2 * rules_.period();
     if (pause <= Seconds::zero()) return;
-    for (Seconds* time : {&stand_at_, &heard_at_, &renewed_at_}) *time += pause;
+    for (Seconds* time : {&take_over_at_, &heard_at_, &renewed_at_}) *time += pause;
     if (coordinator_) coordinator_->allow_for(pause);
   }
 
@@ -272,14 +273,14 @@ class MembershipProtocol {
   /// reach.
   void postpone_standing() {
     const double timeouts = (elections_ < 3 ? 0.25 : 1.375) + turn() / 32.0;
-    stand_at_ = coordinator_ ? distant_future : now_ + timeouts * rules_.timeout;
+    take_over_at_ = coordinator_ ? distant_future : now_ + timeouts * rules_.timeout;
   }
 
   /// A member without a parent turns to the coordinator, and so finds out whether that has died.
   /// It waits for its turn, because a new wave usually comes first.
   void report_to_coordinator() {
     const int rank = view_->rank_of(promised_.coordinator);
-    if (rank < 0) stand_at_ = own_turn();
+    if (rank < 0) take_over_at_ = own_turn();
     relay_.report_to(rank, coordinator_ ? now_ : own_turn());
   }
 
@@ -348,7 +349,7 @@ class MembershipProtocol {
   void act_as_member() {
     if (now_ - renewed_at_ > 2 * rules_.timeout) return evict();
     if (now_ - renewed_at_ > rules_.timeout) request_change();
-    if (now_ >= stand_at_) follow({promised_.round + 1, self_.id});
+    if (now_ >= take_over_at_) follow({promised_.round + 1, self_.id});
     const bool is_report_due = now_ >= relay_.next_report_at();
     if (is_report_due) report(relay_.take_report());
     if (!coordinator_ || relay_.has_report()) return;
@@ -390,7 +391,7 @@ class MembershipProtocol {
   Seconds renewed_at_;
   Seconds heard_at_ = now_;
   Seconds followed_at_ = now_;
-  Seconds stand_at_ = distant_future;
+  Seconds take_over_at_ = distant_future;
   Seconds asked_at_ = distant_past;
 
   MemberExit exit_ = MemberExit::none;

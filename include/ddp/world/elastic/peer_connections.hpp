@@ -35,7 +35,8 @@ class LivenessProbe {
  public:
   explicit LivenessProbe(const SocketAddress& address) : address_{address} {}
 
-  /// Returns `dead` if the connection is refused, `silent` if the member answers, or nothing yet.
+  /// Returns `dead` if the connection is refused, or nothing yet. If the listener answers, the
+  /// member lives and only its old connection has gone quiet, so this returns `silent`.
   std::optional<Liveness> advance() {
     if (!socket_.is_open()) {
       socket_ = tcp_socket(address_);

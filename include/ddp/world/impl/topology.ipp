@@ -33,6 +33,10 @@ DDP_DECL std::vector<std::vector<int>> Topology::ranks_by_machine() const {
   return groups;
 }
 
+DDP_DECL Group Topology::machine_around(int rank) const {
+  return Group::of(ranks_by_machine()[static_cast<std::size_t>(machine_of(rank))], rank);
+}
+
 DDP_DECL int Topology::count_beside(int rank, int limit) const {
   return static_cast<int>(std::count(machines.begin(), machines.begin() + limit, machine_of(rank)));
 }

@@ -86,10 +86,11 @@ inline Membership connect_group(World& world, const Group& group) {
   const std::vector<int> neighbours = RankTree::neighbours_of(group.own, group.size());
   allow_more_open_files(2 * neighbours.size());
   for (std::vector<Link>* links : {&member.heartbeat_links, &member.data_links}) {
-    const ConnectionPool::Line line = connections.next_line();
+    const ConnectionPool::Tag tag = connections.next_tag();
     for (const int index : neighbours) {
       const int peer = group.rank_at(index);
-      Link link = index < group.own ? connections.call(peer, line) : connections.answer(peer, line);
+      Link link =
+          index < group.own ? connections.connect(peer, tag) : connections.accept(peer, tag);
       links->push_back({index, std::move(link.socket)});
     }
   }

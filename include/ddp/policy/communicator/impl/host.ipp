@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 
 #include "ddp/detail/bytes.hpp"
 #include "ddp/detail/scoped_timer.hpp"
@@ -101,10 +102,15 @@ DDP_DECL void HostCollectives::run_send(Call call, std::span<const std::byte> by
   });
 }
 
+inline std::unique_ptr<Transport> make_host_transport(World& world) {
+  if (supervisor_of(world).topology().ranks_by_machine().size() == 1)
+    return std::make_unique<SharedTransport>(world);
+  return std::make_unique<LayeredTransport>(world);
+}
+
 }  // namespace detail
 
-DDP_DECL Host::Host(World& world)
-    : HostCollectives{world, "Host", detail::make_transport<detail::LayeredTransport>} {}
+DDP_DECL Host::Host(World& world) : HostCollectives{world, "Host", detail::make_host_transport} {}
 
 DDP_DECL SharedMemory::SharedMemory(World& world)
     : HostCollectives{world, "SharedMemory", detail::make_transport<detail::SharedTransport>} {}

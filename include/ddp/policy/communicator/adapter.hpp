@@ -31,9 +31,9 @@ concept HasAllGather =
 /// Calls a communicator as the trainer must: on its device's communication stream, and with a
 /// fall-back for each optional member that it lacks.
 template <Communicator C>
-class Channel {
+class CommunicatorAdapter {
  public:
-  Channel(C& communicator, const Backend& backend)
+  CommunicatorAdapter(C& communicator, const Backend& backend)
       : communicator_{&communicator},
         space_{backend.space()},
         stream_{backend.stream(StreamKind::communication)} {}
