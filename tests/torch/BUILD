@@ -7,7 +7,10 @@ ddp_test(
         "*.cpp",
         "*.hpp",
     ]),
-    copts = ["-O0"],  # The work is libtorch's, and this compiles fastest.
+    copts = [
+        "-O0",  # The work is libtorch's, and this compiles fastest.
+        "-UNDEBUG",  # Some of libtorch's classes then differ from those in its libraries.
+    ],
     data = [
         "//tests/reference:conv_net.txt",
         "//tests/reference:libtorch.txt",

@@ -10,6 +10,7 @@
 #include <cstddef>
 #include <functional>
 #include <iostream>
+#include <memory>
 #include <optional>
 #include <span>
 #include <stdexcept>
@@ -20,6 +21,7 @@
 #include <doctest/doctest.h>
 
 #include "ddp/ddp.hpp"
+#include "ddp/detail/posix/at_fork.hpp"
 
 #include "tests/support/checks.hpp"
 #include "tests/support/files.hpp"
@@ -224,6 +226,31 @@ TEST_CASE("a forked child has all the values") {
     return status == 0 ? 0 : 1;
   });
   CHECK_MESSAGE(job.status == 0, job.errors);
+}
+
+TEST_CASE("a child that is forked during a step gets an error for a value in flight") {
+  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
+    // The oldest handler runs last, so its step stands for that of another thread.
+    const auto step = std::make_shared<std::function<void()>>();
+    ddp::detail::ForkHandlers::add(step, [&]() -> ddp::detail::ForkHandlers::Finish {
+      (*step)();
+      return {};
+    });
+    Model model = three_parameters();
+    Trainer trainer{model, world, Watched{world, dawdle}, sgd, one_each, overlapping};
+    descend(trainer, model);
+    *step = [&] { descend(trainer, model); };
+    const pid_t child = ::fork();
+    if (child == 0) {
+      ::alarm(60);
+      std::cerr << test::error_of([&] { model.value(2); }) + '\n';
+      ::_exit(0);
+    }
+    ::waitpid(child, nullptr, 0);
+    return are_after(2, model.values()) ? 0 : 1;
+  });
+  CHECK(job.status == 0);
+  test::check_mentions(job.errors, {"was forked before a weight had arrived"});
 }
 
 TEST_CASE("the warning of a skipped step names a kept span as a cause") {

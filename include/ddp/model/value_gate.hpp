@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
+#include "ddp/error.hpp"
 
 namespace ddp::detail {
 
@@ -27,6 +28,10 @@ class ValueGate {
   /// Waits for the value if the gate is closed. The gate stays closed if that throws.
   void open() {
     if (!is_closed_) return;
+    if (is_forked_)
+      throw_error(
+          "this process was forked before a weight had arrived; fork between steps, on the thread "
+          "that makes them");
     const std::lock_guard lock{mutex_};
     if (!is_closed_) return;
     await_();
@@ -43,6 +48,10 @@ class ValueGate {
     set_await(std::move(refuse));
     is_abandoned_ = true;
   }
+
+  /// Call it in a forked child, which has neither the thread that gathers nor any that held the
+  /// mutex.
+  void note_fork() { is_forked_ = true; }
 
   /// Returns whether the value will never arrive.
   [[nodiscard]] bool is_lost() const { return is_abandoned_ && is_closed_; }
@@ -71,6 +80,7 @@ class ValueGate {
   std::optional<Follower> follower_;
   std::atomic<bool> is_closed_ = false;
   std::atomic<bool> is_abandoned_ = false;
+  std::atomic<bool> is_forked_ = false;
   std::atomic<bool> was_requested_ = false;
 };
 

@@ -107,8 +107,8 @@ class TypedCommunicator final : public AnyCommunicator {
 
  private:
   CommunicatorAdapter<C>& adapter() {
-    return *adapter_;
-  }  // NOLINT(bugprone-unchecked-optional-access)
+    return *adapter_;  // NOLINT(bugprone-unchecked-optional-access)
+  }
 
   template <class T>
   void reduce_as(const GradientBucket<std::byte>& bucket, const SumProgress* on_progress) {

@@ -66,10 +66,11 @@ DDP_DECL UntypedParameter::UntypedParameter(UntypedParameter&& other) noexcept
 DDP_DECL UntypedParameter& UntypedParameter::operator=(const UntypedParameter& other) {
   if (this == &other) return *this;
   if (shape != other.shape || memory.is_orphan() || (memory.gate && memory.gate->is_lost())) {
-    memory = UntypedParameter{other.shape, type, other.memory.space}.memory;
+    memory = UntypedParameter{other}.memory;
     shape = other.shape;
+  } else {
+    copy_elements(other.memory, memory, /*onto_zeros=*/false);
   }
-  copy_elements(other.memory, memory, /*onto_zeros=*/false);
   return *this;
 }
 

@@ -128,7 +128,7 @@ class HostCollectives {
         tensor, [&](auto data, Stream /*stream*/) { receive(data, from); });
   }
 
-  /// Returns zeroed memory on which the collectives are fastest.
+  /// Returns zeroed memory on which the collectives are fastest. A forked child gets a copy of it.
   [[nodiscard]] DDP_DECL Memory allocate(Count bytes);
 
  protected:

@@ -19,6 +19,7 @@
 #include "ddp/step/checks/sampler_check.hpp"
 #include "ddp/step/replica.hpp"
 #include "ddp/step/step_state.hpp"
+#include "ddp/step/store/overlapped_gather.hpp"
 #include "ddp/world/collective_error.hpp"
 #include "ddp/world/supervisor.hpp"
 
@@ -129,7 +130,7 @@ class StepChecks {
       cause = describe_first(context, check.find_non_finite(), /*names_rank=*/false);
     }
     if (cause.empty()) cause = "the gradient or its norm is not finite";
-    if (context.stage.overlaps_gather)
+    if (OverlappedGather::is_possible(context))
       cause += "; under overlap_gather, a span kept from an earlier step reads NaNs";
     if (all_ranks_->rank() == 0)
       warn(concat("skipping step ", state_->steps() + 1, ", since ", cause));

@@ -57,7 +57,12 @@ class OverlappedGather {
         open_all(gates);
       } catch (const Error&) {  // NOLINT(bugprone-empty-catch): each reader gets it again.
       }
-      return {};
+      // Another thread's step may close a gate again before the fork.
+      return [gates](bool is_child) {
+        for (const std::shared_ptr<ValueGate>& gate : gates) {
+          if (gate && is_child) gate->note_fork();
+        }
+      };
     });
   }
 
