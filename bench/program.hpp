@@ -22,7 +22,7 @@ using Work = std::function<double(ddp::World&, std::size_t size)>;
 inline int run_program(int argc, char** argv, const std::map<std::string, Work>& works) {
   const std::vector<std::string> words(argv + 1, argv + argc);
   if (words.size() < 3 || !works.contains(words[0])) {
-    std::cerr << "usage: " << argv[0] << " WORK RANKS SIZE...; bench/compare runs it\n";
+    std::cerr << "usage: " << argv[0] << " WORK RANKS SIZE...\n";
     return 2;
   }
   return ddp::launch(std::stoi(words[1]), [&](ddp::World& world) {
