@@ -40,11 +40,13 @@ config_setting(
     },
 )
 
-# The unsanitized ones replace the allocator, or build many trainers to run what the others run too.
+# The unsanitized ones replace the allocator, limit the address space, or build many trainers to run
+# what the others run too.
 TAGS = {
     "allocation_test": ["unsanitized"],
     "conformance_test": ["unsanitized"],
     "elastic_shards_test": ["unsanitized"],
+    "fork_test": ["unsanitized"],
     "gradient_check_test": ["single_threaded"],
     "mesh_test": ["unsanitized"],
     "muon_test": ["single_threaded"],

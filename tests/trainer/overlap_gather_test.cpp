@@ -1,6 +1,5 @@
 // The gather of the new values, when it goes on after the step has returned.
 #include <signal.h>  // NOLINT(modernize-deprecated-headers): <csignal> need not declare POSIX.
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -24,6 +23,7 @@
 #include "ddp/detail/posix/at_fork.hpp"
 
 #include "tests/support/checks.hpp"
+#include "tests/support/child.hpp"
 #include "tests/support/files.hpp"
 #include "tests/support/noise.hpp"
 #include "tests/support/ranks.hpp"
@@ -216,41 +216,46 @@ TEST_CASE("a forked child has all the values") {
     const auto slowly = [] { std::this_thread::sleep_for(20ms); };
     Trainer trainer{model, world, Watched{world, slowly}, sgd, one_each, overlapping};
     descend(trainer, model, 2);
-    const pid_t child = ::fork();
-    if (child == 0) {
-      ::alarm(60);
-      ::_exit(are_after(2, model.values()) ? 0 : 1);
-    }
-    int status = 1;
-    ::waitpid(child, &status, 0);
-    return status == 0 ? 0 : 1;
+    const auto read = [&] { ::_exit(are_after(2, model.values()) ? 0 : 1); };
+    return test::succeeds_in_child(read) ? 0 : 1;
   });
   CHECK_MESSAGE(job.status == 0, job.errors);
 }
 
 TEST_CASE("a child that is forked during a step gets an error for a value in flight") {
-  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
-    // The oldest handler runs last, so its step stands for that of another thread.
-    const auto step = std::make_shared<std::function<void()>>();
-    ddp::detail::ForkHandlers::add(step, [&]() -> ddp::detail::ForkHandlers::Finish {
-      (*step)();
-      return {};
+  // A value that arrives before the fork may have been a NaN when the child's copy was made.
+  for (const bool arrives : {false, true}) {
+    const test::JobResult job = test::on_processes({.ranks = 2}, [&](ddp::World& world) {
+      // The oldest handler runs last, so its step stands for that of another thread.
+      const auto step = std::make_shared<std::function<void()>>();
+      ddp::detail::ForkHandlers::add(step, [&]() -> ddp::detail::ForkHandlers::Finish {
+        (*step)();
+        return {};
+      });
+      Model model = three_parameters();
+      Trainer trainer{model, world, Watched{world, dawdle}, sgd, one_each, overlapping};
+      descend(trainer, model);
+      *step = [&] {
+        descend(trainer, model);
+        if (arrives) model.value(2);
+      };
+      const bool has_read = test::succeeds_in_child([&] { model.value(2); });
+      return !has_read && are_after(2, model.values()) ? 0 : 1;
     });
+    CHECK(job.status == 0);
+    test::check_mentions(job.errors, {"was forked before a weight had arrived"});
+  }
+}
+
+TEST_CASE("a communicator may fork within a gather") {
+  const test::JobResult job = test::on_processes({.ranks = 2}, [](ddp::World& world) {
     Model model = three_parameters();
-    Trainer trainer{model, world, Watched{world, dawdle}, sgd, one_each, overlapping};
-    descend(trainer, model);
-    *step = [&] { descend(trainer, model); };
-    const pid_t child = ::fork();
-    if (child == 0) {
-      ::alarm(60);
-      std::cerr << test::error_of([&] { model.value(2); }) + '\n';
-      ::_exit(0);
-    }
-    ::waitpid(child, nullptr, 0);
+    const auto fork = [] { test::succeeds_in_child([] {}); };
+    Trainer trainer{model, world, Watched{world, fork}, sgd, one_each, overlapping};
+    descend(trainer, model, 2);
     return are_after(2, model.values()) ? 0 : 1;
   });
-  CHECK(job.status == 0);
-  test::check_mentions(job.errors, {"was forked before a weight had arrived"});
+  CHECK_MESSAGE(job.status == 0, job.errors);
 }
 
 TEST_CASE("the warning of a skipped step names a kept span as a cause") {
@@ -297,10 +302,11 @@ TEST_CASE("a rank that is killed during the gather is an error for a reader") {
       model.value(2);
     });
     std::cerr << "the reader saw: " << error << '\n';
+    test::succeeds_in_child([&] { model.value(2); });
     return 0;
   });
   CHECK(job.status != 0);
-  test::check_mentions(job.errors, {"the reader saw: rank 1"});
+  test::check_mentions(job.errors, {"the reader saw: rank 1", "the child saw: rank 1"});
 }
 
 TEST_CASE("a rank that fails during the gather makes the missing values unreadable") {

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <optional>
 #include <utility>
 
 #include "ddp/detail/function_ref.hpp"
-#include "ddp/error.hpp"
 
 namespace ddp::detail {
 
@@ -28,10 +29,7 @@ class ValueGate {
   /// Waits for the value if the gate is closed. The gate stays closed if that throws.
   void open() {
     if (!is_closed_) return;
-    if (is_forked_)
-      throw_error(
-          "this process was forked before a weight had arrived; fork between steps, on the thread "
-          "that makes them");
+    if (fork_error_) std::rethrow_exception(fork_error_);
     const std::lock_guard lock{mutex_};
     if (!is_closed_) return;
     await_();
@@ -40,6 +38,7 @@ class ValueGate {
 
   void close() {
     const std::lock_guard lock{mutex_};
+    ++closings_;
     set_closed(true);
   }
 
@@ -50,9 +49,13 @@ class ValueGate {
   }
 
   /// Call it in a forked child, which has neither the thread that gathers nor any that held the
-  /// mutex.
-  void note_fork() { is_forked_ = true; }
+  /// mutex. Readers get `error` unless the gate has been open since `closings()` was `closings`.
+  void note_fork(std::uint64_t closings, std::exception_ptr error) {
+    fork_error_ = std::move(error);
+    if (closings_ != closings) set_closed(true);
+  }
 
+  [[nodiscard]] std::uint64_t closings() const { return closings_; }
   /// Returns whether the value will never arrive.
   [[nodiscard]] bool is_lost() const { return is_abandoned_ && is_closed_; }
   [[nodiscard]] bool was_requested() const { return was_requested_; }
@@ -78,9 +81,10 @@ class ValueGate {
   std::mutex mutex_;
   Await await_;
   std::optional<Follower> follower_;
+  std::exception_ptr fork_error_;
+  std::atomic<std::uint64_t> closings_ = 0;
   std::atomic<bool> is_closed_ = false;
   std::atomic<bool> is_abandoned_ = false;
-  std::atomic<bool> is_forked_ = false;
   std::atomic<bool> was_requested_ = false;
 };
 

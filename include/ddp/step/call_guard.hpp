@@ -65,7 +65,9 @@ class CallGuard {
 
   [[nodiscard]] bool is_busy() const { return is_busy_; }
 
+  /// It also throws in a forked child, which could not wait for the communication thread.
   void require_idle() const {
+    supervisor_->require_unforked();
     if (is_busy_) throw_busy();
   }
 

@@ -77,6 +77,9 @@ class Supervisor {
   /// Returns the samplers that were built on this world.
   [[nodiscard]] DDP_DECL SamplerRegistry& samplers();
 
+  /// Throws in a process that the rank has forked. That has none of the rank's threads or sockets,
+  /// and would take the rank's place in shared memory. The job is not aborted.
+  DDP_DECL void require_unforked() const;
   /// Throws if an elastic job has gone on without this rank. See `MembershipLease::require`.
   DDP_DECL void require_membership() const;
 
@@ -142,6 +145,7 @@ class Supervisor {
   [[noreturn]] DDP_DECL void rethrow_on_all_ranks();
 
   int rank_;
+  int fork_depth_;
   Topology topology_;
   LaunchOptions options_;
   std::shared_ptr<Supervisor> outer_;

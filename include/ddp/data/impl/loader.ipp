@@ -39,12 +39,13 @@ class Prefetcher {
   }
 
   std::shared_ptr<void> wait_for_batch() {
+    Supervisor& supervisor = supervisor_of(*sampler_->world_);
+    supervisor.require_unforked();
     while (std::ssize(threads_) < options_.threads) {
       threads_.reserve(threads_.size() + 1);
       threads_.push_back(start_helper_thread("ddp-loader", [this] { work(); }));
     }
     sampler_->repeat_batch_settings();
-    Supervisor& supervisor = supervisor_of(*sampler_->world_);
     std::unique_lock lock{mutex_};
     if (!queue_.empty() && queue_.front()->before != *sampler_) queue_.clear();
     fill_queue();

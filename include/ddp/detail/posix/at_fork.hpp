@@ -11,7 +11,16 @@
 #include <utility>
 #include <vector>
 
+#include "ddp/detail/warn.hpp"
+
 namespace ddp::detail {
+
+/// Returns a number that is greater in a forked child than in its parent. It makes no system call.
+inline int fork_depth() {
+  static int depth = 0;
+  [[maybe_unused]] static const int status = ::pthread_atfork(nullptr, nullptr, [] { ++depth; });
+  return depth;
+}
 
 /// Handlers for `fork` that end with their objects, which those of `pthread_atfork` cannot.
 class ForkHandlers {
@@ -71,18 +80,18 @@ inline void copy_on_fork(const std::shared_ptr<std::byte>& pages, std::size_t by
   // The parent makes the copy, since it could change the pages before the child had read them.
   ForkHandlers::add(pages, [start = pages.get(), bytes]() -> ForkHandlers::Finish {
     void* copy = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (copy == MAP_FAILED) {
-      // The child then loses its access, so that it cannot read the parent's changes.
-      return [=](bool is_child) {
-        if (is_child) ::mprotect(start, bytes, PROT_NONE);
-      };
-    }
-    std::memcpy(copy, start, bytes);
+    const bool has_copy = copy != MAP_FAILED;
+    if (has_copy) std::memcpy(copy, start, bytes);
     return [=](bool is_child) {
-      if (is_child) {
-        ::mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start);
-      } else {
-        ::munmap(copy, bytes);
+      if (!is_child) {
+        if (has_copy) ::munmap(copy, bytes);
+      } else if (!has_copy ||
+                 ::mremap(copy, bytes, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, start) == MAP_FAILED) {
+        // The child loses its access, so that it cannot read or undo the parent's changes.
+        ::mprotect(start, bytes, PROT_NONE);
+        warn(
+            "a forked process cannot use the weights or gradients, since no memory was left for "
+            "its copy");
       }
     };
   });

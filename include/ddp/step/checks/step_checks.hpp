@@ -114,7 +114,7 @@ class StepChecks {
   }
 
   /// Collective, after a step that was not finite. Rank 0 warns, and names the tensor.
-  void report_skip(Replica& replica) {
+  void report_skip(Replica& replica, bool overlaps_gather) {
     GradientCheck& check = replica.reducer().check();
     const StepContext& context = replica.context();
     std::string cause = describe_first(context, check.find_non_finite(), /*names_rank=*/true);
@@ -130,7 +130,7 @@ class StepChecks {
       cause = describe_first(context, check.find_non_finite(), /*names_rank=*/false);
     }
     if (cause.empty()) cause = "the gradient or its norm is not finite";
-    if (OverlappedGather::is_possible(context))
+    if (overlaps_gather && OverlappedGather::is_possible(context))
       cause += "; under overlap_gather, a span kept from an earlier step reads NaNs";
     if (all_ranks_->rank() == 0)
       warn(concat("skipping step ", state_->steps() + 1, ", since ", cause));

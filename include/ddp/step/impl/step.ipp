@@ -26,6 +26,7 @@
 namespace ddp::detail {
 
 DDP_DECL void TrainerCore::within_step(Activity activity, FunctionRef<void()> phases) {
+  supervisor_->require_unforked();
   // This runs before the guard, so that an elastic job has its copy even if a rank is already lost.
   if (!guard_->is_busy() && !state_->is_accumulating()) hooks_.before_step();
   try {
@@ -264,7 +265,7 @@ DDP_DECL void TrainerCore::handle_non_finite_step() {
   }
   buffers_->restore();
   // A dynamic loss scale finds its value by overflowing, which deserves no warning.
-  if (!state_->loss_scale().is_dynamic()) checks_->report_skip(*replica_);
+  if (!state_->loss_scale().is_dynamic()) checks_->report_skip(*replica_, stage_.overlaps_gather);
 }
 
 DDP_DECL StepReport TrainerCore::end_step() {

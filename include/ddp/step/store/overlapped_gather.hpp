@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "ddp/detail/function_ref.hpp"
@@ -15,6 +17,7 @@
 #include "ddp/error.hpp"
 #include "ddp/model/value_gate.hpp"
 #include "ddp/step/context.hpp"
+#include "ddp/world/call.hpp"
 #include "ddp/world/supervisor.hpp"
 #include "ddp/world/wait.hpp"
 
@@ -51,19 +54,7 @@ class OverlappedGather {
         gates_[slot.tensor]->set_await([this, &bucket] { await_count(count_through(bucket)); });
       }
     }
-    // A forked child has no communication thread, so no value would arrive there.
-    ForkHandlers::add(lifetime_, [gates = gates_]() -> ForkHandlers::Finish {
-      try {
-        open_all(gates);
-      } catch (const Error&) {  // NOLINT(bugprone-empty-catch): each reader gets it again.
-      }
-      // Another thread's step may close a gate again before the fork.
-      return [gates](bool is_child) {
-        for (const std::shared_ptr<ValueGate>& gate : gates) {
-          if (gate && is_child) gate->note_fork();
-        }
-      };
-    });
+    ForkHandlers::add(lifetime_, [gates = gates_] { return prepare_fork(gates); });
   }
 
   OverlappedGather(const OverlappedGather&) = delete;
@@ -141,6 +132,28 @@ class OverlappedGather {
     for (const std::shared_ptr<ValueGate>& gate : gates) {
       if (gate) gate->open();
     }
+  }
+
+  /// A forked child has no communication thread, so its values must arrive before the fork. The
+  /// step of another thread may then close a gate again, while the shared pages are being copied.
+  static ForkHandlers::Finish prepare_fork(const std::vector<std::shared_ptr<ValueGate>>& gates) {
+    std::vector<std::pair<std::shared_ptr<ValueGate>, std::uint64_t>> closings;
+    for (const std::shared_ptr<ValueGate>& gate : gates) {
+      if (gate) closings.emplace_back(gate, gate->closings());
+    }
+    std::exception_ptr error = std::make_exception_ptr(
+        Error{"this process was forked before a weight had arrived; fork between steps, on the "
+              "thread that makes them"});
+    try {
+      // A communicator that forks within a trainer's collective would wait for itself.
+      if (!UnloggedCalls::active()) open_all(gates);
+    } catch (const Error&) {
+      error = std::current_exception();
+    }
+    return [closings = std::move(closings), error](bool is_child) {
+      if (!is_child) return;
+      for (const auto& [gate, count] : closings) gate->note_fork(count, error);
+    };
   }
 
   /// Returns the number of gathers up to and including the bucket's.

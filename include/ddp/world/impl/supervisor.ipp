@@ -5,6 +5,7 @@
 #include <exception>
 #include <thread>
 
+#include "ddp/detail/posix/at_fork.hpp"
 #include "ddp/detail/warn.hpp"
 #include "ddp/world/collective_order.hpp"
 #include "ddp/world/elastic_context.hpp"
@@ -50,6 +51,7 @@ struct Supervisor::State {
 DDP_DECL Supervisor::Supervisor(Membership& member, const LaunchOptions& options,
                                 std::shared_ptr<Supervisor> outer)
     : rank_{member.rank},
+      fork_depth_{fork_depth()},
       topology_{std::move(member.topology)},
       options_{options},
       outer_{std::move(outer)},
@@ -81,6 +83,12 @@ DDP_DECL std::uint64_t Supervisor::job_id() const {
   return elastic_ != nullptr ? elastic_->job_id : job_->state_->id;
 }
 
+DDP_DECL void Supervisor::require_unforked() const {
+  if (fork_depth() == fork_depth_) return;
+  throw_error("this process was forked from ", name(),
+              ", and cannot use its trainer, loader or communicators; make this call in the rank");
+}
+
 DDP_DECL void Supervisor::require_membership() const {
   if (elastic_ != nullptr) elastic_->lease.require();
 }
@@ -108,6 +116,7 @@ DDP_DECL const std::string& Supervisor::report(std::string_view reason) {
 }
 
 DDP_DECL void Supervisor::fail(std::string_view reason) {
+  require_unforked();
   report(reason);
   abort_state_->raise();
 }
@@ -122,6 +131,7 @@ DDP_DECL void Supervisor::fail_on_lost_link(int peer) {
 }
 
 DDP_DECL void Supervisor::throw_if_failed() {
+  require_unforked();
   if (!abort_state_->is_aborted()) return;
   if (abort_state_->is_regrouping() && stall_timer().is_main_thread()) job_->count_regrouped();
   fail(abort_state_->reason());
@@ -165,6 +175,7 @@ DDP_DECL void Supervisor::count_regrouped() {
 }
 
 DDP_DECL void Supervisor::rethrow_on_all_ranks() {
+  require_unforked();
   const std::string& reason = report(describe_current_exception(name()));
   if (abort_state_->is_regrouping()) abort_state_->raise();
   std::throw_with_nested(Error{reason});
