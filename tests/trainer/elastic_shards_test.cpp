@@ -42,9 +42,10 @@ void die() { ::kill(::getpid(), SIGKILL); }
 /// Is told where a rank is: in the "set-up", in a "backward" pass, or "between" two steps.
 using Fault = std::function<void(const ddp::World&, std::string_view place, std::int64_t step)>;
 
-/// These ranks of one generation die at one place. They first wait for each other.
-Fault kill(const std::set<int>& ranks, std::string_view place, std::int64_t step,
-           int generation = 0) {
+/// These ranks of one generation wait for each other at one place, and then do `action`.
+Fault meet(
+    const std::set<int>& ranks, std::string_view place, std::int64_t step, int generation = 0,
+    const std::function<void()>& action = [] {}) {
   const auto arrivals =
       ddp::detail::map_memory(sizeof(std::atomic<int>), MAP_SHARED | MAP_ANONYMOUS);
   return [=](const ddp::World& world, std::string_view here, std::int64_t now) {
@@ -53,8 +54,13 @@ Fault kill(const std::set<int>& ranks, std::string_view place, std::int64_t step
       return;
     auto& arrived = *reinterpret_cast<std::atomic<int>*>(arrivals.get());
     for (++arrived; arrived < std::ssize(ranks);) std::this_thread::yield();
-    die();
+    action();
   };
+}
+
+Fault kill(const std::set<int>& ranks, std::string_view place, std::int64_t step,
+           int generation = 0) {
+  return meet(ranks, place, step, generation, die);
 }
 
 struct Job {
@@ -199,12 +205,13 @@ TEST_CASE("a job that loses all copies of a shard takes its checkpoint, or else 
   Job job{.options = {.ranks = 4, .min_ranks = 1}, .faults = {kill({1, 2}, "between", 3)}};
   check_same_bits(job, {"2 ranks from step 3"}, ddp::Zero1{.copies = 3}, adamw);
 
-  job.faults = {kill({1, 2}, "between", 3)};
+  // A step counts as lost only if a survivor had left it before the death was known.
+  job.faults = {meet({0, 1, 2, 3}, "between", 3), kill({1, 2}, "between", 3)};
   const JobResult failed = run(job, ddp::Zero1{}, adamw);
   CHECK(failed.status == 1);
   check_mentions(failed.errors, {"all 3 steps are lost"});
 
-  job.faults = {kill({1, 2}, "between", 3)};
+  job.faults = {meet({0, 1, 2, 3}, "between", 3), kill({1, 2}, "between", 3)};
   job.directory = scratch.path();
   check_same_bits(job, {"going back from step 3 to step 2, which loses 1 step"}, ddp::Zero1{},
                   adamw);
@@ -223,8 +230,11 @@ TEST_CASE_TEMPLATE("a weight that the program writes between steps is written on
 }
 
 TEST_CASE("a step is repeated if a loss cuts short what the program does after it") {
-  check_same_bits({.faults = {kill({1}, "between", 3)}, .evaluates = true},
-                  {"going back from step 3 to step 2"}, ddp::Zero3{}, adamw);
+  check_same_bits({.faults = {kill({1}, "between", 3)}, .evaluates = true}, {"2 ranks from step 2"},
+                  ddp::Zero3{}, adamw);
+  check_same_bits(
+      {.faults = {meet({0, 1, 2}, "between", 3), kill({1}, "between", 3)}, .evaluates = true},
+      {"going back from step 3 to step 2"}, ddp::Zero3{}, adamw);
 }
 
 constexpr ddp::MeshOptions two_by_two{.tensor = 2, .pipeline = 2};
