@@ -43,9 +43,8 @@ void die() { ::kill(::getpid(), SIGKILL); }
 using Fault = std::function<void(const ddp::World&, std::string_view place, std::int64_t step)>;
 
 /// These ranks of one generation wait for each other at one place, and then do `action`.
-Fault meet(
-    const std::set<int>& ranks, std::string_view place, std::int64_t step, int generation = 0,
-    const std::function<void()>& action = [] {}) {
+Fault meet(const std::set<int>& ranks, std::string_view place, std::int64_t step,
+           int generation = 0, const std::function<void()>& action = {}) {
   const auto arrivals =
       ddp::detail::map_memory(sizeof(std::atomic<int>), MAP_SHARED | MAP_ANONYMOUS);
   return [=](const ddp::World& world, std::string_view here, std::int64_t now) {
@@ -54,7 +53,7 @@ Fault meet(
       return;
     auto& arrived = *reinterpret_cast<std::atomic<int>*>(arrivals.get());
     for (++arrived; arrived < std::ssize(ranks);) std::this_thread::yield();
-    action();
+    if (action) action();
   };
 }
 

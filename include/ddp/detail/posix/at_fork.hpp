@@ -36,7 +36,7 @@ class ForkHandlers {
     ForkHandlers& self = instance();
     const std::lock_guard lock{self.mutex_};
     std::erase_if(self.handlers_, [](const Handler& old) { return old.owner.expired(); });
-    self.handlers_.push_back({std::move(owner), std::move(prepare)});
+    self.handlers_.insert(self.handlers_.begin(), {std::move(owner), std::move(prepare)});
   }
 
  private:
@@ -57,9 +57,9 @@ class ForkHandlers {
 
   void prepare() {
     mutex_.lock();
-    for (auto handler = handlers_.rbegin(); handler != handlers_.rend(); ++handler) {
-      if (auto owner = handler->owner.lock())
-        prepared_.emplace_back(std::move(owner), handler->prepare());
+    for (const Handler& handler : handlers_) {
+      if (auto owner = handler.owner.lock())
+        prepared_.emplace_back(std::move(owner), handler.prepare());
     }
   }
 
