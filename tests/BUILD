@@ -9,3 +9,9 @@ test_suite(
         "//tests/cuda:schedules_test",
     ],
 )
+
+config_setting(
+    name = "gcc",
+    flag_values = {"@bazel_tools//tools/cpp:compiler": "gcc"},
+    visibility = ["//tests:__subpackages__"],
+)

@@ -1,6 +1,9 @@
 """The ways in which this project declares C++ tests."""
 
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+load(":precompiled_header.bzl", "precompiled_copts")
+
+_PRECOMPILED = "//tests/support:precompiled"
 
 def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", header_only = False, **kwargs):
     """A doctest program, made of `<name>.cpp` unless `srcs` says otherwise.
@@ -25,12 +28,13 @@ def ddp_test(name, srcs = None, copts = [], deps = [], size = "small", header_on
     )
 
 # buildifier: disable=unnamed-macro
-def ddp_tests(srcs, tags = {}, **kwargs):
-    """One doctest program for each file.
+def ddp_tests(srcs, tags = {}, deps = [], **kwargs):
+    """One doctest program for each file. Each starts from the precompiled header.
 
     Args:
       srcs: The files. Each gives its name to its test.
       tags: The tags of those tests that have any, by name.
+      deps: As for `ddp_test`.
       **kwargs: Passed to `ddp_test`.
     """
     names = [src.removesuffix(".cpp") for src in srcs]
@@ -38,7 +42,13 @@ def ddp_tests(srcs, tags = {}, **kwargs):
         if name not in names:
             fail("there are tags for %s, but there is no such test" % name)
     for name in names:
-        ddp_test(name = name, tags = tags.get(name, []), **kwargs)
+        ddp_test(
+            name = name,
+            copts = precompiled_copts(_PRECOMPILED),
+            tags = tags.get(name, []),
+            deps = deps + [_PRECOMPILED],
+            **kwargs
+        )
 
 def test_cases(name, srcs, deps = [], **kwargs):
     """A library of doctest cases, which several programs link without compiling them again.
@@ -53,9 +63,9 @@ def test_cases(name, srcs, deps = [], **kwargs):
         name = name,
         testonly = True,
         srcs = srcs,
-        copts = ["-Og"],
+        copts = ["-Og"] + precompiled_copts(_PRECOMPILED),
         linkstatic = True,
-        deps = deps + ["//tests/support"],
+        deps = deps + [_PRECOMPILED],
         alwayslink = True,
         **kwargs
     )

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//tests:precompiled_header.bzl", "precompiled_header")
 
 cc_library(
     name = "finished_step",
@@ -58,6 +59,28 @@ cc_library(
         ":main",
         "//:compiled",
     ],
+)
+
+precompiled_header(
+    name = "precompiled",
+    testonly = True,
+    copts = ["-Og"],
+    headers = [
+        "ddp/ddp.hpp",
+        "tests/support/checks.hpp",
+        "tests/support/files.hpp",
+    ],
+    libraries = [
+        "algorithm",
+        "chrono",
+        "iostream",
+        "map",
+        "random",
+        "sstream",
+        "thread",
+    ],
+    visibility = ["//tests:__subpackages__"],
+    deps = [":support"],
 )
 
 cc_binary(

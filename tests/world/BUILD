@@ -6,6 +6,7 @@ ddp_tests(
         ["*_test.cpp"],
         exclude = ["openmp_test.cpp"],
     ),
+    tags = {"membership_protocol_test": ["single_threaded"]},
     deps = ["//tests/fuzz:parsers"],
 )
 
