@@ -49,6 +49,9 @@ cmake_environment() { conda_environment cmake=4.1.2; }
 # The oldest libtorch that ddp supports, without CUDA.
 old_torch_environment() { conda_environment 'libtorch=2.7.1=cpu*'; }
 
+# From version 22 on, clang-tidy skips the system's headers, which were most of its work.
+clang_tidy_environment() { conda_environment clang-tools=22.1.0 clang=22.1.0; }
+
 mpi_environment() { conda_environment openmpi=5.0.11; }
 
 python_environment() {

@@ -179,7 +179,7 @@ class Snapshotter final : public StateListener {
     if (!history_ || is_pending_) return;
     is_consistent_ = false;
     copy_commit();
-    history_->advance(cause);
+    history_->advance(cause);  // NOLINT(*-optional-access): copying leaves the history engaged.
     is_consistent_ = true;
     is_as_restored_ = false;
     is_programs_commit_ = cause == SnapshotHistory::Cause::program;

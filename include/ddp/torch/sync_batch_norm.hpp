@@ -36,6 +36,7 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<2, SyncBatchNormIm
   SyncBatchNormImpl(World& world, const torch::nn::BatchNormOptions& settings)
       : BatchNormImplBase{settings}, world_{&world} {}
 
+  // NOLINTNEXTLINE(*-shadowing-base-method): no module of libtorch has a virtual `forward`.
   at::Tensor forward(const at::Tensor& input) {
     if (!is_training() || world_->size() == 1) return BatchNormImplBase::forward(input);
     _check_input_dim(input);
@@ -82,9 +83,8 @@ class SyncBatchNormImpl : public torch::nn::BatchNormImplBase<2, SyncBatchNormIm
     const at::NoGradGuard no_grad;
     num_batches_tracked += 1;
     if (count == 0) return;
-    const double share = options.momentum()
-                             ? *options.momentum()
-                             : 1 / num_batches_tracked.item<double>();  // NOLINT(*-optional-access)
+    const auto momentum = options.momentum();
+    const double share = momentum ? *momentum : 1 / num_batches_tracked.item<double>();
     running_mean.lerp_(mean.to(running_mean.dtype()), share);
     running_var.lerp_((squares / (count - 1)).to(running_var.dtype()), share);
   }

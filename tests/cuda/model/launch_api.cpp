@@ -124,7 +124,7 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, std::size_t* sha
 }
 
 cudaError_t __cudaGetKernel(cudaKernel_t* kernel, const void* stub) {
-  *kernel = std::bit_cast<cudaKernel_t>(stub);
+  *kernel = std::bit_cast<cudaKernel_t>(stub);  // NOLINT(*-pointer-cast): the handle is opaque.
   return cudaSuccess;
 }
 

@@ -10,6 +10,8 @@
 
 namespace ddp::detail {
 
+// NOLINTBEGIN(bugprone-branch-clone): the check takes all `asm` statements for the same.
+
 #if defined(__x86_64__)
 
 /// The instruction set with 256-bit vectors. `Portable` documents the members.
@@ -171,5 +173,7 @@ void run_simd(Kernel& kernel) {
 #endif
   Portable::run(kernel);
 }
+
+// NOLINTEND(bugprone-branch-clone)
 
 }  // namespace ddp::detail

@@ -6,6 +6,8 @@
 
 namespace ddp::detail {
 
+// NOLINTBEGIN(bugprone-branch-clone): the check takes all `asm` statements for the same.
+
 // These apply a PTX instruction to `a`, or to `a` and `b`. They are macros because `asm` takes only
 // a string literal.
 #define DDP_RETURN_PTX1(instruction)                                    \
@@ -84,5 +86,7 @@ class Rounded {
 
 #undef DDP_RETURN_PTX1
 #undef DDP_RETURN_PTX2
+
+// NOLINTEND(bugprone-branch-clone)
 
 }  // namespace ddp::detail
