@@ -13,7 +13,7 @@
 namespace test {
 namespace {
 
-// NOLINTNEXTLINE(*-throwing-static-initialization): an exception may end the tests.
+// NOLINTNEXTLINE(*-throwing-static-initialization): if it throws, the tests should abort.
 [[maybe_unused]] const bool ranks_take_gpus = [] {
   ::setenv("NCCL_SOCKET_IFNAME", "lo", /*overwrite=*/0);  // NOLINT(concurrency-mt-unsafe)
   rank_set_up() = [](ddp::World& world) {

@@ -307,7 +307,7 @@ std::vector<std::string>& nvtx_ranges() {
 }
 
 /// What a profiler does to hear of NVTX ranges.
-// NOLINTNEXTLINE(*-throwing-static-initialization): an exception may end the tests.
+// NOLINTNEXTLINE(*-throwing-static-initialization): if it throws, the tests should abort.
 [[maybe_unused]] const bool hears_of_ranges = [] {
   InitializeInjectionNvtx2_fnptr = [](NvtxGetExportTableFunc_t table_for) {
     NvtxFunctionTable table = nullptr;

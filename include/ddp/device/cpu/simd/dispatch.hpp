@@ -10,9 +10,8 @@
 
 namespace ddp::detail {
 
-// NOLINTBEGIN(bugprone-branch-clone): the check takes all `asm` statements for the same.
-
 #if defined(__x86_64__)
+// NOLINTBEGIN(bugprone-branch-clone): the check cannot tell `asm` statements apart.
 
 /// The instruction set with 256-bit vectors. `Portable` documents the members.
 struct Avx2 {
@@ -141,6 +140,7 @@ struct Avx512 {
   }
 };
 
+// NOLINTEND(bugprone-branch-clone)
 #endif
 
 /// The instruction sets, ordered by width. A processor that has one also has those before it.
@@ -173,7 +173,5 @@ void run_simd(Kernel& kernel) {
 #endif
   Portable::run(kernel);
 }
-
-// NOLINTEND(bugprone-branch-clone)
 
 }  // namespace ddp::detail

@@ -6,7 +6,7 @@
 
 namespace ddp::detail {
 
-// NOLINTBEGIN(bugprone-branch-clone): the check takes all `asm` statements for the same.
+// NOLINTBEGIN(bugprone-branch-clone): the check cannot tell `asm` statements apart.
 
 // These apply a PTX instruction to `a`, or to `a` and `b`. They are macros because `asm` takes only
 // a string literal.
